@@ -1,0 +1,1 @@
+"""Checks on what users hand us: arguments, rows and labels."""

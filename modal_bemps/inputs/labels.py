@@ -1,0 +1,109 @@
+"""Class labels: one per row, all of one kind, given back as they came."""
+
+import warnings
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from scipy import sparse
+from sklearn.exceptions import DataConversionWarning
+
+Labels: TypeAlias = NDArray[Any]
+
+
+def check_labels(y: Any, n_rows: int | None = None, name: str = "y") -> Labels:
+    """Return a new 1-D array of strings, booleans or whole numbers."""
+    values = _one_per_row(y, name)
+    if n_rows is not None and len(values) != n_rows:
+        raise ValueError(
+            f"X and {name} have inconsistent numbers of samples: {n_rows} rows and "
+            f"{len(values)} labels."
+        )
+    if (missing := np.flatnonzero(pd.isna(values))).size:
+        raise ValueError(f"{name} has a missing label (None or NaN) at position {missing[0]}.")
+    if values.dtype == object and len(values):
+        kinds = [_kind(label, name) for label in values]
+        if len(set(kinds)) > 1:
+            other = next(position for position, kind in enumerate(kinds) if kind != kinds[0])
+            raise ValueError(
+                f"{name} has mixed label types: {values[0]!r} at position 0 and "
+                f"{values[other]!r} at position {other}. Use one type for all labels."
+            )
+        values = np.array(values.tolist())
+    if values.dtype.kind == "c" or (values.dtype.kind == "f" and not _whole(values)):
+        raise ValueError(
+            f"Unknown label type: continuous. {name} must hold classes; regression is not "
+            "supported, nor are fractions, infinity or complex numbers as labels."
+        )
+    return values
+
+
+def join_labels(known: Labels, new: Labels) -> Labels:
+    """Return ``known`` followed by ``new``. NumPy alone would turn 1 into "1" without a word."""
+    _check_same_kind(new, known, "the earlier labels")
+    return np.concatenate([known, new])
+
+
+def encode(y: Labels, classes: Labels, name: str = "y") -> NDArray[np.int64]:
+    """Return each label's position among ``classes``."""
+    _check_same_kind(y, classes, "the classes")
+    codes = np.asarray(pd.Index(classes).get_indexer(y), dtype=np.int64)
+    if (unknown := np.flatnonzero(codes < 0)).size:
+        raise ValueError(
+            f"{name} has the label {y.tolist()[unknown[0]]!r} at position {unknown[0]}, which is "
+            f"not among the classes {classes.tolist()}. Correct it, or add it to classes=."
+        )
+    return codes
+
+
+def _one_per_row(y: Any, name: str) -> Labels:
+    if y is None:
+        raise ValueError(f"Fitting requires {name} to be passed, but the target {name} is None.")
+    if sparse.issparse(y):
+        y = y.toarray()
+    if isinstance(y, torch.Tensor):
+        y = y.detach().cpu().numpy()
+    # As objects, so that a list's types are still there to be checked.
+    values = np.array(y, dtype=object) if isinstance(y, list | tuple) else np.asarray(y).copy()
+    if values.ndim == 0 or isinstance(y, Mapping):
+        raise TypeError(f"{name} must be a list or array of labels, got {y!r:.60}.")
+    if values.ndim == 2 and values.shape[1] == 1:
+        message = f"A column-vector {name} was passed when a 1d array was expected."
+        warnings.warn(message, DataConversionWarning, stacklevel=4)
+        return values[:, 0]
+    if values.ndim > 1:
+        raise ValueError(
+            f"{name} has shape {values.shape}, but multi-label and multi-output targets are not "
+            "supported. Give one label per row."
+        )
+    return values
+
+
+def _whole(values: Labels) -> bool:
+    return bool(np.all(np.isfinite(values) & (values == np.floor(values))))
+
+
+def _kind(label: object, name: str) -> str:
+    if isinstance(label, str):
+        return "strings"
+    if isinstance(label, bool | np.bool_):
+        return "booleans"
+    if isinstance(label, Real):
+        return "numbers"
+    if isinstance(label, list | tuple | set | np.ndarray):
+        raise ValueError(f"{name} holds {label!r:.60}, but multi-label is not supported.")
+    raise ValueError(
+        f"Unknown label type {type(label).__name__} in {name}. Use strings, integers or booleans."
+    )
+
+
+def _check_same_kind(y: Labels, reference: Labels, what: str) -> None:
+    if len(y) and len(reference) and _kind(y[0], "y") != _kind(reference[0], "y"):
+        raise ValueError(
+            f"Mixed label types: these labels are {_kind(y[0], 'y')}, such as "
+            f"{y.tolist()[0]!r}, but {what} are {_kind(reference[0], 'y')}."
+        )

@@ -1,0 +1,126 @@
+"""Rows by position, in whatever container holds them."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Number
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from scipy import sparse
+
+Rows: TypeAlias = Any
+"""A list, tuple, NumPy or pandas array, Series, DataFrame, sparse matrix or tensor."""
+
+Positions: TypeAlias = NDArray[np.intp]
+
+
+def check_rows(X: Rows, name: str = "X") -> Rows:
+    """Return ``X`` in a form that ``take`` and estimators accept, without copying the rows."""
+    if isinstance(X, str | bytes):
+        raise TypeError(f"{name} is one string, not a list of rows. Wrap it: [text].")
+    if sparse.issparse(X):
+        return X.tocsr()
+    if isinstance(X, Sequence):
+        X = X if isinstance(X, list) else list(X)
+    elif not isinstance(X, pd.Series | pd.DataFrame | torch.Tensor) and hasattr(X, "__array__"):
+        X = X if hasattr(X, "shape") else np.asarray(X)
+    if isinstance(X, Mapping) or not (isinstance(X, list) or len(getattr(X, "shape", ()))):
+        raise TypeError(
+            f"{name} must hold rows in order, as a list, array, Series, DataFrame, sparse matrix "
+            f"or tensor does; got {type(X).__name__}."
+        )
+    if holds_text(X):
+        for position, row in enumerate(X):
+            if not isinstance(row, str) and (row is None or row is pd.NA or _is_number(row)):
+                raise _not_text(name, position, row)
+    return X
+
+
+def check_texts(X: Rows, name: str = "X") -> list[str]:
+    """Return the texts in ``X``, which may be a table of one column."""
+    X = check_rows(X, name)
+    shape = getattr(X, "shape", ())
+    if len(shape) == 2 and shape[1] == 1 and not sparse.issparse(X):
+        X = np.asarray(X, dtype=object)[:, 0]
+    elif len(shape) > 1:
+        raise ValueError(
+            f"{name} must be texts, one per row, but has shape {tuple(shape)}. From a table, "
+            "pass the text column alone."
+        )
+    texts = list(X)
+    for position, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise _not_text(name, position, text)
+    return texts
+
+
+def holds_text(X: Rows) -> bool:
+    """Tell whether any row is a string."""
+    if not isinstance(X, list) and (len(X.shape) != 1 or isinstance(X, torch.Tensor)):
+        return False
+    return any(isinstance(row, str) for row in X)
+
+
+def count(X: Rows) -> int:
+    """Return the number of rows."""
+    return int(X.shape[0]) if hasattr(X, "shape") else len(X)
+
+
+def take(X: Rows, positions: Positions) -> Rows:
+    """Return the rows at ``positions`` in the same kind of container, whatever its index says."""
+    if isinstance(X, pd.Series | pd.DataFrame):
+        return X.iloc[positions]
+    if isinstance(X, list):
+        return [X[position] for position in positions.tolist()]
+    return X[positions]
+
+
+def join(known: Rows, new: Rows) -> Rows:
+    """Return a copy of ``known`` followed by ``new``, in ``known``'s kind of container."""
+    if sparse.issparse(known) or sparse.issparse(new):
+        _check_same_width(known, new)
+        return sparse.vstack([sparse.csr_matrix(known), sparse.csr_matrix(new)], format="csr")
+    if isinstance(known, pd.DataFrame):
+        _check_same_width(known, new)
+        if not isinstance(new, pd.DataFrame):
+            new = pd.DataFrame(new, columns=known.columns)
+        if set(new.columns) != set(known.columns):
+            raise ValueError(
+                f"The new rows have columns {list(new.columns)}, but the labelled rows have "
+                f"{list(known.columns)}."
+            )
+        return pd.concat([known, new])
+    if isinstance(known, pd.Series) and isinstance(new, pd.Series):
+        return pd.concat([known, new])
+    if isinstance(known, list):
+        return [*known, *(new.to_numpy() if isinstance(new, pd.DataFrame) else new)]
+    if len(known.shape) == 1 and np.asarray(known[:0]).dtype.kind in "OUT":
+        # An array of objects, since one of strings pads every text to the longest.
+        return np.fromiter([*known, *new], dtype=object)
+    _check_same_width(known, new)
+    if isinstance(known, torch.Tensor):
+        new = new if isinstance(new, torch.Tensor) else torch.tensor(np.asarray(new))
+        return torch.cat([known, new.to(known) if known.is_floating_point() else new])
+    return np.concatenate([known, new])
+
+
+def _check_same_width(known: Rows, new: Rows) -> None:
+    old_shape, new_shape = (tuple(np.shape(take(X, np.arange(1)))[1:]) for X in (known, new))
+    if old_shape != new_shape:
+        raise ValueError(
+            f"Each new row has shape {new_shape}, but each labelled row has shape {old_shape}. "
+            "A single row still needs its own list: teach([row], [label])."
+        )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Number | np.bool_)
+
+
+def _not_text(name: str, position: int, value: object) -> ValueError:
+    return ValueError(
+        f"{name} must be texts, but position {position} holds {value!r:.60} "
+        f"({type(value).__name__}). Drop that row or replace it with a string."
+    )

@@ -1,0 +1,1 @@
+"""The machine around the maths: devices, seeds, memory blocks and progress bars."""

@@ -1,0 +1,76 @@
+"""Choosing a torch device and staying within its memory."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
+
+import torch
+
+from modal_bemps.runtime.blocks import BLOCK
+
+logger = logging.getLogger(__name__)
+
+Device: TypeAlias = str | torch.device
+T = TypeVar("T")
+
+
+def resolve_device(device: Device) -> torch.device:
+    """Return the device that ``"auto"``, ``"cpu"``, ``"cuda"`` or ``"cuda:N"`` means here."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, colon, index = str(device).partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not index.isdecimal()):
+        raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', got {device!r}.")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"device={str(device)!r}, but torch {torch.__version__} sees "
+            f"{torch.cuda.device_count()} CUDA GPUs. Use device='auto' or 'cpu', or install a "
+            "CUDA build of torch on a machine with a GPU."
+        )
+    return torch.device("cuda", int(index or torch.cuda.current_device()))
+
+
+def block_size(device: torch.device) -> int:
+    """Return the numbers per block: a CPU wants its cache, a GPU wants few, large kernels."""
+    return BLOCK if device.type == "cpu" else 32 * BLOCK
+
+
+def has_room(device: torch.device, n_bytes: int) -> bool:
+    """Tell whether ``n_bytes`` more would leave half of a GPU's memory free for working."""
+    if device.type == "cpu":
+        return True
+    free, total = torch.cuda.mem_get_info(device)
+    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free + reusable - n_bytes > total / 2
+
+
+def park(module: torch.nn.Module, device: torch.device) -> None:
+    """Move an idle module off a GPU that is short of memory."""
+    if not has_room(device, 0):
+        module.cpu()
+
+
+def uses_bf16(device: torch.device) -> bool:
+    """Tell whether encoders run in bf16 there. Most CPUs and older GPUs only emulate it."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def autocast(device: torch.device) -> torch.autocast:
+    """Return the context that encoder layers run in."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(device))
+
+
+def halving_on_oom(work: Callable[[int], T], size: int) -> T:
+    """Return ``work(size)``, halving the batch size after each out-of-memory error."""
+    while True:
+        try:
+            return work(size)
+        except torch.OutOfMemoryError:
+            if size == 1:
+                raise
+        # Outside the handler, whose traceback keeps the failed batch's tensors alive.
+        size //= 2
+        torch.cuda.empty_cache()
+        logger.warning("Out of GPU memory: trying again with batches half the size.")

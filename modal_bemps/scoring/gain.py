@@ -1,0 +1,95 @@
+"""Expected gain over whole pools."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from modal_bemps.runtime.blocks import blocks
+from modal_bemps.runtime.devices import Device, block_size, resolve_device
+from modal_bemps.runtime.progress import progress
+from modal_bemps.scoring.brier import brier_scores
+from modal_bemps.scoring.rules import Convex, Rule, brier_gain, convex_gain, log_gain
+from modal_bemps.scoring.votes import check_votes, normalised
+
+
+def expected_gain(
+    votes: Any,
+    rule: str | Convex = "mse",
+    estimation_votes: Any = None,
+    *,
+    device: Device = "auto",
+) -> NDArray[np.float64]:
+    """Score rows by how much their labels are expected to improve the committee's predictions.
+
+    Parameters
+    ----------
+    votes : array or tensor of shape (rows, members, classes)
+        Each member's class probabilities at the rows to score.
+    rule : "mse", "log" or callable
+        The Brier score (CoreMSE), the log score (CoreLog), or a convex function G from a torch
+        tensor of probabilities, (..., classes), to (...).
+    estimation_votes : array or tensor of shape (other rows, members, classes), optional
+        The same members' votes at the rows whose predictions matter; by default ``votes``.
+        Time grows with the sum of the two row counts for "mse", otherwise with their product.
+    device : "auto", "cpu", "cuda" or "cuda:N"
+
+    Examples
+    --------
+    >>> expected_gain([[[0.9, 0.1], [0.1, 0.9]], [[0.5, 0.5], [0.5, 0.5]]]).round(4).tolist()
+    [0.1024, 0.0]
+    """
+    gain, where = resolve_rule(rule), resolve_device(device)
+    P = check_votes(votes)
+    R = P if estimation_votes is None else check_votes(estimation_votes, "estimation_votes")
+    if R.shape[1:] != P.shape[1:]:
+        raise ValueError(
+            "estimation_votes must have the same members and classes as votes, but their "
+            f"shapes are {tuple(R.shape)} and {tuple(P.shape)}."
+        )
+    return gain_scores(gain, P, R, where).cpu().numpy()
+
+
+def resolve_rule(rule: str | Convex) -> Rule:
+    """Return the gain that a user's ``rule`` argument stands for."""
+    if callable(rule):
+        return partial(convex_gain, rule)
+    if isinstance(rule, str) and rule in ("mse", "log"):
+        return brier_gain if rule == "mse" else log_gain
+    raise ValueError(f"rule must be 'mse', 'log' or a convex function, got {rule!r}.")
+
+
+def gain_scores(rule: Rule, P: Tensor, R: Tensor, device: torch.device) -> Tensor:
+    """Return ``mean_j gain[n, j]``, in float64."""
+    if rule is brier_gain:
+        return brier_scores(P, R, device)
+    totals = torch.zeros(len(P), dtype=torch.float64, device=device)
+    for rows, _, gain in _gain_blocks(rule, P, R, device):
+        totals[rows] += gain.sum(1)
+    return totals / len(R)
+
+
+def gain_vectors(rule: Rule, R: Tensor, device: torch.device, P: Tensor) -> Tensor:
+    """Return ``gain[n, j]`` whole, in float32."""
+    vectors = torch.empty(len(P), len(R), device=device)
+    for rows, columns, gain in _gain_blocks(rule, P, R, device):
+        vectors[rows, columns] = gain
+    return vectors
+
+
+def _gain_blocks(
+    rule: Rule, P: Tensor, R: Tensor, device: torch.device
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    _, members, classes = P.shape
+    budget = block_size(device)
+    with progress("Scoring", len(P) * len(R), "pair") as bar:
+        for columns in blocks(len(R), max(classes**2, members * classes // 4), budget):
+            R_block = normalised(R[columns], device)
+            for rows in blocks(len(P), max(len(R_block), members * classes), 4 * budget):
+                gain = rule(normalised(P[rows], device), R_block)
+                yield rows, columns, gain
+                bar.update(gain.numel())

@@ -1,0 +1,159 @@
+"""``gain[n, j]`` under each scoring rule.
+
+A rule takes blocks of normalised float64 votes, P [n, e, c] and R [j, e, c], and returns
+[n, j]. It centres them in float64, does the n x j work in float32, and cuts that work into
+tiles that stay in the cache.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from modal_bemps.runtime.blocks import blocks
+from modal_bemps.runtime.devices import block_size
+from modal_bemps.scoring.votes import centred, reciprocal
+
+Rule: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+Convex: TypeAlias = Callable[[Tensor], Tensor]
+
+_EPSILON = torch.finfo(torch.float32).eps
+
+
+def log_gain(P: Tensor, R: Tensor) -> Tensor:
+    """CoreLog, G = -entropy: the mutual information between the labels at n and at j.
+
+    With ``rho = q / r - 1 = mean_e (D / m)[n, e, y] (V / r)[j, e, c]``,
+
+        gain[n, j] = sum_{y, c} m[n, y] r[j, c] ((1 + rho) log1p(rho) - rho)
+    """
+    (m, D), (r, V) = centred(P), centred(R)
+    left = _single(D * reciprocal(m) / P.shape[1]).mT  # [n, y, e]
+    right = _columns(V * reciprocal(r))  # [e, c j]
+    mass, weight = _single(m), _single(r[:, 0].T)  # [n, 1, y], [c, j]
+    # For small rho the closed form cancels to rho^2 / 2, and its series is exact in float32.
+    small = left.norm(dim=-1).max() * right.norm(dim=0).max() < 0.02
+
+    def tile(left: Tensor, mass: Tensor) -> Tensor:
+        rho = left @ right  # [n, y, c j]
+        if small:
+            terms = (rho / 12).sub_(1 / 6).mul_(rho).add_(1 / 2).mul_(rho).mul_(rho)
+        else:
+            # Rounding the ratio before rho is taken back from it keeps the two consistent, so
+            # log serves as log1p, which is several times slower.
+            ratio = rho.add_(1).clamp_(min=1e-30)
+            terms = ratio.log().mul_(ratio).sub_(ratio.sub_(1))
+        return ((mass @ terms).view(-1, *weight.shape) * weight).sum(1)
+
+    return _tiled(tile, R, left, mass).clamp_(min=0)
+
+
+def brier_gain(P: Tensor, R: Tensor) -> Tensor:
+    """CoreMSE, G = sum_c p_c^2 - 1, pair by pair. ``scoring.brier`` needs no pairs for scores.
+
+    ``gain[n, j] = |U[n]^T V[j]|^2 / E^2 = <U U^T, V V^T> / E^2`` with ``U = D / sqrt(m)``.
+    """
+    m, D = centred(P)
+    _, members, classes = P.shape
+    U, V = _single(D * reciprocal(m).sqrt() / members), _single(centred(R)[1])
+    if members <= classes**2 and members**2 * len(R) <= 64 * block_size(P.device):
+        B = (V @ V.mT).flatten(1).T
+        tiles = blocks(len(U), members**2, 16 * block_size(P.device))
+        return torch.cat([(U[rows] @ U[rows].mT).flatten(1) @ B for rows in tiles]).clamp_(min=0)
+    right = _columns(V)
+    return _tiled(lambda left: _by_class(left @ right, R).square_().sum((1, 2)), R, U.mT)
+
+
+def mocu_gain(P: Tensor, R: Tensor) -> Tensor:
+    """MOCU, G = max_c p_c: the expected drop in the error rate.
+
+    With b the class now predicted at j, a label that would not change the prediction adds
+    exactly zero to ``gain[n, j] = sum_y max_c mean_e P[n, e, y] (R[j, e, c] - R[j, e, b])``.
+    """
+    predicted = R.mean(1, keepdim=True).argmax(-1, keepdim=True)
+    right = _columns(R - R.take_along_dim(predicted, -1))
+    gain = _tiled(
+        lambda left: _by_class(left @ right, R).amax(2).sum(1), R, _single(P / P.shape[1]).mT
+    )
+    # Two classes that tie at j leave rounding error where the gain is zero.
+    return gain.masked_fill_(gain <= 2 * _EPSILON * _by_class(right, R).abs().amax((0, 1)), 0)
+
+
+def weighted_mocu_gain(P: Tensor, R: Tensor) -> Tensor:
+    """Weighted MOCU: the expected drop in ``(1 - K) K``, where K is the regret at j.
+
+    For member weights v, ``K(v) = min_c v . L[j, :, c]`` with ``L = max_c R - R``. A label
+    changes K by ``delta``, and the cost by ``delta (1 - 2 K - delta)``. Gains can be negative.
+    """
+    m, D = centred(P)
+    loss = R.amax(-1, keepdim=True) - R  # [j, e, c]
+    regret = loss.mean(1, keepdim=True).amin(-1, keepdim=True)
+    excess = _columns(loss.mean(1, keepdim=True) - regret)  # [1, c j]
+    right, slope = _columns(centred(loss)[1]), _single(1 - 2 * regret.flatten())
+
+    def tile(left: Tensor, mass: Tensor) -> Tensor:
+        delta = _by_class((left @ right).add_(excess), R).amin(2)  # [n, y, j]
+        return (mass @ (delta - slope).mul_(delta))[:, 0]
+
+    return _tiled(tile, R, _single(D * reciprocal(m) / P.shape[1]).mT, _single(m))
+
+
+def convex_gain(G: Convex, P: Tensor, R: Tensor) -> Tensor:
+    """The definition itself, in float64, for any convex G."""
+    (m, D), (r, V) = centred(P), centred(R)
+    before = _evaluate(G, r[:, 0])  # [j]
+    right = V.transpose(0, 1).flatten(1)  # [e, j c]
+
+    def tile(left: Tensor, mass: Tensor) -> Tensor:
+        q = (left @ right).unflatten(-1, (len(R), -1)).add_(r[:, 0]).clamp_(0, 1)  # [n, y, j, c]
+        after = _evaluate(G, q)
+        gain = (mass @ (after - before))[:, 0]
+        scale = torch.maximum(after.abs().amax(1), before.abs())
+        if (gain < -1e-6 * (1 + scale)).any():
+            raise ValueError(
+                f"rule must be convex, but it gave a negative gain ({gain.min():.3g}). "
+                "For a concave function such as the entropy, pass its negative."
+            )
+        return gain.masked_fill_(gain <= 8 * torch.finfo(gain.dtype).eps * scale, 0)
+
+    return _tiled(tile, R, (D * reciprocal(m) / P.shape[1]).mT, m)
+
+
+def _evaluate(G: Convex, p: Tensor) -> Tensor:
+    contract = "rule must map a torch tensor of probabilities, (..., classes), to (...)"
+    try:
+        values = torch.as_tensor(G(p), dtype=p.dtype, device=p.device)
+    except (TypeError, AttributeError) as error:
+        raise TypeError(f"{contract}, using torch's functions. It raised: {error}") from error
+    if values.shape != p.shape[:-1]:
+        raise ValueError(f"{contract}, but it mapped {tuple(p.shape)} to {tuple(values.shape)}.")
+    if not values.isfinite().all():
+        raise ValueError(
+            "rule gave NaN or infinity. It must be finite where a probability is 0: "
+            "write p log p as torch.xlogy(p, p)."
+        )
+    return values
+
+
+def _single(x: Tensor) -> Tensor:
+    # Products of tinier numbers are denormal, and CPUs take a hundred times longer over those.
+    return x.masked_fill(x.abs() < 1e-17, 0).float()
+
+
+def _columns(x: Tensor) -> Tensor:
+    """[j, e, c] as float32 [e, c j]. With j innermost, reductions over classes vectorise."""
+    return _single(x.permute(1, 2, 0).flatten(1))
+
+
+def _by_class(x: Tensor, R: Tensor) -> Tensor:
+    return x.unflatten(-1, (-1, len(R)))
+
+
+def _tiled(tile: Callable[..., Tensor], R: Tensor, *per_row: Tensor) -> Tensor:
+    """Apply ``tile`` to as many rows at a time as keep an [n, y, c, j] array in one block."""
+    per_row = tuple(x.contiguous() for x in per_row)
+    gain = per_row[0].new_empty(len(per_row[0]), len(R))
+    for rows in blocks(len(gain), len(R) * R.shape[-1] ** 2, block_size(R.device)):
+        gain[rows] = tile(*(x[rows] for x in per_row))
+    return gain

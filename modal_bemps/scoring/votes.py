@@ -1,0 +1,79 @@
+"""Checking votes, and the few quantities that every rule starts from."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modal_bemps.runtime.blocks import blocks
+
+
+def check_votes(votes: Any, name: str = "votes") -> Tensor:
+    """Return ``votes`` as a tensor of probabilities, [rows, members, classes], sharing memory."""
+    P = votes.detach() if isinstance(votes, Tensor) else _as_tensor(votes, name)
+    if P.ndim != 3 or not P.numel():
+        raise ValueError(
+            f"{name} must have shape (rows, members, classes), none of them 0; "
+            f"got {tuple(P.shape)}."
+        )
+    tolerance = 2e-2 if P.element_size() == 2 else 2e-3
+    for rows in blocks(len(P), P[0].numel()):
+        block = P[rows].float()
+        sums = block @ block.new_ones(block.shape[-1])
+        if block.min() >= 0 and (sums - 1).abs().max() <= tolerance:  # NaN fails both.
+            continue
+        sound = (block >= 0).all(-1) & ((sums - 1).abs() <= tolerance)
+        row, member = (~sound).nonzero()[0].tolist()
+        where = f"member {member} at row {rows.start + row}"
+        if not block[row, member].isfinite().all():
+            raise ValueError(f"{name} must be finite, but {where} has NaN or infinity.")
+        raise ValueError(
+            f"{name} must be probabilities, at least 0 and summing to 1 over the classes, but "
+            f"{where} has minimum {block[row, member].min():.4g} and sum {sums[row, member]:.4g}. "
+            "If these are logits, apply a softmax."
+        )
+    return P
+
+
+def members_agree(P: Tensor) -> bool:
+    """Tell whether all members give the same vote at every row."""
+    return all((P[rows] == P[rows, :1]).all() for rows in blocks(len(P), P[0].numel()))
+
+
+def normalised(P: Tensor, device: torch.device) -> Tensor:
+    """Return a block of votes in float64, without the rounding error in their sums."""
+    P = P.to(device, torch.float64)
+    return P / P.sum(-1, keepdim=True)
+
+
+def centred(P: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean over members, [n, 1, c], and the deviations from it, [n, e, c]."""
+    # Measured from one member first, equal votes deviate by exactly zero.
+    offsets = P - P[:, :1]
+    shift = offsets.mean(1, keepdim=True)
+    return P[:, :1] + shift, offsets.sub_(shift)
+
+
+def reciprocal(x: Tensor) -> Tensor:
+    """Return 1 / x, and 0 for a probability of 0: an impossible label adds nothing."""
+    return torch.where(x > 1e-300, 1 / x, 0)
+
+
+def _as_tensor(votes: Any, name: str) -> Tensor:
+    try:
+        array = np.asarray(votes)
+        if array.dtype.kind not in "biufO":
+            raise TypeError(f"they are of type {array.dtype}")
+        if array.dtype not in (np.float16, np.float32, np.float64):
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must be an array of numbers of shape (rows, members, classes): {error}"
+        ) from error
+    if any(stride < 0 for stride in array.strides):
+        array = array.copy()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # Only read.
+        return torch.from_numpy(array)
