@@ -1,0 +1,1 @@
+"""Estimators that vote, and the rows that each member learns from."""

@@ -1,0 +1,160 @@
+"""What all our committees share: labels, splits, and a fit that is all or nothing."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.parallel import Parallel, delayed
+from sklearn.utils.validation import check_is_fitted
+
+from modal_bemps.committees import splits
+from modal_bemps.inputs.arguments import check_choice, check_count
+from modal_bemps.inputs.keys import content_keys
+from modal_bemps.inputs.labels import Labels, check_labels, encode, join_labels
+from modal_bemps.inputs.rows import Rows, check_rows, count, join
+from modal_bemps.runtime.progress import progress
+from modal_bemps.runtime.seeds import Seed, draw_seed, peek_seed
+
+Floats = NDArray[np.floating[Any]]
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """The labelled rows, followed by any fixed validation rows, and each member's share."""
+
+    X: Rows
+    y: splits.Codes
+    """Positions in ``classes_``."""
+    splits: list[splits.Split]
+    seeds: list[int]
+
+
+class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
+    """A classifier whose members vote. Subclasses say how members are trained and asked."""
+
+    n_members: int
+    validation: str
+    validation_data: tuple[Rows, Any] | None
+    classes: Any
+    n_dropout: int
+    random_state: Seed
+    n_jobs: int | None
+
+    def fit(self, X: Rows, y: Any) -> Self:
+        """Train every member from scratch. If that fails, the committee stays as it was.
+
+        Labels of one class are accepted, and give a committee that always predicts that class.
+        """
+        draft = copy.copy(self)
+        draft._fit(X, y)
+        self.__dict__ = draft.__dict__
+        return self
+
+    def vote_proba(self, X: Rows) -> Floats:
+        """Return each member's probabilities, of shape (rows, members, classes)."""
+        check_is_fitted(self, "members_")
+        X = self._check_rows(X)
+        if self.members_:
+            return self._vote(X)
+        votes = np.zeros((count(X), self._n_votes, len(self.classes_)))
+        votes[..., self._seen] = 1
+        return votes
+
+    def predict_proba(self, X: Rows) -> NDArray[np.float64]:
+        """Return the mean vote, with a column for each of ``classes_``."""
+        mean = self.vote_proba(X).mean(1, dtype=np.float64)
+        return mean / mean.sum(1, keepdims=True)
+
+    def predict(self, X: Rows) -> Labels:
+        """Return the class with the largest mean vote."""
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]
+
+    @abstractmethod
+    def _fit_members(self, lesson: Lesson) -> list[Any]:
+        """Return the trained members. There are at least two classes."""
+
+    @abstractmethod
+    def _vote(self, X: Rows) -> Floats:
+        """Return the members' votes on checked rows."""
+
+    @abstractmethod
+    def _is_stochastic(self) -> bool:
+        """Tell whether members that train on the same rows still differ, by their seeds."""
+
+    def _prepare(self) -> None:
+        """Check the subclass's parameters, and set what it derives from them."""
+
+    def _check_rows(self, X: Rows, name: str = "X") -> Rows:
+        X = check_rows(X, name)
+        if not count(X):
+            raise ValueError(f"{name} is empty: it has 0 samples, and at least 1 is required.")
+        return X
+
+    def _fit(self, X: Rows, y: Any) -> None:
+        n_members = check_count("n_members", self.n_members)
+        n_dropout = check_count("n_dropout", self.n_dropout, minimum=0)
+        check_choice("validation", self.validation, splits.VALIDATIONS)
+        rng = np.random.default_rng(peek_seed(self.random_state))
+        X = self._check_rows(X)
+        n_rows = count(X)
+        y = check_labels(y, n_rows)
+        X, y = self._with_validation_data(X, y)
+        declared = y if self.classes is None else check_labels(self.classes, name="classes")
+        self.classes_ = np.unique(declared)
+        codes = encode(y, self.classes_)
+        self._seen = np.unique(codes[:n_rows])
+        self._n_votes = n_members * max(1, n_dropout)
+        self._mask_seeds = [
+            [draw_seed(rng) for _ in range(n_dropout)] or [None] for _ in range(n_members)
+        ]
+        self._prepare()
+        shares = self._splits(X, codes, n_rows, rng)
+        lesson = Lesson(X, codes, shares, [draw_seed(rng) for _ in shares])
+        self.members_ = self._fit_members(lesson) if len(self._seen) > 1 else []
+
+    def _with_validation_data(self, X: Rows, y: Labels) -> tuple[Rows, Labels]:
+        data = self.validation_data
+        if self.validation != "fixed":
+            if data is not None:
+                raise ValueError(
+                    "validation_data is read only when validation='fixed', "
+                    f"but validation={self.validation!r}."
+                )
+            return X, y
+        if not isinstance(data, tuple | list) or len(data) != 2:
+            raise ValueError("validation='fixed' needs validation_data=(X, y).")
+        rows = self._check_rows(data[0], "validation_data's X")
+        labels = check_labels(data[1], count(rows), "validation_data's y")
+        return join(X, rows), join_labels(y, labels)
+
+    def _splits(
+        self, X: Rows, y: splits.Codes, n_rows: int, rng: np.random.Generator
+    ) -> list[splits.Split]:
+        members = range(self.n_members)
+        if self.validation == "dynamic":
+            return [splits.dynamic_split(y, rng) for _ in members]
+        if self.validation == "constant":
+            # Even unseeded, a row must keep its side from one fit to the next.
+            seed = peek_seed(0 if self.random_state is None else self.random_state)
+            shared = splits.constant_split(y, content_keys(X), seed)
+        else:
+            extra = np.arange(n_rows, len(y))
+            shared = splits.Split(np.arange(n_rows), extra[np.isin(y[extra], self._seen)])
+        if self.n_members == 1 or self._is_stochastic():
+            return [shared for _ in members]
+        return [splits.resampled(shared, y, rng) for _ in members]
+
+    def _in_parallel(self, train: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]) -> list[Any]:
+        run = Parallel(self.n_jobs, return_as="generator")
+        members = []
+        with progress("Training", len(jobs), "member") as bar:
+            for member in run(delayed(train)(*job) for job in jobs):
+                members.append(member)
+                bar.update()
+        return members

@@ -1,0 +1,160 @@
+"""A committee of clones of any scikit-learn classifier."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.utils import Tags, get_tags
+from skorch import NeuralNet
+from torch import nn
+
+from modal_bemps.committees.base import BaseCommittee, Floats, Lesson
+from modal_bemps.committees.members import final_step, fit_member, probabilities
+from modal_bemps.inputs.labels import encode
+from modal_bemps.inputs.rows import Rows, count
+from modal_bemps.networks.dropout import dropout_layers, fixed_masks
+from modal_bemps.runtime.seeds import Seed
+
+
+class ClassifierCommittee(BaseCommittee):
+    """Make a committee of any scikit-learn classifier or Pipeline, a skorch net included.
+
+    Parameters
+    ----------
+    estimator : classifier
+        Cloned for each member, with every ``random_state`` in it set anew. One without
+        ``predict_proba`` votes with certainty.
+    n_members : int
+    validation : "dynamic", "constant", "none" or "fixed"
+        Each member holds out its own quarter of the labelled rows; all hold out the same
+        quarter; none is held out; or ``validation_data`` is. A skorch net stops early on those
+        rows. Members that would train alike on the same rows each get a bootstrap sample.
+    validation_data : (X, y), optional
+    classes : list, optional
+        Every class, including those that no label shows yet.
+    n_dropout : int
+        For a skorch net, the number of fixed dropout masks that each member votes with.
+    random_state : int, optional
+    n_jobs : int, optional
+        Members trained at once, through joblib.
+
+    Attributes
+    ----------
+    classes_ : array
+        The classes, sorted.
+    members_ : list
+        The fitted clones.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklearn.naive_bayes import GaussianNB
+    >>> X, y = load_iris(return_X_y=True)
+    >>> ClassifierCommittee(GaussianNB(), random_state=0).fit(X, y).vote_proba(X).shape
+    (150, 5, 3)
+    """
+
+    def __init__(
+        self,
+        estimator: Any,
+        *,
+        n_members: int = 5,
+        validation: str = "dynamic",
+        validation_data: tuple[Rows, Any] | None = None,
+        classes: Any = None,
+        n_dropout: int = 0,
+        random_state: Seed = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.estimator = estimator
+        self.n_members = n_members
+        self.validation = validation
+        self.validation_data = validation_data
+        self.classes = classes
+        self.n_dropout = n_dropout
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of features that the members were fitted on."""
+        return int(self._first_member().n_features_in_)
+
+    @property
+    def feature_names_in_(self) -> Any:
+        """The names of those features, where the rows had names."""
+        return self._first_member().feature_names_in_
+
+    def __sklearn_tags__(self) -> Tags:
+        """Accept the rows that the estimator accepts."""
+        tags = super().__sklearn_tags__()
+        if hasattr(self.estimator, "__sklearn_tags__"):
+            tags.input_tags = get_tags(self.estimator).input_tags
+        return tags
+
+    def _first_member(self) -> Any:
+        if not getattr(self, "members_", None):
+            raise AttributeError("The committee has no fitted member.")
+        return self.members_[0]
+
+    def _prepare(self) -> None:
+        estimator = self.estimator
+        is_classifier = hasattr(estimator, "predict_proba") or (
+            hasattr(estimator, "__sklearn_tags__")
+            and not isinstance(estimator, type)
+            and get_tags(estimator).estimator_type == "classifier"
+        )
+        if isinstance(estimator, type) or not (is_classifier and hasattr(estimator, "get_params")):
+            raise TypeError(
+                "estimator must be an instance of a scikit-learn classifier, such as "
+                f"LogisticRegression(), got {estimator!r}."
+            )
+        if self.n_dropout and not isinstance(final_step(estimator), NeuralNet):
+            raise ValueError(
+                f"n_dropout={self.n_dropout} needs a skorch net, but the estimator is a "
+                f"{type(final_step(estimator)).__name__}."
+            )
+
+    def _is_stochastic(self) -> bool:
+        # Clones of a module instance all start from its weights.
+        net = final_step(self.estimator)
+        return isinstance(net, NeuralNet) and not isinstance(net.module, nn.Module)
+
+    def _fit_members(self, lesson: Lesson) -> list[Any]:
+        shares = zip(lesson.splits, lesson.seeds, strict=True)
+        jobs = [(self.estimator, lesson, self.classes_, split, seed) for split, seed in shares]
+        members = self._in_parallel(fit_member, jobs)
+        if self.n_dropout and not dropout_layers(final_step(members[0]).module_):
+            raise ValueError(
+                f"n_dropout={self.n_dropout} needs a torch.nn.Dropout layer with p above 0 in "
+                "the skorch module. Calls to torch.nn.functional.dropout can't be masked."
+            )
+        return members
+
+    def _vote(self, X: Rows) -> Floats:
+        votes = np.zeros((count(X), self._n_votes, len(self.classes_)))
+        asked = (
+            (member, seed)
+            for member, seeds in zip(self.members_, self._mask_seeds, strict=True)
+            for seed in seeds
+        )
+        for voter, (member, seed) in enumerate(asked):
+            votes[:, voter] = self._member_vote(member, X, seed)
+        return votes
+
+    def _member_vote(self, member: Any, X: Rows, mask_seed: int | None = None) -> Floats:
+        vote = np.zeros((count(X), len(self.classes_)))
+        net = final_step(member)
+        if not isinstance(net, NeuralNet):
+            vote[:, encode(np.asarray(member.classes_), self.classes_)] = probabilities(member, X)
+            return vote
+        with fixed_masks(net.module_, mask_seed):
+            outputs = probabilities(member, X)
+        if outputs.min() < 0 or not np.allclose(outputs.sum(1), 1, atol=1e-2):
+            raise ValueError(
+                "The skorch net's predict_proba does not give probabilities. If its module "
+                "returns logits, pass criterion=torch.nn.CrossEntropyLoss."
+            )
+        # A module may have outputs to spare until every class has been seen.
+        width = min(outputs.shape[1], vote.shape[1])
+        vote[:, :width] = outputs[:, :width]
+        return vote / vote.sum(1, keepdims=True)

@@ -1,0 +1,161 @@
+"""A text committee as a folder of JSON and safetensors.
+
+    committee.json             the format version, the parameters, and the names of the other two
+    members-ID.safetensors     the trained weights, named "MEMBER.PARAMETER"
+    model-REVISION/            the pretrained model and its tokenizer
+
+A save writes under new names and replaces committee.json last, so the folder always holds one
+whole committee.
+"""
+
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from skorch import NeuralNet
+from torch import Tensor, nn
+
+from modal_bemps.inputs.labels import check_labels
+from modal_bemps.inputs.rows import check_texts
+from modal_bemps.networks.encoder import TextEncoder, resolve_layers
+from modal_bemps.networks.modules import FineTuned, Heads
+from modal_bemps.networks.pretrained import Pretrained
+from modal_bemps.networks.training import new_net
+from modal_bemps.runtime.devices import park, resolve_device
+from modal_bemps.runtime.seeds import peek_seed, torch_seed
+
+FORMAT_VERSION = 1
+
+_MANIFEST = "committee.json"
+_OUR_NAMES = re.compile(r"members-[0-9a-f]{32}\.safetensors|(model|partial)-[0-9a-f]{24,32}")
+_OF_THIS_MACHINE = ("device", "cache_dir", "n_jobs")
+
+
+def save(committee: Any, folder: Path) -> None:
+    """Write a fitted committee into ``folder``."""
+    encoder: TextEncoder = committee._encoder
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "parameters": _parameters(committee),
+        "classes": committee.classes_.tolist(),
+        "seen": committee._seen.tolist(),
+        "mask_seeds": committee._mask_seeds,
+        "trainable_layers": encoder.trainable_layers,
+        "max_length": encoder.max_length,
+        "model": f"model-{encoder.model.revision}",
+        "members": f"members-{uuid.uuid4().hex}.safetensors",
+    }
+    weights = {
+        f"{index}.{name}": weight.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for index, net in enumerate(committee.members_)
+        for name, weight in net.module_.state_dict().items()
+    }
+    scratch = folder / f"partial-{uuid.uuid4().hex}"
+    (scratch / manifest["model"]).mkdir(parents=True)
+    try:
+        names = [manifest["members"], _MANIFEST]
+        if not (folder / manifest["model"]).is_dir():
+            encoder.model.copy_to(scratch / manifest["model"])
+            names.insert(0, manifest["model"])
+        save_file(weights, scratch / manifest["members"])
+        (scratch / _MANIFEST).write_text(json.dumps(manifest, indent=1, default=_plain))
+        for file in filter(Path.is_file, scratch.rglob("*")):
+            with file.open("rb+") as stream:
+                os.fsync(stream.fileno())
+        for name in names:
+            (scratch / name).replace(folder / name)
+    except SafetensorError as error:
+        raise OSError(f"Could not save the committee in {folder}: {error}") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    for old in folder.iterdir():
+        if _OUR_NAMES.fullmatch(old.name) and old.name not in manifest.values():
+            shutil.rmtree(old) if old.is_dir() else old.unlink()
+
+
+def restore(committee: Any, folder: Path) -> None:
+    """Give a new committee the parameters and the fitted state that ``folder`` holds."""
+    if not (folder / _MANIFEST).is_file():
+        raise FileNotFoundError(f"{folder} holds no saved committee: it has no {_MANIFEST}.")
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        version = manifest["format_version"]
+        if version == FORMAT_VERSION:
+            _restore(committee, folder, manifest)
+            return
+    except torch.OutOfMemoryError:
+        raise
+    except (OSError, SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"The committee in {folder} is damaged or incomplete: {type(error).__name__}: {error}"
+        ) from error
+    raise ValueError(
+        f"The committee in {folder} has format version {version!r}, and this modal_bemps reads "
+        f"version {FORMAT_VERSION}. Upgrade modal_bemps."
+    )
+
+
+def _restore(committee: Any, folder: Path, manifest: dict[str, Any]) -> None:
+    for name in (manifest["model"], manifest["members"]):
+        if not (_OUR_NAMES.fullmatch(name) and (folder / name).exists()):
+            raise FileNotFoundError(f"there is no {name} in it")
+    committee.set_params(**manifest["parameters"])
+    device = resolve_device(committee.device)
+    model = replace(Pretrained.find(folder / manifest["model"]), name=committee.model)
+    layers = resolve_layers(manifest["trainable_layers"], model, device)
+    encoder = TextEncoder(model, layers, manifest["max_length"], committee.cache_dir, device)
+    committee._saved_model, committee._encoder = model, encoder
+    committee.trainable_layers_ = layers
+    committee.classes_ = check_labels(manifest["classes"])
+    committee._seen = np.arange(len(committee.classes_))[manifest["seen"]]
+    committee._mask_seeds = manifest["mask_seeds"]
+    committee._n_votes = sum(map(len, manifest["mask_seeds"]))
+    n_members, n_classes = len(manifest["mask_seeds"]), len(manifest["seen"])
+    weights = load_file(folder / manifest["members"])
+    module: Callable[[], nn.Module] = partial(FineTuned, encoder, n_classes)
+    if n_classes == 1:
+        n_members = 0
+    elif layers == 0:
+        scaling = weights["0.centre"].clone(), weights["0.scale"].clone()
+        module, n_members = partial(Heads, *scaling, n_members, n_classes), 1
+    committee.members_ = [_net(module, weights, f"{index}.", device) for index in range(n_members)]
+
+
+def _net(
+    module: Callable[[], nn.Module], weights: dict[str, Tensor], prefix: str, device: torch.device
+) -> NeuralNet:
+    with torch_seed(0):
+        net = new_net(module, device).initialize()
+    own = {name[len(prefix) :]: value for name, value in weights.items() if name.startswith(prefix)}
+    net.module_.eval().load_state_dict(own)
+    park(net.module_, device)
+    return net
+
+
+def _parameters(committee: Any) -> dict[str, Any]:
+    parameters = {k: v for k, v in committee.get_params().items() if k not in _OF_THIS_MACHINE}
+    parameters["model"] = committee._encoder.model.name
+    if not isinstance(committee.random_state, Integral | None):
+        parameters["random_state"] = peek_seed(committee.random_state)
+    if committee.classes is not None:
+        parameters["classes"] = check_labels(committee.classes)
+    if committee.validation_data is not None:
+        texts, labels = committee.validation_data
+        parameters["validation_data"] = check_texts(texts), check_labels(labels)
+    return parameters
+
+
+def _plain(value: np.ndarray | np.generic) -> Any:
+    return value.tolist()

@@ -1,0 +1,60 @@
+"""The four validation set-ups: which labelled rows each member trains and validates on."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from modal_bemps.inputs.keys import Keys, scramble
+from modal_bemps.inputs.rows import Positions
+
+VALIDATIONS = ("dynamic", "constant", "none", "fixed")
+HELD_OUT = 0.25
+
+Codes = NDArray[np.int64]
+
+
+class Split(NamedTuple):
+    """One member's rows. A training position may repeat."""
+
+    training: Positions
+    validation: Positions
+
+
+def dynamic_split(y: Codes, rng: np.random.Generator) -> Split:
+    """Hold out a random quarter, stratified. Every class keeps a row to train on."""
+    turn = np.empty(len(y))
+    for rows in _by_class(y):
+        # Spreading each class evenly over (0, 1) makes any first share of the rows stratified.
+        rows = rng.permutation(rows)
+        turn[rows] = (np.arange(len(rows)) + rng.random()) / len(rows)
+        turn[rows[-1]] = np.inf
+    held = np.zeros(len(y), dtype=bool)
+    held[np.argsort(turn)[: round(HELD_OUT * len(y))]] = True
+    return _split(held & np.isfinite(turn))
+
+
+def constant_split(y: Codes, keys: Keys, seed: int) -> Split:
+    """Hold out about a quarter by a hash of the row, so it keeps its side as labels arrive.
+
+    The exception is a class whose rows are all held out: it gets one back.
+    """
+    turn = scramble(keys ^ np.uint64(seed)) / 2.0**64
+    held = turn < HELD_OUT
+    for rows in _by_class(y):
+        held[rows[turn[rows].argmax()]] = False
+    return _split(held)
+
+
+def resampled(split: Split, y: Codes, rng: np.random.Generator) -> Split:
+    """Bootstrap the training rows within each class, so that no class is lost."""
+    draws = [rng.choice(rows, len(rows)) for rows in _by_class(y[split.training])]
+    return split._replace(training=split.training[rng.permutation(np.concatenate(draws))])
+
+
+def _by_class(y: Codes) -> list[Positions]:
+    return [np.flatnonzero(y == code) for code in np.unique(y)]
+
+
+def _split(held: NDArray[np.bool_]) -> Split:
+    return Split(np.flatnonzero(~held), np.flatnonzero(held))

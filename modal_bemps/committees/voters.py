@@ -1,0 +1,153 @@
+"""Votes and features from whatever model a user brings."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from modAL.models import Committee
+from modAL.models.base import BaseLearner
+from scipy import sparse
+from sklearn import ensemble
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils.validation import check_is_fitted, validate_data
+from skorch import NeuralNet
+
+from modal_bemps.committees.base import BaseCommittee, Floats
+from modal_bemps.committees.classifier import ClassifierCommittee
+from modal_bemps.committees.members import (
+    final_input,
+    final_step,
+    last_linear_input,
+    probabilities,
+)
+from modal_bemps.committees.text import TextCommittee
+from modal_bemps.inputs.labels import encode
+from modal_bemps.inputs.rows import Rows, check_rows, count, holds_text
+from modal_bemps.networks.inference import last_layer
+
+_FORESTS = (ensemble.RandomForestClassifier, ensemble.ExtraTreesClassifier)
+_ENSEMBLES = (*_FORESTS, ensemble.BaggingClassifier, ensemble.VotingClassifier)
+
+
+def model_of(learner: Any) -> Any:
+    """Return the estimator of a modAL learner, and anything else as it is."""
+    while isinstance(learner, BaseLearner | FrozenEstimator):
+        learner = learner.estimator
+    return learner
+
+
+def is_committee(model: Any) -> bool:
+    """Tell whether ``votes`` works on this model, or will once a parameter search is fitted."""
+    model = final_step(model)
+    if hasattr(model, "param_grid") or hasattr(model, "param_distributions"):
+        return is_committee(model.estimator)
+    return hasattr(model, "vote_proba") or isinstance(model, _ENSEMBLES)
+
+
+def knows_two_classes(model: Any) -> bool:
+    """Tell whether the model has been fitted, on more than one class."""
+    model = final_step(model)
+    if isinstance(model, BaseCommittee):
+        return bool(getattr(model, "members_", None))
+    if isinstance(model, Committee):
+        members = [model_of(learner) for learner in model]
+        return all(hasattr(member, "classes_") for member in members) and len(_union(members)) > 1
+    if isinstance(model, NeuralNet):
+        return bool(model.initialized_)
+    if getattr(model, "classes_", None) is not None:
+        return len(model.classes_) > 1
+    if not isinstance(model, BaseEstimator) or not hasattr(model, "fit"):
+        return not hasattr(model, "fit")
+    try:
+        check_is_fitted(model)
+    except NotFittedError:
+        return False
+    return True
+
+
+def votes(model: Any, X: Rows) -> Any:
+    """Return a committee's votes, (rows, members, classes), unchecked."""
+    model, X = final_step(model), final_input(model, X)
+    if isinstance(model, Committee):
+        # Its own vote_proba takes no lists, and misaligns members fitted since it was made.
+        members = [model_of(learner) for learner in model]
+        return _collect(
+            ((member, X) for member in members), count(X), len(members), _union(members)
+        )
+    if hasattr(model, "vote_proba"):
+        return model.vote_proba(X)
+    codes = np.arange(len(model.classes_))  # scikit-learn's ensembles encode their members' labels.
+    return _collect(_ensemble_members(model, X), count(X), len(model.estimators_), codes)
+
+
+def mean_vote(model: Any, X: Rows) -> Any:
+    """Return any classifier's probabilities, (rows, classes), unchecked."""
+    if isinstance(final_step(model), Committee) or not hasattr(model, "predict_proba"):
+        result = votes(model, X)
+        return result.mean(1) if hasattr(result, "mean") else np.mean(result, 1)
+    return probabilities(model, X)
+
+
+def gradient_factors(model: Any, X: Rows) -> tuple[Any, Any]:
+    """Return probabilities and the last linear layer's input, dense or sparse, for BADGE."""
+    model, X = final_step(model), final_input(model, X)
+    if isinstance(model, TextCommittee):
+        vote, features = last_layer(model.members_[0], model._encoder, model._check_rows(X))
+        return vote.numpy(), features.numpy()
+    if isinstance(model, ClassifierCommittee | Committee):
+        first = (
+            model_of(model.learner_list[0]) if isinstance(model, Committee) else model.members_[0]
+        )
+        if final_step(first) is not first or isinstance(first, NeuralNet):
+            return gradient_factors(first, X)  # Each member makes its own features.
+    if isinstance(model, NeuralNet):
+        return probabilities(model, X), last_linear_input(model, X)
+    features = _numeric(X, model)
+    return mean_vote(model, X), features
+
+
+def _numeric(X: Rows, model: Any) -> Any:
+    X = check_rows(X)
+    try:
+        if holds_text(X):
+            raise ValueError("the rows are texts")
+        features = X if sparse.issparse(X) else np.asarray(X).reshape(count(X), -1)
+        return features if features.dtype in (np.float32, np.float64) else features.astype(float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"BADGE needs numeric features, and {type(model).__name__} exposes none ({error}). "
+            "Use a TextCommittee, or a Pipeline whose earlier steps make the features."
+        ) from error
+
+
+def _union(members: list[Any]) -> Any:
+    return np.unique(np.concatenate([member.classes_ for member in members]))
+
+
+def _ensemble_members(model: Any, X: Rows) -> Iterator[tuple[Any, Rows]]:
+    if isinstance(model, ensemble.VotingClassifier):
+        if model.weights is not None and len(set(model.weights)) > 1:
+            warnings.warn(
+                "The VotingClassifier's weights are ignored: every member counts the same.",
+                stacklevel=2,
+            )
+        return ((member, X) for member in model.estimators_)
+    dtype = np.float32 if isinstance(model, _FORESTS) else None
+    X = validate_data(
+        model, X, reset=False, dtype=dtype, accept_sparse="csr", ensure_all_finite=False
+    )
+    if isinstance(model, _FORESTS):
+        return ((tree, X) for tree in model.estimators_)
+    subsets = zip(model.estimators_, model.estimators_features_, strict=True)
+    return ((member, X[:, features]) for member, features in subsets)
+
+
+def _collect(members: Iterator[tuple[Any, Rows]], n_rows: int, size: int, classes: Any) -> Floats:
+    large = n_rows * size * len(classes) > 2**24
+    result = np.zeros((n_rows, size, len(classes)), dtype=np.float32 if large else np.float64)
+    for index, (member, X) in enumerate(members):
+        result[:, index, encode(np.asarray(member.classes_), classes)] = probabilities(member, X)
+    return result

@@ -1,0 +1,1 @@
+"""skorch and transformers: encoders, the feature cache, training and dropout masks."""

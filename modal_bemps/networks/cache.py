@@ -1,0 +1,118 @@
+"""Features computed once per text: kept in memory within a budget, and on disk within a limit."""
+
+import hashlib
+import math
+import os
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+import torch
+from platformdirs import user_cache_path
+from torch import Tensor
+
+from modal_bemps.networks.shards import Shards, all_shards
+from modal_bemps.runtime.devices import has_room
+
+CacheDir: TypeAlias = str | os.PathLike[str] | Literal[False] | None
+
+_ENTRY_OVERHEAD = 600  # Bytes of Python and torch bookkeeping around one cached tensor.
+_LOCK = threading.RLock()
+_CACHES: dict[tuple[Path | None, str], "_Cache"] = {}
+
+
+def cached(
+    compute: Callable[[list[str]], list[Tensor]],
+    texts: Sequence[str],
+    *,
+    settings: tuple[object, ...],
+    cache_dir: CacheDir,
+    device: torch.device,
+) -> list[Tensor]:
+    """Return a tensor per text, calling ``compute`` only on texts never seen before.
+
+    ``settings`` must hold all else that the result depends on. The tensors are shared: don't
+    write to them. Each is on the CPU or on ``device``.
+    """
+    kind = hashlib.sha256(repr(settings).encode()).hexdigest()[:24]
+    root = _root(cache_dir)
+    keys = [hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16] for text in texts]
+    with _LOCK:
+        if (root, kind) not in _CACHES:
+            _CACHES[root, kind] = _Cache(Shards(root, kind) if root else None)
+        found = _CACHES[root, kind].get(dict(zip(keys, texts, strict=True)), compute, device)
+    return [found[key] for key in keys]
+
+
+def clear_cache(cache_dir: CacheDir = None) -> None:
+    """Empty the feature cache, in memory and in ``cache_dir``. Other files there stay."""
+    root = _root(cache_dir)
+    with _LOCK:
+        _CACHES.clear()
+        for shard in all_shards(root) if root else []:
+            shard.unlink(missing_ok=True)
+
+
+class _Cache:
+    """One kind of feature. What enters memory first stays, so repeated scans keep hitting."""
+
+    def __init__(self, shards: Shards | None) -> None:
+        self.shards = shards
+        self.memory: dict[bytes, Tensor] = {}
+        self.host_bytes = 0
+
+    def get(
+        self,
+        texts: dict[bytes, str],
+        compute: Callable[[list[str]], list[Tensor]],
+        device: torch.device,
+    ) -> dict[bytes, Tensor]:
+        found = {key: self.memory[key] for key in texts if key in self.memory}
+        if len(found) == len(texts):
+            return found
+        disk_limit = _bytes_from_environment("MODAL_BEMPS_CACHE_GB", default=20)
+        budget = _bytes_from_environment("MODAL_BEMPS_MEMORY_GB", default=2)
+        fetched = self.shards.read(key for key in texts if key not in found) if self.shards else {}
+        if unseen := [key for key in texts if key not in found and key not in fetched]:
+            computed = dict(zip(unseen, compute([texts[key] for key in unseen]), strict=True))
+            if self.shards:
+                self.shards.write(computed, disk_limit)
+            fetched |= computed
+        return found | self._remember(fetched, budget, device)
+
+    def _remember(
+        self, entries: dict[bytes, Tensor], budget: int, device: torch.device
+    ) -> dict[bytes, Tensor]:
+        size = sum(value.nbytes + _ENTRY_OVERHEAD for value in entries.values())
+        if device.type == "cpu" or not has_room(device, size):
+            if self.host_bytes + size > budget:
+                return entries
+            self.host_bytes += size
+            device = torch.device("cpu")
+            for other in _CACHES.values():  # Features that this work doesn't use give way.
+                if other is not self and sum(c.host_bytes for c in _CACHES.values()) > budget:
+                    other.memory, other.host_bytes = {}, 0
+        entries = {key: value.to(device) for key, value in entries.items()}
+        self.memory |= entries
+        return entries
+
+
+def _root(cache_dir: CacheDir) -> Path | None:
+    if cache_dir is False:
+        return None
+    if cache_dir is None:
+        cache_dir = os.environ.get("MODAL_BEMPS_CACHE_DIR") or user_cache_path("modal_bemps")
+    if not isinstance(cache_dir, str | os.PathLike):
+        raise TypeError(f"cache_dir must be a folder, None or False, got {cache_dir!r}.")
+    return Path(cache_dir).expanduser().absolute()
+
+
+def _bytes_from_environment(name: str, default: float) -> int:
+    value = os.environ.get(name) or default
+    try:
+        if 0 <= float(value) < math.inf:
+            return int(float(value) * 1e9)
+    except ValueError:
+        pass
+    raise ValueError(f"{name} must be a number of gigabytes, 0 or more, got {value!r}.")

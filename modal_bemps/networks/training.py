@@ -1,0 +1,196 @@
+"""Training a module with skorch.
+
+A target is an array [rows, members, classes]: the row's weight for that member, at its class.
+That lets one net train several members, each on its own rows.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from skorch import NeuralNet
+from skorch.callbacks import Callback, GradientNormClipping, LRScheduler
+from skorch.helper import predefined_split
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LinearLR
+from torch.utils.data import Dataset
+
+from modal_bemps.inputs.rows import Positions
+from modal_bemps.networks.batches import pad
+from modal_bemps.networks.guards import FiniteLoss, interruptible, release
+from modal_bemps.networks.recipes import Recipe
+from modal_bemps.runtime.devices import halving_on_oom, park
+from modal_bemps.runtime.seeds import torch_seed
+
+Batch = tuple[dict[str, Tensor], Tensor]
+
+
+@dataclass
+class Examples(Dataset[Batch]):
+    """Rows of features and their targets."""
+
+    rows: Sequence[Tensor]
+    targets: Tensor
+
+    @classmethod
+    def shared_by(
+        cls, rows: Sequence[Tensor], one_hot: Tensor, shares: Sequence[Positions]
+    ) -> "Examples":
+        """Gather the rows in any member's share, each weighted by how often it is in that share."""
+        counts = np.stack([np.bincount(share, minlength=len(rows)) for share in shares], axis=1)
+        used = np.flatnonzero(counts.any(1))
+        weights = torch.from_numpy(counts[used] * len(used) / counts.sum(0).clip(min=1)).float()
+        return cls([rows[position] for position in used], weights[..., None] * one_hot[used, None])
+
+    def __len__(self) -> int:
+        """Return the number of rows."""
+        return len(self.rows)
+
+
+def new_net(module: Callable[[], nn.Module], device: torch.device, **settings: Any) -> NeuralNet:
+    """Return a net that builds its module afresh: given an instance, skorch would train it on."""
+    return _Net(module, criterion=_Loss, device=device, verbose=0, **settings)
+
+
+def train(
+    module: Callable[[], nn.Module],
+    training: Examples,
+    validation: Examples,
+    recipe: Recipe,
+    device: torch.device,
+    seed: int,
+) -> NeuralNet:
+    """Return a trained net. With validation rows, each member keeps its best epoch's weights."""
+
+    def attempt(batch_size: int) -> NeuralNet:
+        steps = recipe.max_epochs * math.ceil(len(training) / batch_size)
+        callbacks = [
+            FiniteLoss(),
+            LRScheduler(
+                LinearLR,
+                step_every="batch",
+                event_name=None,
+                start_factor=1,
+                end_factor=0,
+                total_iters=steps,
+            ),
+        ]
+        if recipe.clip:
+            callbacks.append(GradientNormClipping(recipe.clip))
+        if len(validation):
+            callbacks.append(_KeepBest(recipe.patience))
+        net = new_net(
+            module,
+            device,
+            optimizer=torch.optim.AdamW,
+            optimizer__fused=True,
+            optimizer__weight_decay=recipe.weight_decay,
+            lr=recipe.learning_rate,
+            max_epochs=recipe.max_epochs,
+            batch_size=batch_size,
+            iterator_train=_Batches,
+            iterator_train__shuffle=True,
+            iterator_train__device=device,
+            iterator_valid=_Batches,
+            iterator_valid__device=device,
+            iterator_valid__batch_size=4 * batch_size,
+            train_split=predefined_split(validation) if len(validation) else None,
+            callbacks=callbacks,
+        )
+        with torch_seed(seed, device), torch.inference_mode(False), interruptible(net):
+            net.fit(training)
+        release(net)
+        park(net.module_, device)
+        return net
+
+    return halving_on_oom(attempt, min(recipe.batch_size, len(training)))
+
+
+def member_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return each member's weighted cross-entropy, summed over the rows."""
+    return -(logits.log_softmax(-1) * targets).sum((0, 2))
+
+
+class _Net(NeuralNet):
+    def get_default_callbacks(self) -> list[Any]:
+        """None: skorch's time and print each epoch, which outlasts an epoch of the heads."""
+        return []
+
+
+class _Loss(nn.Module):
+    def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return member_losses(logits, targets).sum() / len(logits)
+
+
+class _Batches:
+    """Batches padded to their own longest row. One batch that holds every row is built once."""
+
+    def __init__(
+        self, examples: Examples, batch_size: int, device: torch.device, shuffle: bool = False
+    ) -> None:
+        self.examples, self.size, self.device, self.shuffle = examples, batch_size, device, shuffle
+        self.whole = self._batch(list(range(len(examples)))) if self.size >= len(examples) else None
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self.whole:
+            yield self.whole
+            return
+        rows = self.examples.rows
+        if self.shuffle:
+            order = torch.randperm(len(rows))
+        else:
+            order = torch.tensor([len(row) for row in rows]).argsort(stable=True)
+        # Even sizes: a last batch of one row would take a full step on that row's noise.
+        for positions in order.tensor_split(math.ceil(len(rows) / self.size)):
+            yield self._batch(positions.tolist())
+
+    def _batch(self, positions: list[int]) -> Batch:
+        rows = [self.examples.rows[position] for position in positions]
+        return pad(rows, self.device), self.examples.targets[positions].to(self.device)
+
+
+class _KeepBest(Callback):
+    """Early stopping for each member of a net: skorch's own follows only one loss."""
+
+    def __init__(self, patience: int) -> None:
+        self.patience = patience
+
+    def on_train_begin(self, net: NeuralNet, **_: Any) -> None:
+        self.misses_ = 0
+        self._lowest: Tensor | None = None
+        self._best = [weight.detach().clone() for weight in net.module_.parameters()]
+
+    def on_epoch_begin(self, net: NeuralNet, **_: Any) -> None:
+        self._losses: list[Tensor] = []
+
+    def on_batch_end(
+        self, net: NeuralNet, batch: Any = None, training: Any = None, **step: Any
+    ) -> None:
+        if not training:
+            self._losses.append(member_losses(step["y_pred"], batch[1]))
+
+    def on_epoch_end(self, net: NeuralNet, **_: Any) -> None:
+        losses = torch.stack(self._losses).sum(0)
+        if self._lowest is None:
+            self._lowest, self._waited = losses + 1, torch.zeros_like(losses)
+        improved = (losses < self._lowest) & (self._waited < self.patience)
+        self._lowest = torch.where(improved, losses, self._lowest)
+        self._waited = torch.where(improved, 0, self._waited + 1)
+        self.misses_ = int(self._waited.min())
+        net.history.record("valid_loss", losses.tolist())
+        everyone = bool(improved.all())
+        for best, weight in zip(self._best, net.module_.parameters(), strict=True):
+            if everyone:
+                best.copy_(weight.detach())
+            elif len(losses) > 1:  # Members that share a net lie along its weights' first axis.
+                best[improved] = weight.detach()[improved]
+        if self.misses_ >= self.patience:
+            raise KeyboardInterrupt  # skorch's signal to stop.
+
+    def on_train_end(self, net: NeuralNet, **_: Any) -> None:
+        for best, weight in zip(self._best, net.module_.parameters(), strict=True):
+            weight.detach().copy_(best)
+        self._best = []
