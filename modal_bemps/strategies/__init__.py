@@ -1,0 +1,1 @@
+"""Query strategies: short compositions of votes, a score and a selector."""

@@ -1,0 +1,174 @@
+"""The strategies that BEMPS is measured against. MOCU is beside BEMPS, whose batches it shares.
+
+Each takes ``(learner, X, n_instances)`` and returns positions in X as ``bemps_sampling`` does.
+Those with no score of their own return pick order, and report it as scores n, n - 1, ..., 1.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from modal_bemps.committees import voters
+from modal_bemps.committees.members import final_input, final_step
+from modal_bemps.committees.text import TextCommittee
+from modal_bemps.inputs.rows import Rows, check_texts, count
+from modal_bemps.networks.batches import map_chunks
+from modal_bemps.networks.encoder import TextEncoder
+from modal_bemps.networks.surprisal import surprisals
+from modal_bemps.runtime.seeds import Seed
+from modal_bemps.scoring.uncertainty import closeness, entropy, mutual_information, row_scores
+from modal_bemps.selection import Scores, spread_out
+from modal_bemps.strategies.query import Batch, Picks, Query, ranked_batch, run
+
+_ALPS_LENGTH = 128
+_ALPS_SHARE = 0.15
+
+
+def random_sampling(
+    learner: Any,
+    X: Rows,
+    n_instances: int = 1,
+    *,
+    random_state: Seed = None,
+    return_scores: bool = False,
+) -> Picks:
+    """Pick rows uniformly, without replacement. Copies of a row count as separate rows."""
+
+    def choose(query: Query) -> Batch:
+        return ranked_batch(query.rng.choice(count(query.X), query.size, replace=False))
+
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs="nothing")
+
+
+def max_entropy_sampling(
+    learner: Any,
+    X: Rows,
+    n_instances: int = 1,
+    *,
+    random_state: Seed = None,
+    return_scores: bool = False,
+) -> Picks:
+    """Pick the rows whose predicted probabilities have the most entropy (Holub et al. 2008)."""
+
+    def choose(query: Query) -> Batch:
+        return query.by_score(row_scores(entropy, query.mean_vote()))
+
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs="classifier")
+
+
+def margin_sampling(
+    learner: Any,
+    X: Rows,
+    n_instances: int = 1,
+    *,
+    random_state: Seed = None,
+    return_scores: bool = False,
+) -> Picks:
+    """Pick the rows whose two likeliest classes are closest. The score is 1 minus that margin."""
+
+    def choose(query: Query) -> Batch:
+        return query.by_score(row_scores(closeness, query.mean_vote()))
+
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs="classifier")
+
+
+def bald_sampling(
+    learner: Any,
+    X: Rows,
+    n_instances: int = 1,
+    *,
+    random_state: Seed = None,
+    return_scores: bool = False,
+) -> Picks:
+    """Pick the rows that members disagree on most, ``H(m) - mean_e H(P)`` (Houlsby et al. 2011)."""
+
+    def choose(query: Query) -> Batch:
+        return query.by_score(row_scores(mutual_information, query.votes()))
+
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs="committee")
+
+
+def badge_sampling(
+    learner: Any,
+    X: Rows,
+    n_instances: int = 1,
+    *,
+    random_state: Seed = None,
+    return_scores: bool = False,
+) -> Picks:
+    """Pick rows whose last-layer gradients are long and far apart (Ash et al. 2020).
+
+    A row's gradient is the outer product of ``a = p - onehot(argmax p)`` and h, the input of a
+    network's last linear layer or a plain estimator's feature row. It is never built:
+    the inner product of two gradients is ``(a . a') (h . h')``.
+    """
+    return run(_badge, learner, X, n_instances, random_state, return_scores, needs="classifier")
+
+
+def alps_sampling(
+    learner: Any,
+    X: Rows,
+    n_instances: int = 1,
+    *,
+    random_state: Seed = None,
+    return_scores: bool = False,
+    model: str | os.PathLike[str] | None = None,
+) -> Picks:
+    """Cluster texts by where they surprise a masked language model (Yuan et al. 2020).
+
+    It uses no labels. ``model`` is a pretrained masked language model, by name or as a folder:
+    by default a ``TextCommittee``'s own, and otherwise DistilBERT.
+    """
+    choose = partial(_alps, model)
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs="nothing")
+
+
+def _badge(query: Query) -> Batch:
+    vote, h = voters.gradient_factors(query.model, query.X)
+    a = query.checked(vote[:, None], query.X)[:, 0].double().numpy().copy()
+    a[np.arange(len(a)), a.argmax(1)] -= 1
+    is_sparse = sparse.issparse(h)
+    h_norms = np.ravel(h.multiply(h).sum(1)) if is_sparse else np.einsum("nd,nd->n", h, h)
+    if (unusable := np.flatnonzero(~np.isfinite(h_norms))).size:
+        raise ValueError(
+            f"BADGE needs finite features, but row {unusable[0]} has NaN or infinity. "
+            "Put an imputer in the Pipeline."
+        )
+
+    def products(row: int) -> Scores:
+        return (a @ a[row]) * (h @ (h[[row]].toarray()[0] if is_sparse else h[row]))
+
+    norms = np.square(a).sum(1) * h_norms
+    return query.in_pick_order(
+        lambda rows: spread_out(rows, norms, products, query.size, query.rng)
+    )
+
+
+def _alps(model: str | os.PathLike[str] | None, query: Query) -> Batch:
+    committee, rows = final_step(query.model), query.X
+    if not isinstance(committee, TextCommittee):
+        committee = TextCommittee()
+    elif voters.knows_two_classes(committee):
+        rows = final_input(query.model, rows)
+    try:
+        texts = check_texts(rows, "The pool")
+    except ValueError as error:
+        raise TypeError(f"ALPS is for text only. {error}") from error
+    encoder = committee._new_encoder(model)
+    encoder = replace(encoder, max_length=min(encoder.max_length, _ALPS_LENGTH))
+    vectors = map_chunks(partial(_alps_vectors, encoder, query.rng), texts, "Reading surprisals")
+    return query.near_centres(vectors)
+
+
+def _alps_vectors(encoder: TextEncoder, rng: np.random.Generator, texts: Sequence[str]) -> Tensor:
+    vectors = torch.zeros(len(texts), _ALPS_LENGTH)
+    for vector, values in zip(vectors, surprisals(encoder, texts), strict=True):
+        vector[: len(values)] = values
+    return vectors * torch.from_numpy(rng.random(vectors.shape) < _ALPS_SHARE)

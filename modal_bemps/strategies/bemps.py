@@ -1,0 +1,229 @@
+"""Strategies that score a row by its label's expected effect on other rows' predictions.
+
+Tan, Du and Buntine, "Diversity Enhanced Active Learning with Strictly Proper Scoring Rules",
+NeurIPS 2021.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modal_bemps.inputs.arguments import check_count, check_positive
+from modal_bemps.inputs.rows import Positions, Rows, check_rows, count, take
+from modal_bemps.runtime.blocks import BLOCK, blocks
+from modal_bemps.runtime.devices import Device, has_room, resolve_device
+from modal_bemps.runtime.seeds import Seed
+from modal_bemps.scoring import brier, rules
+from modal_bemps.scoring.gain import gain_scores, gain_vectors, resolve_rule
+from modal_bemps.selection import Vectors, nearest_to_centres
+from modal_bemps.strategies.query import Batch, Picks, Query, run
+
+N_ESTIMATION = 800
+"""Estimation rows where each costs a pass over the pool, and the longest vector clustered."""
+
+
+def bemps_sampling(
+    learner: Any,
+    X: Rows,
+    n_instances: int = 1,
+    *,
+    rule: str | rules.Convex = "mse",
+    random_state: Seed = None,
+    return_scores: bool = False,
+    top_fraction: float = 0.5,
+    diversify: bool = True,
+    n_estimation: int | None = None,
+    X_estimation: Rows | None = None,
+    device: Device = "auto",
+) -> Picks:
+    """Pick the rows whose labels promise the largest gain in a proper score.
+
+    One row is the best-scored. A batch is the rows nearest the k-means centres of the best
+    rows' gain vectors, which say where in the estimation pool each label would help.
+
+    Parameters
+    ----------
+    learner : modAL learner or committee, or an estimator
+    X : rows
+        The unlabelled pool.
+    n_instances : int
+    rule : "mse", "log" or callable
+        As in ``expected_gain``.
+    random_state : int, optional
+        By default the committee's ``random_state`` seeds the strategy.
+    return_scores : bool
+    top_fraction : float
+        The share of the pool, by score, that k-means chooses from.
+    diversify : bool
+        False takes the plain top rows.
+    n_estimation : int, optional
+        How many estimation rows to sample. By default all for "mse", and 800 for other rules.
+    X_estimation : rows, optional
+        The rows whose predictions matter, by default the pool.
+    device : "auto", "cpu", "cuda" or "cuda:N"
+
+    Returns
+    -------
+    positions : array of int
+        Distinct positions in ``X``, best score first.
+    scores : array of float
+        With ``return_scores=True``, and always for a stock modAL 0.4.2.1 learner.
+    """
+    choose = _Bemps(resolve_rule(rule), top_fraction, diversify, n_estimation, X_estimation, device)
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs="committee")
+
+
+def bemps_coremse(
+    learner: Any,
+    X: Rows,
+    n_instances: int = 1,
+    *,
+    random_state: Seed = None,
+    return_scores: bool = False,
+    top_fraction: float = 0.5,
+    diversify: bool = True,
+    n_estimation: int | None = None,
+    X_estimation: Rows | None = None,
+    device: Device = "auto",
+) -> Picks:
+    """BEMPS with the Brier score, ``G(p) = sum_c p_c^2 - 1``. See ``bemps_sampling``.
+
+    The score has a closed form, so the whole pool is its estimation pool at no extra cost.
+    """
+    choose = _Bemps(rules.brier_gain, top_fraction, diversify, n_estimation, X_estimation, device)
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs="committee")
+
+
+def bemps_corelog(
+    learner: Any,
+    X: Rows,
+    n_instances: int = 1,
+    *,
+    random_state: Seed = None,
+    return_scores: bool = False,
+    top_fraction: float = 0.5,
+    diversify: bool = True,
+    n_estimation: int | None = None,
+    X_estimation: Rows | None = None,
+    device: Device = "auto",
+) -> Picks:
+    """BEMPS with the log score, ``G(p) = -H(p)``. See ``bemps_sampling``.
+
+    The score is the same quantity as EPIG (Bickford Smith et al. 2023).
+    """
+    choose = _Bemps(rules.log_gain, top_fraction, diversify, n_estimation, X_estimation, device)
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs="committee")
+
+
+def mocu_sampling(
+    learner: Any,
+    X: Rows,
+    n_instances: int = 1,
+    *,
+    random_state: Seed = None,
+    return_scores: bool = False,
+    top_fraction: float = 0.5,
+    diversify: bool = True,
+    n_estimation: int | None = None,
+    X_estimation: Rows | None = None,
+    device: Device = "auto",
+) -> Picks:
+    """MOCU, or expected loss reduction: ``G(p) = max_c p_c``. See ``bemps_sampling``.
+
+    G is not strictly convex, so a label that would change no prediction scores exactly 0.
+    Roy and McCallum 2001; Zhao et al. 2021.
+    """
+    choose = _Bemps(rules.mocu_gain, top_fraction, diversify, n_estimation, X_estimation, device)
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs="committee")
+
+
+def wmocu_sampling(
+    learner: Any,
+    X: Rows,
+    n_instances: int = 1,
+    *,
+    random_state: Seed = None,
+    return_scores: bool = False,
+    top_fraction: float = 0.5,
+    diversify: bool = True,
+    n_estimation: int | None = None,
+    X_estimation: Rows | None = None,
+    device: Device = "auto",
+) -> Picks:
+    """Weighted MOCU (Zhao et al. 2021), which smooths MOCU's ties. See ``bemps_sampling``.
+
+    With more than two classes a score can be negative.
+    """
+    choose = _Bemps(
+        rules.weighted_mocu_gain, top_fraction, diversify, n_estimation, X_estimation, device
+    )
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs="committee")
+
+
+@dataclass(frozen=True)
+class _Bemps:
+    """The paper's Algorithms 2 and 3, for any rule."""
+
+    rule: rules.Rule
+    top_fraction: float
+    diversify: bool
+    n_estimation: int | None
+    X_estimation: Rows | None
+    device: Device
+
+    def __post_init__(self) -> None:
+        check_positive("top_fraction", self.top_fraction, maximum=1)
+        if not isinstance(self.diversify, bool | np.bool_):
+            raise ValueError(f"diversify must be True or False, got {self.diversify!r}.")
+        if self.n_estimation is not None:
+            check_count("n_estimation", self.n_estimation)
+        if self.X_estimation is not None and not count(
+            check_rows(self.X_estimation, "X_estimation")
+        ):
+            raise ValueError("X_estimation is empty. Pass None to estimate on the pool.")
+        resolve_device(self.device)
+
+    def __call__(self, query: Query) -> Batch:
+        device = resolve_device(self.device)
+        P = query.votes()
+        P = P.to(device) if has_room(device, P.nbytes) else P
+        R = self._estimation_votes(query, P)
+        scores = gain_scores(self.rule, P, R, device)
+        if query.size == 1 or not self.diversify:
+            return query.by_score(scores)
+        vectors = self._vectors(query, P, R, device)
+
+        def diverse(ranked: Positions) -> Positions:
+            kept = ranked[: max(query.size, int(self.top_fraction * len(ranked)))]
+            return nearest_to_centres(kept, vectors, query.size, query.rng)
+
+        return query.by_score(scores, diverse)
+
+    def _estimation_votes(self, query: Query, P: Tensor) -> Tensor:
+        size = self.n_estimation or (None if self.rule is rules.brier_gain else N_ESTIMATION)
+        if self.X_estimation is None:
+            return _sample(P, size, query.rng)
+        return query.votes(_sample(check_rows(self.X_estimation), size, query.rng))
+
+    def _vectors(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Vectors:
+        length = min(len(R), self.n_estimation or N_ESTIMATION)
+        if self.rule is rules.brier_gain and brier.short_length(R.shape[1]) <= min(
+            length, N_ESTIMATION
+        ):
+            vectors = brier.shortener(R, device)
+        else:
+            vectors = partial(gain_vectors, self.rule, _sample(R, length, query.rng), device)
+        # In parts, so that a forest's votes are never copied whole.
+        return lambda rows: torch.cat(
+            [vectors(P[rows[part]]) for part in blocks(len(rows), P[0].numel(), 32 * BLOCK)]
+        )
+
+
+def _sample(X: Rows, size: int | None, rng: np.random.Generator) -> Rows:
+    if size is None or size >= count(X):
+        return X
+    return take(X, np.sort(rng.choice(count(X), size, replace=False)))
