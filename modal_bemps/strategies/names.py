@@ -1,0 +1,27 @@
+"""The strategies' short names, as command lines and stored files spell them."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from modal_bemps.inputs.arguments import check_choice
+
+STRATEGIES = {
+    "coremse": "bemps_coremse",
+    "corelog": "bemps_corelog",
+    "random": "random_sampling",
+    "entropy": "max_entropy_sampling",
+    "margin": "margin_sampling",
+    "bald": "bald_sampling",
+    "mocu": "mocu_sampling",
+    "wmocu": "wmocu_sampling",
+    "badge": "badge_sampling",
+    "alps": "alps_sampling",
+}
+DEFAULT_STRATEGY = "coremse"
+
+
+def strategy_named(name: str) -> Callable[..., Any]:
+    """Return the function. Only this call imports torch, so that listing the names is instant."""
+    function = STRATEGIES[check_choice("strategy", name, list(STRATEGIES))]
+    return getattr(import_module("modal_bemps"), function)
