@@ -1,0 +1,1 @@
+"""The modal-bemps command: arguments, prompts and printing."""

@@ -1,0 +1,1 @@
+"""Reading and writing tables, and the named data sets."""
