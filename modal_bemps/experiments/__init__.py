@@ -1,0 +1,7 @@
+"""Simulated labelling: which strategy learns most from the fewest labels?"""
+
+from modal_bemps.data.datasets import Dataset, load_dataset
+from modal_bemps.experiments.runner import run_experiment
+from modal_bemps.experiments.store import read_results
+
+__all__ = ["Dataset", "load_dataset", "read_results", "run_experiment"]

@@ -1,0 +1,27 @@
+"""How good predicted probabilities are. ``P`` is [rows, classes], ``y`` the true columns."""
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.metrics import f1_score
+
+_BINS = 15
+_LEAST_PROBABILITY = 1e-15
+
+
+def measure(P: NDArray[np.float64], y: NDArray[np.int64]) -> dict[str, float]:
+    """Return every metric that a round records."""
+    predicted, given_to_truth = P.argmax(1), P[np.arange(len(y)), y]
+    return {
+        "accuracy": float(np.mean(predicted == y)),
+        "f1_weighted": float(f1_score(y, predicted, average="weighted", zero_division=0)),
+        "f1_macro": float(f1_score(y, predicted, average="macro", zero_division=0)),
+        "brier": float(np.mean(np.square(P).sum(1) - 2 * given_to_truth + 1)),
+        "log_loss": float(-np.log(given_to_truth.clip(min=_LEAST_PROBABILITY)).mean()),
+        "calibration_error": _calibration_error(P.max(1), predicted == y),
+    }
+
+
+def _calibration_error(confidence: NDArray[np.float64], correct: NDArray[np.bool_]) -> float:
+    """Return the mean gap between confidence and accuracy, over bins (a, b] of confidence."""
+    bins = np.searchsorted(np.arange(1, _BINS) / _BINS, confidence)
+    return float(np.abs(np.bincount(bins, confidence - correct)).sum() / len(correct))

@@ -1,0 +1,152 @@
+"""One round of simulated labelling: fit, test, pick.
+
+A round depends on its seed, its number and the earlier picks, and on nothing else. So it gives
+the same result on any worker and after any restart, and it needs no file.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sklearn.base import clone
+
+from modal_bemps.data.datasets import Dataset
+from modal_bemps.experiments.metrics import measure
+from modal_bemps.inputs.labels import Labels, encode
+from modal_bemps.inputs.rows import Positions, take
+from modal_bemps.runtime.seeds import draw_seed
+
+Strategy = Callable[..., Any]
+
+# Separate random streams. None depends on the strategy, so a seed's runs are paired.
+_START, _VALIDATION, _FIT, _QUERY = range(4)
+
+
+class Run(NamedTuple):
+    """What names one learning curve."""
+
+    dataset: str
+    strategy: str
+    validation: str
+    seed: int
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """How many labels a run gets, and when."""
+
+    n_start: int
+    batch_size: int
+    n_rounds: int
+    n_validation: int
+
+
+@dataclass(frozen=True)
+class Round:
+    """The work of one round, sent whole to a worker.
+
+    Dask would keep a large bare argument on a single worker, and lose it when that worker dies.
+    """
+
+    run: Run
+    number: int
+    earlier_picks: list[int]
+    data: Dataset
+    committee: Any
+    strategy: Strategy | None
+    """None trains on the whole pool."""
+    protocol: Protocol
+
+    def play(self) -> dict[str, Any]:
+        """Return the round's record."""
+        start, held = self._first_rows()
+        labelled = np.array([*start, *self.earlier_picks], dtype=np.intp)
+        began = time.perf_counter()
+        model = self._fit(labelled, held)
+        fitted = time.perf_counter()
+        metrics = self._test(model)
+        tested = time.perf_counter()
+        picks = self._pick(model, np.concatenate([labelled, held]))
+        opens = self.number == 0 and self.strategy is not None
+        return {
+            **self.run._asdict(),
+            "round": self.number,
+            "n_labels": len(labelled),
+            "n_extra_labels": len(held),
+            **metrics,
+            "fit_seconds": round(fitted - began, 4),
+            "test_seconds": round(tested - fitted, 4),
+            "query_seconds": round(time.perf_counter() - tested, 4),
+            "threads": torch.get_num_threads(),
+            "start_rows": start.tolist() if opens else [],
+            "validation_rows": held.tolist() if opens else [],
+            "picks": picks,
+        }
+
+    def _rng(self, stream: int, number: int = 0) -> np.random.Generator:
+        return np.random.default_rng([self.run.seed, stream, number])
+
+    def _first_rows(self) -> tuple[Positions, Positions]:
+        """Return the rows labelled at the start, and those of the fixed validation set."""
+        y = self.data.y_pool
+        everything = np.arange(len(y))
+        if self.strategy is None:
+            return everything, everything[:0]
+        start = _stratified(y, self.protocol.n_start, self._rng(_START))
+        if self.run.validation != "fixed":
+            return start, everything[:0]
+        rest = np.setdiff1d(everything, start)
+        return start, rest[_stratified(y[rest], self.protocol.n_validation, self._rng(_VALIDATION))]
+
+    def _fit(self, labelled: Positions, held: Positions) -> Any:
+        X, y, model = self.data.X_pool, self.data.y_pool, clone(self.committee)
+        # The seed decides a row's side of the constant split, so there it must not change.
+        number = 0 if self.run.validation == "constant" else self.number
+        values = {
+            "random_state": draw_seed(self._rng(_FIT, number)),
+            "validation": self.run.validation,
+            "validation_data": (take(X, held), y[held]) if len(held) else None,
+        }
+        names = {name: name.split("__")[-1] for name in model.get_params()}
+        model.set_params(**{name: values[last] for name, last in names.items() if last in values})
+        return model.fit(take(X, labelled), y[labelled])
+
+    def _test(self, model: Any) -> dict[str, float]:
+        y = self.data.y_test
+        known = np.asarray(model.classes_)
+        classes = np.union1d(known, y)
+        P = np.zeros((len(y), len(classes)))
+        P[:, encode(known, classes)] = model.predict_proba(self.data.X_test)
+        return measure(P, encode(y, classes))
+
+    def _pick(self, model: Any, used: Positions) -> list[int]:
+        if self.strategy is None or self.number == self.protocol.n_rounds:
+            return []
+        size, free = self.protocol.batch_size, np.setdiff1d(np.arange(len(self.data.y_pool)), used)
+        seed = draw_seed(self._rng(_QUERY, self.number))
+        answer = self.strategy(model, take(self.data.X_pool, free), size, random_state=seed)
+        picks = np.asarray(answer)
+        if not (
+            picks.shape == (size,)
+            and picks.dtype.kind in "iu"
+            and len(np.intersect1d(picks, np.arange(len(free)))) == size
+        ):
+            raise ValueError(
+                f"The strategy {self.run.strategy!r} must return {size} distinct positions from 0 "
+                f"to {len(free) - 1}, but returned {answer!r:.200}."
+            )
+        return list(free[picks].tolist())
+
+
+def _stratified(y: Labels, size: int, rng: np.random.Generator) -> Positions:
+    """Draw rows in proportion to their classes, but one of each class first."""
+    turn = np.empty(len(y))
+    for label in np.unique(y):
+        # Spreading each class evenly over (0, 1) makes any first share of the rows stratified.
+        rows = rng.permutation(np.flatnonzero(y == label))
+        turn[rows] = (np.arange(len(rows)) + rng.random()) / len(rows)
+        turn[rows[0]] -= 1
+    return np.sort(np.argsort(turn)[:size])

@@ -1,0 +1,249 @@
+"""Running every round of data sets x strategies x validation set-ups x seeds."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.utils.parallel import Parallel, delayed
+
+from modal_bemps.committees.splits import VALIDATIONS
+from modal_bemps.committees.text import TextCommittee
+from modal_bemps.data.datasets import Dataset
+from modal_bemps.experiments.rounds import Protocol, Round, Run, Strategy
+from modal_bemps.experiments.settings import describe, describe_dataset
+from modal_bemps.experiments.store import ALL_LABELS, Settings, Store, read_results
+from modal_bemps.inputs.arguments import check_choice, check_count
+from modal_bemps.inputs.labels import check_labels, join_labels
+from modal_bemps.inputs.rows import check_rows, count
+from modal_bemps.runtime.progress import progress
+from modal_bemps.strategies.names import strategy_named
+
+logger = logging.getLogger(__name__)
+
+
+def run_experiment(
+    folder: str | os.PathLike[str],
+    datasets: Mapping[str, Dataset],
+    committee: Any,
+    strategies: Iterable[str] | Mapping[str, str | Strategy],
+    *,
+    seeds: Iterable[int] = range(5),
+    n_start: int = 26,
+    batch_size: int = 50,
+    n_rounds: int = 10,
+    validations: Iterable[str] | None = None,
+    n_validation: int = 200,
+    all_labels: bool = True,
+    n_jobs: int | None = None,
+) -> pd.DataFrame:
+    """Simulate labelling, by default with the paper's protocol, and store each round in a folder.
+
+    Calling it again computes only the rounds that the folder lacks. Data sets, strategies,
+    validation set-ups and seeds can be added; any other change is refused.
+
+    Parameters
+    ----------
+    folder : path
+    datasets : dict of name to Dataset
+    committee : classifier
+        Cloned for every round. The runner sets its ``random_state`` and its validation set-up.
+    strategies : list of names, or dict of name to strategy
+        A function is called as ``strategy(committee, X, n_instances, random_state=seed)``.
+    seeds : list of int
+        Within a seed, every run starts from the same labels.
+    n_start : int
+        Labels at the start, stratified.
+    batch_size, n_rounds : int
+        The committee is tested at the start and after each of ``n_rounds`` batches.
+    validations : list of "dynamic", "constant", "none" or "fixed", optional
+        By default the committee's own.
+    n_validation : int
+        The pool rows that ``"fixed"`` sets aside and labels.
+    all_labels : bool
+        Also train once on each whole pool, for the report's reference line.
+    n_jobs : int, optional
+        Rounds computed at once, through joblib.
+
+    Returns
+    -------
+    pandas.DataFrame
+        Everything in the folder, as ``read_results`` gives it.
+    """
+    protocol = Protocol(
+        check_count("n_start", n_start, minimum=2),
+        check_count("batch_size", batch_size),
+        check_count("n_rounds", n_rounds),
+        check_count("n_validation", n_validation),
+    )
+    committee = _check_committee(committee)
+    setups = _check_validations(validations, committee)
+    seeds = [check_count("A seed", seed, minimum=0) for seed in _distinct("seeds", seeds)]
+    needed = n_start + n_rounds * batch_size + n_validation * ("fixed" in setups)
+    if not isinstance(datasets, Mapping):
+        raise TypeError(f"datasets must be a dict of name to Dataset, got {datasets!r:.60}.")
+    plan = _Plan(
+        {
+            name: _check_dataset(name, datasets[name], needed)
+            for name in _names("datasets", datasets)
+        },
+        committee,
+        _check_strategies(strategies),
+        protocol,
+        Store(folder),
+    )
+    runs = [
+        Run(dataset, strategy, setup, seed)
+        for dataset, seed, strategy, setup in product(plan.datasets, seeds, plan.strategies, setups)
+    ]
+    if all_labels:
+        # With every label in hand there is none left over for a fixed set.
+        setup = "dynamic" if _own_validation(committee) else "none"
+        runs += [Run(dataset, ALL_LABELS, setup, 0) for dataset in plan.datasets]
+    plan.execute(runs, n_jobs)
+    return read_results(folder)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """Workers only compute. This process stores the rounds, so they need no shared disk."""
+
+    datasets: dict[str, Dataset]
+    committee: Any
+    strategies: dict[str, Strategy]
+    protocol: Protocol
+    store: Store
+
+    def execute(self, runs: list[Run], n_jobs: int | None) -> None:
+        settings = self._settings(runs)
+        for needed in settings.values():
+            self.store.merged(needed)
+        self.store.folder.mkdir(parents=True, exist_ok=True)
+        left = sum(self._length(run) - len(self.store.rounds(run)) for run in runs)
+        logger.info("%d rounds to compute in %s.", left, self.store.folder)
+        parallel = Parallel(n_jobs, return_as="generator_unordered", batch_size=1)
+        with progress("Experiment", left, "round") as bar, parallel:
+            for wave in self._waves(runs):
+                for record in parallel(delayed(Round.play)(work) for work in wave):
+                    self.store.add(record, settings[Run(*(record[key] for key in Run._fields))])
+                    bar.update()
+
+    def _waves(self, runs: list[Run]) -> Iterator[list[Round]]:
+        """Yield the next round of each run. One data set at a time, whose features stay cached."""
+        for dataset in self.datasets:
+            for to_go in range(self.protocol.n_rounds + 1, 0, -1):
+                due = (self._due(run, to_go) for run in runs if run.dataset == dataset)
+                if wave := [work for work in due if work]:
+                    yield wave
+
+    def _due(self, run: Run, to_go: int) -> Round | None:
+        done = self.store.rounds(run)
+        if self._length(run) - len(done) != to_go:
+            return None
+        picks = [row for record in done for row in record["picks"]]
+        data, strategy = self.datasets[run.dataset], self.strategies.get(run.strategy)
+        return Round(run, len(done), picks, data, self.committee, strategy, self.protocol)
+
+    def _length(self, run: Run) -> int:
+        return 1 if run.strategy == ALL_LABELS else self.protocol.n_rounds + 1
+
+    def _settings(self, runs: list[Run]) -> dict[Run, Settings]:
+        """Return what each run's results depend on."""
+        protocol, committee = asdict(self.protocol), describe(self.committee)
+        fixed = {"n_validation": protocol.pop("n_validation")}
+        datasets = {name: describe_dataset(data) for name, data in self.datasets.items()}
+        strategies = {name: describe(strategy) for name, strategy in self.strategies.items()}
+        settings = {}
+        for run in runs:
+            parts = settings[run] = {"protocol": protocol, "committee": committee}
+            parts[f"data set {run.dataset}"] = datasets[run.dataset]
+            if run.strategy in strategies:
+                parts[f"strategy {run.strategy}"] = {"function": strategies[run.strategy]}
+            if run.validation == "fixed":
+                parts["fixed validation"] = fixed
+        return settings
+
+
+def _distinct(name: str, values: Any) -> list[Any]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list, got {values!r:.60}.")
+    if not (distinct := list(dict.fromkeys(values))):
+        raise ValueError(f"{name} is empty: give at least one.")
+    return distinct
+
+
+def _names(name: str, values: Any) -> list[str]:
+    names = _distinct(name, values)
+    for value in names:
+        if not isinstance(value, str) or value in ("", ALL_LABELS):
+            raise ValueError(
+                f"{name} needs names other than '' and {ALL_LABELS!r}, got {value!r:.60}. "
+                "Name your own in a dict, such as {'mine': ...}."
+            )
+    return names
+
+
+def _check_strategies(strategies: Any) -> dict[str, Strategy]:
+    names = _names("strategies", strategies)
+    given = strategies if isinstance(strategies, Mapping) else {name: name for name in names}
+    return {name: s if callable(s) else strategy_named(s) for name, s in given.items()}
+
+
+def _check_committee(committee: Any) -> Any:
+    if not (hasattr(committee, "get_params") and hasattr(committee, "predict_proba")):
+        raise TypeError(
+            "committee must be a scikit-learn classifier with predict_proba, such as "
+            f"TextCommittee() or ClassifierCommittee(estimator), got {committee!r:.60}."
+        )
+    committee = clone(committee)
+    if getattr(committee, "validation_data", None) is not None:
+        raise ValueError(
+            "The runner draws the fixed validation set from the pool. Leave out the committee's "
+            "validation_data, and pass validations=['fixed'] and n_validation."
+        )
+    if isinstance(committee, TextCommittee) and committee.trainable_layers == "auto":
+        # It means another model on a GPU than on a CPU, and one folder must not hold both.
+        committee.set_params(trainable_layers=committee._new_encoder().trainable_layers)
+    return committee
+
+
+def _own_validation(committee: Any) -> str | None:
+    values = committee.get_params().items()
+    return next((value for name, value in values if name.split("__")[-1] == "validation"), None)
+
+
+def _check_validations(validations: Any, committee: Any) -> list[str]:
+    own = _own_validation(committee)
+    if validations is not None and own is None:
+        raise ValueError(
+            f"validations needs a committee with a validation parameter, and "
+            f"{type(committee).__name__} has none. Wrap it in ClassifierCommittee(estimator)."
+        )
+    setups = [own or "none"] if validations is None else _distinct("validations", validations)
+    return [check_choice("validation", setup, VALIDATIONS) for setup in setups]
+
+
+def _check_dataset(name: str, data: Dataset, needed: int) -> Dataset:
+    if not isinstance(data, Dataset):
+        raise TypeError(f"datasets[{name!r}] must be a Dataset, got {type(data).__name__}.")
+    X_pool, X_test = check_rows(data.X_pool, "X_pool"), check_rows(data.X_test, "X_test")
+    y_pool = check_labels(data.y_pool, count(X_pool), "y_pool")
+    y_test = check_labels(data.y_test, count(X_test), "y_test")
+    if len(y_pool) < needed:
+        raise ValueError(
+            f"The pool of {name!r} has {len(y_pool)} rows, but the experiment labels {needed}. "
+            "Use fewer rounds, smaller batches or a larger pool."
+        )
+    if not len(y_test):
+        raise ValueError(f"The test set of {name!r} is empty.")
+    join_labels(y_pool, y_test)  # Raises if one holds 1 and the other "1".
+    if len(classes := np.unique(y_pool)) < 2:
+        raise ValueError(f"The pool of {name!r} has only the class {classes.tolist()[0]!r}.")
+    if unknown := np.setdiff1d(y_test, classes).tolist():
+        logger.warning("%r has test classes that its pool lacks: %.200r.", name, unknown)
+    return replace(data, X_pool=X_pool, y_pool=y_pool, X_test=X_test, y_test=y_test)

@@ -1,0 +1,138 @@
+"""An experiment's folder: ``experiment.json`` with the settings, and a JSON line per round."""
+
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock
+
+from modal_bemps.experiments.rounds import Run
+
+VERSION = 1
+ALL_LABELS = "all labels"
+"""The strategy name of the run that trains on the whole pool."""
+
+Record = dict[str, Any]
+Settings = dict[str, dict[str, Any]]
+
+
+class Store:
+    """Files are replaced whole and under a lock, so a kill or a second process tears none."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser()
+        self._settings_file = self.folder / "experiment.json"
+
+    def settings(self) -> Settings:
+        """Return what the stored rounds were computed with."""
+        if not self._settings_file.exists():
+            if self.run_files():
+                raise FileNotFoundError(
+                    f"{self._settings_file} is missing, so the settings of the runs beside it "
+                    "are unknown. Restore it, or use another folder."
+                )
+            return {}
+        stored = _parse(self._settings_file.read_bytes(), str(self._settings_file), ["settings"])
+        return dict(stored["settings"])
+
+    def merged(self, settings: Settings) -> Settings:
+        """Return the stored settings with these added. Raise if they contradict each other."""
+        stored = self.settings()
+        changes = [
+            f"{part}: {name} was {stored[part][name]!r:.300} and is now {value!r:.300}"
+            for part, values in settings.items()
+            for name, value in values.items()
+            # An option that a later release added is no change.
+            if stored.get(part, {}).get(name, value) != value
+        ]
+        if changes:
+            raise ValueError(
+                f"{self.folder} holds results of other settings ({'; '.join(changes)}). "
+                "Go back to those to resume, or use another folder."
+            )
+        return stored | {part: values for part, values in settings.items() if part not in stored}
+
+    def run_files(self) -> list[Path]:
+        """Return the file of every run that has finished a round."""
+        return sorted((self.folder / "runs").glob("[!.]*.jsonl"))
+
+    def rounds(self, run: Run) -> list[Record]:
+        """Return the run's finished rounds."""
+        file = self._file(run)
+        return _read_rounds(file) if file.exists() else []
+
+    def add(self, record: Record, settings: Settings) -> None:
+        """Keep a round, unless another process finished it first.
+
+        Settings bind only from here on: a run that fails at once can be corrected.
+        """
+        run = Run(*(record[name] for name in Run._fields))
+        with FileLock(self.folder / ".lock"):
+            if (merged := self.merged(settings)) != self.settings():
+                content = {"version": VERSION, "settings": merged}
+                _replace(self._settings_file, json.dumps(content, indent=1) + "\n")
+            earlier = self.rounds(run)
+            if len(earlier) == record["round"]:
+                lines = [*earlier, {"version": VERSION, **record}]
+                _replace(self._file(run), "".join(json.dumps(line) + "\n" for line in lines))
+
+    def _file(self, run: Run) -> Path:
+        return self.folder / "runs" / f"{'.'.join(slug(str(part)) for part in run)}.jsonl"
+
+
+def read_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
+    """Return an experiment's finished rounds, one per row. It may still be running."""
+    store = Store(folder)
+    records = [record for file in store.run_files() for record in _read_rounds(file)]
+    if not records:
+        raise FileNotFoundError(f"{store.folder} holds no finished round of an experiment.")
+    table = pd.DataFrame(records).drop(columns="version")
+    return table.sort_values([*Run._fields, "round"], ignore_index=True)
+
+
+def slug(name: str) -> str:
+    """Return a part of a file name that is safe everywhere, and differs for different names."""
+    plain = re.sub(r"[^a-z0-9_]+", "_", name.lower())[:40]
+    if plain == name:
+        return name
+    return f"{plain}-{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:8]}"
+
+
+def _read_rounds(file: Path) -> list[Record]:
+    records = []
+    for number, line in enumerate(file.read_bytes().splitlines()):
+        place = f"Line {number + 1} of {file}"
+        records.append(_parse(line, place, [*Run._fields, "round", "picks"]))
+        if records[-1]["round"] != number:
+            raise ValueError(f"{place} should hold round {number}. Delete from that line on.")
+    return records
+
+
+def _parse(text: bytes, place: str, required: list[str]) -> Record:
+    try:
+        content = json.loads(text)
+        version = content["version"]
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(f"{place} is damaged, or not an experiment's: {error!r}.") from error
+    if version != VERSION:
+        raise ValueError(
+            f"{place} has format version {version!r}, and this release reads {VERSION}. "
+            "Upgrade modal_bemps."
+        )
+    if missing := [name for name in required if name not in content]:
+        raise ValueError(f"{place} is damaged: it has no {missing[0]!r}.")
+    return dict(content)
+
+
+def _replace(file: Path, text: str) -> None:
+    file.parent.mkdir(exist_ok=True)
+    draft = file.with_name(".draft")
+    with draft.open("w", encoding="utf-8") as stream:
+        stream.write(text)
+        stream.flush()
+        os.fsync(stream.fileno())
+    draft.replace(file)
