@@ -1,6 +1,8 @@
 """Fixtures for the whole suite. Tests download real models, and never touch the user's cache."""
 
 import os
+import string
+from functools import cache
 from importlib.metadata import distribution
 
 import pandas as pd
@@ -40,3 +42,34 @@ def reviews():
     table = table[table.text.str.len().between(30, 70)].drop_duplicates("text")
     table = table.sample(600, random_state=0)
     return table.text.tolist(), table.label.map({0: "negative", 1: "positive"}).tolist()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Make a folder with a three-layer model of any architecture, with random weights."""
+
+    @cache
+    def make(kind="distilbert", vocabulary=120):
+        import torch
+        import transformers
+
+        # Every word is spelled out letter by letter.
+        tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.punctuation]
+        tokens += [p + c for c in string.ascii_lowercase + string.digits for p in ("", "##")]
+        tokenizer = transformers.BertTokenizer({token: at for at, token in enumerate(tokens)})
+        sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 3}
+        sizes |= {"hidden_dim" if kind == "distilbert" else "intermediate_size": 32}
+        config = transformers.AutoConfig.for_model(
+            kind, vocab_size=vocabulary, max_position_embeddings=130, **sizes
+        )
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            model = transformers.AutoModelForMaskedLM.from_config(config)
+            for weight in model.parameters():  # Biases start at zero, which would hide faults.
+                weight.data += 0.2 * torch.randn_like(weight)
+        folder = tmp_path_factory.mktemp(kind)
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return str(folder)
+
+    return make

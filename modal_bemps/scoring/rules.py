@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.devices import block_size
@@ -34,19 +35,24 @@ def log_gain(P: Tensor, R: Tensor) -> Tensor:
     mass, weight = _single(m), _single(r[:, 0].T)  # [n, 1, y], [c, j]
     # For small rho the closed form cancels to rho^2 / 2, and its series is exact in float32.
     small = left.norm(dim=-1).max() * right.norm(dim=0).max() < 0.02
+    if not small:  # One more member, all ones, makes the product 1 + rho.
+        left, right = pad(left, (0, 1), value=1), pad(right, (0, 0, 0, 1), value=1)
+
+    def series(rho: Tensor) -> Tensor:
+        return (rho / 12).sub_(1 / 6).mul_(rho).add_(1 / 2).mul_(rho).mul_(rho)
+
+    def closed_form(ratio: Tensor) -> Tensor:
+        # rho is taken back from the rounded ratio. That keeps the two consistent, so log can
+        # stand in for the slower log1p.
+        logarithm = ratio.clamp_(min=1e-30).log()
+        return (1 - ratio).addcmul_(ratio, logarithm)
 
     def tile(left: Tensor, mass: Tensor) -> Tensor:
-        rho = left @ right  # [n, y, c j]
-        if small:
-            terms = (rho / 12).sub_(1 / 6).mul_(rho).add_(1 / 2).mul_(rho).mul_(rho)
-        else:
-            # Rounding the ratio before rho is taken back from it keeps the two consistent, so
-            # log serves as log1p, which is several times slower.
-            ratio = rho.add_(1).clamp_(min=1e-30)
-            terms = ratio.log().mul_(ratio).sub_(ratio.sub_(1))
-        return ((mass @ terms).view(-1, *weight.shape) * weight).sum(1)
+        terms = (series if small else closed_form)(left @ right)  # [n, y, c j]
+        return _by_class((mass @ terms)[:, 0], R).mul_(weight).sum(1)
 
-    return _tiled(tile, R, left, mass).clamp_(min=0)
+    gain = _tiled(tile, R, left, mass)
+    return torch.threshold_(gain, 0 if small else 16 * _EPSILON**2, 0)
 
 
 def brier_gain(P: Tensor, R: Tensor) -> Tensor:
@@ -83,18 +89,20 @@ def mocu_gain(P: Tensor, R: Tensor) -> Tensor:
 def weighted_mocu_gain(P: Tensor, R: Tensor) -> Tensor:
     """Weighted MOCU: the expected drop in ``(1 - K) K``, where K is the regret at j.
 
-    For member weights v, ``K(v) = min_c v . L[j, :, c]`` with ``L = max_c R - R``. A label
-    changes K by ``delta``, and the cost by ``delta (1 - 2 K - delta)``. Gains can be negative.
+    For member weights v, ``K(v) = v . (max_c R[j] - R[j, :, b])``, b being the class that v
+    predicts. A label moves K by ``drift`` if b stays, which averages to zero over labels, less
+    ``saving`` if b switches. So ``gain = sum_y m ((drift - saving)^2 + (1 - 2 K) saving)``.
     """
     m, D = centred(P)
-    loss = R.amax(-1, keepdim=True) - R  # [j, e, c]
-    regret = loss.mean(1, keepdim=True).amin(-1, keepdim=True)
-    excess = _columns(loss.mean(1, keepdim=True) - regret)  # [1, c j]
-    right, slope = _columns(centred(loss)[1]), _single(1 - 2 * regret.flatten())
+    predicted = R.take_along_dim(R.mean(1, keepdim=True).argmax(-1, keepdim=True), -1)  # [j, e, 1]
+    regret, regret_deviation = centred(R.amax(-1, keepdim=True) - predicted)
+    lead, lead_deviation = map(_columns, centred(R - predicted))  # [1, c j], [e, c j]
+    slope, regret_deviation = _single(1 - 2 * regret.flatten()), _columns(regret_deviation)
 
     def tile(left: Tensor, mass: Tensor) -> Tensor:
-        delta = _by_class((left @ right).add_(excess), R).amin(2)  # [n, y, j]
-        return (mass @ (delta - slope).mul_(delta))[:, 0]
+        saving = _by_class((left @ lead_deviation).add_(lead), R).amax(2)  # [n, y, j]
+        drift = left @ regret_deviation
+        return (mass @ drift.sub_(saving).square_().addcmul_(saving, slope))[:, 0]
 
     return _tiled(tile, R, _single(D * reciprocal(m) / P.shape[1]).mT, _single(m))
 
