@@ -162,7 +162,6 @@ class ActiveLearner(models.ActiveLearner):
         try:
             yield
         except BaseException:
-            vars(self).update(state)
-            vars(self.estimator).clear()
-            vars(self.estimator).update(vars(estimator))
+            self.__dict__ = state
+            self.estimator.__dict__ = estimator.__dict__  # In place: the caller holds it too.
             raise

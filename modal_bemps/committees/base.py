@@ -111,7 +111,8 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         self._seen = np.unique(codes[:n_rows])
         self._n_votes = n_members * max(1, n_dropout)
         self._mask_seeds = [
-            [draw_seed(rng) for _ in range(n_dropout)] or [None] for _ in range(n_members)
+            [draw_seed(rng) if n_dropout else None for _ in range(max(1, n_dropout))]
+            for _ in range(n_members)
         ]
         self._prepare()
         shares = self._splits(X, codes, n_rows, rng)

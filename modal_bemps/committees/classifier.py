@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import Tags, get_tags
 from skorch import NeuralNet
 from torch import nn
@@ -87,7 +88,7 @@ class ClassifierCommittee(BaseCommittee):
     def __sklearn_tags__(self) -> Tags:
         """Accept the rows that the estimator accepts."""
         tags = super().__sklearn_tags__()
-        if hasattr(self.estimator, "__sklearn_tags__"):
+        if isinstance(self.estimator, BaseEstimator):
             tags.input_tags = get_tags(self.estimator).input_tags
         return tags
 
@@ -98,12 +99,10 @@ class ClassifierCommittee(BaseCommittee):
 
     def _prepare(self) -> None:
         estimator = self.estimator
-        is_classifier = hasattr(estimator, "predict_proba") or (
-            hasattr(estimator, "__sklearn_tags__")
-            and not isinstance(estimator, type)
-            and get_tags(estimator).estimator_type == "classifier"
+        classifies = hasattr(estimator, "predict_proba") or (
+            isinstance(estimator, BaseEstimator) and is_classifier(estimator)
         )
-        if isinstance(estimator, type) or not (is_classifier and hasattr(estimator, "get_params")):
+        if isinstance(estimator, type) or not (classifies and hasattr(estimator, "get_params")):
             raise TypeError(
                 "estimator must be an instance of a scikit-learn classifier, such as "
                 f"LogisticRegression(), got {estimator!r}."

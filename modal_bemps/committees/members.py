@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline
-from skorch import NeuralNet
+from skorch import NeuralNet, NeuralNetBinaryClassifier
 from skorch.callbacks import EarlyStopping
 from skorch.helper import predefined_split
 from torch import nn
@@ -49,13 +49,16 @@ def fit_member(estimator: Any, lesson: Lesson, classes: Labels, split: Split, se
     net = final_step(member)
     if not isinstance(net, NeuralNet):
         return member.fit(X, classes[y])  # Real labels, which class_weight refers to.
+    targets = lesson.y.astype(
+        np.float32 if isinstance(net, NeuralNetBinaryClassifier) else np.int64
+    )
     with torch_seed(seed, net.device or "cpu"):
         X = _fit_transformers(member, X, y)
         held = None
         if len(split.validation):
             held_X = final_input(member, take(lesson.X, split.validation))
-            held = net.get_dataset(held_X, lesson.y[split.validation])
-        _fit_net(net, X, y, held, len(classes))
+            held = net.get_dataset(held_X, targets[split.validation])
+        _fit_net(net, X, targets[split.training], held, len(classes))
     return member
 
 
@@ -102,7 +105,7 @@ def _fit_transformers(estimator: Any, X: Rows, y: Codes) -> Rows:
     return X
 
 
-def _fit_net(net: NeuralNet, X: Rows, y: Codes, held: Any, n_classes: int) -> None:
+def _fit_net(net: NeuralNet, X: Rows, y: Labels, held: Any, n_classes: int) -> None:
     def stops(callback: Any) -> bool:
         return isinstance(callback[1] if isinstance(callback, tuple) else callback, EarlyStopping)
 
@@ -117,10 +120,9 @@ def _fit_net(net: NeuralNet, X: Rows, y: Codes, held: Any, n_classes: int) -> No
         verbose=0,
         warm_start=False,
     )
-    binary = isinstance(net.criterion, type) and issubclass(net.criterion, nn.BCEWithLogitsLoss)
     try:
         with interruptible(net):
-            net.fit(X, y.astype(np.float32) if binary else y)
+            net.fit(X, y)
     except IndexError as error:
         if "Target" not in str(error):
             raise

@@ -1,13 +1,14 @@
 """A text committee as a folder of JSON and safetensors.
 
     committee.json             the format version, the parameters, and the names of the other two
-    members-ID.safetensors     the trained weights, named "MEMBER.PARAMETER"
-    model-REVISION/            the pretrained model and its tokenizer
+    members-DIGEST.safetensors the trained weights, named "MEMBER.PARAMETER"
+    model-DIGEST/              the pretrained model and its tokenizer
 
 A save writes under new names and replaces committee.json last, so the folder always holds one
-whole committee.
+whole committee. The digests find damage at loading.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -31,7 +32,7 @@ from modal_bemps.inputs.labels import check_labels
 from modal_bemps.inputs.rows import check_texts
 from modal_bemps.networks.encoder import TextEncoder, resolve_layers
 from modal_bemps.networks.modules import FineTuned, Heads
-from modal_bemps.networks.pretrained import Pretrained
+from modal_bemps.networks.pretrained import Pretrained, revision_of
 from modal_bemps.networks.training import new_net
 from modal_bemps.runtime.devices import park, resolve_device
 from modal_bemps.runtime.seeds import peek_seed, torch_seed
@@ -54,8 +55,6 @@ def save(committee: Any, folder: Path) -> None:
         "mask_seeds": committee._mask_seeds,
         "trainable_layers": encoder.trainable_layers,
         "max_length": encoder.max_length,
-        "model": f"model-{encoder.model.revision}",
-        "members": f"members-{uuid.uuid4().hex}.safetensors",
     }
     weights = {
         f"{index}.{name}": weight.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -63,19 +62,19 @@ def save(committee: Any, folder: Path) -> None:
         for name, weight in net.module_.state_dict().items()
     }
     scratch = folder / f"partial-{uuid.uuid4().hex}"
-    (scratch / manifest["model"]).mkdir(parents=True)
+    scratch.mkdir(parents=True)
     try:
-        names = [manifest["members"], _MANIFEST]
-        if not (folder / manifest["model"]).is_dir():
-            encoder.model.copy_to(scratch / manifest["model"])
-            names.insert(0, manifest["model"])
-        save_file(weights, scratch / manifest["members"])
+        manifest["model"] = _write_model(encoder.model, folder, scratch)
+        save_file(weights, scratch / "members")
+        manifest["members"] = _members_name(scratch / "members")
+        (scratch / "members").rename(scratch / manifest["members"])
         (scratch / _MANIFEST).write_text(json.dumps(manifest, indent=1, default=_plain))
         for file in filter(Path.is_file, scratch.rglob("*")):
             with file.open("rb+") as stream:
                 os.fsync(stream.fileno())
-        for name in names:
-            (scratch / name).replace(folder / name)
+        for name in (manifest["model"], manifest["members"], _MANIFEST):
+            if (scratch / name).exists():
+                (scratch / name).replace(folder / name)
     except SafetensorError as error:
         raise OSError(f"Could not save the committee in {folder}: {error}") from error
     finally:
@@ -83,6 +82,27 @@ def save(committee: Any, folder: Path) -> None:
     for old in folder.iterdir():
         if _OUR_NAMES.fullmatch(old.name) and old.name not in manifest.values():
             shutil.rmtree(old) if old.is_dir() else old.unlink()
+
+
+def _write_model(model: Pretrained, folder: Path, scratch: Path) -> str:
+    """Copy the pretrained model, unless an earlier save has, and return the copy's name."""
+    name = f"model-{model.revision}"
+    if (folder / name).is_dir() and revision_of(folder / name) == model.revision:
+        return name
+    (scratch / "model").mkdir()
+    model.copy_to(scratch / "model")
+    name = f"model-{revision_of(scratch / 'model')}"
+    if (folder / name).is_dir():
+        if name == f"model-{revision_of(folder / name)}":
+            return name
+        shutil.rmtree(folder / name)  # Damaged.
+    (scratch / "model").rename(scratch / name)
+    return name
+
+
+def _members_name(file: Path) -> str:
+    with file.open("rb") as stream:
+        return f"members-{hashlib.file_digest(stream, 'sha256').hexdigest()[:32]}.safetensors"
 
 
 def restore(committee: Any, folder: Path) -> None:
@@ -111,6 +131,10 @@ def _restore(committee: Any, folder: Path, manifest: dict[str, Any]) -> None:
     for name in (manifest["model"], manifest["members"]):
         if not (_OUR_NAMES.fullmatch(name) and (folder / name).exists()):
             raise FileNotFoundError(f"there is no {name} in it")
+    if manifest["members"] != _members_name(folder / manifest["members"]):
+        raise ValueError(f"{manifest['members']} has changed since it was saved")
+    if manifest["model"] != f"model-{revision_of(folder / manifest['model'])}":
+        raise ValueError(f"{manifest['model']} has changed since it was saved")
     committee.set_params(**manifest["parameters"])
     device = resolve_device(committee.device)
     model = replace(Pretrained.find(folder / manifest["model"]), name=committee.model)

@@ -153,7 +153,7 @@ class TextCommittee(BaseCommittee):
         self._encoder = self._new_encoder()
         self.trainable_layers_ = self._encoder.trainable_layers
         logger.info(
-            "trainable_layers=%r: training %s layers of %s on %s.",
+            "trainable_layers=%r is %r for %s on %s.",
             self.trainable_layers,
             self.trainable_layers_,
             self.model,

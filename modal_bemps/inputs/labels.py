@@ -34,10 +34,12 @@ def check_labels(y: Any, n_rows: int | None = None, name: str = "y") -> Labels:
                 f"{values[other]!r} at position {other}. Use one type for all labels."
             )
         values = np.array(values.tolist())
-    if values.dtype.kind == "c" or (values.dtype.kind == "f" and not _whole(values)):
+    if values.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {name} must hold classes.")
+    if values.dtype.kind == "f" and not _whole(values):
         raise ValueError(
             f"Unknown label type: continuous. {name} must hold classes; regression is not "
-            "supported, nor are fractions, infinity or complex numbers as labels."
+            "supported, nor are fractions or infinity as labels."
         )
     return values
 

@@ -41,12 +41,12 @@ def check_rows(X: Rows, name: str = "X") -> Rows:
 def check_texts(X: Rows, name: str = "X") -> list[str]:
     """Return the texts in ``X``, which may be a table of one column."""
     X = check_rows(X, name)
-    shape = getattr(X, "shape", ())
-    if len(shape) == 2 and shape[1] == 1 and not sparse.issparse(X):
+    shape = tuple(getattr(X, "shape", ()))
+    if shape[1:] == (1,) and not sparse.issparse(X):
         X = np.asarray(X, dtype=object)[:, 0]
     elif len(shape) > 1:
         raise ValueError(
-            f"{name} must be texts, one per row, but has shape {tuple(shape)}. From a table, "
+            f"{name} must be texts, one per row, but has shape {shape}. From a table, "
             "pass the text column alone."
         )
     texts = list(X)

@@ -46,7 +46,7 @@ class Pretrained:
                 f"model={name!r} has no {lacking} in {folder}. Write both the model and its "
                 "tokenizer there with save_pretrained."
             )
-        return cls(name, folder, _revision(folder))
+        return cls(name, folder, revision_of(folder))
 
     def config(self) -> dict[str, Any]:
         """Read the configuration without importing transformers, which takes seconds."""
@@ -77,7 +77,7 @@ class Pretrained:
     def _checked_folder(self) -> Path:
         # The folder is gone after a pickle has travelled to another machine.
         folder = self.folder if self.folder.is_dir() else self.find(self.name).folder
-        if _revision(folder) != self.revision:
+        if revision_of(folder) != self.revision:
             raise OSError(f"model={self.name!r} has changed since the fit. Fit again.")
         return folder
 
@@ -123,10 +123,13 @@ def _download(name: str) -> Path:
 def _files(folder: Path) -> list[Path]:
     weights = list(folder.glob(_WEIGHTS[0])) or list(folder.glob(_WEIGHTS[1]))
     others = [file for file in folder.iterdir() if file.suffix in (".json", ".txt", ".model")]
-    return sorted(weights + others)
+    # File managers leave hidden files beside the real ones.
+    files = (file for file in weights + others if not file.name.startswith("."))
+    return sorted(files, key=lambda file: file.name)
 
 
-def _revision(folder: Path) -> str:
+def revision_of(folder: Path) -> str:
+    """Digest a model's files. Saved committees record this, so the method must not change."""
     stats = {file: file.stat() for file in _files(folder)}
     return _digest(tuple((file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()))
 

@@ -20,13 +20,13 @@ class Recipe:
 
 def default_recipe(layers: Layers, n_rows: int, *, stops_early: bool) -> Recipe:
     """Return settings that learn from a few dozen training rows as well as from thousands."""
-    if layers == 0:
-        return Recipe(3e-3, n_rows, 40, 10, clip=None)
-    if layers == "all":
-        return Recipe(2e-5, 16, 30 if stops_early else _epochs(5, 60, n_rows, 16), 5)
-    return Recipe(3e-4, 32, _epochs(6, 20, n_rows, 32), 3)
 
+    def epochs(steps: int, batch_size: int, fewest: int, most: int) -> int:
+        # Few rows make few steps per epoch, so they need more epochs.
+        return min(most, max(fewest, math.ceil(steps / math.ceil(n_rows / batch_size))))
 
-def _epochs(at_least: int, steps: int, n_rows: int, batch_size: int) -> int:
-    """Few rows make few steps per epoch, so they need more epochs."""
-    return max(at_least, math.ceil(steps / math.ceil(n_rows / batch_size)))
+    if layers == 0:  # Full batches. The strong decay is what regularises a linear head.
+        return Recipe(5e-3, n_rows, 50, patience=20, weight_decay=7, clip=None)
+    if layers == "all":  # The paper's, which leaves open the epochs without validation.
+        return Recipe(2e-5, 16, 30 if stops_early else epochs(200, 16, 4, 30), patience=5)
+    return Recipe(4e-4, 64, epochs(50, 64, 5, 25), patience=3)

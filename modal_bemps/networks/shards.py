@@ -57,7 +57,7 @@ class Shards:
         found: dict[bytes, Tensor] = {}
         for shard, its_keys in wanted.items():
             try:
-                found.update(self._read_shard(shard, its_keys))
+                found |= dict(self._read_shard(shard, its_keys))
             except _DAMAGE:
                 self._discard(shard)
         return found

@@ -41,7 +41,7 @@ class Examples(Dataset[Batch]):
     ) -> "Examples":
         """Gather the rows in any member's share, each weighted by how often it is in that share."""
         counts = np.stack([np.bincount(share, minlength=len(rows)) for share in shares], axis=1)
-        used = np.flatnonzero(counts.any(1))
+        used = np.flatnonzero(counts.any(1)).tolist()
         weights = torch.from_numpy(counts[used] * len(used) / counts.sum(0).clip(min=1)).float()
         return cls([rows[position] for position in used], weights[..., None] * one_hot[used, None])
 
@@ -165,15 +165,17 @@ class _KeepBest(Callback):
 
     def on_epoch_begin(self, net: NeuralNet, **_: Any) -> None:
         self._losses: list[Tensor] = []
+        self._rows = 0
 
     def on_batch_end(
         self, net: NeuralNet, batch: Any = None, training: Any = None, **step: Any
     ) -> None:
         if not training:
             self._losses.append(member_losses(step["y_pred"], batch[1]))
+            self._rows += len(batch[1])
 
     def on_epoch_end(self, net: NeuralNet, **_: Any) -> None:
-        losses = torch.stack(self._losses).sum(0)
+        losses = torch.stack(self._losses).sum(0) / self._rows
         if self._lowest is None:
             self._lowest, self._waited = losses + 1, torch.zeros_like(losses)
         improved = (losses < self._lowest) & (self._waited < self.patience)

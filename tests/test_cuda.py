@@ -1,0 +1,71 @@
+"""A GPU's results against the CPU's. Models come from a config, so these need no network."""
+
+import numpy as np
+import pytest
+import torch
+from formulas import Table, random_votes
+
+from modal_bemps import TextCommittee, clear_cache, expected_gain
+from modal_bemps.networks import cache
+from modal_bemps.runtime import devices
+from modal_bemps.strategies.names import STRATEGIES, strategy_named
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+TEXTS = [
+    " ".join(f"w{(row * at) % 23}" for at in range(1 + row % 11)) + f" w{30 + row}"
+    for row in range(60)
+]
+LABELS = [row % 3 for row in range(60)]
+BF16 = 0.03
+
+
+@pytest.fixture
+def fit(tiny_model):
+    defaults = {"n_members": 3, "max_epochs": 3, "random_state": 0, "cache_dir": False}
+    return lambda **options: TextCommittee(tiny_model(), **defaults | options).fit(TEXTS, LABELS)
+
+
+@pytest.mark.parametrize("rule", ["mse", "log", lambda p: (p**3).sum(-1)])
+@pytest.mark.parametrize("spread", [1, 0.01])
+def test_expected_gain(rule, spread):
+    P = random_votes(500, spread=spread, zeros=0.1)
+    cpu, gpu = (expected_gain(P, rule, device=device) for device in ("cpu", "cuda"))
+    np.testing.assert_allclose(gpu, cpu, atol=1e-4 * cpu.max())
+
+
+@pytest.mark.parametrize("name", ["coremse", "corelog", "mocu", "wmocu"])
+@pytest.mark.parametrize("members", [5, 50])
+def test_batches_repeat_and_carry_the_cpus_scores(name, members):
+    table, strategy = Table(random_votes(400, members)), strategy_named(name)
+    order, scores = strategy(table, table.pool, 400, return_scores=True, device="cpu")
+    picks, gpu = strategy(table, table.pool, 20, return_scores=True, device="cuda", random_state=0)
+    np.testing.assert_allclose(gpu, scores[np.argsort(order)][picks], atol=1e-4 * scores.max())
+    assert strategy(table, table.pool, 20, device="cuda", random_state=0).tolist() == picks.tolist()
+
+
+@pytest.mark.parametrize("layers", [0, 1, 2, "all"])
+@pytest.mark.parametrize(("source", "target"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_committee_moves_between_devices(fit, tmp_path, layers, source, target):
+    committee = fit(trainable_layers=layers, n_dropout=2, device=source)
+    committee.save(tmp_path)
+    moved = TextCommittee.load(tmp_path, device=target, cache_dir=False)
+    np.testing.assert_allclose(moved.vote_proba(TEXTS), committee.vote_proba(TEXTS), atol=BF16)
+
+
+def test_auto_trains_all_layers_and_leaves_the_gpus_generator_alone(fit):
+    state = torch.cuda.get_rng_state()
+    committee = fit()
+    assert committee.trainable_layers_ == "all"
+    assert all(len(set(strategy_named(name)(committee, TEXTS, 5))) == 5 for name in STRATEGIES)
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_features_and_idle_members_stay_on_the_gpu_only_while_they_fit(fit, monkeypatch, room):
+    clear_cache(False)
+    for module in (devices, cache):
+        monkeypatch.setattr(module, "has_room", lambda *_: room)
+    committee = fit(trainable_layers=1)
+    assert np.isfinite(committee.vote_proba(TEXTS)).all()
+    weights = [weight for net in committee.members_ for weight in net.module_.parameters()]
+    assert {tensor.is_cuda for tensor in weights + committee._encoder.features(TEXTS)} == {room}
