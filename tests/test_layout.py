@@ -1,0 +1,46 @@
+"""The folders show the design: a module imports only from its own part and those above it."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import modal_bemps
+
+LAYERS = [
+    {"runtime"},
+    {"inputs"},
+    {"scoring", "selection"},
+    {"networks"},
+    {"committees"},
+    {"strategies"},
+    {"learner"},
+    {"data"},
+    {"experiments", "campaign"},
+    {"cli"},
+]
+DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
+PACKAGE = Path(modal_bemps.__file__).parent
+MODULES = [
+    file.relative_to(PACKAGE) for file in PACKAGE.rglob("*.py") if file != PACKAGE / "__init__.py"
+]
+
+
+def imports(module):
+    for node in ast.walk(ast.parse((PACKAGE / module).read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "a relative import would escape this check"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("module", MODULES, ids=str)
+def test_imports_point_upwards(module):
+    own = module.parts[0].removesuffix(".py")
+    for package, *path in imports(module):
+        if package == "modal_bemps":
+            part = modal_bemps._HOMES.get(path[0], path[0]).split(".")[0]
+            assert part == own or DEPTH[part] < DEPTH[own]
+        elif DEPTH[own] <= DEPTH["scoring"]:
+            assert package not in ("modAL", "skorch", "transformers")
