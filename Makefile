@@ -1,0 +1,40 @@
+# Every target does its own set-up, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+NEWER_MODAL := $(VENV)/modal-0.4.2.1
+
+.PHONY: demo test lint format bench
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/quickstart.py
+
+test: lint $(NEWER_MODAL)
+	$(BIN)/python -m pytest
+	PYTHONPATH=$(abspath $(NEWER_MODAL)) $(BIN)/python -m pytest -m modal
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(VENV)/.test
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+# Scoring and whole rounds, on whatever device is present. It needs no model download.
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/scoring.py
+	$(BIN)/python benchmarks/rounds.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: setup.cfg constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+# Beside the environment and without its dependencies: it pins a skorch that no longer imports.
+$(NEWER_MODAL): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ modAL-python==0.4.2.1
