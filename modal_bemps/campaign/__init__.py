@@ -1,0 +1,1 @@
+"""Labelling a real file, a batch at a time, with nothing lost."""

@@ -1,0 +1,174 @@
+"""A campaign's state: one SQLite file, changed only in whole transactions."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+FILE = "campaign.sqlite"
+FORMAT_VERSION = 1
+
+_APPLICATION_ID = int.from_bytes(b"BMPS")
+_PATIENCE = 120  # Seconds to wait for another command's transaction.
+_SCHEMA = f"""
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+CREATE TABLE settings (name TEXT PRIMARY KEY, json TEXT NOT NULL);
+CREATE TABLE classes (number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
+CREATE TABLE rows (
+    position INTEGER PRIMARY KEY,  -- In the file, from 0.
+    id TEXT NOT NULL,
+    number TEXT,                   -- What a spreadsheet makes of the id, where that differs.
+    text TEXT NOT NULL,
+    others TEXT NOT NULL           -- The remaining cells, as a JSON list.
+);
+-- What people said, and what they said before that. A NULL label is a skip.
+CREATE TABLE answers (position INTEGER PRIMARY KEY REFERENCES rows, label TEXT);
+CREATE TABLE replaced (position INTEGER NOT NULL REFERENCES rows, label TEXT);
+-- The batches, in the order offered. An offer with no answer is pending.
+CREATE TABLE offers (
+    turn INTEGER PRIMARY KEY,
+    position INTEGER NOT NULL UNIQUE REFERENCES rows,
+    prediction TEXT                -- The model's, made before anybody answered.
+);
+CREATE TABLE rounds (
+    number INTEGER PRIMARY KEY,
+    lesson TEXT NOT NULL,          -- A digest of what the round's model was trained on.
+    predictions TEXT NOT NULL      -- On the same sample of rows each round, as a JSON list.
+);
+"""
+# Built after the rows are in, which takes one sort and not a search per row.
+_INDEXES = (
+    "CREATE UNIQUE INDEX rows_by_id ON rows (id)",
+    "CREATE INDEX rows_by_number ON rows (number) WHERE number IS NOT NULL",
+    "CREATE INDEX replaced_by_position ON replaced (position)",
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What ``init`` was told, and what it found in the file."""
+
+    source: str | None
+    n_rows: int
+    columns: list[str]
+    id_column: str | None
+    text_column: str
+    label_column: str | None
+    model: str | None
+    strategy: str
+    batch_size: int
+    random_state: int
+
+    @classmethod
+    def read(cls, db: sqlite3.Connection) -> "Settings":
+        """Return the stored settings."""
+        return cls(**{k: json.loads(v) for k, v in db.execute("SELECT name, json FROM settings")})
+
+    def write(self, db: sqlite3.Connection) -> None:
+        """Store these settings."""
+        values = [(name, json.dumps(value)) for name, value in asdict(self).items()]
+        db.executemany("REPLACE INTO settings VALUES (?, ?)", values)
+
+    @property
+    def other_columns(self) -> list[str]:
+        """The columns whose cells are in ``rows.others``."""
+        return [name for name in self.columns if name not in (self.id_column, self.text_column)]
+
+
+def classes_in(db: sqlite3.Connection) -> list[str]:
+    """Return the classes in the order that they were named."""
+    return [name for (name,) in db.execute("SELECT name FROM classes ORDER BY number")]
+
+
+def add_classes(db: sqlite3.Connection, names: list[str]) -> None:
+    """Append new classes."""
+    db.executemany("INSERT INTO classes (name) VALUES (?)", [(name,) for name in names])
+
+
+def check_absent(folder: Path) -> None:
+    """Refuse a folder that already holds a campaign."""
+    if (folder / FILE).exists():
+        raise FileExistsError(
+            f"{folder} already holds a campaign, and it is left as it is. Name another folder."
+        )
+
+
+@contextmanager
+def creating(folder: Path) -> Iterator[sqlite3.Connection]:
+    """Yield an empty campaign to fill. It takes its name only once it is whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f".partial-{FILE}"
+    with FileLock(folder / ".lock"):
+        check_absent(folder)
+        draft.unlink(missing_ok=True)
+        try:
+            with _explained(folder), closing(sqlite3.connect(draft, isolation_level=None)) as db:
+                db.executescript(f"PRAGMA journal_mode = MEMORY; BEGIN; {_SCHEMA}")
+                yield db
+                for index in _INDEXES:
+                    db.execute(index)
+                db.execute("COMMIT")
+            # SQLite would replay a deleted campaign's journal into the new one.
+            (folder / f"{FILE}-journal").unlink(missing_ok=True)
+            draft.replace(folder / FILE)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def transaction(folder: Path, *, writes: bool = False) -> Iterator[sqlite3.Connection]:
+    """Yield one consistent view. What is written is on disk at the end, or none of it is."""
+    file = folder / FILE
+    if not file.is_file():
+        raise FileNotFoundError(
+            f"{folder} holds no campaign: it has no {FILE}. Make one with init."
+        )
+    uri = f"{file.as_uri()}?mode=rw"
+    with (
+        _explained(folder),
+        closing(sqlite3.connect(uri, _PATIENCE, isolation_level=None, uri=True)) as db,
+    ):
+        # No write-ahead log: between commands the one file is everything, and can be copied.
+        db.executescript(
+            "PRAGMA synchronous = EXTRA; PRAGMA trusted_schema = OFF; PRAGMA cache_size = -262144"
+        )
+        db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+        _check_format(db, file)
+        yield db
+        db.execute("COMMIT")
+
+
+def _check_format(db: sqlite3.Connection, file: Path) -> None:
+    if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+        raise ValueError(f"{file} is not a modal_bemps campaign.")
+    if (version := db.execute("PRAGMA user_version").fetchone()[0]) != FORMAT_VERSION:
+        raise ValueError(
+            f"{file} has format version {version}, and this modal_bemps reads version "
+            f"{FORMAT_VERSION}. Upgrade modal_bemps."
+        )
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        file, code = folder / FILE, getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_BUSY:
+            raise TimeoutError(
+                f"Another program has kept {file} locked for {_PATIENCE} seconds, so nothing was "
+                "changed. Try again once it has finished."
+            ) from error
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise ValueError(f"{file} is damaged or is not a campaign: {error}.") from error
+        if isinstance(error, sqlite3.OperationalError):
+            raise OSError(
+                f"Cannot use {file}: {error}. Check that the disk is not full and that the folder "
+                "is writable. This step changed nothing, and all earlier labels are kept."
+            ) from error
+        raise

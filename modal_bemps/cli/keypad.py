@@ -1,0 +1,61 @@
+"""Which keys choose which class, from a few classes to hundreds."""
+
+from collections.abc import Sequence
+
+from modal_bemps.data.cells import folded
+
+_SINGLE_KEYS = "123456789abcdefghijklmnoprtvwxyz"  # Without s, u and q.
+
+
+class Keypad:
+    """A key per class while keys last, and beyond that numbers of equal length, with no Enter.
+
+    "/" searches the names instead.
+    """
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        digits = len(str(len(classes)))
+        numbers = [f"{number:0{digits}}" for number in range(1, len(classes) + 1)]
+        keys = _SINGLE_KEYS if len(classes) <= len(_SINGLE_KEYS) else numbers
+        self.classes = dict(zip(keys, classes, strict=False))
+        self.typed = ""
+
+    @property
+    def searching(self) -> bool:
+        """Whether letters now spell a name, and are not commands."""
+        return self.typed.startswith("/")
+
+    def matches(self) -> dict[str, str]:
+        """Return the classes, by key, that fit what is typed. A whole name comes first."""
+        if not self.searching:
+            return {key: name for key, name in self.classes.items() if key.startswith(self.typed)}
+        query = folded(self.typed[1:])
+        fits = [
+            (key, name)
+            for key, name in self.classes.items()
+            if all(word in folded(name) for word in query.split())
+        ]
+        return dict(sorted(fits, key=lambda item: folded(item[1]) != query))
+
+    def press(self, key: str) -> str | None:
+        """Take one key, and return the class if that completes a choice."""
+        chosen = None
+        if key == "backspace":
+            self.typed = self.typed[:-1]
+        elif key == "escape":
+            self.typed = ""
+        elif self.searching:
+            if key == "enter" and self.typed[1:].strip():
+                chosen = next(iter(self.matches().values()), None)
+            elif len(key) == 1:
+                self.typed += key
+        elif key == "/":
+            self.typed = key
+        elif len(key) == 1:
+            self.typed += key.lower()
+            chosen = self.classes.get(self.typed)
+            if not self.matches():
+                self.typed = ""
+        if chosen:
+            self.typed = ""
+        return chosen

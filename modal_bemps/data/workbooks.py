@@ -1,0 +1,152 @@
+"""Excel workbooks, read and written."""
+
+import io
+import re
+import sys
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+from xml.sax.saxutils import escape
+
+import pandas as pd
+import xlsxwriter
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
+from xlsxwriter.exceptions import FileCreateError
+
+from modal_bemps.data import limits
+from modal_bemps.data.cells import as_text, folded
+from modal_bemps.data.headers import Grid, find_header, table_below
+
+_EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_CELL_LENGTH = 1_048_576, 16_384, 32_767
+_NO_VALUE = re.compile(rb' t="e"|</f><(?:v ?/>|v></v>|/c>)')
+_TRICKY = re.compile(r"^<r>|_x[0-9a-fA-F]{4}")
+
+
+def read_workbook(path: Path, names: Sequence[str]) -> pd.DataFrame:
+    """Read the one visible sheet that has the expected columns."""
+    grids = _grids(path)
+    headers = {title: find_header(grid, names) for title, grid in grids.items()}
+    most = max((header.n_named for header in headers.values()), default=0)
+    best = [title for title, header in headers.items() if header.n_named == most]
+    if most and len(best) > 1:
+        raise ValueError(
+            f"its sheets {best[0]!r} and {best[1]!r} both look like the table. Hide or remove one."
+        )
+    return table_below(grids[best[0]], headers[best[0]]) if best else pd.DataFrame()
+
+
+def _grids(path: Path) -> dict[str, Grid]:
+    grids: dict[str, Grid] = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            limits.check_bytes(sum(part.file_size for part in archive.infolist()))
+            parts = (name for name in archive.namelist() if "worksheets/" in name)
+            has_gaps = any(_NO_VALUE.search(archive.read(name)) for name in parts)
+        with CalamineWorkbook.from_path(path) as book:
+            for about in book.sheets_metadata:
+                is_shown = about.visible == SheetVisibleEnum.Visible
+                if is_shown and about.typ == SheetTypeEnum.WorkSheet:
+                    grids[about.name] = _grid(book.get_sheet_by_name(about.name))
+    except (zipfile.BadZipFile, zlib.error, CalamineError) as error:
+        raise ValueError(
+            f"it does not open as an xlsx workbook: {error}. If it has a password, remove that."
+        ) from error
+    return _with_gaps_filled(grids, path) if has_gaps else grids
+
+
+def _grid(sheet: CalamineSheet) -> Grid:
+    last_row, last_column = sheet.end or (0, 0)
+    limits.check_shape(last_row, last_column + 1)
+    rows = limits.counted(sheet.to_python(skip_empty_area=False), "Reading", last_row + 1)
+    return [tuple(map(as_text, row)) for row in rows]
+
+
+def _with_gaps_filled(grids: dict[str, Grid], path: Path) -> dict[str, Grid]:
+    """Restore what calamine, ten times faster than openpyxl, reads as empty.
+
+    That is an error such as #N/A, or a formula that was never computed, which is how pandas
+    saves a text that starts with "=".
+    """
+    import openpyxl
+
+    filled: dict[str, Grid] = {}
+    with (
+        closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as values,
+        closing(openpyxl.load_workbook(path, read_only=True)) as formulas,
+    ):
+        for title, grid in grids.items():
+            filled[title] = rows = [list(row) for row in grid]
+            for row, shown, typed in zip(rows, values[title], formulas[title], strict=False):
+                for at, (_, value, formula) in enumerate(zip(row, shown, typed, strict=False)):
+                    if value.data_type == "e":
+                        row[at] = as_text(value.value)
+                    elif formula.data_type == "f" and value.value is None:
+                        row[at] = as_text(formula.value) if value.data_type == "n" else ""
+    return filled
+
+
+def write_workbook(table: pd.DataFrame, rows: Iterable[Sequence[Any]], path: Path) -> None:
+    """Write every text as a text cell, which no spreadsheet runs or converts."""
+    if len(table) >= _EXCEL_ROWS or table.shape[1] > _EXCEL_COLUMNS:
+        raise ValueError(
+            f"An xlsx sheet holds {_EXCEL_ROWS:,} rows and {_EXCEL_COLUMNS:,} columns, and this "
+            f"table has {len(table):,} and {table.shape[1]:,}. Write .csv, .jsonl or .parquet."
+        )
+    packed = io.BytesIO()
+    with tempfile.TemporaryDirectory() as scratch, _os_errors():
+        options = {"constant_memory": True, "tmpdir": scratch, "use_zip64": True}
+        with xlsxwriter.Workbook(packed, options) as book:
+            sheet = book.add_worksheet()
+            style = book.add_format({"num_format": "@", "text_wrap": True, "valign": "top"})
+            sheet.xls_strmax = sys.maxsize  # It would cut a text by its escaped length.
+            sheet.freeze_panes(1, 0)
+            for at, name in enumerate(table.columns):
+                is_text = table.dtypes.iloc[at].kind != "f"
+                width = 80 if folded(name) == "text" else 20
+                sheet.set_column(at, at, width, style if is_text else None)
+            _write_row(sheet, 0, list(table.columns), style)
+            for number, row in enumerate(rows, 1):
+                _write_row(sheet, number, row, style)
+    path.write_bytes(packed.getbuffer())
+
+
+@contextmanager
+def _os_errors() -> Iterator[None]:
+    try:
+        yield
+    except FileCreateError as error:  # XlsxWriter's wrapper around an OSError.
+        raise error.args[0] from None
+
+
+def _write_row(sheet: Any, number: int, row: Sequence[Any], style: Any) -> None:
+    for at, cell in enumerate(row):
+        if isinstance(cell, float):
+            sheet.write_number(number, at, cell)
+        elif not cell:
+            continue
+        elif len(cell.encode("utf-16-le")) > 2 * _EXCEL_CELL_LENGTH:
+            raise ValueError(
+                f"Row {number + 1} has a cell longer than the {_EXCEL_CELL_LENGTH:,} characters "
+                "that xlsx holds. Write .csv, .jsonl or .parquet."
+            )
+        else:
+            sheet.write_string(number, at, _as_run(cell) if _TRICKY.search(cell) else cell, style)
+
+
+def _as_run(text: str) -> str:
+    """Escape a text ourselves, as the rich-text run that XlsxWriter passes through unchanged.
+
+    It would take a text in <r> tags for such a run, and it misses overlapping _xHHHH_ codes.
+    """
+    escaped = escape(text).replace("_", "&#95;x005F&#95;")
+    return f'<r><t xml:space="preserve">{escaped}</t></r>'
