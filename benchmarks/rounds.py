@@ -20,6 +20,7 @@ import torch
 from measure import in_new_process, median_seconds, print_machine, report, seconds_and_gb, timed
 from sklearn.linear_model import LogisticRegression
 from synthetic import sentences, write_model
+from threadpoolctl import threadpool_limits
 
 from modal_bemps import TextCommittee, bemps_coremse
 from modal_bemps.networks.recipes import default_recipe
@@ -127,7 +128,10 @@ def frozen(task: Task) -> None:
         for rows in shares:
             LogisticRegression().fit(X[rows], task.labels[rows]).predict_proba(X[LABELS:])
 
-    peer = median_seconds(regressions)
+    # At this size their thread pools can fight each other, so they get their better setting.
+    with threadpool_limits(1):
+        peer = median_seconds(regressions)
+    peer = min(peer, timed(regressions))
     ours = median_seconds(lambda: task.query(task.fit(trainable_layers=0)))
     result = (
         f"{ours:.2f} s, five logistic regressions {peer:.2f} s: {ours / peer:.1f} of their time"

@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -26,7 +27,8 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = "1"
 _SUFFIX = f".v{FORMAT_VERSION}.features"
 _IDLE_SECONDS = 24 * 3600
-_DAMAGE = (OSError, SafetensorError, ValueError, RuntimeError, IndexError, TypeError)
+_TYPES = {"e": torch.float16, "f": torch.float32}
+_DAMAGE = (OSError, SafetensorError, ValueError, RuntimeError, LookupError, TypeError)
 
 
 class _Entry(NamedTuple):
@@ -84,14 +86,14 @@ class Shards:
 
     def _read_shard(self, shard: Path, keys: list[bytes]) -> Iterator[tuple[bytes, Tensor]]:
         # Mapped only while entries are copied out, so the pages never pile up in this process.
-        with safe_open(shard, "pt") as file:
+        with safe_open(shard, "np") as file:
             values = file.get_slice("values")
             for key in keys:
                 entry = self._index[key]
-                value = values[entry.start : entry.end].clone()
+                value = values[entry.start : entry.end]
                 if _checksum(key, value) != entry.checksum:
                     raise ValueError("wrong checksum")
-                yield key, value
+                yield key, torch.from_numpy(value)
         with suppress(OSError):
             os.utime(shard)
 
@@ -123,19 +125,19 @@ def all_shards(root: Path) -> list[Path]:
 
 
 def _serialise(entries: Mapping[bytes, Tensor]) -> bytes:
-    values = [value.cpu() for value in entries.values()]
+    values = [value.cpu().contiguous() for value in entries.values()]
     tensors = {
         "keys": torch.tensor([list(key) for key in entries], dtype=torch.uint8),
         "ends": torch.tensor([len(value) for value in values]).cumsum(0),
-        "checksums": torch.tensor(list(map(_checksum, entries, values))),
+        "checksums": torch.tensor(list(map(_checksum, entries, map(Tensor.numpy, values)))),
         "values": torch.cat(values),
     }
     return save(tensors, metadata={"format_version": FORMAT_VERSION})
 
 
-def _checksum(key: bytes, value: Tensor) -> int:
-    described = key + f"{value.dtype}{tuple(value.shape)}".encode()
-    return zlib.crc32(value.contiguous().numpy().data, zlib.crc32(described))
+def _checksum(key: bytes, value: np.ndarray) -> int:
+    described = key + f"{_TYPES[value.dtype.char]}{value.shape}".encode()
+    return zlib.crc32(value.data, zlib.crc32(described))
 
 
 def _make_room(root: Path, allowed: int) -> bool:
