@@ -1,61 +1,128 @@
 """The commands ``experiment`` and ``report``."""
 
 import argparse
+import sys
+from pathlib import Path
 from typing import Any
 
 from modal_bemps.strategies.names import STRATEGIES
 
 _VALIDATIONS = ("dynamic", "constant", "none", "fixed")
-_PROTOCOL = ("seeds", "n_start", "batch_size", "n_rounds", "validations", "n_validation")
+_SIZES = ("pool_size", "test_size")
+_FILE = ("test_file", "text_column", "label_column", "encoding")
+_PROTOCOL = ("seeds", "n_start", "batch_size", "n_rounds", "validations", "n_validation", "n_jobs")
 _COMMITTEE = ("model", "trainable_layers", "n_members", "max_length", "device")
+_NUMBER: dict[str, Any] = {"type": int, "metavar": "N"}
+_NAMES: dict[str, Any] = {"nargs": "+", "metavar": "NAME"}
 
 
 def add_commands(subparsers: Any) -> None:
     """Add both commands to the main parser."""
-    parser = subparsers.add_parser("experiment", help="compare strategies on labelled data")
+    parser = subparsers.add_parser(
+        "experiment",
+        help="compare strategies on labelled data",
+        description="Simulate labelling, by default with the paper's protocol, and write a "
+        "report. Run it again to resume, or to add data sets, strategies or seeds.",
+    )
     parser.set_defaults(run=_experiment)
-    add = parser.add_argument
-    add("folder")
-    add("--datasets", nargs="+")
-    add("--data-dir")
-    add("--pool-size", type=int)
-    add("--test-size", type=int)
-    add("--strategies", nargs="+", choices=STRATEGIES, default=list(STRATEGIES))
-    add("--seeds", nargs="+", type=int)
-    add("--start", dest="n_start", type=int)
-    add("--batch-size", type=int)
-    add("--rounds", dest="n_rounds", type=int)
-    add("--validations", nargs="+", choices=_VALIDATIONS)
-    add("--validation-size", dest="n_validation", type=int)
-    add("--no-all-labels", dest="all_labels", action="store_false")
-    add("--model")
-    add("--trainable-layers", type=_layers)
-    add("--members", dest="n_members", type=int)
-    add("--max-length", type=int)
-    add("--device")
-    add("--jobs", type=int)
+    parser.add_argument("folder", help="where the results are kept")
+    parser.add_argument(
+        "--jobs", dest="n_jobs", **_NUMBER, help="rounds computed at once; -1 is all cores (1)"
+    )
+    _add_data(parser.add_argument_group("data").add_argument)
+    _add_protocol(parser.add_argument_group("protocol").add_argument)
+    _add_committee(parser.add_argument_group("committee").add_argument)
+
+    parser = subparsers.add_parser(
+        "report",
+        help="draw an experiment's results",
+        description="Write one HTML page, its figures as PNG and their numbers as CSV.",
+    )
+    parser.set_defaults(run=_report)
+    parser.add_argument("folder", help="the experiment's folder")
+    parser.add_argument("--output", metavar="FOLDER", help="where to write (folder/report)")
+    parser.add_argument("--datasets", **_NAMES, help="only these data sets")
+    parser.add_argument("--strategies", **_NAMES, help="only these strategies")
+    parser.add_argument("--validations", **_NAMES, help="only these validation set-ups")
 
 
-def _layers(text: str) -> int | str:
-    return int(text) if text.isdecimal() else text
+def _add_data(add: Any) -> None:
+    add(
+        "--datasets", **_NAMES, help="agnews, pubmed, imdb, sst5 (all four, unless --file is given)"
+    )
+    add("--data-dir", metavar="FOLDER", help="read each from FOLDER/NAME, not from the hub")
+    add("--file", help="your own table of texts and labels")
+    add("--test-file", metavar="FILE", help="its test set (a fifth of --file)")
+    add("--text-column", metavar="NAME", help="its column of texts (text)")
+    add("--label-column", metavar="NAME", help="its column of labels (label)")
+    add("--encoding", metavar="NAME", help="its encoding, such as shift_jis")
+    add("--pool-size", **_NUMBER, help="use at most N pool rows")
+    add("--test-size", **_NUMBER, help="use at most N test rows")
 
 
-def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+def _add_protocol(add: Any) -> None:
+    add("--strategies", **_NAMES, choices=STRATEGIES, help="%(choices)s (all)")
+    add("--seeds", nargs="+", type=int, metavar="SEED", help="the seeds themselves (0 1 2 3 4)")
+    add("--start", dest="n_start", **_NUMBER, help="labels at the start, stratified (26)")
+    add("--batch-size", **_NUMBER, help="labels per round (50)")
+    add("--rounds", dest="n_rounds", **_NUMBER, help="batches (10)")
+    add("--validations", **_NAMES, choices=_VALIDATIONS, help="%(choices)s (dynamic)")
+    add("--validation-size", dest="n_validation", **_NUMBER, help="rows in the fixed set (200)")
+    add("--no-all-labels", action="store_true", help="skip the fit on the whole pool")
+
+
+def _add_committee(add: Any) -> None:
+    add("--model", help="a Hugging Face encoder, by name or as a folder (DistilBERT)")
+    add(
+        "--trainable-layers",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        metavar="N",
+        help="0 trains only heads and is the fastest ('all' on a GPU, 1 on a CPU)",
+    )
+    add("--members", dest="n_members", **_NUMBER, help="committee members (5)")
+    add("--max-length", **_NUMBER, help="tokens read per text (128)")
+    add("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
+
+
+def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     """Return the options that were typed, so that the library's defaults are the only ones."""
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
-def _experiment(args: argparse.Namespace) -> None:
-    from modal_bemps.committees.text import TextCommittee
-    from modal_bemps.experiments import load_dataset, run_experiment
+def _datasets(args: argparse.Namespace) -> dict[str, Any]:
+    from modal_bemps.data.datasets import HUB_SETS, load_dataset, read_dataset
 
-    sizes = _given(args, ("data_dir", "pool_size", "test_size"))
+    if args.file is None and (stray := list(_given(args, *_FILE))):
+        raise ValueError(f"--{stray[0].replace('_', '-')} needs --file.")
+    names = args.datasets or ([] if args.file is not None else list(HUB_SETS))
+    datasets = {name: load_dataset(name, **_given(args, "data_dir", *_SIZES)) for name in names}
+    if args.file is not None:
+        name = Path(Path(args.file).name.removesuffix(".gz")).stem
+        if name in datasets:
+            raise ValueError(f"--file and --datasets both give a data set {name!r}. Drop one.")
+        datasets[name] = read_dataset(args.file, **_given(args, *_FILE, *_SIZES))
+    return datasets
+
+
+def _experiment(args: argparse.Namespace) -> None:
+    datasets = _datasets(args)  # First, so that a mistake in them is reported at once.
+
+    from modal_bemps.committees.text import TextCommittee
+    from modal_bemps.experiments import run_experiment, write_report
+
     run_experiment(
         args.folder,
-        {name: load_dataset(name, **sizes) for name in args.datasets},
-        TextCommittee(**_given(args, _COMMITTEE)),
-        args.strategies,
-        all_labels=args.all_labels,
-        n_jobs=args.jobs,
-        **_given(args, _PROTOCOL),
+        datasets,
+        TextCommittee(**_given(args, *_COMMITTEE)),
+        args.strategies or list(STRATEGIES),
+        all_labels=not args.no_all_labels,
+        **_given(args, *_PROTOCOL),
     )
+    sys.stdout.write(f"Report: {write_report(args.folder)}\n")
+
+
+def _report(args: argparse.Namespace) -> None:
+    from modal_bemps.experiments import write_report
+
+    choices = _given(args, "output", "datasets", "strategies", "validations")
+    sys.stdout.write(f"Report: {write_report(args.folder, **choices)}\n")

@@ -1,16 +1,28 @@
-"""Labelled data for experiments."""
+"""Labelled data for experiments: the paper's sets by name, and users' own files."""
 
+import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
+from modal_bemps.data.cells import as_number, folded
+from modal_bemps.data.tables import find_column, read_table
+from modal_bemps.inputs.arguments import check_count
 
-@dataclass(frozen=True)
+logger = logging.getLogger(__name__)
+
+_SPLITS = ("train", "test")
+_TEST_SHARE = 0.2
+
+
+@dataclass(frozen=True, repr=False)
 class Dataset:
-    """A pool to pick from and a test set, both labelled."""
+    """A pool to pick from and a test set, both labelled, in any form that the committee takes."""
 
     X_pool: Any
     y_pool: Any
@@ -18,18 +30,203 @@ class Dataset:
     y_test: Any
 
 
+class HubSet(NamedTuple):
+    """A data set on the Hugging Face hub, with the columns ``text`` and ``label``."""
+
+    repository: str
+    file: str
+    """With ``{}`` for the split."""
+    credit: str
+    classes: Sequence[str] = ()
+    """The names of numbered labels."""
+
+
+HUB_SETS = {
+    "agnews": HubSet(
+        "fancyzhx/ag_news",
+        "data/{}-00000-of-00001.parquet",
+        "Zhang, Zhao and LeCun 2015; for non-commercial use",
+        ("World", "Sports", "Business", "Sci/Tech"),
+    ),
+    "pubmed": HubSet("armanc/pubmed-rct20k", "{}.jsonl", "Dernoncourt and Lee 2017"),
+    "imdb": HubSet(
+        "stanfordnlp/imdb",
+        "plain_text/{}-00000-of-00001.parquet",
+        "Maas et al. 2011",
+        ("negative", "positive"),
+    ),
+    "sst5": HubSet(
+        "SetFit/sst5",
+        "{}.jsonl",
+        "Socher et al. 2013",
+        ("very negative", "negative", "neutral", "positive", "very positive"),
+    ),
+}
+
+
 def load_dataset(
     name: str,
     *,
-    data_dir: str | os.PathLike[str],
+    data_dir: str | os.PathLike[str] | None = None,
     pool_size: int | None = None,
     test_size: int | None = None,
 ) -> Dataset:
-    """Return the first rows of a data set's two files."""
-    pool, test = (
-        pd.read_csv(Path(data_dir, name, f"{split}.csv.gz"), dtype=str, keep_default_na=False)
-        for split in ("train", "test")
-    )
-    test = test[:test_size]
-    pool = pool[~pool.text.isin(test.text)][:pool_size]
+    """Return a data set by name, without the pool texts that its test set holds too.
+
+    Parameters
+    ----------
+    name : "agnews", "pubmed", "imdb", "sst5", or the name of any folder in ``data_dir``
+    data_dir : path, optional
+        Read ``data_dir/name`` and not the Hugging Face hub. It holds the hub's files, or
+        ``train.csv`` and ``test.csv`` (or ``.csv.gz``) with the columns ``text`` and ``label``.
+    pool_size, test_size : int, optional
+        Keep at most this many rows, the first ones. The hub's files are shuffled before, always
+        alike. CSV files are taken in their order, so they should be stored shuffled.
+    """
+    hub = HUB_SETS.get(name)
+    folder = None if data_dir is None else Path(data_dir, name).expanduser()
+    if folder and (files := _csv_files(folder)):
+        pool, test = (_read_labelled(file) for file in files)
+    elif hub:
+        pool, test = (_shuffled(_read_hub(file, hub)) for file in _hub_files(name, hub, folder))
+    elif folder:
+        raise FileNotFoundError(f"{folder} must hold train.csv and test.csv, or both as .csv.gz.")
+    else:
+        raise ValueError(
+            f"There is no data set named {name!r}. Choose from {', '.join(HUB_SETS)}, or give "
+            "the folder that holds it (data_dir, --data-dir) or your own file (read_dataset, "
+            "--file)."
+        )
+    return _dataset(pool, test, pool_size, test_size)
+
+
+def read_dataset(
+    file: str | os.PathLike[str],
+    *,
+    test_file: str | os.PathLike[str] | None = None,
+    text_column: str = "text",
+    label_column: str = "label",
+    encoding: str | None = None,
+    pool_size: int | None = None,
+    test_size: int | None = None,
+) -> Dataset:
+    """Return a table's labelled texts, shuffled, always alike.
+
+    Without ``test_file``, ``test_size`` of its rows (by default a fifth) become the test set.
+    Rows with no label, and pool texts that the test set holds too, are left out with a notice.
+    """
+    pool = _shuffled(_read_labelled(file, text_column, label_column, encoding))
+    if test_file is not None:
+        test = _shuffled(_read_labelled(test_file, text_column, label_column, encoding))
+    else:
+        size = max(1, round(_TEST_SHARE * len(pool))) if test_size is None else test_size
+        if check_count("test_size", size) >= len(pool):
+            raise ValueError(f"{file} has {len(pool)} labelled rows: too few to test on {size}.")
+        test, pool = pool[:size], pool[size:]
+    return _dataset(pool, test, pool_size, test_size)
+
+
+def _dataset(
+    pool: pd.DataFrame, test: pd.DataFrame, pool_size: int | None, test_size: int | None
+) -> Dataset:
+    _check_spellings(pd.concat([pool.label, test.label]))
+    if test_size is not None:
+        test = test[: check_count("test_size", test_size)]
+    if (leaked := pool.text.isin(test.text)).any():
+        logger.warning("Left out %d pool rows whose text is also in the test set.", leaked.sum())
+        pool = pool[~leaked]
+    if pool_size is not None:
+        pool = pool[: check_count("pool_size", pool_size)]
     return Dataset(list(pool.text), list(pool.label), list(test.text), list(test.label))
+
+
+def _shuffled(table: pd.DataFrame) -> pd.DataFrame:
+    # NumPy keeps RandomState's stream the same in every release.
+    return table.iloc[np.random.RandomState(0).permutation(len(table))]
+
+
+def _check_spellings(labels: pd.Series) -> None:
+    seen: dict[str, str] = {}
+    for label in labels.unique():
+        first = seen.setdefault(as_number(label) or folded(label), label)
+        if first != label:
+            raise ValueError(
+                f"The labels {first!r} and {label!r} look like one class spelled in two ways. "
+                "Spell them alike, or rename one."
+            )
+
+
+def _csv_files(folder: Path) -> list[Path] | None:
+    for suffix in (".csv.gz", ".csv"):
+        files = [folder / f"{split}{suffix}" for split in _SPLITS]
+        if all(file.is_file() for file in files):
+            return files
+    return None
+
+
+def _read_labelled(
+    file: str | os.PathLike[str],
+    text_column: str = "text",
+    label_column: str = "label",
+    encoding: str | None = None,
+) -> pd.DataFrame:
+    table = read_table(file, encoding=encoding, columns=(text_column, label_column))
+
+    def column(name: str, role: str) -> pd.Series:
+        if (found := find_column(table, name)) is None:
+            raise ValueError(
+                f"{file} has no column {name!r}, only {list(table.columns)!r:.300}. "
+                f"Name the right one with {role}_column or --{role}-column."
+            )
+        return table[found]
+
+    texts, labels = column(text_column, "text"), column(label_column, "label").str.strip()
+    if texts.name == labels.name:
+        raise ValueError(f"The texts and the labels can't both be the column {texts.name!r}.")
+    if (missing := labels == "").all():
+        raise ValueError(f"{file} has no row with a label in the column {labels.name!r}.")
+    if missing.any():
+        notice = "Left out %d rows of %s that have no label, the first in row %s."
+        logger.warning(notice, missing.sum(), file, missing.idxmax())
+    return pd.DataFrame({"text": texts, "label": labels})[~missing]
+
+
+def _hub_files(name: str, hub: HubSet, folder: Path | None) -> list[Path]:
+    files = [hub.file.format(split) for split in _SPLITS]
+    remedy = (
+        f"On a machine with internet, run `hf download {hub.repository} {' '.join(files)} "
+        f"--repo-type dataset --local-dir {folder or f'data/{name}'}`"
+    )
+    if folder:
+        if not all((folder / file).is_file() for file in files):
+            raise FileNotFoundError(
+                f"{folder} holds neither train.csv and test.csv nor the hub's files. {remedy}."
+            )
+        return [folder / file for file in files]
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return [Path(hf_hub_download(hub.repository, file, repo_type="dataset")) for file in files]
+    except Exception as error:  # The hub client's network errors share no narrower base.
+        raise OSError(
+            f"Could not download {name} from the Hugging Face hub. {remedy}, copy the folder "
+            f"'data' here, and pass data_dir='data' or --data-dir data. The cause: {error}"
+        ) from error
+
+
+def _read_hub(file: Path, hub: HubSet) -> pd.DataFrame:
+    try:
+        if hub.file.endswith(".parquet"):
+            table = pd.read_parquet(file)
+        else:
+            table = pd.read_json(file, lines=True, dtype=False)
+        table = table[["text", "label"]]
+        if hub.classes:
+            table = table.assign(label=table.label.map(dict(enumerate(hub.classes))))
+        if table.isna().any(axis=None):
+            raise ValueError("a text or a label is missing, or a label is unknown")
+    except (ValueError, KeyError) as error:
+        raise ValueError(
+            f"{file} is not as {hub.repository} publishes it ({error}). Download it again."
+        ) from error
+    return table

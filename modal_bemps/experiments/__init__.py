@@ -1,7 +1,15 @@
-"""Simulated labelling: which strategy learns most from the fewest labels?"""
+"""Simulated labelling: which strategy learns most from the fewest labels."""
 
-from modal_bemps.data.datasets import Dataset, load_dataset
+from modal_bemps.data.datasets import Dataset, load_dataset, read_dataset
+from modal_bemps.experiments.report import write_report
 from modal_bemps.experiments.runner import run_experiment
 from modal_bemps.experiments.store import read_results
 
-__all__ = ["Dataset", "load_dataset", "read_results", "run_experiment"]
+__all__ = [
+    "Dataset",
+    "load_dataset",
+    "read_dataset",
+    "read_results",
+    "run_experiment",
+    "write_report",
+]

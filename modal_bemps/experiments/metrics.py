@@ -4,6 +4,15 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.metrics import f1_score
 
+METRICS = {
+    "accuracy": "Accuracy",
+    "f1_weighted": "Weighted F1",
+    "f1_macro": "Macro F1",
+    "brier": "Brier score",
+    "log_loss": "Log loss",
+    "calibration_error": "Calibration error",
+}
+
 _BINS = 15
 _LEAST_PROBABILITY = 1e-15
 

@@ -244,6 +244,11 @@ def _check_dataset(name: str, data: Dataset, needed: int) -> Dataset:
     join_labels(y_pool, y_test)  # Raises if one holds 1 and the other "1".
     if len(classes := np.unique(y_pool)) < 2:
         raise ValueError(f"The pool of {name!r} has only the class {classes.tolist()[0]!r}.")
+    if not np.isin(y_test, classes).any():
+        raise ValueError(
+            f"The pool and the test set of {name!r} have no class in common: one has "
+            f"{classes.tolist()!r:.200}, the other {np.unique(y_test).tolist()!r:.200}."
+        )
     if unknown := np.setdiff1d(y_test, classes).tolist():
         logger.warning("%r has test classes that its pool lacks: %.200r.", name, unknown)
     return replace(data, X_pool=X_pool, y_pool=y_pool, X_test=X_test, y_test=y_test)

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 import os
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from modal_bemps.inputs.rows import Rows
 
 _SET_BY_RUNNER = {"random_state", "validation", "validation_data"}
 _WHERE_IT_RUNS = {"cache_dir", "device", "n_jobs", "verbose"}
-_DEPTH = 12  # Objects and closures may refer to themselves.
+_DEPTH = 10  # Objects and closures may refer to themselves.
 
 
 def describe_dataset(data: Dataset) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def describe_dataset(data: Dataset) -> dict[str, Any]:
 
 
 def describe(value: Any, depth: int = _DEPTH) -> Any:
-    """Return ``value`` as JSON data that is the same in every process. Code counts by its name."""
+    """Return ``value`` as JSON data that is the same in every process."""
     inner = partial(describe, depth=depth - 1)
     if isinstance(value, np.generic):
         value = value.item()
@@ -57,9 +58,13 @@ def describe(value: Any, depth: int = _DEPTH) -> Any:
         return {"function": inner(value.func), "arguments": inner(bound)}
     if inspect.ismethod(value):
         return {"method": value.__name__, "of": inner(value.__self__)}
-    if inspect.isfunction(value) and value.__closure__:
+    if inspect.isfunction(value) and not str(value.__module__).startswith("modal_bemps."):
+        # Users edit their own functions between runs, and every lambda has the same name.
         closure = inspect.getclosurevars(value).nonlocals
-        return {"function": value.__qualname__, "closure": inner(closure)}
+        parts = [value.__code__, value.__defaults__, value.__kwdefaults__, closure]
+        return f"{value.__qualname__} ({_hash(json.dumps(inner(parts)).encode())})"
+    if inspect.iscode(value):
+        return [value.co_code.hex(), inner(value.co_consts), inner(value.co_names)]
     if hasattr(value, "__qualname__"):
         return value.__qualname__
     return {"class": type(value).__qualname__, **inner(_state(value))}
@@ -67,11 +72,14 @@ def describe(value: Any, depth: int = _DEPTH) -> Any:
 
 def _state(value: Any) -> Mapping[str, Any]:
     if not hasattr(value, "get_params"):
-        return getattr(value, "__dict__", {})
+        return getattr(value, "__dict__", {"value": re.sub(r" at 0x\w+", "", repr(value))})
     ignored = _SET_BY_RUNNER | _WHERE_IT_RUNS
     return {name: v for name, v in value.get_params(deep=False).items() if name not in ignored}
 
 
 def _digest(X: Rows, y: Labels) -> str:
-    content = content_keys(X).astype("<u8").tobytes() + json.dumps(y.tolist()).encode()
+    return _hash(content_keys(X).astype("<u8").tobytes() + json.dumps(y.tolist()).encode())
+
+
+def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]

@@ -1,0 +1,98 @@
+"""Statistics over seeds: mean curves, pairwise wins, and the labels that a strategy saves.
+
+``rounds`` has a row per round, and a ``method`` column that names the strategy and its set-up.
+"""
+
+import math
+from itertools import permutations
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy import stats
+
+from modal_bemps.experiments.metrics import METRICS
+
+LEVEL = 0.05
+
+
+def half_width(deviation: pd.Series, n_seeds: pd.Series) -> pd.Series:
+    """Return half the width of the mean's t interval. It is NaN for one seed."""
+    return stats.t.ppf(1 - LEVEL / 2, n_seeds - 1) * deviation / np.sqrt(n_seeds)
+
+
+def with_gain(rounds: pd.DataFrame, baseline: str | None) -> pd.DataFrame:
+    """Add ``gain``: the accuracy above the baseline's with the same seed in the same round."""
+    place = ["dataset", "seed", "round"]
+    reference = rounds[rounds.method == baseline].set_index(place).accuracy
+    paired = reference.reindex(pd.MultiIndex.from_frame(rounds[place]))
+    return rounds.assign(
+        gain=(rounds.accuracy - paired.to_numpy()).where(rounds.method != baseline)
+    )
+
+
+def mean_curves(rounds: pd.DataFrame) -> pd.DataFrame:
+    """Return each round's means and intervals. ``labels`` counts a fixed validation set too."""
+    table = rounds.assign(labels=rounds.n_labels + rounds.n_extra_labels)
+    return _over_seeds(table, ["dataset", "method", "round", "labels"], [*METRICS, "gain"])
+
+
+def summarise(rounds: pd.DataFrame, baseline: str | None) -> pd.DataFrame:
+    """Return a row per data set and method: its last round, and its means after each batch."""
+    curve, run = ["dataset", "method"], ["dataset", "method", "seed"]
+    last = rounds[rounds["round"] == rounds.groupby(run)["round"].transform("max")].set_index(run)
+    table = last[list(METRICS)].assign(
+        mean_accuracy=rounds[rounds["round"] > 0].groupby(run).accuracy.mean(),
+        mean_gain=rounds[rounds["round"] > 0].groupby(run).gain.mean(),
+        fit_seconds=rounds.groupby(run).fit_seconds.mean(),
+        query_seconds=rounds[rounds.picks.map(len) > 0].groupby(run).query_seconds.mean(),
+    )
+    summary = _over_seeds(table.reset_index(), curve, list(table.columns))
+    curves = dict(list(mean_curves(rounds).groupby(curve)))
+    targets = summary[summary.method == baseline].set_index("dataset").accuracy
+    summary["labels_to_match"] = [
+        labels_to_reach(curves[key].labels, curves[key].accuracy, targets.get(key[0], math.nan))
+        for key in zip(summary.dataset, summary.method, strict=True)
+    ]
+    return summary
+
+
+def labels_to_reach(labels: ArrayLike, accuracy: ArrayLike, target: float) -> float:
+    """Return where the curve, straight between its rounds, first reaches ``target``, or NaN."""
+    x, y = np.asarray(labels, dtype=float), np.asarray(accuracy, dtype=float)
+    reached = np.flatnonzero(y >= target - 1e-12)  # Equal means may differ by rounding.
+    if not reached.size:
+        return math.nan
+    step = slice(max(reached[0] - 1, 0), reached[0] + 1)
+    return float(np.interp(target, y[step], x[step]))
+
+
+def pairwise_wins(rounds: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """Return how often each row's method beats each column's, best row total first.
+
+    This is the procedure of Ash et al. (2020). After each batch, a two-sided paired t-test over
+    the seeds that both share; a win adds 1 / batches, so a data set adds at most 1 to a cell.
+    """
+    methods = list(rounds.method.unique())
+    wins = pd.DataFrame(0.0, index=methods, columns=methods)
+    for _, table in rounds[rounds["round"] > 0].groupby("dataset"):
+        scores = {
+            method: runs.pivot(index="round", columns="seed", values=metric)
+            for method, runs in table.groupby("method")
+        }
+        for row, column in permutations(scores, 2):
+            lead = scores[row] - scores[column]
+            margin = half_width(lead.std(axis=1), lead.count(axis=1))
+            # p < LEVEL exactly where the interval excludes 0.
+            wins.loc[row, column] += (lead.mean(axis=1) > margin + 1e-12).mean()
+    order = wins.sum(axis=1).sort_values(ascending=False, kind="stable").index
+    return wins.loc[order, order]
+
+
+def _over_seeds(table: pd.DataFrame, keys: list[str], columns: list[str]) -> pd.DataFrame:
+    groups = table.groupby(keys, sort=False)
+    result = {"n_seeds": groups.size()}
+    for name in columns:
+        result[name] = groups[name].mean()
+        result[f"{name}_ci"] = half_width(groups[name].std(), groups[name].count())
+    return pd.DataFrame(result).reset_index()

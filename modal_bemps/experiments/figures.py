@@ -1,0 +1,153 @@
+"""The report's pictures. They are bare figures, so pyplot's state and back end stay untouched."""
+
+import math
+from collections.abc import Mapping
+from textwrap import fill
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from modal_bemps.strategies.names import STRATEGIES
+
+Style = dict[str, Any]
+
+# Petroff's (2021) colours for colour-blind readers, with black and green for his greys. No ten
+# colours suffice, so each line also has its own marker, and similar colours differ in dashes.
+_COLOURS = (
+    *("#bd1f01", "#3f90da", "#000000", "#ffa90e", "#832db6"),
+    *("#94a4a2", "#a96b59", "#5cc8cd", "#117733", "#e76300"),
+)
+_MARKERS = "osX^DvP<*h>"
+_DASHES = ("-", "-", "-", "--", "--", "-.", ":", ":", "-.", "--", (0, (6, 1, 1, 1, 1, 1)))
+_REFERENCE: Style = {"color": "#555555", "linestyle": (0, (8, 4)), "linewidth": 1}
+_LONGEST_NAME = 40
+
+
+def line_styles(strategies: Mapping[str, str]) -> dict[str, Style]:
+    """Return a style per method, given its strategy. Ours look the same in every report."""
+    slots: dict[str, int] = {}
+    for method, strategy in strategies.items():
+        if strategy in STRATEGIES and list(STRATEGIES).index(strategy) not in slots.values():
+            slots[method] = list(STRATEGIES).index(strategy)
+    free = (slot for slot in range(2 * len(strategies)) if slot not in slots.values())
+    chosen = {method: slots[method] if method in slots else next(free) for method in strategies}
+    return {
+        method: {
+            "color": _COLOURS[slot % len(_COLOURS)],
+            "marker": _MARKERS[slot % len(_MARKERS)],
+            "linestyle": _DASHES[slot % len(_DASHES)],
+            "linewidth": 1.5,
+            "markersize": 8 if _MARKERS[slot % len(_MARKERS)] == "*" else 5.5,
+        }
+        for method, slot in chosen.items()
+    }
+
+
+def learning_curves(
+    curves: pd.DataFrame,
+    column: str,
+    title: str,
+    styles: Mapping[str, Style],
+    all_labels: Mapping[str, float],
+) -> Figure:
+    """Draw a panel per data set: means in percent, their intervals, and the all-labels line."""
+    panels = list(curves.groupby("dataset", sort=False))
+    handles = {_short(method): Line2D([], [], **style) for method, style in styles.items()}
+    if all_labels:
+        handles["all labels"] = Line2D([], [], **_REFERENCE)
+    n_columns = min(2, len(panels))
+    n_rows = math.ceil(len(panels) / n_columns)
+    size = (11, 4.4 * n_rows + 0.8) if n_columns > 1 else (9, 6.2)
+    figure = Figure(size, layout="constrained")
+    for place, (dataset, table) in enumerate(panels, 1):
+        axes = figure.add_subplot(n_rows, n_columns, place)
+        shown = 100 * table[column]
+        for turn, (method, style) in reversed(list(enumerate(styles.items()))):  # First on top.
+            curve, opacity = table[table.method == method], min(0.15, 0.35 / len(styles))
+            _draw_curve(axes, curve, column, style, opacity, turn / len(styles))
+        if dataset in all_labels:
+            shown = np.append(shown, 100 * all_labels[dataset])
+            axes.axhline(shown[-1], **_REFERENCE)
+        # The lines set the scale: the first round's wide bands would squeeze them together.
+        spare = max(1, 0.08 * np.ptp(shown))
+        axes.set(ylim=(min(shown) - spare, max(shown) + spare), xlabel="Labels", ylabel=title)
+        axes.set_title(_short(dataset), parse_math=False)
+    legend = figure.legend(
+        handles.values(),
+        [""] * len(handles),  # Set below: matplotlib hides a label that starts with "_".
+        loc="outside lower center",
+        ncols=max(1, min(6, int(11 * size[0]) // (max(map(len, handles)) + 10))),
+        handlelength=4,
+        frameon=False,
+    )
+    for text, name in zip(legend.get_texts(), handles, strict=True):
+        text.set(text=name, parse_math=False)
+    return figure
+
+
+def gains(curves: pd.DataFrame, styles: Mapping[str, Style]) -> Figure:
+    """Draw each method's lead over random in a panel of its own, where no band hides another."""
+    panels = list(curves.groupby("dataset", sort=False))
+    methods = [method for method in styles if method in set(curves.method)]
+    size = (max(6, 1.45 * len(methods) + 1), 2.1 * len(panels) + 1.2)
+    figure = Figure(size, layout="constrained")
+    grid = figure.subplots(len(panels), len(methods), sharex=True, sharey="row", squeeze=False)
+    for row, (dataset, table) in zip(grid, panels, strict=True):
+        for axes, method in zip(row, methods, strict=True):
+            axes.axhline(0, color="black", linewidth=1)
+            style = styles[method] | {"marker": "", "linestyle": "-"}
+            _draw_curve(axes, table[table.method == method], "gain", style, 0.25)
+        row[0].set_ylabel(fill(_short(dataset), 20), parse_math=False)
+    for axes, method in zip(grid[0], methods, strict=True):
+        axes.set_title(fill(_short(method), 14), parse_math=False)
+    figure.suptitle("Accuracy above random with the same seed (points)")
+    figure.supxlabel("Labels", fontsize="medium")
+    return figure
+
+
+def wins_matrix(wins: pd.DataFrame, title: str) -> Figure:
+    """Draw the pairwise matrix, with each row's total on its right."""
+    n, names = len(wins), [_short(name) for name in wins.index]
+    side = max(4.5, 0.55 * n + 1.5) + 0.07 * max(map(len, names))
+    figure = Figure((side + 0.8, side), layout="constrained")
+    axes, values = figure.add_subplot(), wins.to_numpy()
+    darkest = max(values.max(), 1)
+    axes.imshow(np.ma.array(values, mask=np.eye(n)), cmap="Blues", vmin=0, vmax=darkest)
+    for (row, column), value in np.ndenumerate(values):
+        colour = "white" if value > 0.6 * darkest else "black" if value else "#767676"
+        text = "" if row == column else f"{value:.2f}"
+        axes.text(column, row, text, ha="center", va="center", color=colour)
+    for row, total in enumerate(values.sum(1)):
+        axes.text(n, row, f"{total:.2f}", ha="center", va="center", fontweight="bold")
+    axes.axvline(n - 0.5, color="black", linewidth=1)
+    slant: Style = {"rotation": 45, "rotation_mode": "anchor", "ha": "right"}
+    axes.set_xticks(range(n + 1), [*names, "total"], parse_math=False, **slant)
+    axes.set_yticks(range(n), names, parse_math=False)
+    axes.set(xlim=(-0.5, n + 0.5), title=f"{title}: the row beats the column")
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    return figure
+
+
+def _draw_curve(
+    axes: Axes, curve: pd.DataFrame, column: str, style: Style, opacity: float, turn: float = 0
+) -> None:
+    x, mean, margin = curve.labels, 100 * curve[column], 100 * curve[f"{column}_ci"]
+    axes.fill_between(x, mean - margin, mean + margin, color=style["color"], alpha=opacity, lw=0)
+    step = max(1, len(curve) // 10)  # On long curves the methods take turns with their markers.
+    axes.plot(x, mean, markevery=(int(turn * step), step), **style)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    axes.grid(color="#e8e8e8")
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _short(name: str) -> str:
+    name = "".join(letter if letter.isprintable() else " " for letter in name)
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[:half]}…{name[1 - half :]}"

@@ -1,0 +1,167 @@
+"""From an experiment's folder to its report: a page, its figures and their numbers."""
+
+import io
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from modal_bemps.committees.splits import VALIDATIONS
+from modal_bemps.data.writing import write_table
+from modal_bemps.experiments import comparison, page
+from modal_bemps.experiments.metrics import METRICS
+from modal_bemps.experiments.rounds import Run
+from modal_bemps.experiments.store import ALL_LABELS, VERSION, Store, read_results
+from modal_bemps.strategies.names import STRATEGIES
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+logger = logging.getLogger(__name__)
+
+_COMPARED = ("accuracy", "f1_weighted")
+_OPTIONAL = ("gain_over_random.png", *(f"pairwise_{metric}.png" for metric in _COMPARED))
+
+
+def write_report(
+    folder: str | os.PathLike[str],
+    *,
+    output: str | os.PathLike[str] | None = None,
+    datasets: Iterable[str] | None = None,
+    strategies: Iterable[str] | None = None,
+    validations: Iterable[str] | None = None,
+) -> Path:
+    """Write one self-contained HTML page, its figures as PNG and their numbers as CSV.
+
+    Parameters
+    ----------
+    folder : path
+        Of an experiment, which may still be running.
+    output : path, optional
+        The folder to write to, by default ``report`` inside ``folder``.
+    datasets, strategies, validations : list of str, optional
+        Report only these.
+
+    Returns
+    -------
+    pathlib.Path
+        The page.
+    """
+    store, results = Store(folder), read_results(folder)
+    settings = store.settings()
+    whole_pool = results[results.strategy == ALL_LABELS].set_index("dataset")
+    rounds = results[results.strategy != ALL_LABELS]
+    rounds = _chosen(rounds, dataset=datasets, strategy=strategies, validation=validations)
+    rounds, notes = _comparable(_with_methods(rounds), settings["protocol"]["n_rounds"])
+    baseline = next(iter(rounds.method[rounds.strategy == "random"]), None)
+    if baseline is None:
+        notes.append("Without the strategy 'random' there is no count of labels to match it.")
+    elif baseline != "random":
+        notes.append(f"Gains and labels to match are measured against {baseline!r}.")
+    rounds = comparison.with_gain(rounds, baseline)
+    curves, summary = comparison.mean_curves(rounds), comparison.summarise(rounds, baseline)
+    wins = {metric: comparison.pairwise_wins(rounds, metric) for metric in _COMPARED}
+
+    pictures = {}
+    for name, description, figure in _figures(rounds, curves, wins, whole_pool):
+        png = io.BytesIO()
+        figure.savefig(png, format="png", dpi=130)
+        pictures[name] = description, png.getvalue()
+    target = store.folder / "report" if output is None else Path(output).expanduser()
+    target.mkdir(parents=True, exist_ok=True)
+    for name in set(_OPTIONAL) - set(pictures):  # An earlier report's would mislead.
+        (target / name).unlink(missing_ok=True)
+    for name, (_, content) in pictures.items():
+        (target / name).write_bytes(content)
+    pairs = pd.DataFrame({metric: matrix.stack() for metric, matrix in wins.items()})
+    _write_csv(target / "pairwise.csv", pairs.rename_axis(["winner", "loser"]).reset_index())
+    _write_csv(target / "curves.csv", curves)
+    _write_csv(target / "summary.csv", summary)
+    html = page.render(pictures, summary, settings, notes)
+    (target / "report.html").write_text(html, encoding="utf-8", errors="replace")
+    return target / "report.html"
+
+
+def _chosen(rounds: pd.DataFrame, **choices: Iterable[str] | None) -> pd.DataFrame:
+    for column, names in choices.items():
+        if names is not None:
+            wanted, present = [names] if isinstance(names, str) else list(names), rounds[column]
+            if missing := [name for name in wanted if name not in set(present)]:
+                raise ValueError(
+                    f"No chosen run has the {column} {missing[0]!r}: "
+                    f"there are {sorted(set(present))}."
+                )
+            rounds = rounds[present.isin(wanted)]
+    if rounds.empty:
+        raise ValueError("There is nothing to report: no strategy's run is chosen.")
+    return rounds
+
+
+def _with_methods(rounds: pd.DataFrame) -> pd.DataFrame:
+    """Name each curve, by its validation set-up too where that differs or costs labels."""
+    several = rounds.validation.nunique() > 1
+
+    def method(strategy: str, validation: str, n_extra: int) -> str:
+        if n_extra:
+            return f"{strategy}, {validation} (+{n_extra} labels)"
+        return f"{strategy}, {validation}" if several else strategy
+
+    def rank(column: pd.Series) -> pd.Series:
+        known = list(STRATEGIES) if column.name == "strategy" else VALIDATIONS
+        return column.map({name: place for place, name in enumerate(known)})
+
+    rounds = rounds.sort_values(["strategy", "validation"], key=rank, kind="stable")
+    names = map(method, rounds.strategy, rounds.validation, rounds.n_extra_labels)
+    return rounds.assign(method=list(names)).sort_values("dataset", kind="stable")
+
+
+def _comparable(rounds: pd.DataFrame, n_rounds: int) -> tuple[pd.DataFrame, list[str]]:
+    """Keep each data set's longest runs: a curve must not change its seeds along the way."""
+    notes = []
+    reached = rounds.groupby(list(Run._fields))["round"].transform("max")
+    behind = reached < rounds.groupby("dataset")["round"].transform("max")
+    if n_behind := (behind & (rounds["round"] == 0)).sum():
+        notes.append(f"Unfinished runs left out: {n_behind}.")
+    rounds = rounds[~behind]
+    for dataset, last in rounds.groupby("dataset")["round"].max().items():
+        if last < n_rounds:
+            notes.append(f"{dataset!r} has reached only round {last} of {n_rounds}.")
+    if rounds.groupby(["dataset", "seed"]).method.nunique().min() < rounds.method.nunique():
+        notes.append(
+            "Not every strategy has every data set and seed. Pairs are compared on what they "
+            "share, so row totals favour those with more runs."
+        )
+    for note in notes:
+        logger.warning("%s", note)
+    if rounds.groupby(["dataset", "method"]).seed.nunique().max() < 2:
+        notes.append("One seed gives no intervals and no significant wins.")
+    return rounds, notes
+
+
+def _figures(
+    rounds: pd.DataFrame,
+    curves: pd.DataFrame,
+    wins: dict[str, pd.DataFrame],
+    whole_pool: pd.DataFrame,
+) -> Iterator[tuple[str, str, "Figure"]]:
+    from modal_bemps.experiments import figures  # Running an experiment needs no matplotlib.
+
+    styles = figures.line_styles(dict(zip(rounds.method, rounds.strategy, strict=True)))
+    for metric in _COMPARED:
+        title = METRICS[metric]
+        lines = whole_pool[metric][whole_pool.index.isin(curves.dataset)].to_dict()
+        figure = figures.learning_curves(curves, metric, f"{title} (%)", styles, lines)
+        yield f"curves_{metric}.png", f"{title} against labels", figure
+        if len(styles) > 1:
+            figure = figures.wins_matrix(wins[metric], title)
+            yield f"pairwise_{metric}.png", f"Pairwise wins in {title}", figure
+    if not (paired := curves.dropna(subset="gain")).empty:
+        yield "gain_over_random.png", "Accuracy above random", figures.gains(paired, styles)
+
+
+def _write_csv(file: Path, table: pd.DataFrame) -> None:
+    table = table.assign(version=VERSION).round(6)
+    write_table(table.astype(object).where(table.notna(), None), file)
