@@ -110,6 +110,7 @@ class Campaign:
         ids = pool.checked_ids(cells, id_column, problems)
         labels = pool.checked_labels(cells, label_column, names, problems)
         problems.raise_any()
+        pool.notice_empty_texts(cells, text_column)
         is_file = not isinstance(table, pd.DataFrame)
         settings = Settings(
             source=str(Path(table).expanduser().resolve()) if is_file else None,

@@ -1,6 +1,7 @@
 """The user's table going into a campaign, and coming out again with its labels."""
 
 import json
+import logging
 import sqlite3
 from collections.abc import Sequence
 from functools import partial
@@ -14,6 +15,8 @@ from modal_bemps.campaign.store import Settings
 from modal_bemps.data.cells import as_number, folded
 from modal_bemps.data.limits import counted
 from modal_bemps.data.tables import find_column
+
+logger = logging.getLogger(__name__)
 
 
 def choose_columns(
@@ -73,6 +76,16 @@ def checked_labels(
         elif label and folded(label):
             problems.add(table.index[position], partial(finder.why_not, label))
     return labels
+
+
+def notice_empty_texts(table: pd.DataFrame, column: str) -> None:
+    """Point out rows with no text, which are often a total or a note below the table."""
+    if empty := [at for at, text in enumerate(table[column].tolist()) if not text.strip()]:
+        logger.warning(
+            "The text is empty in %d of the rows, first in row %d. They are kept.",
+            len(empty),
+            table.index[empty[0]],
+        )
 
 
 def store_rows(

@@ -91,12 +91,13 @@ def offer_batch(folder: Path) -> None:
 
 
 def _candidates(db: sqlite3.Connection, order: np.ndarray, batch_size: int) -> list[Row]:
-    """Return open rows. Copies of an answered text wait until other texts run out."""
+    """Return open rows. Copies of an answered text only fill up a batch."""
     answered = dict(db.execute("SELECT position, text FROM answers JOIN rows USING (position)"))
     known, most = set(answered.values()), max(MAX_CANDIDATES, batch_size)
     is_open = ~np.isin(order, list(answered))
     new = list(islice((r for r in _rows_at(db, order[is_open]) if r.text not in known), most))
-    return new or list(islice(_rows_at(db, order[is_open]), most))
+    copies = (row for row in _rows_at(db, order[is_open]) if row.text in known)
+    return new + list(islice(copies, max(batch_size - len(new), 0)))
 
 
 def _rows_at(db: sqlite3.Connection, positions: np.ndarray) -> Iterator[Row]:

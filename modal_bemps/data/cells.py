@@ -41,7 +41,7 @@ def folded(name: str) -> str:
     >>> folded(" Card  Payment") == folded("card payment")
     True
     """
-    plain = unicodedata.normalize("NFC", name).replace("\ufeff", "").replace("\u200b", "")
+    plain = unicodedata.normalize("NFKC", name).replace("\ufeff", "").replace("\u200b", "")
     return " ".join(plain.casefold().split())
 
 

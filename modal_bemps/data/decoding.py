@@ -30,8 +30,7 @@ def open_text(path: Path, encoding: str | None) -> io.TextIOWrapper:
     if problem:
         raise ValueError(f"{problem} Name its encoding with --encoding, or save it as UTF-8.")
     text = io.TextIOWrapper(io.BytesIO(data), chosen, newline="")
-    start = text.read(200)
-    if start.count("\0") > max(1, len(start) // 20):
+    if "\0" in text.readline(200):
         raise ValueError(
             "it is not text, or it is UTF-16 with no byte-order mark. Check its extension, or "
             "pass --encoding utf-16-le or utf-16-be."

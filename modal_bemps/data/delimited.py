@@ -24,7 +24,7 @@ class _Layout(NamedTuple):
     regularity: float
     """The share of the first rows that are as wide as the header."""
     spaced: bool
-    """Whether a space follows the separator throughout, as in ``1, "a text", x``."""
+    """Whether a space follows the separator in the header and most rows: ``1, "a text", x``."""
 
 
 def read_delimited(text: TextIO, names: Sequence[str]) -> pd.DataFrame:
@@ -57,7 +57,8 @@ def _layout(text: TextIO, names: Sequence[str]) -> _Layout:
         width = len(body[0])
         regularity = sum(len(row) == width for row in body) / len(body) if width > 1 else 0
         seconds = [row[1] for row in body if len(row) > 1 and row[1]]
-        spaced = len(seconds) > 1 and all(cell.startswith(" ") for cell in seconds)
+        padded = [cell.startswith(" ") for cell in seconds]
+        spaced = len(padded) > 1 and padded[0] and sum(padded) > len(padded) / 2
         layouts.append(_Layout(separator, header, width, regularity, spaced))
     return max(layouts, key=lambda layout: (layout.header.n_named, layout.regularity, layout.width))
 

@@ -19,6 +19,7 @@ def read_json_lines(text: TextIO) -> pd.DataFrame:
     records: dict[int, dict[str, str]] = {}
     names: dict[str, str] = {}
     for number, line in enumerate(limits.counted(islice(text, limits.MAX_ROWS + 1), "Reading"), 1):
+        limits.check_shape(number)
         if not line.strip():
             continue
         try:

@@ -2,15 +2,14 @@
 
 import io
 import re
-import sys
 import tempfile
+import traceback
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
-from xml.sax.saxutils import escape
 
 import pandas as pd
 import xlsxwriter
@@ -22,6 +21,7 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 from xlsxwriter.exceptions import FileCreateError
+from xlsxwriter.worksheet import Worksheet
 
 from modal_bemps.data import limits
 from modal_bemps.data.cells import as_text, folded
@@ -29,7 +29,7 @@ from modal_bemps.data.headers import Grid, find_header, table_below
 
 _EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_CELL_LENGTH = 1_048_576, 16_384, 32_767
 _NO_VALUE = re.compile(rb' t="e"|</f><(?:v ?/>|v></v>|/c>)')
-_TRICKY = re.compile(r"^<r>|_x[0-9a-fA-F]{4}")
+_NEEDS_CODE = re.compile(r"_(?=x[0-9a-fA-F]{4})|[\x00-\x08\x0b-\x1f\ufffe\uffff]")
 
 
 def read_workbook(path: Path, names: Sequence[str]) -> pd.DataFrame:
@@ -72,7 +72,7 @@ def _grid(sheet: CalamineSheet) -> Grid:
 
 
 def _with_gaps_filled(grids: dict[str, Grid], path: Path) -> dict[str, Grid]:
-    """Restore what calamine, ten times faster than openpyxl, reads as empty.
+    """Restore what calamine, the faster reader, reads as empty.
 
     That is an error such as #N/A, or a formula that was never computed, which is how pandas
     saves a text that starts with "=".
@@ -106,9 +106,8 @@ def write_workbook(table: pd.DataFrame, rows: Iterable[Sequence[Any]], path: Pat
     with tempfile.TemporaryDirectory() as scratch, _os_errors():
         options = {"constant_memory": True, "tmpdir": scratch, "use_zip64": True}
         with xlsxwriter.Workbook(packed, options) as book:
-            sheet = book.add_worksheet()
+            sheet = book.add_worksheet(worksheet_class=_ExactSheet)
             style = book.add_format({"num_format": "@", "text_wrap": True, "valign": "top"})
-            sheet.xls_strmax = sys.maxsize  # It would cut a text by its escaped length.
             sheet.freeze_panes(1, 0)
             for at, name in enumerate(table.columns):
                 is_text = table.dtypes.iloc[at].kind != "f"
@@ -125,6 +124,8 @@ def _os_errors() -> Iterator[None]:
     try:
         yield
     except FileCreateError as error:  # XlsxWriter's wrapper around an OSError.
+        # It leaves its zip file open, which would print a traceback if it outlived our buffer.
+        traceback.clear_frames(error.args[0].__traceback__)
         raise error.args[0] from None
 
 
@@ -140,13 +141,11 @@ def _write_row(sheet: Any, number: int, row: Sequence[Any], style: Any) -> None:
                 "that xlsx holds. Write .csv, .jsonl or .parquet."
             )
         else:
-            sheet.write_string(number, at, _as_run(cell) if _TRICKY.search(cell) else cell, style)
+            sheet.write_string(number, at, cell, style)
 
 
-def _as_run(text: str) -> str:
-    """Escape a text ourselves, as the rich-text run that XlsxWriter passes through unchanged.
-
-    It would take a text in <r> tags for such a run, and it misses overlapping _xHHHH_ codes.
-    """
-    escaped = escape(text).replace("_", "&#95;x005F&#95;")
-    return f'<r><t xml:space="preserve">{escaped}</t></r>'
+class _ExactSheet(Worksheet):
+    @staticmethod
+    def _escape_control_characters(text: str) -> str:
+        """Write _xHHHH_ codes as XlsxWriter does, and also where two of them would overlap."""
+        return _NEEDS_CODE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)

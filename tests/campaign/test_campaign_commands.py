@@ -1,0 +1,287 @@
+"""The commands as people run them: in a terminal, killed, on a full disk and two at once."""
+
+import io
+import json
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+import pandas as pd
+import pytest
+from wcwidth import width
+
+from modal_bemps import Campaign
+from modal_bemps.cli.main import main
+from modal_bemps.cli.screen import draw
+from modal_bemps.cli.session import Session
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals, limits or a terminal")
+MANY = [f"class_number_{number}_of_seventy_seven" for number in range(1, 78)]
+HOSTILE = "\x1b]0;title\x07\x1b[41m[bold]<b>x</b>\x9b2J\u202e"
+
+
+def command(*arguments, before=""):
+    code = f"import sys\n{before}\nfrom modal_bemps.cli.main import main\nsys.exit(main())"
+    return [sys.executable, "-c", code, *map(str, arguments)]
+
+
+def run(*arguments, before="", keys=""):
+    line = command(*arguments, before=before)
+    return subprocess.run(line, input=keys, capture_output=True, text=True, timeout=300)
+
+
+def killed_after(module, function):
+    """Code that sends kill -9 to its own process just as a function returns."""
+    return (
+        f"import os, {module} as m\nreal = m.{function}\n"
+        f"m.{function} = lambda *a, **k: (real(*a, **k), os.kill(os.getpid(), 9))"
+    )
+
+
+def disk_full_at(size):
+    return f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size}))"
+
+
+def start(folder, n_rows=8, classes=("a", "b", "c"), text="text", **options):
+    table = pd.DataFrame({"text": [f"{text} {row}" for row in range(n_rows)]})
+    options = {"strategy": "random", "batch_size": 5} | options
+    return Campaign.create(folder, table, classes=classes, **options)
+
+
+def write_sheet(file, ids, label="a"):
+    pd.DataFrame({"id": ids, "label": label}).to_csv(file, index=False)
+    return file
+
+
+def labels_of(campaign, ids):
+    return campaign.export().set_index("id").label[list(ids)].tolist()
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_from_a_file_to_an_export(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "t.csv").write_bytes("Key;Body\r\n007;=café\r\n008;NA\r\n".encode("cp1252"))
+    columns = ["--id-column", "key", "--text-column", "body", "--strategy", "random"]
+    assert main(["init", "c", "t.csv", "--classes", 'a, "b, c"', *columns]) == 0
+    assert capsys.readouterr().err.startswith("note: t.csv is not UTF-8")
+    assert main(["next", "c", "--output", "batch.csv"]) == 0
+    assert "007,'=café," in (tmp_path / "batch.csv").read_text("utf-8-sig")
+    assert main(["add", "c", str(write_sheet("batch.csv", [7], "new"))]) == 1
+    assert "row 2: the label 'new' is not a class" in capsys.readouterr().err
+    assert main(["update", "c", "--add-classes", "new"]) == 0
+    assert main(["add", "c", "batch.csv"]) == 0
+    assert main(["add", "c", str(write_sheet("batch.csv", [7], "b, c"))]) == 0
+    assert "Changed id 007: new -> b, c" in capsys.readouterr().out
+    assert main(["export", "c", "--output", "out.csv", "--no-formula-guard"]) == 0
+    expected = 'Key,Body,label\n007,=café,"b, c"\n008,NA,\n'
+    assert (tmp_path / "out.csv").read_text("utf-8-sig") == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("init d none.csv", "none.csv: No such file"),
+        ("status none", "holds no campaign"),
+        ("next c --output batch.txt", "extension"),
+        ("export c --output none/out.csv", "no folder"),
+        ("label c --id 99", "not in this campaign"),
+    ],
+)
+def test_errors_are_one_message(tmp_path, monkeypatch, capsys, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    start("c")
+    assert main(arguments.split()) == 1
+    error = capsys.readouterr().err
+    assert error.startswith("error: ")
+    assert cause in error
+
+
+def test_only_what_is_needed_is_imported(tmp_path):
+    start(tmp_path / "c").next()
+    watch = "import atexit, json; atexit.register(lambda: print(json.dumps(list(sys.modules))))"
+    for arguments, unwanted in [
+        (["--help"], {"torch", "sklearn", "pandas"}),
+        (["next", tmp_path / "c", "-o", tmp_path / "b.csv"], {"torch", "sklearn"}),
+    ]:
+        result = run(*arguments, before=watch)
+        assert result.returncode == 0
+        assert not unwanted & set(json.loads(result.stdout.splitlines()[-1]))
+
+
+@pytest.mark.parametrize(
+    ("classes", "keys", "expected"),
+    [
+        ("abc", "1\n2u3sx9q", ["a", "c", None, None]),
+        ("abc", "12uuu3", ["c", None, None, None]),
+        (MANY[:12], "1C", [MANY[0], MANY[11], None, None]),
+        (MANY, "0177/q\n\b\b/number_42\n99s", [MANY[0], MANY[76], MANY[41], None]),
+    ],
+)
+def test_keys(tmp_path, classes, keys, expected):
+    campaign = start(tmp_path, classes=list(classes))
+    ids, session = campaign.next().id, Session(campaign)
+    for key in keys:
+        session.press({"\n": "enter", "\b": "backspace"}.get(key, key))
+    assert labels_of(campaign, ids[:4]) == expected
+    assert campaign.status().n_skipped == keys.count("s")
+
+
+def test_label_goes_on_to_the_next_batch_and_corrects(tmp_path, monkeypatch, capsys):
+    campaign = start(tmp_path, text=HOSTILE)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("1111su1111"))
+    assert main(["label", str(tmp_path)]) == 0
+    assert campaign.status().counts["a"] == 8
+    monkeypatch.setattr(sys, "stdin", io.StringIO("2"))
+    assert main(["label", str(tmp_path), "--id", "3"]) == 0
+    said = capsys.readouterr().out
+    assert "Changed id 3: a -> b" in said
+    assert r"\x1b[41m[bold]<b>x</b>\x9b2J\u202e" in said
+    assert said.replace("\n", "").isprintable()
+
+
+def test_undo_restores_another_persons_label(tmp_path):
+    campaign = start(tmp_path)
+    first, session = campaign.next().id[0], Session(campaign)
+    campaign.label(first, "b")
+    session.press("1")
+    assert session.message == f"Changed id {first}: b -> a"
+    session.press("u")
+    assert labels_of(campaign, [first]) == ["b"]
+
+
+@pytest.mark.parametrize(("columns", "lines"), [(80, 24), (40, 12), (200, 60)])
+def test_every_class_and_word_can_be_seen(tmp_path, columns, lines):
+    words = [f"w{number}" for number in range(300)]
+    campaign = start(tmp_path, classes=MANY, text=" 語 ".join(words))
+    campaign.next()
+    session, seen = Session(campaign), set()
+    for _ in range(40):
+        frame = [line for _style, line in draw(session, columns, lines)]
+        assert len(frame) <= lines
+        assert max(map(width, frame)) < columns
+        seen.update(" ".join(frame).split())
+        session.press("tab")
+        session.press("down")
+    assert seen >= {*MANY, *words}
+
+
+@posix
+def test_kill_during_label_in_a_terminal(tmp_path, monkeypatch):
+    pexpect = pytest.importorskip("pexpect")
+    monkeypatch.setenv("TERM", "xterm")
+    campaign = start(tmp_path, text=HOSTILE)
+    ids, line = campaign.next().id.tolist(), command("label", tmp_path)
+    with pexpect.spawn(line[0], line[1:], timeout=120, encoding="utf-8") as child:
+        child.send("3")  # Before any text is shown, so it must not count.
+        child.expect("quit")
+        assert "[bold]<b>x</b>" in child.before
+        assert not any(code in child.before for code in ("\x1b]0;", "\x1b[41m", "\x9b", "\u202e"))
+        child.send("\x1b[200~111\x1b[201~1u2s")  # A paste must not count either.
+        wait_for(lambda: campaign.status().n_skipped)
+        child.kill(signal.SIGKILL)
+    assert labels_of(campaign, ids[:2]) == ["b", None]
+    assert campaign.next().id.tolist() == ids[2:]
+
+
+@posix
+def test_kill_during_init_and_add(tmp_path):
+    file, folder = tmp_path / "t.txt", tmp_path / "c"
+    file.write_text("a\nb\nc\n")
+    init = ["init", str(folder), str(file), "--classes", "a,b"]
+    assert (
+        run(*init, before=killed_after("modal_bemps.campaign.pool", "store_rows")).returncode == -9
+    )
+    assert main(init) == 0
+    campaign = start(tmp_path / "d", n_rows=5000)
+    campaign.label(1, "b")
+    sheet, stored = (
+        write_sheet(tmp_path / "s.csv", range(1, 5001)),
+        campaign.folder / "campaign.sqlite",
+    )
+    # With a small cache, part of the transaction is already in the file when the kill comes.
+    spill = (
+        "import modal_bemps.campaign.answers as a; r = a.record\n"
+        "a.record = lambda db, rows: (db.execute('PRAGMA cache_size = 1'), r(db, rows))\n"
+    )
+    size, kill = stored.stat().st_size, killed_after("modal_bemps.campaign.answers", "record")
+    assert run("add", campaign.folder, sheet, before=spill + kill).returncode == -9
+    assert stored.stat().st_size > size
+    assert campaign.status().counts == {"a": 0, "b": 1, "c": 0}
+    assert campaign.add(sheet).labelled == 4999
+
+
+@posix
+def test_kill_during_training(tmp_path, minilm):
+    campaign = start(tmp_path / "c", model=minilm, strategy="coremse")
+    campaign.add(pd.DataFrame({"id": [1, 2], "label": ["a", "b"]}))
+    kill = killed_after("modal_bemps.committees.text", "train")
+    assert run("next", campaign.folder, "-o", tmp_path / "b.csv", before=kill).returncode == -9
+    assert (campaign.status().n_labelled, campaign.status().n_pending) == (2, 0)
+    assert len(campaign.next()) == 5
+
+
+@posix
+def test_a_full_disk(tmp_path):
+    campaign = start(tmp_path / "c", n_rows=5000)
+    campaign.next()
+    campaign.label(1, "b")
+    sheet, old = (
+        write_sheet(tmp_path / "s.csv", range(1, 5001)),
+        campaign.export(tmp_path / "o.csv"),
+    )
+    size = (campaign.folder / "campaign.sqlite").stat().st_size
+    for limit, arguments in [
+        (size, ["add", campaign.folder, sheet]),
+        (100, ["label", campaign.folder]),
+        (9000, ["export", campaign.folder, "-o", tmp_path / "o.csv"]),
+        (9000, ["export", campaign.folder, "-o", tmp_path / "o.xlsx"]),
+        (9000, ["init", tmp_path / "d", tmp_path / "o.csv", "--classes", "a,b"]),
+    ]:
+        result = run(*arguments, before=disk_full_at(limit), keys="1")
+        assert result.returncode == 1
+        assert result.stderr.startswith("error: Cannot ")
+        assert "Traceback" not in result.stderr
+    assert campaign.export().equals(old)
+    assert len(pd.read_csv(tmp_path / "o.csv")) == 5000
+    assert not [*tmp_path.rglob("*partial*"), *tmp_path.glob("d/*.sqlite")]
+
+
+@posix
+def test_a_model_that_cannot_be_saved_still_gives_a_batch(tmp_path, minilm, caplog):
+    import resource
+
+    campaign = start(tmp_path, model=minilm)
+    campaign.add(pd.DataFrame({"id": [1, 2], "label": ["a", "b"]}))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    Campaign(tmp_path).export(predict=True)  # Downloads the model, if no other test has.
+    campaign.label(3, "c")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000_000, limits[1]))
+    try:
+        assert len(campaign.next()) == 5
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "The model was not saved" in caplog.text
+    assert not list(tmp_path.glob("model/trained-on-*"))
+
+
+def test_two_commands_at_once(tmp_path):
+    (tmp_path / "t.txt").write_text("text\n" * 4000)
+    init = command("init", tmp_path / "c", tmp_path / "t.txt", "--classes", "a,b")
+    assert sorted(child.wait() for child in [subprocess.Popen(init) for _ in "ab"]) == [0, 1]
+    sheets = [write_sheet(tmp_path / f"{name}.csv", range(1, 4001), name) for name in "ab"]
+    with closing(sqlite3.connect(tmp_path / "c/campaign.sqlite", isolation_level=None)) as db:
+        db.execute("BEGIN IMMEDIATE")  # Holds both back, so that they start together.
+        lines = [command("add", tmp_path / "c", sheet) for sheet in sheets]
+        children = [subprocess.Popen(line, stdout=subprocess.DEVNULL) for line in lines]
+        time.sleep(2)
+    assert [child.wait() for child in children] == [0, 0]
+    assert sorted(Campaign(tmp_path / "c").status().counts.values()) == [0, 4000]

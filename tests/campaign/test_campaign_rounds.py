@@ -1,0 +1,105 @@
+"""Rounds with a real model: the cold start, the cache, the estimates and the predictions."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+import pytest
+
+from modal_bemps import Campaign, TextCommittee
+from modal_bemps.campaign import rounds
+from modal_bemps.cli.main import main
+
+THINGS = {
+    "food": ["pizza", "soup", "bread", "cheese", "pasta", "salad", "rice", "cake"],
+    "animal": ["dog", "cat", "horse", "lion", "tiger", "wolf", "bear", "fox"],
+}
+TRUTH = {form.format(t): c for c in THINGS for t in THINGS[c] for form in ("a {}", "the {}")}
+
+
+def start(folder, minilm, n_seeds=0, **options):
+    table = pd.DataFrame({"text": list(TRUTH), "label": "", "prediction": "old"})
+    seeds = [*range(n_seeds), *range(16, 16 + n_seeds)]
+    table.loc[seeds, "label"] = table.text[seeds].map(TRUTH)
+    return Campaign.create(folder, table, classes=THINGS, model=minilm, batch_size=6, **options)
+
+
+def answer(campaign):
+    batch = campaign.next()
+    campaign.add(batch.assign(label=batch.text.map(TRUTH)))
+    return batch
+
+
+def test_from_a_cold_start_to_predictions(tmp_path, minilm, caplog, capsys):
+    campaign = start(tmp_path, minilm)
+    batches = [answer(campaign)]
+    assert "Cold start" in caplog.text
+    assert (campaign.status().accuracy, campaign.status().changes) == (None, [])
+    guesses = []
+    for _ in range(2):
+        guesses.append(campaign.export(predict=True).set_index("id"))
+        batches.append(answer(campaign))
+    assert pd.concat(batches).id.nunique() == 18
+
+    status = campaign.status()
+    seen = pd.concat(guess.loc[b.id] for guess, b in zip(guesses, batches[1:], strict=True))
+    assert seen.label.isna().all()
+    assert status.accuracy.n_rows == 12
+    assert status.accuracy.estimate == (seen.prediction == seen.text.map(TRUTH)).mean()
+    assert status.accuracy.low < status.accuracy.estimate <= status.accuracy.high + 1e-9
+    assert status.changes == [(guesses[0].prediction != guesses[1].prediction).mean()]
+
+    table = guesses[1]
+    assert list(table) == ["text", "label", "prediction_original", "prediction", "confidence"]
+    assert table.label.count() == 12
+    assert (table.prediction == table.text.map(TRUTH)).mean() > 0.8
+    assert table.confidence.between(0.5, 1).all()
+    assert main(["status", str(tmp_path)]) == 0
+    said = " ".join(capsys.readouterr().out.split())
+    assert "predicted each batch before it was labelled" in said
+    assert "Actively chosen rows bias it" in said
+    assert f"between rounds: {status.changes[0]:.1%}" in said
+
+
+def test_the_model_is_only_a_cache(tmp_path, minilm, monkeypatch, caplog):
+    campaign, fits, fit = start(tmp_path, minilm, n_seeds=3), [], TextCommittee.fit
+    monkeypatch.setattr(TextCommittee, "fit", lambda *a: fits.append(1) or fit(*a))
+    with ThreadPoolExecutor(2) as threads:
+        one, other = threads.map(lambda _: Campaign(tmp_path).next(), range(2))
+    assert one.equals(other)
+    assert len(one) == 6
+    first = campaign.export(predict=True)
+    assert len(fits) == 1
+
+    campaign.add(one.assign(label="skip"))
+    assert not set(campaign.next().id) & set(one.id)
+    assert campaign.status().changes == []
+
+    next(tmp_path.glob("model/members-*")).write_bytes(b"cut short")
+    assert campaign.export(predict=True).equals(first)
+    assert "being rebuilt" in caplog.text
+    shutil.rmtree(tmp_path / "model")
+    assert campaign.export(predict=True).equals(first)
+    assert len(fits) == 3
+
+
+def test_each_row_is_offered_once_and_copies_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr(rounds, "MAX_CANDIDATES", 4)
+    table = pd.DataFrame({"text": ["same"] * 6 + list("abcde")})
+    campaign = Campaign.create(tmp_path, table, classes=["x", "y"], strategy="random", batch_size=3)
+    campaign.label(1, "x")
+    offered = []
+    while len(batch := campaign.next()):
+        offered += zip(batch.id, batch.text, strict=True)
+        campaign.add(batch.assign(label="skip"))
+    assert sorted(int(id) for id, _ in offered) == list(range(2, 12))
+    assert sorted(text for _, text in offered[:6]) == [*"abcde", "same"]
+
+
+def test_a_wrong_model_can_be_replaced(tmp_path, minilm):
+    (tmp_path / "empty").mkdir()
+    campaign = start(tmp_path / "c", tmp_path / "empty")
+    with pytest.raises(OSError, match="has no config"):
+        campaign.next()
+    campaign.update(model=minilm)
+    assert len(campaign.next()) == 6

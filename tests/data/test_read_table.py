@@ -1,0 +1,174 @@
+"""Files as people save them read the same as a clean file, or are refused with the cause."""
+
+import csv
+import gzip
+import io
+import json
+
+import openpyxl
+import pandas as pd
+import pytest
+
+from modal_bemps.data import limits
+from modal_bemps.data.tables import find_column, read_table
+
+HEADER = ["id", "text", "label"]
+ROWS = [
+    ["007", "Café, €5; “twice”", "billing"],
+    ["8", "NA", ""],
+    ["9", 'Two\nlines, "quoted"', "null"],
+]
+
+
+def delimited(rows=(HEADER, *ROWS), separator=",", ending="\n"):
+    stream = io.StringIO()
+    csv.writer(stream, delimiter=separator, lineterminator=ending).writerows(rows)
+    return stream.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="t.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_table(tmp_path / name, **options)
+
+    return read
+
+
+def workbook(**sheets):
+    book, stream = openpyxl.Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(stream)
+    return stream.getvalue()
+
+
+SAVED = {
+    "clean.csv": delimited(),
+    "semicolons.csv": delimited(separator=";"),
+    "hint.csv": "sep=;\n" + delimited(separator=";"),
+    "tabs.tsv": delimited(separator="\t"),
+    "tabs.CSV": delimited(separator="\t"),
+    "crlf.csv": delimited(ending="\r\n"),
+    "mark.csv": delimited().encode("utf-8-sig"),
+    "utf16.csv": delimited().encode("utf-16"),
+    "utf16be.csv": ("\ufeff" + delimited()).encode("utf-16-be"),
+    "excel-unicode.txt": delimited(separator="\t", ending="\r\n").encode("utf-16"),
+    "windows.csv": delimited().encode("cp1252"),
+    "title.csv": '"Tickets" of May, June, July, August\n\n' + delimited(separator=";"),
+    "title-is-a-name.csv": "Text,,\n" + delimited(),
+    "gaps.csv": delimited([[], HEADER, ["", " ", ""], *ROWS, [], ["", "", ""]]),
+    "reordered.csv": delimited([row[::-1] for row in (HEADER, *ROWS)]),
+    "header.csv": delimited([[" ID", "Text ", " LABEL "], *ROWS]),
+    "empty-columns.csv": delimited([["", *row, ""] for row in (HEADER, *ROWS)]),
+    "joined.csv": delimited([HEADER, ROWS[0], HEADER, *ROWS[1:]]),
+    "packed.csv.gz": gzip.compress(delimited().encode()),
+    "lines.jsonl": "\r\n\r\n".join(json.dumps(dict(zip(HEADER, r, strict=True))) for r in ROWS),
+    "table.parquet": pd.DataFrame(ROWS, columns=HEADER).set_index("id").to_parquet(),
+    "book.xlsx": workbook(notes=[["Read me"]], data=[["May"], [], HEADER, ROWS[0], [], *ROWS[1:]]),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_the_same_as_a_clean_file(read, name, caplog):
+    table = read(SAVED[name], name)
+    assert table.shape == (3, 3)
+    assert table[[find_column(table, name) for name in HEADER]].to_numpy().tolist() == ROWS
+    assert ("Windows-1252" in caplog.text) == (name == "windows.csv")
+
+
+def test_a_named_encoding_is_used_without_a_notice(read, caplog):
+    assert read("text\nПривет".encode("cp1251"), encoding="cp1251").text.tolist() == ["Привет"]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("t.txt", 'a, "b"\r\n\r\n NA\u2028c\n', ['a, "b"', " NA\u2028c"]),
+        ("t.txt", "I sent mail, text, and post\nb", ["I sent mail, text, and post", "b"]),
+        ("t.csv", 'text\na, b\nc; d\n"e\nf"\ntext', ["a, b", "c; d", "e\nf", "text"]),
+        ("t.tsv", 'id\ttext\n1\t"Good" film\n2\t"bad', ['"Good" film', '"bad']),
+        ("t.csv", 'id, text\n1, "a, b"\n2, c', ["a, b", "c"]),
+        ("t.csv", "id,text\n1, a\n2, b", [" a", " b"]),
+        ("t.csv", "text,id\n" + "x" * 200_000 + ",1", ["x" * 200_000]),
+        ("t.xlsx", workbook(a=[["text"], ["=1+1"], ["#N/A"], [7]]), ["=1+1", "#N/A", "7"]),
+    ],
+    ids=range(8),
+)
+def test_texts_are_kept(read, name, content, texts):
+    before = csv.field_size_limit()
+    assert read(content, name).text.tolist() == texts
+    assert csv.field_size_limit() == before
+
+
+def test_typed_cells_become_the_text_that_people_see(read):
+    line = '{"id": 1234567890123456789, "a": null, "b": true, "c": [1, "é"], "d": 2.0}'
+    cells = ["1234567890123456789", "", "true", '[1, "é"]', "2"]
+    assert read(line, "t.jsonl").loc[1].tolist() == cells
+    frame = pd.DataFrame({"id": pd.array([2**60 + 1, None], "Int64"), "text": ["a", "b"]})
+    assert read(frame.to_parquet(), "t.parquet").id.tolist() == [str(2**60 + 1), ""]
+
+
+def test_rows_are_numbered_as_a_spreadsheet_shows_them(read):
+    assert read('Title\n\nid,text\n1,"a\nb"\n\n2,c').index.tolist() == [4, 6]
+
+
+def test_a_value_is_not_taken_for_the_header(read):
+    assert list(read("body,kind\nhello,text\nbye,image")) == ["body", "kind"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("t.csv", 'id,text\n1,a\n2,"open\n3,c\n', "row 3 has a quote that is not closed"),
+        ("t.csv", "id,text\n1,a\n2,b,c\n", "row 3 has 3 cells"),
+        ("t.csv", "text,text\na,b", "two columns named 'text'"),
+        ("t.csv", "id,text\n1,a".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        ("t.csv", b"id,text\n1,\x81", "line 2 is not valid windows-1252"),
+        ("t.csv", SAVED["book.xlsx"], "t.csv: "),
+        ("t.csv.gz", SAVED["packed.csv.gz"][:-9], "not a whole gzip file"),
+        ("t.jsonl", '{"text": "a"}\n{"text": ', "row 2 is not one whole JSON object"),
+        ("t.jsonl", '["a"]', "row 1 is not a JSON object"),
+        ("t.jsonl", '{"text": "a", "text": "b"}', "key 'text' twice"),
+        ("t.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}', "row 2 holds .* half a character"),
+        ("t.parquet", "id,text", "not a whole Parquet file"),
+        ("t.xlsx", "id,text", "does not open as an xlsx"),
+        ("t.xlsx", workbook(a=[HEADER], b=[HEADER]), "'a' and 'b' both look like the table"),
+        ("t.pdf", "id,text", "extension"),
+    ],
+    ids=range(15),
+)
+def test_refusals_name_the_cause(read, name, content, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(content, name)
+
+
+def test_two_columns_that_fit_one_name_are_ambiguous(read):
+    with pytest.raises(ValueError, match="'Text' and 'text'"):
+        find_column(read("Text,text\na,b"), "text")
+
+
+@pytest.mark.parametrize("name", ["clean.csv", "lines.jsonl", "table.parquet", "book.xlsx"])
+@pytest.mark.parametrize(
+    ("limit", "value"),
+    [("MAX_BYTES", 50), ("MAX_ROWS", 2), ("MAX_CELLS", 8), ("MAX_CELL_LENGTH", 9)],
+)
+def test_limits(read, monkeypatch, name, limit, value):
+    monkeypatch.setattr(limits, limit, value)
+    with pytest.raises(ValueError, match=f"limit of {value} "):
+        read(SAVED[name], name)
+
+
+def test_a_file_over_the_limit_is_never_cut_short(read, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROWS", 5)
+    with pytest.raises(ValueError, match="limit of 5 rows"):
+        read('{"text": "a"}\n' + "\n" * 9 + '{"text": "b"}', "t.jsonl")
+
+
+def test_the_limit_holds_for_what_a_file_unpacks_to(read, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BYTES", 1000)
+    with pytest.raises(ValueError, match="limit of 1,000 bytes"):
+        read(gzip.compress(b"text\n" * 1000), "t.csv.gz")
