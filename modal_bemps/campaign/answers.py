@@ -1,10 +1,12 @@
 """Recording what people say about rows: a class, or a skip."""
 
+import json
 import sqlite3
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from modal_bemps.campaign.ids import Row
+from modal_bemps.campaign.store import LISTED
+from modal_bemps.data.limits import counted
 
 
 class Answer(NamedTuple):
@@ -32,37 +34,38 @@ class Report(NamedTuple):
     changed: list[Change]
 
 
-def record(db: sqlite3.Connection, answers: Iterable[Answer]) -> Report:
+def record(db: sqlite3.Connection, answers: list[Answer]) -> Report:
     """Store answers for distinct rows, keeping those that they replace."""
-    labelled = skipped = unchanged = 0
-    changed = []
-    for row, label in answers:
-        earlier = db.execute("SELECT label FROM answers WHERE position = ?", row[:1]).fetchone()
-        if earlier == (label,):
-            unchanged += 1
-            continue
-        if earlier:
-            withdraw(db, row)
-            changed.append(Change(row.id, earlier[0], label))
-        elif label is None:
-            skipped += 1
-        else:
-            labelled += 1
-        db.execute("INSERT INTO answers VALUES (?, ?)", [row.position, label])
-    return Report(labelled, skipped, unchanged, 0, changed)
+    earlier = dict(_stored(db, "answers", answers))
+    new, changed, replaced, n_skipped = {}, [], [], 0
+    for (position, id, _text), label in answers:
+        if position not in earlier:
+            new[position] = label
+            n_skipped += label is None
+        elif earlier[position] != label:
+            new[position] = label
+            replaced.append(position)
+            changed.append(Change(id, earlier[position], label))
+    withdraw(db, replaced)
+    rows = ((position, new[position]) for position in sorted(new))
+    db.executemany("INSERT INTO answers VALUES (?, ?)", counted(rows, "Storing", len(new)))
+    n_labelled = len(new) - len(changed) - n_skipped
+    return Report(n_labelled, n_skipped, len(answers) - len(new), 0, changed)
 
 
-def withdraw(db: sqlite3.Connection, row: Row) -> None:
-    """Leave the row with no answer."""
-    db.execute("INSERT INTO replaced SELECT * FROM answers WHERE position = ?", row[:1])
-    db.execute("DELETE FROM answers WHERE position = ?", row[:1])
+def withdraw(db: sqlite3.Connection, positions: list[int]) -> None:
+    """Leave these rows with no answer."""
+    listed = [json.dumps(positions)]
+    db.execute(f"INSERT INTO replaced SELECT * FROM answers WHERE position IN {LISTED}", listed)
+    db.execute(f"DELETE FROM answers WHERE position IN {LISTED}", listed)
 
 
-def was_recorded(db: sqlite3.Connection, answer: Answer) -> bool:
-    """Tell whether the campaign has this answer, or had it once."""
-    found = db.execute(
-        "SELECT 1 FROM answers WHERE position = ?1 AND label IS ?2 UNION ALL "
-        "SELECT 1 FROM replaced WHERE position = ?1 AND label IS ?2",
-        [answer.row.position, answer.label],
-    )
-    return found.fetchone() is not None
+def count_unknown(db: sqlite3.Connection, answers: list[Answer]) -> int:
+    """Count the answers that the campaign doesn't have and never had."""
+    known = {*_stored(db, "answers", answers), *_stored(db, "replaced", answers)}
+    return sum((row.position, label) not in known for row, label in answers)
+
+
+def _stored(db: sqlite3.Connection, table: str, answers: list[Answer]) -> sqlite3.Cursor:
+    listed = json.dumps([row.position for row, _label in answers])
+    return db.execute(f"SELECT position, label FROM {table} WHERE position IN {LISTED}", [listed])

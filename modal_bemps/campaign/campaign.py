@@ -196,7 +196,7 @@ class Campaign:
     def clear(self, id: str | int) -> None:
         """Take back one row's label or skip. If it was in a batch, it is pending again."""
         with transaction(self.folder, writes=True) as db:
-            withdraw(db, _row(db, id))
+            withdraw(db, [_row(db, id).position])
 
     def update(
         self,

@@ -1,12 +1,14 @@
 """Finding the row that an id means, after a spreadsheet may have changed the id."""
 
+import json
 import sqlite3
-from collections.abc import Container
 from decimal import Decimal
 from functools import cached_property
 from typing import NamedTuple
 
+from modal_bemps.campaign.store import LISTED
 from modal_bemps.data.cells import as_number, unguarded
+from modal_bemps.data.limits import counted
 
 _ROWS = "SELECT position, id, text FROM rows"
 
@@ -33,15 +35,17 @@ def gist(text: str) -> str:
 class RowFinder:
     """Matches the ids of one sheet. It never guesses between two rows."""
 
-    def __init__(self, db: sqlite3.Connection, ids_in_sheet: Container[str]) -> None:
-        self._db, self._ids_in_sheet = db, ids_in_sheet
+    def __init__(self, db: sqlite3.Connection, ids: list[str]) -> None:
+        self._db = db
+        found = db.execute(f"{_ROWS} WHERE id IN {LISTED}", [json.dumps(ids)])
+        self._exact = {row[1]: Row._make(row) for row in counted(found, "Finding", len(ids))}
         self._has_altered_ids = bool(db.execute(f"{_ROWS} WHERE number IS NOT NULL").fetchone())
 
     def find(self, id: str, text: str) -> Row:
         """Return the row, or raise a ValueError with the cause. ``text`` may be empty."""
         if not id:
             raise ValueError("the id is empty.")
-        if row := row_with(self._db, id) or row_with(self._db, unguarded(id)):
+        if row := self._exact.get(id) or row_with(self._db, unguarded(id)):
             if self._has_altered_ids and (rival := self._rival(row, text)):
                 raise ValueError(
                     f"the id {id!r} may be {rival.id!r} as a spreadsheet changed it. Restore the "
@@ -63,12 +67,12 @@ class RowFinder:
 
     def _rival(self, row: Row, text: str) -> Row | None:
         """Return a row such as 007 that this sheet may mean when it says 7."""
-        if text and gist(text) == gist(row.text):
+        if text and (text == row.text or gist(text) == gist(row.text)):
             return None
         for other in self._rows("number = ?1", row.id):
             same_text = self._offered.get(gist(other.text), [])
             suspect = other in same_text or (text and gist(text) == gist(other.text))
-            if suspect and other.id not in self._ids_in_sheet:
+            if suspect and other.id not in self._exact:
                 return other
         return None
 

@@ -95,7 +95,8 @@ def store_rows(
     numbers = (None if (number := as_number(id)) == id else number for id in ids)
     columns = [table[name].tolist() for name in settings.other_columns]
     encode = json.JSONEncoder(ensure_ascii=False).encode
-    others = map(encode, zip(*columns, strict=True)) if columns else repeat("[]", len(ids))
+    cells = zip(*(map(encode, column) for column in columns), strict=True)
+    others = (f"[{','.join(row)}]" for row in cells) if columns else repeat("[]", len(ids))
     texts = table[settings.text_column].tolist()
     rows = zip(range(len(ids)), ids, numbers, texts, others, strict=True)
     db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", counted(rows, "Storing", len(ids)))

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import pandas as pd
 
 from modal_bemps.campaign import store
-from modal_bemps.campaign.answers import Answer, was_recorded
+from modal_bemps.campaign.answers import Answer, count_unknown
 from modal_bemps.campaign.classes import ClassFinder
 from modal_bemps.campaign.ids import Row, RowFinder, gist
 from modal_bemps.campaign.problems import Problems
@@ -54,7 +54,7 @@ def answers_in(db: sqlite3.Connection, sheet: Sheet) -> tuple[list[Answer], list
             "needs the columns id and label."
         )
     ids, texts = [id.strip() for id in sheet.ids], sheet.texts or [""] * len(sheet.ids)
-    rows, classes = RowFinder(db, set(ids)), ClassFinder(store.classes_in(db))
+    rows, classes = RowFinder(db, ids), ClassFinder(store.classes_in(db))
     problems, answers = Problems(sheet.name), []
     first: dict[int, int] = {}
     edited: list[tuple[int, Row, str]] = []
@@ -96,7 +96,7 @@ def check_replaceable(folder: Path, settings: store.Settings, path: str | os.Pat
         if not any(map(str.strip, sheet.labels or [])):
             return
         with store.transaction(folder) as db:
-            n_new = sum(not was_recorded(db, answer) for answer in answers_in(db, sheet)[0])
+            n_new = count_unknown(db, answers_in(db, sheet)[0])
     except ValueError as error:
         raise FileExistsError(
             f"{file} may hold labels that this campaign lacks, so it is left as it is. Mend and "

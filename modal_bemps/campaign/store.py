@@ -11,6 +11,8 @@ from filelock import FileLock
 
 FILE = "campaign.sqlite"
 FORMAT_VERSION = 1
+LISTED = "(SELECT value FROM json_each(?))"
+"""For ``IN``, with a JSON list: one query in key order is far faster than one per row."""
 
 _APPLICATION_ID = int.from_bytes(b"BMPS")
 _PATIENCE = 120  # Seconds to wait for another command's transaction.

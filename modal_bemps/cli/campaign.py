@@ -3,7 +3,6 @@
 import argparse
 import csv
 import shlex
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -98,7 +97,7 @@ def _next(args: argparse.Namespace) -> None:
     """Write the rows to label next, as a sheet."""
     campaign = modal_bemps.Campaign(args.folder)
     if campaign.pending().empty:
-        say("Choosing the next batch.", sys.stderr)
+        say("Choosing the next batch.")
     batch = campaign.next(**_options(args))
     if batch.empty:
         say(f"Every row is labelled or skipped, so {args.output} has no rows.")

@@ -26,16 +26,16 @@ class Keypad:
         return self.typed.startswith("/")
 
     def matches(self) -> dict[str, str]:
-        """Return the classes, by key, that fit what is typed. A whole name comes first."""
+        """Return the classes, by key, that fit what is typed. The best fit comes first."""
         if not self.searching:
             return {key: name for key, name in self.classes.items() if key.startswith(self.typed)}
-        query = folded(self.typed[1:])
+        query = _words(self.typed[1:])
         fits = [
             (key, name)
             for key, name in self.classes.items()
-            if all(word in folded(name) for word in query.split())
+            if all(word in _words(name) for word in query.split())
         ]
-        return dict(sorted(fits, key=lambda item: folded(item[1]) != query))
+        return dict(sorted(fits, key=lambda item: _distance(_words(item[1]), query)))
 
     def press(self, key: str) -> str | None:
         """Take one key, and return the class if that completes a choice."""
@@ -59,3 +59,12 @@ class Keypad:
         if chosen:
             self.typed = ""
         return chosen
+
+
+def _words(name: str) -> str:
+    return folded(name.replace("_", " "))
+
+
+def _distance(name: str, query: str) -> tuple[bool, ...]:
+    starts_words = all(f" {word}" in f" {name}" for word in query.split())
+    return name != query, not name.startswith(query), query not in name, not starts_words

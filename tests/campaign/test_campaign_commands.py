@@ -14,6 +14,7 @@ import pytest
 from wcwidth import width
 
 from modal_bemps import Campaign
+from modal_bemps.cli.keypad import Keypad
 from modal_bemps.cli.main import main
 from modal_bemps.cli.screen import draw
 from modal_bemps.cli.session import Session
@@ -133,6 +134,12 @@ def test_keys(tmp_path, classes, keys, expected):
         session.press({"\n": "enter", "\b": "backspace"}.get(key, key))
     assert labels_of(campaign, ids[:4]) == expected
     assert campaign.status().n_skipped == keys.count("s")
+
+
+def test_search_puts_the_best_fit_first():
+    keypad = Keypad(["activate_my_card", "card_arrival_time", "card_arrival"])
+    for typed, name in [("/card ar", "card_arrival_time"), ("/Card_arrival", "card_arrival")]:
+        assert [keypad.press(key) for key in [*typed, "enter"]][-1] == name
 
 
 def test_label_goes_on_to_the_next_batch_and_corrects(tmp_path, monkeypatch, capsys):
