@@ -1,10 +1,10 @@
 """The commands ``experiment`` and ``report``."""
 
 import argparse
-import sys
 from pathlib import Path
 from typing import Any
 
+from modal_bemps.cli.terminal import say
 from modal_bemps.strategies.names import STRATEGIES
 
 _VALIDATIONS = ("dynamic", "constant", "none", "fixed")
@@ -118,11 +118,11 @@ def _experiment(args: argparse.Namespace) -> None:
         all_labels=not args.no_all_labels,
         **_given(args, *_PROTOCOL),
     )
-    sys.stdout.write(f"Report: {write_report(args.folder)}\n")
+    say(f"Report: {write_report(args.folder)}")
 
 
 def _report(args: argparse.Namespace) -> None:
     from modal_bemps.experiments import write_report
 
     choices = _given(args, "output", "datasets", "strategies", "validations")
-    sys.stdout.write(f"Report: {write_report(args.folder, **choices)}\n")
+    say(f"Report: {write_report(args.folder, **choices)}")

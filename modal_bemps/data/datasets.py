@@ -154,6 +154,8 @@ def _check_spellings(labels: pd.Series) -> None:
                 f"The labels {first!r} and {label!r} look like one class spelled in two ways. "
                 "Spell them alike, or rename one."
             )
+    if lone := labels.drop_duplicates(keep=False).tolist():
+        logger.warning("These classes have only one row, so they may be mistyped: %.200r.", lone)
 
 
 def _csv_files(folder: Path) -> list[Path] | None:
@@ -185,6 +187,8 @@ def _read_labelled(
         raise ValueError(f"The texts and the labels can't both be the column {texts.name!r}.")
     if (missing := labels == "").all():
         raise ValueError(f"{file} has no row with a label in the column {labels.name!r}.")
+    if (texts.str.strip() == "").all():
+        raise ValueError(f"{file} has no text in the column {texts.name!r}.")
     if missing.any():
         notice = "Left out %d rows of %s that have no label, the first in row %s."
         logger.warning(notice, missing.sum(), file, missing.idxmax())

@@ -16,11 +16,11 @@ from modal_bemps.strategies.names import STRATEGIES
 
 Style = dict[str, Any]
 
-# Petroff's (2021) colours for colour-blind readers, with black and green for his greys. No ten
-# colours suffice, so each line also has its own marker, and similar colours differ in dashes.
+# No ten colours stay apart for colour-blind readers, so each line also has its own marker, filled
+# or hollow, and the colours that merge for them differ in dashes.
 _COLOURS = (
     *("#bd1f01", "#3f90da", "#000000", "#ffa90e", "#832db6"),
-    *("#94a4a2", "#a96b59", "#5cc8cd", "#117733", "#e76300"),
+    *("#717581", "#a96b59", "#009db0", "#117733", "#e76300"),
 )
 _MARKERS = "osX^DvP<*h>"
 _DASHES = ("-", "-", "-", "--", "--", "-.", ":", ":", "-.", "--", (0, (6, 1, 1, 1, 1, 1)))
@@ -42,7 +42,8 @@ def line_styles(strategies: Mapping[str, str]) -> dict[str, Style]:
             "marker": _MARKERS[slot % len(_MARKERS)],
             "linestyle": _DASHES[slot % len(_DASHES)],
             "linewidth": 1.5,
-            "markersize": 8 if _MARKERS[slot % len(_MARKERS)] == "*" else 5.5,
+            "markersize": 9 if _MARKERS[slot % len(_MARKERS)] == "*" else 6,
+            "markerfacecolor": "white" if slot // 5 % 2 else "auto",
         }
         for method, slot in chosen.items()
     }
@@ -117,7 +118,7 @@ def wins_matrix(wins: pd.DataFrame, title: str) -> Figure:
     figure = Figure((side + 0.8, side), layout="constrained")
     axes, values = figure.add_subplot(), wins.to_numpy()
     darkest = max(values.max(), 1)
-    axes.imshow(np.ma.array(values, mask=np.eye(n)), cmap="Blues", vmin=0, vmax=darkest)
+    axes.imshow(np.ma.array(values, mask=np.eye(n, dtype=bool)), cmap="Blues", vmin=0, vmax=darkest)
     for (row, column), value in np.ndenumerate(values):
         colour = "white" if value > 0.6 * darkest else "black" if value else "#767676"
         text = "" if row == column else f"{value:.2f}"

@@ -78,7 +78,7 @@ def render(
 
 def _about(name: str, settings: Settings) -> str:
     data = settings[f"data set {name}"]
-    credit = f" Data: {HUB_SETS[name].credit}." if name in HUB_SETS else ""
+    credit = f" Public {name} data: {HUB_SETS[name].credit}." if name in HUB_SETS else ""
     return (
         f"{data['pool_size']:,} pool rows, {data['test_size']:,} test rows, "
         f"{len(data['classes'])} classes.{credit}"

@@ -54,7 +54,7 @@ def describe(value: Any, depth: int = _DEPTH) -> Any:
     if getattr(value, "shape", ()):
         return _digest(value, np.array([]))
     if isinstance(value, partial):
-        bound = {**dict(enumerate(value.args)), **value.keywords}
+        bound = {str(place): item for place, item in enumerate(value.args)} | value.keywords
         return {"function": inner(value.func), "arguments": inner(bound)}
     if inspect.ismethod(value):
         return {"method": value.__name__, "of": inner(value.__self__)}

@@ -107,6 +107,12 @@ def test_one_file_is_split_and_no_test_text_stays_in_the_pool(tmp_path, caplog):
     assert "also in the test set" in caplog.text
 
 
+def test_a_class_of_one_row_gets_a_notice(tmp_path, caplog):
+    (tmp_path / "mine.csv").write_text("text,label\na,yes\nb,yes\nc,yes.\nd,no\ne,no\n")
+    read_dataset(tmp_path / "mine.csv")
+    assert "may be mistyped: ['yes.']" in caplog.text
+
+
 def test_a_test_file_of_another_format(tmp_path):
     sorted_table("train", {1: "a", 2: "b"}).to_csv(tmp_path / "train.csv", index=False)
     sorted_table("test", {1: "a", 2: "b"}).to_excel(tmp_path / "test.xlsx", index=False)
@@ -120,6 +126,7 @@ def test_a_test_file_of_another_format(tmp_path):
     [
         ("text,class\na,x\nb,y\n", {}, r"no column 'label', only \['text', 'class'\]"),
         ("text,label\na,\nb,\n", {}, "no row with a label"),
+        ("text,label\n,x\n,y\n", {}, "no text in the column 'text'"),
         ("text,label\na,Yes\nb,yes\n", {}, "one class spelled in two ways"),
         ("text,label\na,1\nb,1.0\n", {}, "one class spelled in two ways"),
         ("text,label\na,x\nb,y\n", {"test_size": 2}, "too few to test on 2"),
