@@ -4,12 +4,14 @@ import argparse
 import csv
 import shlex
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import modal_bemps
 from modal_bemps.cli import reports
 from modal_bemps.cli.terminal import say
 from modal_bemps.strategies.names import DEFAULT_STRATEGY, STRATEGIES
+
+if TYPE_CHECKING:
+    from modal_bemps.campaign.campaign import Campaign
 
 _FORMATS = ".csv, .tsv, .jsonl, .parquet or .xlsx"
 
@@ -78,9 +80,17 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: given[name] for name in given.keys() - {"run", "folder", "file"}}
 
 
+def _open(args: argparse.Namespace) -> "Campaign":
+    from modal_bemps.campaign.campaign import Campaign
+
+    return Campaign(args.folder)
+
+
 def _init(args: argparse.Namespace) -> None:
     """Start a campaign from a file of texts."""
-    status = modal_bemps.Campaign.create(args.folder, args.file, **_options(args)).status()
+    from modal_bemps.campaign.campaign import Campaign
+
+    status = Campaign.create(args.folder, args.file, **_options(args)).status()
     folder = shlex.quote(args.folder)
     say(f"{reports.progress(status)}\n{reports.classes(status)}")
     say(f"Next: modal-bemps label {folder}, or modal-bemps next {folder} --output batch.csv")
@@ -90,12 +100,12 @@ def _label(args: argparse.Namespace) -> None:
     """Label in the terminal, one text at a time."""
     from modal_bemps.cli.labelling import label
 
-    label(modal_bemps.Campaign(args.folder), args.id)
+    label(_open(args), args.id)
 
 
 def _next(args: argparse.Namespace) -> None:
     """Write the rows to label next, as a sheet."""
-    campaign = modal_bemps.Campaign(args.folder)
+    campaign = _open(args)
     if campaign.pending().empty:
         say("Choosing the next batch.")
     batch = campaign.next(**_options(args))
@@ -108,25 +118,25 @@ def _next(args: argparse.Namespace) -> None:
 
 def _add(args: argparse.Namespace) -> None:
     """Take the labels from a filled-in sheet, all or none."""
-    campaign = modal_bemps.Campaign(args.folder)
+    campaign = _open(args)
     say(reports.added(campaign.add(args.file, **_options(args))))
     say(reports.progress(campaign.status()))
 
 
 def _status(args: argparse.Namespace) -> None:
     """Show the counts, an estimate of accuracy and a hint of when to stop."""
-    say(reports.status(modal_bemps.Campaign(args.folder).status()))
+    say(reports.status(_open(args).status()))
 
 
 def _export(args: argparse.Namespace) -> None:
     """Write every row with its label."""
-    table = modal_bemps.Campaign(args.folder).export(**_options(args))
+    table = _open(args).export(**_options(args))
     say(f"Wrote {reports.rows(len(table))} to {args.output}, {table.label.count():,} with a label.")
 
 
 def _update(args: argparse.Namespace) -> None:
     """Add classes, or change the model, strategy or batch size."""
-    campaign = modal_bemps.Campaign(args.folder)
+    campaign = _open(args)
     campaign.update(**_options(args))
     status = campaign.status()
     say(f"{reports.classes(status)}\n{reports.settings(status)}")
