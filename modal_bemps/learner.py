@@ -1,20 +1,22 @@
 """modAL's ActiveLearner, taking data as people hold it."""
 
-import copy
 import inspect
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 from modAL import models
+from sklearn.exceptions import NotFittedError
 
 from modal_bemps.committees.base import BaseCommittee
 from modal_bemps.committees.members import final_step
+from modal_bemps.committees.splits import bootstrap_sample
+from modal_bemps.committees.voters import is_cold, knows_two_classes
 from modal_bemps.inputs.labels import Labels, check_labels, join_labels
 from modal_bemps.inputs.rows import Rows, check_rows, count, join, take
 from modal_bemps.networks.guards import interruptible
+from modal_bemps.runtime.rollback import rolled_back_on_error
 from modal_bemps.runtime.seeds import peek_seed
 from modal_bemps.strategies.bemps import bemps_coremse
 
@@ -27,7 +29,7 @@ class ActiveLearner(models.ActiveLearner):
     Parameters
     ----------
     estimator : classifier
-        Fitted in place. One that is already fitted is used as it is until the first ``teach``.
+        Fitted in place. One that comes fitted is used as it is until two classes are taught.
     query_strategy : callable
         One of ours, of modAL's, or your own ``(learner, X, ...) -> positions``.
     X_training, y_training : optional
@@ -80,7 +82,7 @@ class ActiveLearner(models.ActiveLearner):
             force_all_finite=force_all_finite,
         )
         self.bootstrap_init = bootstrap_init
-        self._awaits_second_class = False
+        self._knows_two_classes: bool | None = None  # None: the estimator is as it came.
         if X_training is not None:
             self.fit(X_training, y_training, bootstrap_init, **fit_kwargs)
 
@@ -104,8 +106,9 @@ class ActiveLearner(models.ActiveLearner):
 
     def fit(self, X: Rows, y: Any, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         """Forget the labelled rows and learn these. If that fails, nothing changes."""
-        with self._all_or_nothing():
+        with rolled_back_on_error(self):
             self.X_training = self.y_training = None
+            self._knows_two_classes = False
             self._add_training_data(X, y)
             self._fit_to_known(bootstrap, **fit_kwargs)
         return self
@@ -118,12 +121,24 @@ class ActiveLearner(models.ActiveLearner):
         y = check_labels(y, count(X))
         if not len(y):
             return
-        with self._all_or_nothing():
+        with rolled_back_on_error(self):
             self._add_training_data(X, y)
-            if only_new and not self._awaits_second_class:
+            if only_new and not is_cold(self):
                 self._fit_on_new(X, y, bootstrap, **fit_kwargs)
             else:
                 self._fit_to_known(bootstrap, **fit_kwargs)
+
+    def predict(self, X: Rows, **predict_kwargs: Any) -> Any:
+        """Return the estimator's predictions."""
+        return self._fitted_estimator().predict(check_rows(X), **predict_kwargs)
+
+    def predict_proba(self, X: Rows, **predict_proba_kwargs: Any) -> Any:
+        """Return the estimator's probabilities."""
+        return self._fitted_estimator().predict_proba(check_rows(X), **predict_proba_kwargs)
+
+    def score(self, X: Rows, y: Any, **score_kwargs: Any) -> Any:
+        """Return the estimator's score."""
+        return self._fitted_estimator().score(check_rows(X), y, **score_kwargs)
 
     # modAL's Committee calls the next three on its members.
 
@@ -137,31 +152,41 @@ class ActiveLearner(models.ActiveLearner):
         self.X_training, self.y_training = X, y
 
     def _fit_to_known(self, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
-        self._awaits_second_class = len(np.unique(self.y_training)) < 2
-        takes_one_class = isinstance(final_step(self.estimator), BaseCommittee)
-        if not len(self.y_training) or (self._awaits_second_class and not takes_one_class):
-            logger.info("The labels are kept, and the first fit waits for a second class.")
+        came_fitted = self._knows_two_classes is None and knows_two_classes(self.estimator)
+        if len(np.unique(self.y_training)) > 1:
+            if came_fitted:
+                logger.warning(
+                    "The estimator came fitted, and is now fitted anew on only the %d rows that "
+                    "this learner holds. To keep its earlier rows, pass them as X_training.",
+                    len(self.y_training),
+                )
+            self._knows_two_classes = True
+        elif came_fitted:
             return self
-        return self._fit_on_new(self.X_training, self.y_training, bootstrap, **fit_kwargs)
+        else:
+            self._knows_two_classes = False
+        if self._can_predict():
+            self._fit_on_new(self.X_training, self.y_training, bootstrap, **fit_kwargs)
+        return self
 
     def _fit_on_new(self, X: Rows, y: Labels, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         if bootstrap:
             seed = peek_seed(getattr(final_step(self.estimator), "random_state", None))
-            sample = np.random.default_rng([seed, len(y)]).integers(len(y), size=len(y))
+            codes = np.unique(y, return_inverse=True)[1]
+            sample = bootstrap_sample(codes, np.random.default_rng([seed, len(y)]))
             X, y = take(check_rows(X), sample), np.asarray(y)[sample]
         with interruptible(final_step(self.estimator)):
             self.estimator.fit(X, y, **fit_kwargs)
         return self
 
-    @contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        last = final_step(self.estimator)
-        # Our committees replace their members and never change them, so those need no copy.
-        shallow = {id(last): copy.copy(last)} if isinstance(last, BaseCommittee) else {}
-        state, estimator = dict(vars(self)), copy.deepcopy(self.estimator, shallow)
-        try:
-            yield
-        except BaseException:
-            self.__dict__ = state
-            self.estimator.__dict__ = estimator.__dict__  # In place: the caller holds it too.
-            raise
+    def _can_predict(self) -> bool:
+        """Our committees can be fitted on one class. Other estimators wait for a second."""
+        takes_one_class = isinstance(final_step(self.estimator), BaseCommittee)
+        return self._knows_two_classes is not False or (
+            takes_one_class and len(self.y_training) > 0
+        )
+
+    def _fitted_estimator(self) -> Any:
+        if not self._can_predict():
+            raise NotFittedError("The learner needs labels of two classes before it can predict.")
+        return self.estimator

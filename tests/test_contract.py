@@ -17,6 +17,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
+from sklearn.svm import LinearSVC
 from skorch import NeuralNetClassifier
 from torch import nn
 
@@ -79,6 +80,7 @@ TEXTUAL = {
     "pipeline ending in a forest": lambda: make_pipeline(
         TfidfVectorizer(), ensemble.RandomForestClassifier(9)
     ),
+    "committee of hard voters": lambda: wrapped(make_pipeline(TfidfVectorizer(), LinearSVC())),
     "committee of pipelines": lambda: wrapped(
         make_pipeline(TfidfVectorizer(), LogisticRegression())
     ),

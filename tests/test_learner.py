@@ -1,6 +1,7 @@
 """Our ActiveLearner, with pools, labels and models as people bring them."""
 
 import pickle
+import threading
 import tracemalloc
 
 import modAL.models
@@ -14,6 +15,7 @@ from scipy import sparse
 from sklearn.base import clone
 from sklearn.datasets import make_blobs
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -180,12 +182,15 @@ def test_a_fit_that_fails_halfway_is_undone_and_a_retry_stores_rows_once(error, 
                 raise error
             return super().fit(X, y)
 
-    model = make_pipeline(StandardScaler(), wrap(Flaky()))
+    model = make_pipeline(scaler := StandardScaler(), last := wrap(Flaky()))
+    scaler.client = threading.Lock()  # Nothing here may need to be copied or pickled.
     learner = ActiveLearner(model, X_training=X[:30], y_training=y[:30])
     before, Flaky.broken = model.predict_proba(X), True
     with pytest.raises(error):
         learner.teach(X[30:], y[30:])
     np.testing.assert_array_equal(model.predict_proba(X), before)
+    assert model[0] is scaler
+    assert model[1] is last
     Flaky.broken = False
     learner.teach(X[30:], y[30:])
     np.testing.assert_array_equal(learner.X_training, X)
@@ -279,3 +284,61 @@ def test_repr_clone_and_pickle():
         pickle.loads(pickle.dumps(learner)).query(X, 4)[0].tolist()
         == learner.query(X, 4)[0].tolist()
     )
+
+
+@pytest.mark.parametrize("model", [RandomForestClassifier(9, random_state=0), committee()])
+def test_a_fitted_model_lasts_until_two_classes_are_taught_or_fit_is_called(model, caplog):
+    before = model.fit(X, y).predict_proba(X)
+    learner = ActiveLearner(model)
+    learner.teach(X[:1], [0])
+    learner.query(X)
+    np.testing.assert_array_equal(learner.predict_proba(X), before)
+    assert not caplog.text
+    learner.teach(X[1:2], [1])
+    assert "only the 2 rows" in caplog.text
+    learner.fit(X[:2], ["a", "a"])
+    if isinstance(model, ClassifierCommittee):
+        assert set(learner.predict(X)) == {"a"}
+    else:
+        with pytest.raises(NotFittedError, match="two classes"):
+            learner.predict(X)
+
+
+def test_a_wrapper_with_only_fit_and_predict_proba_is_not_left_cold():
+    class Wrapper:
+        def fit(self, X, y):
+            self.model = LogisticRegression(max_iter=1000).fit(X, y)
+
+        def predict_proba(self, X):
+            return self.model.predict_proba(X)
+
+    for kind in (ActiveLearner, modAL.models.ActiveLearner):
+        learner = kind(wrapper := Wrapper(), mb.margin_sampling, X, y)
+        expected = mb.margin_sampling(wrapper.model, X, 5).tolist()
+        assert learner.query(X, n_instances=5)[0].tolist() == expected
+        assert mb.margin_sampling(wrapper, X, 5).tolist() == expected
+
+
+def test_neither_only_new_nor_a_bootstrap_fits_on_one_class():
+    learner = ActiveLearner(LogisticRegression())
+    learner.teach(X[:3], [0, 0, 0], only_new=True)
+    learner.teach(X[3:4], [1], only_new=True)
+    for seed in range(10):
+        learner.estimator.random_state = seed
+        assert learner.fit(X[:4], [0, 0, 0, 1], bootstrap=True).estimator.classes_.tolist() == [
+            0,
+            1,
+        ]
+
+
+def test_stored_rows_keep_their_types_and_width():
+    learner = ActiveLearner(committee())
+    learner.teach(X[:1].astype(np.float32), [0])
+    learner.teach(X[1:2].tolist(), [0])
+    assert learner.X_training.dtype == np.float32
+    learner.fit(pd.DataFrame({"size": np.float32([1]), "kind": pd.Categorical(["v"])}), [0])
+    learner.teach(pd.DataFrame({"size": [2.0], "kind": ["u"]}), [0])
+    assert learner.X_training["size"].dtype == np.float32
+    assert learner.X_training["kind"].cat.codes.tolist() == [0, 1]
+    with pytest.raises(ValueError, match=r"shape \(1,\)"):
+        learner.fit(X.tolist(), y).teach([[1.0]], [0])

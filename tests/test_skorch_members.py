@@ -1,8 +1,10 @@
 """A user's own skorch net as the member of a ClassifierCommittee."""
 
+import imblearn.pipeline
 import numpy as np
 import pytest
 import torch
+from imblearn.over_sampling import RandomOverSampler
 from sklearn.datasets import load_iris
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -10,7 +12,7 @@ from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier
 from skorch.callbacks import Callback
 from torch import nn
 
-from modal_bemps import ActiveLearner, ClassifierCommittee, bemps_coremse
+from modal_bemps import ActiveLearner, ClassifierCommittee, badge_sampling, bemps_coremse
 from modal_bemps.networks.dropout import fixed_masks
 
 X, codes = load_iris(return_X_y=True)
@@ -117,3 +119,19 @@ def test_masks_cover_features_or_channels_at_the_layers_rate():
         output = layer(torch.ones(2, 30, 4, 4))
     assert torch.equal(output, output[:1, :, :1, :1].expand_as(output))
     assert layer(torch.ones(1, 30, 1, 1)).all()
+
+
+def test_an_interrupted_warm_start_gets_its_weights_back():
+    warm = net(warm_start=True, max_epochs=1, verbose=0, callbacks=[CtrlC()])
+    learner = ActiveLearner(warm, X_training=X, y_training=codes)
+    before = learner.predict_proba(X)
+    with pytest.raises(KeyboardInterrupt):
+        learner.teach(X, codes)
+    np.testing.assert_array_equal(learner.predict_proba(X), before)
+
+
+def test_a_sampler_acts_on_the_training_rows_alone():
+    pipeline = imblearn.pipeline.make_pipeline(RandomOverSampler(), StandardScaler(), net())
+    committee = ClassifierCommittee(pipeline, n_members=2, random_state=0).fit(X[:108], y[:108])
+    assert committee.members_[0][1].n_samples_seen_ > 108
+    assert len(set(badge_sampling(committee, X, 4))) == 4

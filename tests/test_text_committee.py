@@ -11,9 +11,11 @@ import pytest
 import torch
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 from skorch import NeuralNet
 
-from modal_bemps import ActiveLearner, TextCommittee, bemps_coremse, clear_cache
+from modal_bemps import ActiveLearner, TextCommittee, alps_sampling, bemps_coremse, clear_cache
 from modal_bemps.networks import modules, training
 from modal_bemps.networks.encoder import TextEncoder
 
@@ -301,3 +303,18 @@ def test_training_goes_on_with_smaller_batches_after_running_out_of_memory(
 
     monkeypatch.setattr(modules.FineTuned, "logits", small_gpu)
     assert [net.batch_size for net in quick().fit(*data).members_] == [4, 4]
+
+
+def test_other_files_in_the_models_folder_do_not_matter(quick, data, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    committee = quick(model=folder).fit(*data)
+    (folder / "notes.txt").touch()
+    (folder / "modules.json").touch()
+    assert committee.vote_proba(["never seen before"]).shape == (1, 2, 2)
+
+
+@pytest.mark.parametrize("strategy", [bemps_coremse, alps_sampling])
+def test_a_pipeline_may_pick_the_text_column_before_any_label(quick, data, strategy):
+    model = make_pipeline(FunctionTransformer(lambda table: table.text), quick())
+    table = pd.DataFrame({"id": range(24), "text": data[0]})
+    assert strategy(model, table, 4).tolist() == strategy(quick(), data[0], 4).tolist()

@@ -44,6 +44,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
     n_dropout: int
     random_state: Seed
     n_jobs: int | None
+    _replaces_members = True
 
     def fit(self, X: Rows, y: Any) -> Self:
         """Train every member from scratch. If that fails, the committee stays as it was.

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, is_classifier
+from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, get_tags
 from skorch import NeuralNet
 from torch import nn
@@ -107,6 +108,8 @@ class ClassifierCommittee(BaseCommittee):
                 "estimator must be an instance of a scikit-learn classifier, such as "
                 f"LogisticRegression(), got {estimator!r}."
             )
+        if isinstance(estimator, FrozenEstimator):
+            raise TypeError("estimator is frozen, so its clones could never learn or disagree.")
         if self.n_dropout and not isinstance(final_step(estimator), NeuralNet):
             raise ValueError(
                 f"n_dropout={self.n_dropout} needs a skorch net, but the estimator is a "

@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.base import clone
-from sklearn.pipeline import Pipeline
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline, make_pipeline
 from skorch import NeuralNet, NeuralNetBinaryClassifier
 from skorch.callbacks import EarlyStopping
 from skorch.helper import predefined_split
 from torch import nn
 
 from modal_bemps.committees.base import Floats, Lesson
-from modal_bemps.committees.splits import Codes, Split
+from modal_bemps.committees.splits import Split
 from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Rows, count, take
 from modal_bemps.networks.guards import FiniteLoss, interruptible, release
@@ -20,23 +21,27 @@ from modal_bemps.runtime.seeds import draw_seed, torch_seed
 
 
 def final_step(estimator: Any) -> Any:
-    """Return the estimator inside any Pipelines and fitted parameter searches."""
-    if isinstance(estimator, Pipeline):
-        return final_step(estimator[-1])
-    if hasattr(estimator, "best_estimator_"):
-        return final_step(estimator.best_estimator_)
-    return estimator
+    """Return the estimator inside any Pipelines, frozen estimators and fitted searches."""
+    inner = _inner(estimator)
+    return estimator if inner is None else final_step(inner)
 
 
 def final_input(estimator: Any, X: Rows) -> Rows:
     """Return what ``final_step(estimator)`` is given for ``X``."""
+    for _, step in estimator.steps[:-1] if isinstance(estimator, Pipeline) else []:
+        # imbalanced-learn's samplers act only during a fit.
+        if step is not None and step != "passthrough" and not hasattr(step, "fit_resample"):
+            X = step.transform(X)
+    inner = _inner(estimator)
+    return X if inner is None else final_input(inner, X)
+
+
+def _inner(estimator: Any) -> Any:
     if isinstance(estimator, Pipeline):
-        for _, step in estimator.steps[:-1]:
-            X = X if step is None or step == "passthrough" else step.transform(X)
-        return final_input(estimator[-1], X)
-    if hasattr(estimator, "best_estimator_"):
-        return final_input(estimator.best_estimator_, X)
-    return X
+        return estimator[-1]
+    if isinstance(estimator, FrozenEstimator):
+        return estimator.estimator
+    return getattr(estimator, "best_estimator_", None)
 
 
 def fit_member(estimator: Any, lesson: Lesson, classes: Labels, split: Split, seed: int) -> Any:
@@ -53,12 +58,12 @@ def fit_member(estimator: Any, lesson: Lesson, classes: Labels, split: Split, se
         np.float32 if isinstance(net, NeuralNetBinaryClassifier) else np.int64
     )
     with torch_seed(seed, net.device or "cpu"):
-        X = _fit_transformers(member, X, y)
+        X, y = _fit_transformers(member, X, targets[split.training])
         held = None
         if len(split.validation):
             held_X = final_input(member, take(lesson.X, split.validation))
             held = net.get_dataset(held_X, targets[split.validation])
-        _fit_net(net, X, targets[split.training], held, len(classes))
+        _fit_net(net, X, y, held, len(classes))
     return member
 
 
@@ -94,15 +99,16 @@ def last_linear_input(net: NeuralNet, X: Rows) -> Floats:
     return torch.cat(batches).numpy()
 
 
-def _fit_transformers(estimator: Any, X: Rows, y: Codes) -> Rows:
+def _fit_transformers(estimator: Any, X: Rows, y: Labels) -> tuple[Rows, Labels]:
     """Fit all that comes before the net, which needs its validation rows transformed."""
     while isinstance(estimator, Pipeline):
-        if len(estimator) > 1:
-            front = estimator[:-1]
-            X = front.fit_transform(X, y)
-            estimator.steps[:-1] = front.steps
+        for _, step in estimator.steps[:-1]:
+            if hasattr(step, "fit_resample"):
+                X, y = step.fit_resample(X, y)
+            elif step is not None and step != "passthrough":
+                X = make_pipeline(step).fit_transform(X, y)
         estimator = estimator[-1]
-    return X
+    return X, y
 
 
 def _fit_net(net: NeuralNet, X: Rows, y: Labels, held: Any, n_classes: int) -> None:

@@ -47,9 +47,13 @@ def constant_split(y: Codes, keys: Keys, seed: int) -> Split:
 
 
 def resampled(split: Split, y: Codes, rng: np.random.Generator) -> Split:
-    """Bootstrap the training rows within each class, so that no class is lost."""
-    draws = [rng.choice(rows, len(rows)) for rows in _by_class(y[split.training])]
-    return split._replace(training=split.training[rng.permutation(np.concatenate(draws))])
+    """Return the split with a bootstrap sample of its training rows."""
+    return split._replace(training=split.training[bootstrap_sample(y[split.training], rng)])
+
+
+def bootstrap_sample(y: Codes, rng: np.random.Generator) -> Positions:
+    """Draw with replacement within each class, so that no class is lost."""
+    return rng.permutation(np.concatenate([rng.choice(rows, len(rows)) for rows in _by_class(y)]))
 
 
 def _by_class(y: Codes) -> list[Positions]:

@@ -174,7 +174,8 @@ class TextCommittee(BaseCommittee):
 
     def _fit_members(self, lesson: Lesson) -> list[NeuralNet]:
         encoder, n_classes = self._encoder, len(self._seen)
-        rows = [row for chunk in in_chunks(lesson.X, "Encoding") for row in encoder.features(chunk)]
+        chunks = in_chunks(lesson.X, "Encoding", encoder.device)
+        rows = [row for chunk in chunks for row in encoder.features(chunk)]
         one_hot = torch.from_numpy(lesson.y[:, None] == self._seen).float()
         first = lesson.splits[0]
         recipe = default_recipe(
@@ -204,7 +205,11 @@ class TextCommittee(BaseCommittee):
         return self._in_parallel(train, jobs)
 
     def _vote(self, X: list[str]) -> Floats:
-        votes = np.zeros((len(X), self._n_votes, len(self.classes_)), dtype=np.float32)
+        return self._vote_on_device(X).cpu().numpy()
+
+    def _vote_on_device(self, X: list[str]) -> torch.Tensor:
         seeds = self._mask_seeds[: len(self.members_)]  # Heads in one net share their masks.
-        votes[..., self._seen] = ask(self.members_, seeds, self._encoder, X).cpu().numpy()
+        seen = ask(self.members_, seeds, self._encoder, X)
+        votes = seen.new_zeros(len(X), self._n_votes, len(self.classes_))
+        votes[..., self._seen.tolist()] = seen
         return votes

@@ -11,9 +11,9 @@ from scipy import sparse
 from sklearn import ensemble
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
-from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 from skorch import NeuralNet
+from torch import Tensor
 
 from modal_bemps.committees.base import BaseCommittee, Floats
 from modal_bemps.committees.classifier import ClassifierCommittee
@@ -34,7 +34,7 @@ _ENSEMBLES = (*_FORESTS, ensemble.BaggingClassifier, ensemble.VotingClassifier)
 
 def model_of(learner: Any) -> Any:
     """Return the estimator of a modAL learner, and anything else as it is."""
-    while isinstance(learner, BaseLearner | FrozenEstimator):
+    while isinstance(learner, BaseLearner):
         learner = learner.estimator
     return learner
 
@@ -45,6 +45,20 @@ def is_committee(model: Any) -> bool:
     if hasattr(model, "param_grid") or hasattr(model, "param_distributions"):
         return is_committee(model.estimator)
     return hasattr(model, "vote_proba") or isinstance(model, _ENSEMBLES)
+
+
+def is_cold(learner: Any) -> bool:
+    """Tell whether a learner, or a bare estimator, has no fit on two classes to vote with."""
+    if (known := getattr(learner, "_knows_two_classes", None)) is not None:
+        return not known
+    model = model_of(learner)
+    if knows_two_classes(model):
+        return False
+    if isinstance(model, BaseEstimator) or is_committee(model):
+        return True
+    # modAL asks only for fit and predict_proba, so a wrapper may not show its fit.
+    labels = getattr(learner, "y_training", None)
+    return learner is not model and (labels is None or len(np.unique(labels)) < 2)
 
 
 def knows_two_classes(model: Any) -> bool:
@@ -77,6 +91,8 @@ def votes(model: Any, X: Rows) -> Any:
         return _collect(
             ((member, X) for member in members), count(X), len(members), _union(members)
         )
+    if isinstance(model, TextCommittee) and model._encoder.device.type == "cuda":
+        return model._vote_on_device(model._check_rows(X))
     if hasattr(model, "vote_proba"):
         return model.vote_proba(X)
     codes = np.arange(len(model.classes_))  # scikit-learn's ensembles encode their members' labels.
@@ -98,11 +114,13 @@ def gradient_factors(model: Any, X: Rows) -> tuple[Any, Any]:
         vote, features = last_layer(model.members_[0], model._encoder, model._check_rows(X))
         return vote.numpy(), features.numpy()
     if isinstance(model, ClassifierCommittee | Committee):
-        first = (
-            model_of(model.learner_list[0]) if isinstance(model, Committee) else model.members_[0]
-        )
-        if final_step(first) is not first or isinstance(first, NeuralNet):
-            return gradient_factors(first, X)  # Each member makes its own features.
+        first = model_of(next(iter(model if isinstance(model, Committee) else model.members_)))
+        if isinstance(final_step(first), NeuralNet | TextCommittee):
+            return gradient_factors(first, X)
+        if final_step(first) is not first:  # Each member makes its own features.
+            # One member's certain votes would make every gradient zero.
+            voter = first if hasattr(first, "predict_proba") else model
+            return mean_vote(voter, X), _numeric(final_input(first, X), final_step(first))
     if isinstance(model, NeuralNet):
         return probabilities(model, X), last_linear_input(model, X)
     features = _numeric(X, model)
@@ -110,7 +128,7 @@ def gradient_factors(model: Any, X: Rows) -> tuple[Any, Any]:
 
 
 def _numeric(X: Rows, model: Any) -> Any:
-    X = check_rows(X)
+    X = X.detach().cpu() if isinstance(X, Tensor) else check_rows(X)
     try:
         if holds_text(X):
             raise ValueError("the rows are texts")

@@ -80,6 +80,8 @@ def _is_numeric_table(rows: list[object]) -> bool:
 def _content(value: object) -> bytes:
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         value = value.tolist()
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)  # One missing value turns a whole column of integers into floats.
     if isinstance(value, dict):
         value = sorted(value.items(), key=lambda item: str(item[0]))
     if isinstance(value, str):

@@ -91,10 +91,12 @@ def join(known: Rows, new: Rows) -> Rows:
                 f"The new rows have columns {list(new.columns)}, but the labelled rows have "
                 f"{list(known.columns)}."
             )
-        return pd.concat([known, new])
+        return _with_types_of(known, pd.concat([known, new]))
     if isinstance(known, pd.Series) and isinstance(new, pd.Series):
         return pd.concat([known, new])
     if isinstance(known, list):
+        if _is_table(known):
+            _check_same_width(known, new)
         return [*known, *(new.to_numpy() if isinstance(new, pd.DataFrame) else new)]
     if len(known.shape) == 1 and np.asarray(known[:0]).dtype.kind in "OUT":
         # An array of objects, since one of strings pads every text to the longest.
@@ -102,8 +104,31 @@ def join(known: Rows, new: Rows) -> Rows:
     _check_same_width(known, new)
     if isinstance(known, torch.Tensor):
         new = new if isinstance(new, torch.Tensor) else torch.tensor(np.asarray(new))
-        return torch.cat([known, new.to(known) if known.is_floating_point() else new])
-    return np.concatenate([known, new])
+        return torch.cat([known, new.to(known if known.is_floating_point() else known.device)])
+    return _keeping_precision(np.concatenate([known, new]), known.dtype)
+
+
+def _keeping_precision(joined: Any, dtype: Any) -> Any:
+    """A float32 model must go on getting float32 when new rows come as Python floats."""
+    both_floats = dtype.kind == "f" and joined.dtype.kind == "f"
+    return joined.astype(dtype) if both_floats and joined.dtype != dtype else joined
+
+
+def _with_types_of(known: pd.DataFrame, joined: pd.DataFrame) -> pd.DataFrame:
+    for at, dtype in enumerate(known.dtypes):
+        column = joined.iloc[:, at]
+        if isinstance(dtype, pd.CategoricalDtype) and column.dtype != dtype:
+            categories = dtype.categories.union(column.dropna().unique(), sort=False)
+            column = column.astype(pd.CategoricalDtype(categories, dtype.ordered))
+        joined.isetitem(at, _keeping_precision(column, dtype))
+    return joined
+
+
+def _is_table(rows: list[Any]) -> bool:
+    """Tell rows of numbers, all of one length, from texts and from ragged rows."""
+    if not all(isinstance(row, list | tuple | np.ndarray) for row in rows):
+        return False
+    return len(rows) > 1 and len(set(map(len, rows))) == 1 and all(map(_is_number, rows[0]))
 
 
 def _check_same_width(known: Rows, new: Rows) -> None:

@@ -13,23 +13,24 @@ from modal_bemps.runtime.progress import progress
 
 T = TypeVar("T")
 
-_CHUNK = 512
 
-
-def in_chunks(rows: Sequence[T], activity: str) -> Iterator[Sequence[T]]:
+def in_chunks(rows: Sequence[T], activity: str, device: torch.device) -> Iterator[Sequence[T]]:
     """Yield few enough rows at a time that their features fit in memory, showing progress."""
     with progress(activity, len(rows), "row") as bar:
-        for part in blocks(len(rows), 1, _CHUNK):
+        for part in blocks(len(rows), 1, 512 if device.type == "cpu" else 8192):
             yield rows[part]
             bar.update(part.stop - part.start)
 
 
 def map_chunks(
-    function: Callable[[Sequence[T]], Tensor], rows: Sequence[T], activity: str
+    function: Callable[[Sequence[T]], Tensor],
+    rows: Sequence[T],
+    activity: str,
+    device: torch.device,
 ) -> Tensor:
     """Return ``function(rows)``, computed chunk by chunk."""
     result, start = torch.empty(0), 0
-    for chunk in in_chunks(rows, activity):
+    for chunk in in_chunks(rows, activity, device):
         block = function(chunk)
         if not start:  # Filled in place: joining the chunks would hold them twice.
             result = block.new_empty(len(rows), *block.shape[1:])

@@ -85,13 +85,17 @@ class _Cache:
         self, entries: dict[bytes, Tensor], budget: int, device: torch.device
     ) -> dict[bytes, Tensor]:
         size = sum(value.nbytes + _ENTRY_OVERHEAD for value in entries.values())
+        others = [other for other in _CACHES.values() if other is not self]
+        if not has_room(device, size):  # Features that this work doesn't use give way.
+            for other in others:
+                other.memory, other.host_bytes = {}, 0
         if device.type == "cpu" or not has_room(device, size):
             if self.host_bytes + size > budget:
                 return entries
             self.host_bytes += size
             device = torch.device("cpu")
-            for other in _CACHES.values():  # Features that this work doesn't use give way.
-                if other is not self and sum(c.host_bytes for c in _CACHES.values()) > budget:
+            for other in others:
+                if sum(each.host_bytes for each in _CACHES.values()) > budget:
                     other.memory, other.host_bytes = {}, 0
         entries = {key: value.to(device) for key, value in entries.items()}
         self.memory |= entries

@@ -31,7 +31,7 @@ def ask(
                         logits.append(stack_batches(module, rows, encoder.device))
         return torch.cat(logits, 1).softmax(-1)
 
-    return map_chunks(vote, texts, "Voting")
+    return map_chunks(vote, texts, "Voting", encoder.device)
 
 
 def last_layer(net: NeuralNet, encoder: TextEncoder, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
@@ -41,6 +41,7 @@ def last_layer(net: NeuralNet, encoder: TextEncoder, texts: Sequence[str]) -> tu
             lambda chunk: stack_batches(module.features, encoder.features(chunk), encoder.device),
             texts,
             "Voting",
+            encoder.device,
         )
         return module.logits(features).softmax(-1).mean(1).cpu(), features.cpu()
 

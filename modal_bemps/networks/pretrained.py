@@ -16,8 +16,9 @@ import torch
 from modal_bemps.runtime.seeds import torch_seed
 
 DEFAULT_TEXT_MODEL = "distilbert/distilbert-base-uncased"
-_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
+_SETTINGS = ("config.json", "tokenizer_config.json", "*_tokens*.json", "merges.txt", "bpe.codes")
 
 
 @dataclass(frozen=True)
@@ -121,10 +122,11 @@ def _download(name: str) -> Path:
 
 
 def _files(folder: Path) -> list[Path]:
+    """List what transformers reads. Other files may come and go."""
     weights = list(folder.glob(_WEIGHTS[0])) or list(folder.glob(_WEIGHTS[1]))
-    others = [file for file in folder.iterdir() if file.suffix in (".json", ".txt", ".model")]
+    others = [file for pattern in _VOCABULARIES + _SETTINGS for file in folder.glob(pattern)]
     # File managers leave hidden files beside the real ones.
-    files = (file for file in weights + others if not file.name.startswith("."))
+    files = {file for file in weights + others if not file.name.startswith(".")}
     return sorted(files, key=lambda file: file.name)
 
 

@@ -16,7 +16,7 @@ from scipy import sparse
 from torch import Tensor
 
 from modal_bemps.committees import voters
-from modal_bemps.committees.members import final_input, final_step
+from modal_bemps.committees.members import final_step
 from modal_bemps.committees.text import TextCommittee
 from modal_bemps.inputs.rows import Rows, check_texts, count
 from modal_bemps.networks.batches import map_chunks
@@ -132,7 +132,7 @@ def alps_sampling(
 
 def _badge(query: Query) -> Batch:
     vote, h = voters.gradient_factors(query.model, query.X)
-    a = query.checked(vote[:, None], query.X)[:, 0].double().numpy().copy()
+    a = query.checked(vote[:, None], query.X)[:, 0].cpu().double().numpy().copy()
     a[np.arange(len(a)), a.argmax(1)] -= 1
     is_sparse = sparse.issparse(h)
     h_norms = np.ravel(h.multiply(h).sum(1)) if is_sparse else np.einsum("nd,nd->n", h, h)
@@ -155,16 +155,16 @@ def _alps(model: str | os.PathLike[str] | None, query: Query) -> Batch:
     committee, rows = final_step(query.model), query.X
     if not isinstance(committee, TextCommittee):
         committee = TextCommittee()
-    elif voters.knows_two_classes(committee):
-        rows = final_input(query.model, rows)
+    elif (transformed := query.final_rows()) is not None:
+        rows = transformed
     try:
         texts = check_texts(rows, "The pool")
     except ValueError as error:
         raise TypeError(f"ALPS is for text only. {error}") from error
     encoder = committee._new_encoder(model)
     encoder = replace(encoder, max_length=min(encoder.max_length, _ALPS_LENGTH))
-    vectors = map_chunks(partial(_alps_vectors, encoder, query.rng), texts, "Reading surprisals")
-    return query.near_centres(vectors)
+    vectors = partial(_alps_vectors, encoder, query.rng)
+    return query.near_centres(map_chunks(vectors, texts, "Reading surprisals", encoder.device))
 
 
 def _alps_vectors(encoder: TextEncoder, rng: np.random.Generator, texts: Sequence[str]) -> Tensor:

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from modal_bemps.committees.members import final_step
+from modal_bemps.committees.text import TextCommittee
 from modal_bemps.inputs.arguments import check_count, check_positive
 from modal_bemps.inputs.rows import Positions, Rows, check_rows, count, take
 from modal_bemps.runtime.blocks import BLOCK, blocks
@@ -65,6 +67,7 @@ def bemps_sampling(
     X_estimation : rows, optional
         The rows whose predictions matter, by default the pool.
     device : "auto", "cpu", "cuda" or "cuda:N"
+        Where to score. "auto" is a ``TextCommittee``'s device, or else a GPU if there is one.
 
     Returns
     -------
@@ -188,7 +191,9 @@ class _Bemps:
         resolve_device(self.device)
 
     def __call__(self, query: Query) -> Batch:
-        device = resolve_device(self.device)
+        committee = final_step(query.model)
+        follows = self.device == "auto" and isinstance(committee, TextCommittee)
+        device = committee._encoder.device if follows else resolve_device(self.device)
         P = query.votes()
         P = P.to(device) if has_room(device, P.nbytes) else P
         R = self._estimation_votes(query, P)

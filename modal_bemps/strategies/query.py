@@ -45,6 +45,13 @@ class Query:
         """The estimator or committee behind the learner."""
         return voters.model_of(self.learner)
 
+    def final_rows(self) -> Rows | None:
+        """Return the pool as a Pipeline's last step gets it, unless a step is still unfitted."""
+        try:
+            return final_input(self.model, self.X)
+        except NotFittedError:
+            return None
+
     def votes(self, X: Rows | None = None) -> Tensor:
         """Return the committee's checked votes on the pool, or on other rows."""
         rows = self.X if X is None else X
@@ -139,7 +146,7 @@ def run(
             )
         rng = _generator(random_state, model, count(rows))
         query = Query(learner, rows, min(size, count(rows)), rng)
-        if needs != "nothing" and _is_cold(learner):
+        if needs != "nothing" and voters.is_cold(learner):
             choose = _cold_start
         positions, scores = choose(query)
     return (positions, scores) if return_scores or modal.wants_scores(learner) else positions
@@ -170,22 +177,12 @@ def _generator(random_state: Seed, model: Any, n_rows: int) -> np.random.Generat
     return np.random.default_rng([peek_seed(inherited), n_rows])
 
 
-def _is_cold(learner: Any) -> bool:
-    waiting = getattr(learner, "_awaits_second_class", False)
-    return waiting or not voters.knows_two_classes(voters.model_of(learner))
-
-
 def _cold_start(query: Query) -> Batch:
     notice = "Cold start: the model has not been fitted on two classes yet, so the batch is %s."
-    committee, texts = final_step(query.model), None
-    if isinstance(committee, TextCommittee):
-        try:
-            texts = check_texts(final_input(query.model, query.X), "The pool")
-        except NotFittedError:  # An earlier step of the Pipeline needs a fit as well.
-            texts = None
-    if texts is None:
+    committee = final_step(query.model)
+    if not isinstance(committee, TextCommittee) or (rows := query.final_rows()) is None:
         logger.warning(notice, "random")
         return query.in_pick_order(lambda rows: rows[: query.size])
-    encoder = committee._new_encoder()
+    texts, encoder = check_texts(rows, "The pool"), committee._new_encoder()
     logger.warning(notice, "spread over the pool's embeddings")
-    return query.near_centres(map_chunks(encoder.embeddings, texts, "Encoding"))
+    return query.near_centres(map_chunks(encoder.embeddings, texts, "Encoding", encoder.device))
