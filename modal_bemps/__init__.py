@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from modal_bemps.runtime.mend import mend_modal as _mend_modal
 
 if TYPE_CHECKING:
+    from modal_bemps.campaign.campaign import Campaign as Campaign
     from modal_bemps.committees.classifier import ClassifierCommittee as ClassifierCommittee
     from modal_bemps.committees.text import TextCommittee as TextCommittee
     from modal_bemps.learner import ActiveLearner as ActiveLearner
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use: torch takes seconds, and the command line must not wait.
 _HOMES = {
+    "Campaign": "campaign.campaign",
     "ClassifierCommittee": "committees.classifier",
     "TextCommittee": "committees.text",
     "ActiveLearner": "learner",

@@ -39,9 +39,8 @@ def imports(module):
 def test_imports_point_upwards(module):
     own = module.parts[0].removesuffix(".py")
     for package, *path in imports(module):
-        if package == "modal_bemps" and not path:
-            assert own == "cli", "only the command line reaches for the lazy top-level names"
-        elif package == "modal_bemps":
+        if package == "modal_bemps":
+            assert path, "a bare import would escape this check"
             part = modal_bemps._HOMES.get(path[0], path[0]).split(".")[0]
             assert part == own or DEPTH[part] < DEPTH[own]
         elif DEPTH[own] <= DEPTH["scoring"]:
