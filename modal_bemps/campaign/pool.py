@@ -41,10 +41,14 @@ def _column(table: pd.DataFrame, role: str, name: str | None) -> str | None:
         return name
     column = None if name == "" else find_column(table, name or role)
     if column is None and (name or role == "text"):
+        fix = f"Name the {role} column with --{role}-column"
+        for number, *cells in table.head(10).itertuples():
+            if folded(name or role) in map(folded, cells):
+                fix += f", or if row {number} is the header, delete the rows above it"
+                break
         raise ValueError(
             f"There is no column {name or role!r}: the columns are "
-            f"{', '.join(f'{column!r:.40}' for column in table.columns[:20])}. Name the {role} "
-            f"column with --{role}-column."
+            f"{', '.join(f'{column!r:.40}' for column in table.columns[:20])}. {fix}."
         )
     return column
 

@@ -42,6 +42,8 @@ class Sheet(NamedTuple):
         ]
         table = read_table(source, encoding=encoding, columns=[n for r in roles for n in r])
         found = [find_column(table, first) or find_column(table, other) for first, other in roles]
+        if found[1] == found[2]:  # The user's texts were in a column named "label".
+            found[1] = find_column(table, "text")
         ids, texts, labels = (table[name].tolist() if name else None for name in found)
         return cls(name_of(source), table.index.tolist(), ids, texts, labels)
 
@@ -77,6 +79,8 @@ def answers_in(db: sqlite3.Connection, sheet: Sheet) -> tuple[list[Answer], list
         elif folded(label):
             problems.add(number, partial(classes.why_not, label))
     _check_not_shuffled(db, edited, first, problems)
+    problems.raise_any()
+    _check_not_foreign(edited, len(answers), problems)
     problems.raise_any()
     return answers, [number for number, _row, _text in edited]
 
@@ -129,3 +133,25 @@ def _check_not_shuffled(
                 f"the id is {row.id!r}, but the text is that of {owners[text]!r}. Was one column "
                 "sorted without the others?",
             )
+
+
+def _check_not_foreign(
+    edited: list[tuple[int, Row, str]], n_answers: int, problems: Problems
+) -> None:
+    """Numbered rows have the same ids in every campaign, so only the texts show a wrong sheet."""
+    unlike = [(number, row) for number, row, text in edited if not _is_alike(text, gist(row.text))]
+    if len(unlike) > max(n_answers / 2, 1):
+        number, row = unlike[0]
+        problems.add(
+            number,
+            f"the text is not that of the id {row.id!r}, and {len(unlike):,} of the {n_answers:,} "
+            "filled-in rows are like this. Is the sheet from another campaign? If its ids are "
+            "right, delete its text column.",
+        )
+
+
+def _is_alike(text: str, stored: str) -> bool:
+    """Allow for an edit, which keeps most words, and a wrong code page, which keeps the length."""
+    words, stored_words = set(folded(text).split()), set(folded(stored).split())
+    n_shared = len(words & stored_words)
+    return len(text) == len(stored) or n_shared > min(len(words), len(stored_words)) / 2

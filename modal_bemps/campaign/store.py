@@ -93,10 +93,13 @@ def add_classes(db: sqlite3.Connection, names: list[str]) -> None:
 
 
 def check_absent(folder: Path) -> None:
-    """Refuse a folder that already holds a campaign."""
+    """Refuse a file, or a folder that already holds a campaign."""
+    if folder.is_file():
+        raise FileExistsError(f"{folder} is a file. Name the campaign's folder, then the table.")
     if (folder / FILE).exists():
         raise FileExistsError(
-            f"{folder} already holds a campaign, and it is left as it is. Name another folder."
+            f"{folder} already holds a campaign, and it is left as it is. Name another folder, "
+            "or use update to add classes or change the model."
         )
 
 

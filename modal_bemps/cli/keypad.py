@@ -10,14 +10,17 @@ _SINGLE_KEYS = "123456789abcdefghijklmnoprtvwxyz"  # Without s, u and q.
 class Keypad:
     """A key per class while keys last, and beyond that numbers of equal length, with no Enter.
 
-    "/" searches the names instead.
+    A class named by a number has that number as its key. "/" searches the names instead.
     """
 
     def __init__(self, classes: Sequence[str]) -> None:
-        digits = len(str(len(classes)))
+        digits = 1 if len(classes) <= len(_SINGLE_KEYS) else len(str(len(classes)))
         numbers = [f"{number:0{digits}}" for number in range(1, len(classes) + 1)]
-        keys = _SINGLE_KEYS if len(classes) <= len(_SINGLE_KEYS) else numbers
-        self.classes = dict(zip(keys, classes, strict=False))
+        # Otherwise, among the classes 0, 1 and 2, the key 1 would give the label 0.
+        own = {name.zfill(digits): name for name in classes if name.isascii() and name.isdigit()}
+        key_of = {name: key for key, name in own.items() if len(key) == digits}
+        free = (key for key in (_SINGLE_KEYS if digits == 1 else numbers) if key not in own)
+        self.classes = {key_of.get(name) or next(free): name for name in classes}
         self.typed = ""
 
     @property

@@ -37,7 +37,9 @@ def read_lines(text: TextIO, names: Sequence[str]) -> pd.DataFrame:
     """Read one text per line, or the table that Excel saves as "Unicode Text"."""
     with _long_fields():
         layout = _layout(text, names)
-        if layout.header.n_named >= (1 if layout.separator == "\t" else 2) and layout.width > 1:
+        # A tab and the word "text" in some later line don't make a table.
+        is_tabbed = layout.separator == "\t" and (not layout.header.at or layout.regularity > 0.5)
+        if layout.header.n_named >= (1 if is_tabbed else 2) and layout.width > 1:
             return _read(text, layout)
     text.seek(0)
     lines = limits.counted(islice(text, limits.MAX_ROWS + 1), "Reading")

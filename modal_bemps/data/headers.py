@@ -46,12 +46,15 @@ def table_below(grid: Grid, header: Header) -> pd.DataFrame:
     names = tuple(grid[header.at])
     width, rows, numbers = len(names), [], []
     limits.check_shape(len(grid) - header.at - 1, width)
+    has_even_rows = any(len(row) == width for row in grid[header.at + 1 :])
     for number in range(header.at + 2, len(grid) + 1):
         row = tuple(grid[number - 1])
         if len(row) != width:
-            if _width(row) > width:
+            # In `1,Hello, world,` the surplus cell is empty, but only because the text was split.
+            is_split = has_even_rows and any(c.startswith(" ") and c.strip() for c in row[1:])
+            if len(row) > width and (is_split or _width(row) > width):
                 raise ValueError(
-                    f"row {number} has {_width(row)} cells, but the header in row "
+                    f"row {number} has {len(row)} cells, but the header in row "
                     f"{header.at + 1} has {width}. Put quotes around a text that holds the "
                     "separator, or name the extra column."
                 )

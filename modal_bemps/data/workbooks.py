@@ -8,6 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,8 @@ from modal_bemps.data.cells import as_text, folded
 from modal_bemps.data.headers import Grid, find_header, table_below
 
 _EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_CELL_LENGTH = 1_048_576, 16_384, 32_767
-_NO_VALUE = re.compile(rb' t="e"|</f><(?:v ?/>|v></v>|/c>)')
+_NO_VALUE = re.compile(rb' t="e"|</f><(?:v ?/>|v>0?</v>|/c>)')
+_UNCOMPUTED = re.compile(rb'fullCalcOnLoad="(?:1|true)"')
 _NEEDS_CODE = re.compile(r"_(?=x[0-9a-fA-F]{4})|[\x00-\x08\x0b-\x1f\ufffe\uffff]")
 
 
@@ -50,8 +52,8 @@ def _grids(path: Path) -> dict[str, Grid]:
     try:
         with zipfile.ZipFile(path) as archive:
             limits.check_bytes(sum(part.file_size for part in archive.infolist()))
-            parts = (name for name in archive.namelist() if "worksheets/" in name)
-            has_gaps = any(_NO_VALUE.search(archive.read(name)) for name in parts)
+            has_gaps = _found(_NO_VALUE, archive, "worksheets/")
+            is_uncomputed = _found(_UNCOMPUTED, archive, "workbook.xml")
         with CalamineWorkbook.from_path(path) as book:
             for about in book.sheets_metadata:
                 is_shown = about.visible == SheetVisibleEnum.Visible
@@ -61,7 +63,11 @@ def _grids(path: Path) -> dict[str, Grid]:
         raise ValueError(
             f"it does not open as an xlsx workbook: {error}. If it has a password, remove that."
         ) from error
-    return _with_gaps_filled(grids, path) if has_gaps else grids
+    return _with_gaps_filled(grids, path, is_uncomputed) if has_gaps else grids
+
+
+def _found(pattern: re.Pattern[bytes], archive: zipfile.ZipFile, part: str) -> bool:
+    return any(pattern.search(archive.read(name)) for name in archive.namelist() if part in name)
 
 
 def _grid(sheet: CalamineSheet) -> Grid:
@@ -71,28 +77,43 @@ def _grid(sheet: CalamineSheet) -> Grid:
     return [tuple(map(as_text, row)) for row in rows]
 
 
-def _with_gaps_filled(grids: dict[str, Grid], path: Path) -> dict[str, Grid]:
-    """Restore what calamine, the faster reader, reads as empty.
+def _with_gaps_filled(grids: dict[str, Grid], path: Path, is_uncomputed: bool) -> dict[str, Grid]:
+    """Restore what calamine, the faster reader, reads as empty or as a placeholder.
 
     That is an error such as #N/A, or a formula that was never computed, which is how pandas
-    saves a text that starts with "=".
+    saves a text that starts with "=". XlsxWriter gives such a formula the value 0.
     """
     import openpyxl
 
     filled: dict[str, Grid] = {}
+    no_value = (None, 0) if is_uncomputed else (None,)
     with (
         closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as values,
         closing(openpyxl.load_workbook(path, read_only=True)) as formulas,
     ):
         for title, grid in grids.items():
-            filled[title] = rows = [list(row) for row in grid]
-            for row, shown, typed in zip(rows, values[title], formulas[title], strict=False):
-                for at, (_, value, formula) in enumerate(zip(row, shown, typed, strict=False)):
-                    if value.data_type == "e":
-                        row[at] = as_text(value.value)
-                    elif formula.data_type == "f" and value.value is None:
-                        row[at] = as_text(formula.value) if value.data_type == "n" else ""
+            gaps = {}
+            for book in (values, formulas):
+                book[title].reset_dimensions()  # The size that a sheet declares may be wrong.
+            cells = (chain.from_iterable(book[title]) for book in (values, formulas))
+            for value, formula in zip(*cells, strict=True):
+                if value.data_type == "e":
+                    gaps[value.row, value.column] = as_text(value.value)
+                elif (formula.data_type, value.data_type) == ("f", "n") and value.value in no_value:
+                    gaps[value.row, value.column] = as_text(formula.value)
+            filled[title] = _with_cells(grid, gaps)
     return filled
+
+
+def _with_cells(grid: Grid, cells: dict[tuple[int, int], str]) -> Grid:
+    """Set cells by row and column, from 1. They may lie beyond the grid's edge."""
+    height = max([len(grid), *(row for row, _ in cells)])
+    width = max([0, *map(len, grid), *(column for _, column in cells)])
+    limits.check_shape(height - 1, width)
+    rows = [[*row, *[""] * (width - len(row))] for row in [*grid, *[()] * (height - len(grid))]]
+    for (row, column), text in cells.items():
+        rows[row - 1][column - 1] = text
+    return rows
 
 
 def write_workbook(table: pd.DataFrame, rows: Iterable[Sequence[Any]], path: Path) -> None:

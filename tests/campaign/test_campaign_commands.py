@@ -91,6 +91,7 @@ def test_from_a_file_to_an_export(tmp_path, monkeypatch, capsys):
     ("arguments", "cause"),
     [
         ("init d none.csv", "none.csv: No such file"),
+        ("init c/campaign.sqlite d", "is a file. Name the campaign's folder"),
         ("status none", "holds no campaign"),
         ("next c --output batch.txt", "extension"),
         ("export c --output none/out.csv", "no folder"),
@@ -292,3 +293,17 @@ def test_two_commands_at_once(tmp_path):
         time.sleep(2)
     assert [child.wait() for child in children] == [0, 0]
     assert sorted(Campaign(tmp_path / "c").status().counts.values()) == [0, 4000]
+
+
+@pytest.mark.parametrize(
+    ("classes", "keys", "expected"),
+    [
+        (["0", "1", "2"], "102", ["1", "0", "2"]),
+        (["other", "10", "1"], "123", ["1", "other", "10"]),
+        (sorted(map(str, range(77))), "000276", ["0", "2", "76"]),
+    ],
+)
+def test_a_number_as_a_class_is_its_own_key(classes, keys, expected):
+    keypad = Keypad(classes)
+    assert list(keypad.classes.values()) == classes
+    assert list(filter(None, map(keypad.press, keys))) == expected

@@ -70,6 +70,7 @@ def test_named_columns_and_names_that_are_taken(start):
         ("id,text\n1,a\n,b", {}, "row 3: the id is empty"),
         ("text,label\na,biling", {}, "row 2: the label 'biling' .* Did you mean 'billing'"),
         ("body\na", {}, "no column 'text'.*--text-column"),
+        ("Tickets, May\ntext,who\na,b", {}, "if row 2 is the header, delete the rows above"),
         ("text\na", {"id_column": "key"}, "no column 'key'"),
         ("text\na", {"text_column": "text", "label_column": "text"}, "different columns"),
         ("text\n", {}, "no rows"),
@@ -158,6 +159,26 @@ def test_edited_texts_are_noticed_and_shuffled_ones_refused(start, caplog):
     campaign.add(sheet(("8", "edited", "billing"), ("=9", "'=c", "billing"), columns=columns))
     assert "differs from the campaign's in 1 of the rows" in caplog.text
     assert campaign.export().text.tolist() == ["a", "b", "=c"]
+
+
+def test_another_campaigns_sheet_is_refused(start):
+    campaign = start("text\nWhere is my card?\nI was charged twice\nПривет мир\n")
+    other = sheet((1, "billing"), (2, "billing"), (3, "billing"))
+    with pytest.raises(ValueError, match=r"row 1: .* 3 of the 3 .* another campaign"):
+        campaign.add(other.assign(text=["Can I close my account?", "No login", "Пока"]))
+    assert labels(campaign) == [None] * 3
+    for texts in [
+        ["Where is my new card?", "I was charged 2x", "?????? ???"],
+        ["Where is my card?", "Rewritten", "Ïðèâåò ìèð"],
+    ]:
+        campaign.add(other.assign(text=texts))
+    assert labels(campaign) == ["billing"] * 3
+
+
+def test_texts_from_a_column_named_label_are_not_taken_for_edited(start, caplog):
+    campaign = start("id,label\n1,a\n2,b\n", text_column="label")
+    assert campaign.add(campaign.export().assign(label="billing")).labelled == 2
+    assert not caplog.text
 
 
 def test_classes_that_spreadsheets_change(start):

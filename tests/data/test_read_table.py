@@ -8,6 +8,7 @@ import json
 import openpyxl
 import pandas as pd
 import pytest
+import xlsxwriter
 
 from modal_bemps.data import limits
 from modal_bemps.data.tables import find_column, read_table
@@ -95,13 +96,30 @@ def test_a_named_encoding_is_used_without_a_notice(read, caplog):
         ("t.csv", "id,text\n1, a\n2, b", [" a", " b"]),
         ("t.csv", "text,id\n" + "x" * 200_000 + ",1", ["x" * 200_000]),
         ("t.xlsx", workbook(a=[["text"], ["=1+1"], ["#N/A"], [7]]), ["=1+1", "#N/A", "7"]),
+        ("t.txt", "hello\nsend a\ttext\nbye", ["hello", "send a\ttext", "bye"]),
+        ("t.csv", "id,text,label\n1,a, x,\n2,b, y,", ["a", "b"]),
+        ("t.csv", "id,text,label\n1,a,x,\n2,b,y", ["a", "b"]),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_texts_are_kept(read, name, content, texts):
     before = csv.field_size_limit()
     assert read(content, name).text.tolist() == texts
     assert csv.field_size_limit() == before
+
+
+@pytest.mark.parametrize("engine", ["openpyxl", "xlsxwriter"])
+def test_texts_that_pandas_saved_as_formulas(tmp_path, engine):
+    texts = ["=first", "0", "=last one"]
+    pd.DataFrame({"text": texts}).to_excel(tmp_path / "t.xlsx", index=False, engine=engine)
+    assert read_table(tmp_path / "t.xlsx").text.tolist() == texts
+
+
+def test_a_computed_formula_is_its_value(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "t.xlsx") as book:
+        book.calc_on_load = False  # As Excel saves it.
+        book.add_worksheet().write_column(0, 0, ["text", "=1-1"])
+    assert read_table(tmp_path / "t.xlsx").text.tolist() == ["0"]
 
 
 def test_typed_cells_become_the_text_that_people_see(read):
@@ -138,8 +156,9 @@ def test_a_value_is_not_taken_for_the_header(read):
         ("t.xlsx", "id,text", "does not open as an xlsx"),
         ("t.xlsx", workbook(a=[HEADER], b=[HEADER]), "'a' and 'b' both look like the table"),
         ("t.pdf", "id,text", "extension"),
+        ("t.csv", "id,text,note\n1,a,\n2,Hello, world,\n", "row 3 has 4 cells"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_refusals_name_the_cause(read, name, content, cause):
     with pytest.raises(ValueError, match=cause):
