@@ -18,6 +18,7 @@ from modal_bemps import TextCommittee
 MODES = {
     "0": {"trainable_layers": 0},
     "1": {"trainable_layers": 1},
+    "2": {"trainable_layers": 2},
     "dropout": {"trainable_layers": 1, "n_members": 1, "n_dropout": 5},
     "all": {"trainable_layers": "all"},
 }

@@ -318,3 +318,9 @@ def test_a_pipeline_may_pick_the_text_column_before_any_label(quick, data, strat
     model = make_pipeline(FunctionTransformer(lambda table: table.text), quick())
     table = pd.DataFrame({"id": range(24), "text": data[0]})
     assert strategy(model, table, 4).tolist() == strategy(quick(), data[0], 4).tolist()
+
+
+@pytest.mark.parametrize(("layers", "rates"), [(1, [16e-4, 16e-4, 4e-4]), ("all", [2e-5] * 3)])
+def test_only_the_top_layer_modes_train_attention_faster(quick, data, layers, rates):
+    net = quick(trainable_layers=layers).fit(*data).members_[0]
+    assert [group["initial_lr"] for group in net.optimizer_.param_groups] == pytest.approx(rates)

@@ -16,6 +16,8 @@ class Recipe:
     patience: int
     weight_decay: float = 0.01
     clip: float | None = 1.0
+    attention_boost: float = 1.0
+    """The factor on the rate of the last layer's queries and keys."""
 
 
 def default_recipe(layers: Layers, n_rows: int, *, stops_early: bool) -> Recipe:
@@ -29,4 +31,5 @@ def default_recipe(layers: Layers, n_rows: int, *, stops_early: bool) -> Recipe:
         return Recipe(5e-3, n_rows, 50, patience=20, weight_decay=7, clip=None)
     if layers == "all":  # The paper's, which leaves open the epochs without validation.
         return Recipe(2e-5, 16, 30 if stops_early else epochs(200, 16, 4, 30), patience=5)
-    return Recipe(4e-4, 64, epochs(50, 64, 5, 25), patience=3)
+    # Over a frozen trunk, where the first token looks is most of what there is to learn.
+    return Recipe(4e-4, 64, epochs(50, 64, 5, 25), patience=3, attention_boost=4)

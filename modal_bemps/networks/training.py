@@ -64,6 +64,7 @@ def train(
     seed: int,
 ) -> NeuralNet:
     """Return a trained net. With validation rows, each member keeps its best epoch's weights."""
+    boosted = {"lr": recipe.learning_rate * recipe.attention_boost}
 
     def attempt(batch_size: int) -> NeuralNet:
         steps = recipe.max_epochs * math.ceil(len(training) / batch_size)
@@ -88,6 +89,7 @@ def train(
             optimizer=torch.optim.AdamW,
             optimizer__fused=True,
             optimizer__weight_decay=recipe.weight_decay,
+            optimizer__param_groups=[(f"body.last.{part}.*", boosted) for part in ("query", "key")],
             lr=recipe.learning_rate,
             max_epochs=recipe.max_epochs,
             batch_size=batch_size,
