@@ -166,7 +166,8 @@ def test_contract(fitted, strategy, name, kind):
     assert global_state() == state
     assert plain(pool) == plain(untouched)
     twin_strategy, twin = pickle.loads(pickle.dumps((strategy, model)))
-    assert twin_strategy(twin, pool, 40, random_state=1).tolist() == positions.tolist()
+    again, _ = twin_strategy(twin, pool, 40, random_state=1, return_scores=True)
+    assert again.tolist() == positions.tolist()
 
 
 @pytest.mark.parametrize("kind", ["classifier committee", "skorch committee", *NEURAL])
