@@ -172,9 +172,9 @@ class ActiveLearner(models.ActiveLearner):
     def _fit_on_new(self, X: Rows, y: Labels, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         if bootstrap:
             seed = peek_seed(getattr(final_step(self.estimator), "random_state", None))
-            codes = np.unique(y, return_inverse=True)[1]
-            sample = bootstrap_sample(codes, np.random.default_rng([seed, len(y)]))
-            X, y = take(check_rows(X), sample), np.asarray(y)[sample]
+            y = np.asarray(y)
+            sample = bootstrap_sample(y, np.random.default_rng([seed, len(y)]))
+            X, y = take(check_rows(X), sample), y[sample]
         with interruptible(final_step(self.estimator)):
             self.estimator.fit(X, y, **fit_kwargs)
         return self

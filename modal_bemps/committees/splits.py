@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modal_bemps.inputs.keys import Keys, scramble
+from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Positions
 
 VALIDATIONS = ("dynamic", "constant", "none", "fixed")
@@ -23,12 +24,8 @@ class Split(NamedTuple):
 
 def dynamic_split(y: Codes, rng: np.random.Generator) -> Split:
     """Hold out a random quarter, stratified. Every class keeps a row to train on."""
-    turn = np.empty(len(y))
-    for rows in _by_class(y):
-        # Spreading each class evenly over (0, 1) makes any first share of the rows stratified.
-        rows = rng.permutation(rows)
-        turn[rows] = (np.arange(len(rows)) + rng.random()) / len(rows)
-        turn[rows[-1]] = np.inf
+    turn, classes = stratified_turns(y, rng)
+    turn[[rows[-1] for rows in classes]] = np.inf
     held = np.zeros(len(y), dtype=bool)
     held[np.argsort(turn)[: round(HELD_OUT * len(y))]] = True
     return _split(held & np.isfinite(turn))
@@ -51,12 +48,26 @@ def resampled(split: Split, y: Codes, rng: np.random.Generator) -> Split:
     return split._replace(training=split.training[bootstrap_sample(y[split.training], rng)])
 
 
-def bootstrap_sample(y: Codes, rng: np.random.Generator) -> Positions:
+def bootstrap_sample(y: Labels, rng: np.random.Generator) -> Positions:
     """Draw with replacement within each class, so that no class is lost."""
     return rng.permutation(np.concatenate([rng.choice(rows, len(rows)) for rows in _by_class(y)]))
 
 
-def _by_class(y: Codes) -> list[Positions]:
+def stratified_turns(
+    y: Labels, rng: np.random.Generator
+) -> tuple[NDArray[np.float64], list[Positions]]:
+    """Return a random turn in (0, 1) per row, and each class's rows in the order of their turns.
+
+    Each class is spread evenly, so any first share of the rows is stratified.
+    """
+    turn, classes = np.empty(len(y)), []
+    for rows in _by_class(y):
+        classes.append(rng.permutation(rows))
+        turn[classes[-1]] = (np.arange(len(rows)) + rng.random()) / len(rows)
+    return turn, classes
+
+
+def _by_class(y: Labels) -> list[Positions]:
     return [np.flatnonzero(y == code) for code in np.unique(y)]
 
 

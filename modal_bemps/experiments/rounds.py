@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from sklearn.base import clone
 
+from modal_bemps.committees.splits import stratified_turns
 from modal_bemps.data.datasets import Dataset
 from modal_bemps.experiments.metrics import measure
 from modal_bemps.inputs.labels import Labels, encode
@@ -143,10 +144,6 @@ class Round:
 
 def _stratified(y: Labels, size: int, rng: np.random.Generator) -> Positions:
     """Draw rows in proportion to their classes, but one of each class first."""
-    turn = np.empty(len(y))
-    for label in np.unique(y):
-        # Spreading each class evenly over (0, 1) makes any first share of the rows stratified.
-        rows = rng.permutation(np.flatnonzero(y == label))
-        turn[rows] = (np.arange(len(rows)) + rng.random()) / len(rows)
-        turn[rows[0]] -= 1
+    turn, classes = stratified_turns(y, rng)
+    turn[[rows[0] for rows in classes]] -= 1
     return np.sort(np.argsort(turn)[:size])

@@ -52,6 +52,11 @@ def pad(rows: Sequence[Tensor], device: torch.device) -> dict[str, Tensor]:
     return {"inputs": inputs.float() if inputs.is_floating_point() else inputs, "mask": mask}
 
 
+def unpad(padded: Tensor, mask: Tensor) -> list[Tensor]:
+    """Return each row without its padding, as a copy, so that it keeps no batch alive."""
+    return [row[:n].clone() for row, n in zip(padded, mask.sum(1).tolist(), strict=True)]
+
+
 def by_length(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
     """Group positions, longest rows first, into batches of at most ``max_tokens`` once padded."""
     order = sorted(range(len(lengths)), key=lambda position: -lengths[position])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from modal_bemps.networks import bert
-from modal_bemps.networks.batches import map_batches
+from modal_bemps.networks.batches import map_batches, unpad
 from modal_bemps.networks.cache import CacheDir, cached
 from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.runtime.devices import autocast, uses_bf16
@@ -90,8 +90,7 @@ class TextEncoder:
 
     def _trunk_states(self, inputs: Tensor, mask: Tensor) -> list[Tensor]:
         # Layer norm keeps states far inside float16's range; bfloat16 would round 8 times worse.
-        states = self._states(inputs, mask).half()
-        return [row[:n].clone() for row, n in zip(states, mask.sum(1).tolist(), strict=True)]
+        return unpad(self._states(inputs, mask).half(), mask)
 
     def _states(self, inputs: Tensor, mask: Tensor) -> Tensor:
         model = self.model.encoder(self.device)

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from modal_bemps.networks.batches import unpad
 from modal_bemps.networks.encoder import TextEncoder
 from modal_bemps.networks.pretrained import DEFAULT_TEXT_MODEL
 from modal_bemps.runtime.blocks import blocks
@@ -46,5 +47,4 @@ def _surprisals(encoder: TextEncoder, inputs: Tensor, mask: Tensor) -> list[Tens
         losses[rows] = nn.functional.cross_entropy(
             decode(states[rows]), targets[rows], reduction="none"
         )
-    result = losses.new_zeros(inputs.shape).masked_scatter(ordinary, losses)
-    return [row[:n].clone() for row, n in zip(result, mask.sum(1).tolist(), strict=True)]
+    return unpad(losses.new_zeros(inputs.shape).masked_scatter(ordinary, losses), mask)

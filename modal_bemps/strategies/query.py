@@ -4,7 +4,6 @@ import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -16,7 +15,7 @@ from modal_bemps.committees import voters
 from modal_bemps.committees.members import final_input, final_step
 from modal_bemps.committees.text import TextCommittee
 from modal_bemps.inputs.arguments import check_count
-from modal_bemps.inputs.keys import Keys, content_keys
+from modal_bemps.inputs.keys import content_keys
 from modal_bemps.inputs.rows import Positions, Rows, check_rows, check_texts, count
 from modal_bemps.networks.batches import map_chunks
 from modal_bemps.runtime.seeds import Seed, generator, peek_seed
@@ -35,15 +34,10 @@ Needs: TypeAlias = Literal["committee", "classifier", "nothing"]
 class Query:
     """One checked request for ``size`` rows of the pool ``X``."""
 
-    learner: Any
+    model: Any
     X: Rows
     size: int
     rng: np.random.Generator
-
-    @cached_property
-    def model(self) -> Any:
-        """The estimator or committee behind the learner."""
-        return voters.model_of(self.learner)
 
     def final_rows(self) -> Rows | None:
         """Return the pool as a Pipeline's last step gets it, unless a step is still unfitted."""
@@ -102,15 +96,11 @@ class Query:
             lambda rows: nearest_to_centres(rows, vectors.__getitem__, self.size, self.rng)
         )
 
-    @cached_property
-    def _keys(self) -> Keys:
-        return content_keys(self.X)
-
     def _without_copies(
         self, ranked: Positions, choose: Callable[[Positions], Positions]
     ) -> Positions:
         """Offer ``choose`` each row's first copy. The others only fill up a batch."""
-        is_copy = pd.Index(self._keys[ranked]).duplicated()
+        is_copy = pd.Index(content_keys(self.X)[ranked]).duplicated()
         picks = choose(ranked[~is_copy])
         return np.concatenate([picks, ranked[is_copy][: self.size - len(picks)]])
 
@@ -145,7 +135,7 @@ def run(
                 stacklevel=3,
             )
         rng = _generator(random_state, model, count(rows))
-        query = Query(learner, rows, min(size, count(rows)), rng)
+        query = Query(model, rows, min(size, count(rows)), rng)
         if needs != "nothing" and voters.is_cold(learner):
             choose = _cold_start
         positions, scores = choose(query)
