@@ -120,7 +120,7 @@ def top_layer(task: Task, plain: float) -> None:
 
 def frozen(task: Task) -> None:
     warm(task, 0)
-    X = task.fit(trainable_layers=0)._encoder.embeddings(task.texts).numpy()
+    X = torch.cat([*task.fit(trainable_layers=0)._encoder.embeddings(task.texts)]).numpy()
     rng = np.random.default_rng(0)
     shares = [rng.permutation(LABELS)[:TRAINING] for _ in range(MEMBERS)]
 

@@ -8,7 +8,9 @@ from modal_bemps.runtime.mend import mend_modal as _mend_modal
 if TYPE_CHECKING:
     from modal_bemps.campaign.campaign import Campaign as Campaign
     from modal_bemps.committees.classifier import ClassifierCommittee as ClassifierCommittee
+    from modal_bemps.committees.image import ImageCommittee as ImageCommittee
     from modal_bemps.committees.text import TextCommittee as TextCommittee
+    from modal_bemps.committees.token import TokenCommittee as TokenCommittee
     from modal_bemps.learner import ActiveLearner as ActiveLearner
     from modal_bemps.networks.cache import clear_cache as clear_cache
     from modal_bemps.scoring.gain import expected_gain as expected_gain
@@ -28,7 +30,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "Campaign": "campaign.campaign",
     "ClassifierCommittee": "committees.classifier",
+    "ImageCommittee": "committees.image",
     "TextCommittee": "committees.text",
+    "TokenCommittee": "committees.token",
     "ActiveLearner": "learner",
     "clear_cache": "networks.cache",
     "expected_gain": "scoring.gain",

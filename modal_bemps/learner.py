@@ -10,11 +10,15 @@ from modAL import models
 from sklearn.exceptions import NotFittedError
 
 from modal_bemps.committees.base import BaseCommittee
+from modal_bemps.committees.image import ImageCommittee
+from modal_bemps.committees.intake import check_targets
 from modal_bemps.committees.members import final_step
 from modal_bemps.committees.splits import bootstrap_sample
+from modal_bemps.committees.token import TokenCommittee
 from modal_bemps.committees.voters import is_cold, knows_two_classes
-from modal_bemps.inputs.labels import Labels, check_labels, join_labels
+from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Rows, check_rows, count, join, take
+from modal_bemps.inputs.tags import flatten, join_targets, strata
 from modal_bemps.networks.guards import interruptible
 from modal_bemps.runtime.rollback import rolled_back_on_error
 from modal_bemps.runtime.seeds import peek_seed
@@ -118,7 +122,7 @@ class ActiveLearner(models.ActiveLearner):
     ) -> None:
         """Store the rows and fit on all stored, or ``only_new``. On failure nothing changes."""
         X = check_rows(X)
-        y = check_labels(y, count(X))
+        y = check_targets(self.estimator, X, y)
         if not len(y):
             return
         with rolled_back_on_error(self):
@@ -144,16 +148,17 @@ class ActiveLearner(models.ActiveLearner):
 
     def _add_training_data(self, X: Rows, y: Any) -> None:
         X = check_rows(X)
-        y = check_labels(y, count(X))
-        if self.X_training is None or not len(self.y_training):
-            X = take(X, np.arange(count(X)))  # A copy: the caller may go on changing theirs.
-        else:
-            X, y = join(self.X_training, X), join_labels(self.y_training, y)
+        y = check_targets(self.estimator, X, y)
+        X = take(X, np.arange(count(X)))  # A copy: the caller may go on changing theirs.
+        if isinstance(self.estimator, ImageCommittee | TokenCommittee):
+            X = self.estimator._as_rows(X)  # A list, since later rows may have other shapes.
+        if self.X_training is not None and len(self.y_training):
+            X, y = join(self.X_training, X), join_targets(self.y_training, y)
         self.X_training, self.y_training = X, y
 
     def _fit_to_known(self, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         came_fitted = self._knows_two_classes is None and knows_two_classes(self.estimator)
-        if len(np.unique(self.y_training)) > 1:
+        if len(np.unique(flatten(self.y_training))) > 1:
             if came_fitted:
                 logger.warning(
                     "The estimator came fitted, and is now fitted anew on only the %d rows that "
@@ -172,8 +177,8 @@ class ActiveLearner(models.ActiveLearner):
     def _fit_on_new(self, X: Rows, y: Labels, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         if bootstrap:
             seed = peek_seed(getattr(final_step(self.estimator), "random_state", None))
-            y = np.asarray(y)
-            sample = bootstrap_sample(y, np.random.default_rng([seed, len(y)]))
+            y = check_targets(self.estimator, X, y)
+            sample = bootstrap_sample(strata(y), np.random.default_rng([seed, len(y)]))
             X, y = take(check_rows(X), sample), y[sample]
         with interruptible(final_step(self.estimator)):
             self.estimator.fit(X, y, **fit_kwargs)
@@ -183,7 +188,7 @@ class ActiveLearner(models.ActiveLearner):
         """Our committees can be fitted on one class. Other estimators wait for a second."""
         takes_one_class = isinstance(final_step(self.estimator), BaseCommittee)
         return self._knows_two_classes is not False or (
-            takes_one_class and len(self.y_training) > 0
+            takes_one_class and len(flatten(self.y_training)) > 0
         )
 
     def _fitted_estimator(self) -> Any:

@@ -73,3 +73,28 @@ def tiny_model(tmp_path_factory):
         return str(folder)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def tiny_image_model(tmp_path_factory):
+    """Make a folder with a small "dinov2", "vit" or "resnet" for 16 x 16 pixels."""
+
+    @cache
+    def make(kind="dinov2"):
+        import torch
+        import transformers
+
+        sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 3}
+        sizes |= {"intermediate_size": 32, "image_size": 16, "patch_size": 8}
+        if kind == "resnet":
+            sizes = {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 1]}
+        config = transformers.AutoConfig.for_model(kind, initializer_range=0.2, **sizes)
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            model = transformers.AutoModel.from_config(config)
+        folder = tmp_path_factory.mktemp(kind)
+        model.save_pretrained(folder)
+        transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(folder)
+        return str(folder)
+
+    return make

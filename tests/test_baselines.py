@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 
 from modal_bemps import TextCommittee, alps_sampling, badge_sampling, random_sampling
 from modal_bemps.committees.voters import gradient_factors
-from modal_bemps.networks.encoder import TextEncoder
+from modal_bemps.networks.encoders.text import TextEncoder
 from modal_bemps.networks.surprisal import surprisals
 from modal_bemps.strategies import baselines
 from modal_bemps.strategies.query import Query
@@ -84,7 +84,7 @@ def test_alps_reads_a_text_once_and_ignores_fine_tuning(tiny_model, reviews, mon
     )
     before = alps_sampling(committee, texts, 5, random_state=0)
     committee.fit(texts, labels)
-    monkeypatch.delattr(TextEncoder, "token_ids")
+    monkeypatch.setattr(TextEncoder, "token_ids", None)
     assert alps_sampling(committee, texts, 5, random_state=0).tolist() == before.tolist()
 
 

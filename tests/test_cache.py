@@ -31,7 +31,12 @@ def scan(folder, texts=TEXTS, kind="a"):
     for start in range(0, len(texts), 10):
         chunk = texts[start : start + 10]
         values = cache.cached(
-            compute, chunk, settings=(kind,), cache_dir=folder, device=torch.device("cpu")
+            compute,
+            chunk,
+            str.encode,
+            settings=(kind,),
+            cache_dir=folder,
+            device=torch.device("cpu"),
         )
         assert all(map(torch.equal, values, map(feature, chunk)))
     return computed

@@ -90,11 +90,13 @@ NEURAL = {
     "top layer": {"trainable_layers": 1},
     "all layers": {"trainable_layers": "all"},
     "text dropout": {"n_members": 1, "n_dropout": 4},
+    "images": {},
+    "words": {},
 }
 
 
 @pytest.fixture(scope="module")
-def fitted(reviews, tiny_model):
+def fitted(reviews, tiny_model, tiny_image_model):
     texts = reviews[0][:70]
 
     @cache
@@ -103,6 +105,14 @@ def fitted(reviews, tiny_model):
             return ByLength(), texts[30:]
         if kind in NEURAL:
             options = {"n_members": 3, "max_epochs": 1, "random_state": 0} | NEURAL[kind]
+            if kind == "images":
+                rows = np.random.default_rng(0).random((70, 5, 5))
+                model = mb.ImageCommittee(tiny_image_model(), **options)
+                return model.fit(rows[:30], y[:30]), rows[30:]
+            if kind == "words":  # Of one length, which modAL's own learner needs.
+                rows = [text.split()[:3] for text in texts]
+                model = mb.TokenCommittee(tiny_model(), **options)
+                return model.fit(rows[:30], np.resize(y, (30, 3))), rows[30:]
             model = mb.TextCommittee(tiny_model(), **options)
         else:
             model = (NUMERIC | TEXTUAL)[kind]()
@@ -128,8 +138,10 @@ def strategy(name, tiny_model):
 def refusal(name, kind):
     if name in NEED_DISAGREEMENT and kind.startswith("single"):
         return "needs a committee"
-    if name == "alps" and kind in NUMERIC:
+    if name == "alps" and kind in [*NUMERIC, "images", "words"]:
         return "ALPS is for text"
+    if (name, kind) == ("badge", "words"):
+        return "one gradient per row"
     return "BADGE needs numeric features" if (name, kind) == ("badge", "any object") else None
 
 
@@ -174,7 +186,8 @@ def test_contract(fitted, strategy, name, kind):
 def test_fitting_leaves_global_state_alone_and_prints_nothing(fitted, kind, capsys):
     model, pool = fitted(kind)
     state = global_state()
-    copy.copy(model).set_params(random_state=None).fit(pool, y[30:])
+    labels = np.resize(y, (40, 3)) if kind == "words" else y[30:]
+    copy.copy(model).set_params(random_state=None).fit(pool, labels)
     assert global_state() == state
     assert capsys.readouterr().out == ""
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from formulas import Table, random_votes
 
-from modal_bemps import TextCommittee, clear_cache, expected_gain
+from modal_bemps import ImageCommittee, TextCommittee, TokenCommittee, clear_cache, expected_gain
 from modal_bemps.networks import cache
 from modal_bemps.runtime import devices
 from modal_bemps.strategies.names import STRATEGIES, strategy_named
@@ -50,6 +50,20 @@ def test_a_committee_moves_between_devices(fit, tmp_path, layers, source, target
     committee.save(tmp_path)
     moved = TextCommittee.load(tmp_path, device=target, cache_dir=False)
     np.testing.assert_allclose(moved.vote_proba(TEXTS), committee.vote_proba(TEXTS), atol=BF16)
+
+
+@pytest.mark.parametrize("layers", [0, 1, "all"])
+@pytest.mark.parametrize("kind", [ImageCommittee, TokenCommittee])
+def test_images_and_words(tiny_model, tiny_image_model, tmp_path, kind, layers):
+    model, X, y = tiny_image_model(), np.random.default_rng(0).random((60, 9, 9)), LABELS
+    if kind is TokenCommittee:
+        model, X = tiny_model(), [text.split() for text in TEXTS]
+        y = [[len(word) for word in words] for words in X]
+    committee = kind(model, trainable_layers=layers, max_epochs=2, device="cuda").fit(X, y)
+    assert len(set(strategy_named("coremse")(committee, X, 5))) == 5
+    committee.save(tmp_path)
+    gpu, cpu = (c.vote_proba(X) for c in (committee, kind.load(tmp_path, device="cpu")))
+    np.testing.assert_allclose(np.concatenate(gpu), np.concatenate(cpu), atol=BF16)
 
 
 def test_auto_trains_all_layers_and_leaves_the_gpus_generator_alone(fit):

@@ -6,7 +6,7 @@ from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
 
 from modal_bemps.networks import bert
 from modal_bemps.networks.batches import by_length, pad, stack_batches
-from modal_bemps.networks.encoder import TextEncoder
+from modal_bemps.networks.encoders.text import TextEncoder
 from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.networks.surprisal import surprisals
 
@@ -21,7 +21,7 @@ REAL = [
 
 
 def encoder_of(name, layers):
-    return TextEncoder(Pretrained.find(name), layers, 128, False, CPU)
+    return TextEncoder(Pretrained.find(name), layers, False, CPU, 128)
 
 
 @pytest.fixture(params=[*REAL, "tiny xlm-roberta"])

@@ -17,7 +17,7 @@ from skorch import NeuralNet
 
 from modal_bemps import ActiveLearner, TextCommittee, alps_sampling, bemps_coremse, clear_cache
 from modal_bemps.networks import modules, training
-from modal_bemps.networks.encoder import TextEncoder
+from modal_bemps.networks.encoders.text import TextEncoder
 
 MODES = [0, 1, 2, "all"]
 SPORT = ["goal", "match", "coach", "league", "striker", "tennis", "stadium", "referee", "rugby"]
@@ -104,7 +104,7 @@ def test_votes_do_not_depend_on_batch_or_padding(quick, data, layers, n_dropout)
 def test_validation_set_ups(quick, data, reviews, layers, validation, sizes, monkeypatch):
     seen, train = [], training.train
     monkeypatch.setattr(
-        "modal_bemps.committees.text.train", lambda *job: seen.append(job) or train(*job)
+        "modal_bemps.committees.neural.train", lambda *job: seen.append(job) or train(*job)
     )
     extra = (reviews[0][-10:], reviews[1][-10:]) if validation == "fixed" else None
     committee = quick(trainable_layers=layers, validation=validation, validation_data=extra)

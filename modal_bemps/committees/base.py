@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from modal_bemps.committees import splits
 from modal_bemps.inputs.arguments import check_choice, check_count
-from modal_bemps.inputs.keys import content_keys
+from modal_bemps.inputs.keys import Keys, content_keys
 from modal_bemps.inputs.labels import Labels, check_labels, encode, join_labels
 from modal_bemps.inputs.rows import Rows, check_rows, count, join
 from modal_bemps.runtime.progress import progress
@@ -29,8 +29,9 @@ class Lesson:
 
     X: Rows
     y: splits.Codes
-    """Positions in ``classes_``."""
+    """Positions in ``classes_``: one per row, or one per word."""
     splits: list[splits.Split]
+    """Positions in ``y``."""
     seeds: list[int]
 
 
@@ -58,22 +59,15 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
 
     def vote_proba(self, X: Rows) -> Floats:
         """Return each member's probabilities, of shape (rows, members, classes)."""
-        check_is_fitted(self, "members_")
-        X = self._check_rows(X)
-        if self.members_:
-            return self._vote(X)
-        votes = np.zeros((count(X), self._n_votes, len(self.classes_)))
-        votes[..., self._seen] = 1
-        return votes
+        return self._votes(X)
 
     def predict_proba(self, X: Rows) -> NDArray[np.float64]:
         """Return the mean vote, with a column for each of ``classes_``."""
-        mean = self.vote_proba(X).mean(1, dtype=np.float64)
-        return mean / mean.sum(1, keepdims=True)
+        return self._mean_vote(X)
 
     def predict(self, X: Rows) -> Labels:
         """Return the class with the largest mean vote."""
-        best = self.predict_proba(X).argmax(1)
+        best = self._mean_vote(X).argmax(1)
         return self.classes_[best]
 
     @abstractmethod
@@ -97,26 +91,53 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
             raise ValueError(f"{name} is empty: it has 0 samples, and at least 1 is required.")
         return X
 
+    def _check_labels(self, X: Rows, y: Any, name: str = "y") -> Labels:
+        """Return all labels of checked rows, end to end."""
+        return check_labels(y, count(X), name)
+
+    def _n_labels(self, X: Rows) -> int:
+        return count(X)
+
+    def _keys(self, X: Rows) -> Keys:
+        """Return a number per row that only its copies share."""
+        return content_keys(X)
+
+    def _votes(self, X: Rows) -> Floats:
+        check_is_fitted(self, "members_")
+        X = self._check_rows(X)
+        if self.members_:
+            return self._vote(X)
+        votes = np.zeros((self._n_labels(X), self._n_votes, len(self.classes_)))
+        votes[..., self._seen] = 1
+        return votes
+
+    def _mean_vote(self, X: Rows) -> NDArray[np.float64]:
+        mean = self._votes(X).mean(1, dtype=np.float64)
+        return mean / mean.sum(1, keepdims=True)
+
     def _fit(self, X: Rows, y: Any) -> None:
         n_members = check_count("n_members", self.n_members)
         n_dropout = check_count("n_dropout", self.n_dropout, minimum=0)
         check_choice("validation", self.validation, splits.VALIDATIONS)
         rng = np.random.default_rng(peek_seed(self.random_state))
         X = self._check_rows(X)
-        n_rows = count(X)
-        y = check_labels(y, n_rows)
+        y = self._check_labels(X, y)
+        n_rows, n_labels = count(X), len(y)
         X, y = self._with_validation_data(X, y)
         declared = y if self.classes is None else check_labels(self.classes, name="classes")
         self.classes_ = np.unique(declared)
         codes = encode(y, self.classes_)
-        self._seen = np.unique(codes[:n_rows])
+        self._seen = np.unique(codes[:n_labels])
         self._n_votes = n_members * max(1, n_dropout)
         self._mask_seeds = [
             [draw_seed(rng) if n_dropout else None for _ in range(max(1, n_dropout))]
             for _ in range(n_members)
         ]
         self._prepare()
-        shares = self._splits(X, codes, n_rows, rng)
+        shares = [
+            splits.Split(training, held[np.isin(codes[held], self._seen)])
+            for training, held in self._splits(X, codes, n_rows, rng)
+        ]
         lesson = Lesson(X, codes, shares, [draw_seed(rng) for _ in shares])
         self.members_ = self._fit_members(lesson) if len(self._seen) > 1 else []
 
@@ -132,7 +153,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         if not isinstance(data, tuple | list) or len(data) != 2:
             raise ValueError("validation='fixed' needs validation_data=(X, y).")
         rows = self._check_rows(data[0], "validation_data's X")
-        labels = check_labels(data[1], count(rows), "validation_data's y")
+        labels = self._check_labels(rows, data[1], "validation_data's y")
         return join(X, rows), join_labels(y, labels)
 
     def _splits(
@@ -144,10 +165,9 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         if self.validation == "constant":
             # Even unseeded, a row must keep its side from one fit to the next.
             seed = peek_seed(0 if self.random_state is None else self.random_state)
-            shared = splits.constant_split(y, content_keys(X), seed)
+            shared = splits.constant_split(y, self._keys(X), seed)
         else:
-            extra = np.arange(n_rows, len(y))
-            shared = splits.Split(np.arange(n_rows), extra[np.isin(y[extra], self._seen)])
+            shared = splits.Split(np.arange(n_rows), np.arange(n_rows, len(y)))
         if self.n_members == 1 or self._is_stochastic():
             return [shared for _ in members]
         return [splits.resampled(shared, y, rng) for _ in members]

@@ -1,8 +1,9 @@
-"""A text committee as a folder of JSON and safetensors.
+"""A neural committee as a folder of JSON and safetensors.
 
     committee.json             the format version, the parameters, and the names of the other two
-    members-DIGEST.safetensors the trained weights, named "MEMBER.PARAMETER"
-    model-DIGEST/              the pretrained model and its tokenizer
+    members-DIGEST.safetensors the trained weights, named "MEMBER.PARAMETER", and the pixels of
+                               validation images that are not files, named "validation.POSITION"
+    model-DIGEST/              the pretrained model, and its tokenizer or image processor
 
 A save writes under new names and replaces committee.json last, so the folder always holds one
 whole committee. The digests find damage at loading.
@@ -28,9 +29,10 @@ from safetensors.torch import load_file, save_file
 from skorch import NeuralNet
 from torch import Tensor, nn
 
+from modal_bemps.inputs import images
 from modal_bemps.inputs.labels import check_labels
-from modal_bemps.inputs.rows import check_texts
-from modal_bemps.networks.encoder import TextEncoder, resolve_layers
+from modal_bemps.inputs.tags import check_tags
+from modal_bemps.networks.encoders.base import Encoder
 from modal_bemps.networks.modules import FineTuned, Heads
 from modal_bemps.networks.pretrained import Pretrained, revision_of
 from modal_bemps.networks.training import new_net
@@ -46,20 +48,21 @@ _OF_THIS_MACHINE = ("device", "cache_dir", "n_jobs")
 
 def save(committee: Any, folder: Path) -> None:
     """Write a fitted committee into ``folder``."""
-    encoder: TextEncoder = committee._encoder
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "parameters": _parameters(committee),
-        "classes": committee.classes_.tolist(),
-        "seen": committee._seen.tolist(),
-        "mask_seeds": committee._mask_seeds,
-        "trainable_layers": encoder.trainable_layers,
-        "max_length": encoder.max_length,
-    }
+    encoder: Encoder = committee._encoder
     weights = {
         f"{index}.{name}": weight.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for index, net in enumerate(committee.members_)
         for name, weight in net.module_.state_dict().items()
+    }
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "kind": _kind(committee),
+        "parameters": _parameters(committee, weights),
+        "classes": committee.classes_.tolist(),
+        "seen": committee._seen.tolist(),
+        "mask_seeds": committee._mask_seeds,
+        "trainable_layers": encoder.trainable_layers,
+        **{name: getattr(encoder, name) for name in committee._encoder_options},
     }
     scratch = folder / f"partial-{uuid.uuid4().hex}"
     scratch.mkdir(parents=True)
@@ -111,8 +114,8 @@ def restore(committee: Any, folder: Path) -> None:
         raise FileNotFoundError(f"{folder} holds no saved committee: it has no {_MANIFEST}.")
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
-        version = manifest["format_version"]
-        if version == FORMAT_VERSION:
+        version, kind = manifest["format_version"], manifest.get("kind", "TextCommittee")
+        if version == FORMAT_VERSION and kind == _kind(committee):
             _restore(committee, folder, manifest)
             return
     except torch.OutOfMemoryError:
@@ -121,6 +124,11 @@ def restore(committee: Any, folder: Path) -> None:
         raise ValueError(
             f"The committee in {folder} is damaged or incomplete: {type(error).__name__}: {error}"
         ) from error
+    if version == FORMAT_VERSION:
+        raise ValueError(
+            f"The committee in {folder} is of the class {kind!r}, not a {_kind(committee)}. "
+            "Call that class's load."
+        )
     raise ValueError(
         f"The committee in {folder} has format version {version!r}, and this modal_bemps reads "
         f"version {FORMAT_VERSION}. Upgrade modal_bemps."
@@ -135,11 +143,18 @@ def _restore(committee: Any, folder: Path, manifest: dict[str, Any]) -> None:
         raise ValueError(f"{manifest['members']} has changed since it was saved")
     if manifest["model"] != f"model-{revision_of(folder / manifest['model'])}":
         raise ValueError(f"{manifest['model']} has changed since it was saved")
-    committee.set_params(**manifest["parameters"])
-    device = resolve_device(committee.device)
-    model = replace(Pretrained.find(folder / manifest["model"]), name=committee.model)
-    layers = resolve_layers(manifest["trainable_layers"], model, device)
-    encoder = TextEncoder(model, layers, manifest["max_length"], committee.cache_dir, device)
+    weights, parameters = load_file(folder / manifest["members"]), manifest["parameters"]
+    if data := parameters["validation_data"]:
+        data[0] = [
+            weights[f"validation.{at}"].numpy().copy() if row is None else row
+            for at, row in enumerate(data[0])
+        ]
+    committee.set_params(**parameters)
+    kind, device = committee._encoder_type, resolve_device(committee.device)
+    model = replace(Pretrained.find(folder / manifest["model"], kind.medium), name=committee.model)
+    layers = kind.resolve_layers(manifest["trainable_layers"], model, device)
+    options = {name: manifest[name] for name in committee._encoder_options}
+    encoder = kind(model, layers, committee.cache_dir, device, **options)
     committee._saved_model, committee._encoder = model, encoder
     committee.trainable_layers_ = layers
     committee.classes_ = check_labels(manifest["classes"])
@@ -147,7 +162,6 @@ def _restore(committee: Any, folder: Path, manifest: dict[str, Any]) -> None:
     committee._mask_seeds = manifest["mask_seeds"]
     committee._n_votes = sum(map(len, manifest["mask_seeds"]))
     n_members, n_classes = len(manifest["mask_seeds"]), len(manifest["seen"])
-    weights = load_file(folder / manifest["members"])
     module: Callable[[], nn.Module] = partial(FineTuned, encoder, n_classes)
     if n_classes == 1:
         n_members = 0
@@ -168,7 +182,14 @@ def _net(
     return net
 
 
-def _parameters(committee: Any) -> dict[str, Any]:
+def _kind(committee: Any) -> str:
+    """Return the name of our class that this committee is, or is derived from."""
+    ours = (kind for kind in type(committee).__mro__ if kind.__module__.startswith("modal_bemps."))
+    return next(ours).__name__
+
+
+def _parameters(committee: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """Return the parameters for JSON. Pixels go into ``tensors``, and leave None in their place."""
     parameters = {k: v for k, v in committee.get_params().items() if k not in _OF_THIS_MACHINE}
     parameters["model"] = committee._encoder.model.name
     if not isinstance(committee.random_state, Integral | None):
@@ -176,8 +197,19 @@ def _parameters(committee: Any) -> dict[str, Any]:
     if committee.classes is not None:
         parameters["classes"] = check_labels(committee.classes)
     if committee.validation_data is not None:
-        texts, labels = committee.validation_data
-        parameters["validation_data"] = check_texts(texts), check_labels(labels)
+        rows, labels = committee.validation_data
+        rows = committee._check_rows(rows)
+        for at, row in enumerate(rows):
+            if isinstance(row, Path):
+                rows[at] = str(row.absolute())
+            elif not isinstance(row, str | list):
+                tensors[f"validation.{at}"], rows[at] = (
+                    torch.tensor(np.array(images.load(row))),
+                    None,
+                )
+        tagged = isinstance(rows[0], list)
+        labels = check_tags(labels, len(rows)) if tagged else check_labels(labels)
+        parameters["validation_data"] = rows, labels
     return parameters
 
 

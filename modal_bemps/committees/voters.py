@@ -23,7 +23,8 @@ from modal_bemps.committees.members import (
     last_linear_input,
     probabilities,
 )
-from modal_bemps.committees.text import TextCommittee
+from modal_bemps.committees.neural import NeuralCommittee
+from modal_bemps.committees.token import TokenCommittee
 from modal_bemps.inputs.labels import encode
 from modal_bemps.inputs.rows import Rows, check_rows, count, holds_text
 from modal_bemps.networks.inference import last_layer
@@ -83,7 +84,7 @@ def knows_two_classes(model: Any) -> bool:
 
 
 def votes(model: Any, X: Rows) -> Any:
-    """Return a committee's votes, (rows, members, classes), unchecked."""
+    """Return a committee's votes, (rows or words, members, classes), unchecked."""
     model, X = final_step(model), final_input(model, X)
     if isinstance(model, Committee):
         # Its own vote_proba takes no lists, and misaligns members fitted since it was made.
@@ -91,8 +92,10 @@ def votes(model: Any, X: Rows) -> Any:
         return _collect(
             ((member, X) for member in members), count(X), len(members), _union(members)
         )
-    if isinstance(model, TextCommittee) and model._encoder.device.type == "cuda":
+    if isinstance(model, NeuralCommittee) and model._encoder.device.type == "cuda":
         return model._vote_on_device(model._check_rows(X))
+    if isinstance(model, TokenCommittee):
+        return model._votes(X)
     if hasattr(model, "vote_proba"):
         return model.vote_proba(X)
     codes = np.arange(len(model.classes_))  # scikit-learn's ensembles encode their members' labels.
@@ -100,8 +103,10 @@ def votes(model: Any, X: Rows) -> Any:
 
 
 def mean_vote(model: Any, X: Rows) -> Any:
-    """Return any classifier's probabilities, (rows, classes), unchecked."""
-    if isinstance(final_step(model), Committee) or not hasattr(model, "predict_proba"):
+    """Return any classifier's probabilities, (rows or words, classes), unchecked."""
+    if isinstance(final_step(model), Committee | TokenCommittee) or not hasattr(
+        model, "predict_proba"
+    ):
         result = votes(model, X)
         return result.mean(1) if hasattr(result, "mean") else np.mean(result, 1)
     return probabilities(model, X)
@@ -110,12 +115,12 @@ def mean_vote(model: Any, X: Rows) -> Any:
 def gradient_factors(model: Any, X: Rows) -> tuple[Any, Any]:
     """Return probabilities and the last linear layer's input, dense or sparse, for BADGE."""
     model, X = final_step(model), final_input(model, X)
-    if isinstance(model, TextCommittee):
+    if isinstance(model, NeuralCommittee):
         vote, features = last_layer(model.members_[0], model._encoder, model._check_rows(X))
         return vote.numpy(), features.numpy()
     if isinstance(model, ClassifierCommittee | Committee):
         first = model_of(next(iter(model if isinstance(model, Committee) else model.members_)))
-        if isinstance(final_step(first), NeuralNet | TextCommittee):
+        if isinstance(final_step(first), NeuralNet | NeuralCommittee):
             return gradient_factors(first, X)
         if final_step(first) is not first:  # Each member makes its own features.
             # One member's certain votes would make every gradient zero.

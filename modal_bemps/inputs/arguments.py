@@ -21,6 +21,13 @@ def check_positive(name: str, value: object, maximum: float = math.inf) -> float
     return number
 
 
+def check_fraction(name: str, value: object) -> float:
+    """Return ``value`` as a float, if it lies from 0 to 1."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}.")
+    return float(value)
+
+
 def check_choice(name: str, value: object, choices: Sequence[str]) -> str:
     """Return ``value``, if it is one of ``choices``."""
     if not isinstance(value, str) or value not in choices:

@@ -78,6 +78,8 @@ def _is_numeric_table(rows: list[object]) -> bool:
 
 
 def _content(value: object) -> bytes:
+    if isinstance(value, np.ndarray) and value.ndim > 1 and value.dtype.kind in "biuf":
+        return repr(value.shape).encode() + value.astype("<f8").tobytes()  # Too many to list.
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         value = value.tolist()
     if isinstance(value, float) and value.is_integer():

@@ -1,41 +1,25 @@
 """Turning rows of unequal length into padded batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.devices import halving_on_oom
-from modal_bemps.runtime.progress import progress
 
 T = TypeVar("T")
 
 
-def in_chunks(rows: Sequence[T], activity: str, device: torch.device) -> Iterator[Sequence[T]]:
-    """Yield few enough rows at a time that their features fit in memory, showing progress."""
-    with progress(activity, len(rows), "row") as bar:
-        for part in blocks(len(rows), 1, 512 if device.type == "cpu" else 8192):
-            yield rows[part]
-            bar.update(part.stop - part.start)
-
-
-def map_chunks(
-    function: Callable[[Sequence[T]], Tensor],
-    rows: Sequence[T],
-    activity: str,
-    device: torch.device,
-) -> Tensor:
-    """Return ``function(rows)``, computed chunk by chunk."""
+def joined(parts: Iterable[Tensor], length: int) -> Tensor:
+    """Return ``torch.cat(parts)``, which has ``length`` rows, without holding the parts twice."""
     result, start = torch.empty(0), 0
-    for chunk in in_chunks(rows, activity, device):
-        block = function(chunk)
-        if not start:  # Filled in place: joining the chunks would hold them twice.
-            result = block.new_empty(len(rows), *block.shape[1:])
-        result[start : start + len(chunk)] = block
-        start += len(chunk)
+    for part in parts:
+        if not start:
+            result = part.new_empty(length, *part.shape[1:])
+        result[start : start + len(part)] = part
+        start += len(part)
     return result
 
 
@@ -71,28 +55,38 @@ def map_batches(
     function: Callable[..., list[Tensor]], rows: Sequence[Tensor], device: torch.device
 ) -> list[Tensor]:
     """Return the tensor that ``function(inputs, mask)`` gives for each row, in the rows' order."""
-    outputs, places = _run(function, rows, device)
+    outputs, order = _run(function, rows, device)
     results = [result for output in outputs for result in output]
-    return [results[place] for place in places.tolist()]
+    return [results[place] for place in order.argsort().tolist()]
 
 
 def stack_batches(
-    function: Callable[..., Tensor], rows: Sequence[Tensor], device: torch.device
+    function: Callable[..., Tensor],
+    rows: Sequence[Tensor],
+    device: torch.device,
+    sizes: Sequence[int] | None = None,
 ) -> Tensor:
-    """Return ``function(inputs, mask)`` as if all rows were one batch."""
-    outputs, places = _run(function, rows, device)
-    return torch.cat(outputs)[places]
+    """Return ``function(inputs, mask)`` as if all rows were one batch.
+
+    ``sizes`` are the rows' numbers of outputs, by default one each.
+    """
+    outputs, order = _run(function, rows, device)
+    if sizes is not None:
+        order = order.repeat_interleave(torch.tensor(sizes)[order])
+    return torch.cat(outputs)[order.argsort(stable=True)]
 
 
 def _run(
     function: Callable[..., T], rows: Sequence[Tensor], device: torch.device
 ) -> tuple[list[T], Tensor]:
-    """Return the outputs of length-sorted batches, and each row's place among them."""
+    """Return the outputs of length-sorted batches, and the rows' positions in that order."""
+    # An image counts as its patches of 16 x 16 pixels.
+    lengths = [row.shape[0] if row.ndim < 3 else 1 + row[0].numel() // 256 for row in rows]
 
     @torch.no_grad()
     def attempt(max_tokens: int) -> tuple[list[T], Tensor]:
-        batches = list(by_length([row.shape[0] for row in rows], max_tokens))
+        batches = list(by_length(lengths, max_tokens))
         outputs = [function(**pad([rows[at] for at in batch], device)) for batch in batches]
-        return outputs, torch.tensor([at for batch in batches for at in batch]).argsort()
+        return outputs, torch.tensor([at for batch in batches for at in batch])
 
     return halving_on_oom(attempt, 4096 if device.type == "cpu" else 65_536)

@@ -1,4 +1,4 @@
-"""Features computed once per text: kept in memory within a budget, and on disk within a limit."""
+"""Features computed once per row: kept in memory within a budget, and on disk within a limit."""
 
 import hashlib
 import math
@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 import torch
 from platformdirs import user_cache_path
@@ -16,6 +16,7 @@ from modal_bemps.networks.shards import Shards, all_shards
 from modal_bemps.runtime.devices import has_room
 
 CacheDir: TypeAlias = str | os.PathLike[str] | Literal[False] | None
+T = TypeVar("T")
 
 _ENTRY_OVERHEAD = 600  # Bytes of Python and torch bookkeeping around one cached tensor.
 _LOCK = threading.RLock()
@@ -23,25 +24,26 @@ _CACHES: dict[tuple[Path | None, str], "_Cache"] = {}
 
 
 def cached(
-    compute: Callable[[list[str]], list[Tensor]],
-    texts: Sequence[str],
+    compute: Callable[[list[T]], list[Tensor]],
+    rows: Sequence[T],
+    content: Callable[[T], bytes],
     *,
     settings: tuple[object, ...],
     cache_dir: CacheDir,
     device: torch.device,
 ) -> list[Tensor]:
-    """Return a tensor per text, calling ``compute`` only on texts never seen before.
+    """Return a tensor per row, calling ``compute`` only on rows whose ``content`` is new.
 
     ``settings`` must hold all else that the result depends on. The tensors are shared: don't
     write to them. Each is on the CPU or on ``device``.
     """
     kind = hashlib.sha256(repr(settings).encode()).hexdigest()[:24]
     root = _root(cache_dir)
-    keys = [hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16] for text in texts]
+    keys = [hashlib.sha256(content(row)).digest()[:16] for row in rows]
     with _LOCK:
         if (root, kind) not in _CACHES:
             _CACHES[root, kind] = _Cache(Shards(root, kind) if root else None)
-        found = _CACHES[root, kind].get(dict(zip(keys, texts, strict=True)), compute, device)
+        found = _CACHES[root, kind].get(dict(zip(keys, rows, strict=True)), compute, device)
     return [found[key] for key in keys]
 
 
@@ -64,18 +66,18 @@ class _Cache:
 
     def get(
         self,
-        texts: dict[bytes, str],
-        compute: Callable[[list[str]], list[Tensor]],
+        rows: dict[bytes, T],
+        compute: Callable[[list[T]], list[Tensor]],
         device: torch.device,
     ) -> dict[bytes, Tensor]:
-        found = {key: self.memory[key] for key in texts if key in self.memory}
-        if len(found) == len(texts):
+        found = {key: self.memory[key] for key in rows if key in self.memory}
+        if len(found) == len(rows):
             return found
         disk_limit = _bytes_from_environment("MODAL_BEMPS_CACHE_GB", default=20)
         budget = _bytes_from_environment("MODAL_BEMPS_MEMORY_GB", default=2)
-        fetched = self.shards.read(key for key in texts if key not in found) if self.shards else {}
-        if unseen := [key for key in texts if key not in found and key not in fetched]:
-            computed = dict(zip(unseen, compute([texts[key] for key in unseen]), strict=True))
+        fetched = self.shards.read(key for key in rows if key not in found) if self.shards else {}
+        if unseen := [key for key in rows if key not in found and key not in fetched]:
+            computed = dict(zip(unseen, compute([rows[key] for key in unseen]), strict=True))
             if self.shards:
                 self.shards.write(computed, disk_limit)
             fetched |= computed

@@ -1,4 +1,4 @@
-"""Asking trained nets about many texts."""
+"""Asking trained nets about many rows."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,41 +8,35 @@ import torch
 from skorch import NeuralNet
 from torch import Tensor
 
-from modal_bemps.networks.batches import map_chunks, stack_batches
+from modal_bemps.networks.batches import joined, stack_batches
 from modal_bemps.networks.dropout import fixed_masks
-from modal_bemps.networks.encoder import TextEncoder
+from modal_bemps.networks.encoders.base import Encoder
 from modal_bemps.runtime.devices import park
 
 
 def ask(
     nets: Sequence[NeuralNet],
     mask_seeds: Sequence[Sequence[int | None]],
-    encoder: TextEncoder,
-    texts: Sequence[str],
-) -> Tensor:
-    """Return [texts, votes, classes] on the device: each net's members, under each of its masks."""
-
-    def vote(chunk: Sequence[str]) -> Tensor:
-        rows, logits = encoder.features(chunk), []
+    encoder: Encoder,
+    rows: Sequence[Any],
+) -> Iterator[Tensor]:
+    """Yield [labels, votes, classes] in parts: each net's members, under each of its masks."""
+    for inputs in encoder.feature_chunks(rows, "Voting"):
+        sizes, logits = list(map(encoder.n_labels, inputs)), []
         for net, seeds in zip(nets, mask_seeds, strict=True):
             with _on_device(net, encoder.device) as module:
                 for seed in seeds:
                     with fixed_masks(module, seed):
-                        logits.append(stack_batches(module, rows, encoder.device))
-        return torch.cat(logits, 1).softmax(-1)
-
-    return map_chunks(vote, texts, "Voting", encoder.device)
+                        logits.append(stack_batches(module, inputs, encoder.device, sizes))
+        yield torch.cat(logits, 1).softmax(-1)
 
 
-def last_layer(net: NeuralNet, encoder: TextEncoder, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+def last_layer(net: NeuralNet, encoder: Encoder, rows: Sequence[Any]) -> tuple[Tensor, Tensor]:
     """Return the mean vote of a net's members and its last linear layer's input, on the CPU."""
     with _on_device(net, encoder.device) as module, torch.no_grad():
-        features = map_chunks(
-            lambda chunk: stack_batches(module.features, encoder.features(chunk), encoder.device),
-            texts,
-            "Voting",
-            encoder.device,
-        )
+        chunks = encoder.feature_chunks(rows, "Voting")
+        parts = (stack_batches(module.features, inputs, encoder.device) for inputs in chunks)
+        features = joined(parts, len(rows))
         return module.logits(features).softmax(-1).mean(1).cpu(), features.cpu()
 
 

@@ -1,11 +1,11 @@
-"""The networks that members are. Each returns logits of shape [rows, members, classes]."""
+"""The networks that members are. Each returns logits of shape [labels, members, classes]."""
 
 from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
 
-from modal_bemps.networks.encoder import TextEncoder
+from modal_bemps.networks.encoders.base import Encoder
 from modal_bemps.runtime.devices import autocast
 
 
@@ -28,7 +28,7 @@ class Member(nn.Module, ABC):
 class FineTuned(Member):
     """One member: its own copy of the encoder's trainable layers, under DistilBERT's head."""
 
-    def __init__(self, encoder: TextEncoder, n_classes: int) -> None:
+    def __init__(self, encoder: Encoder, n_classes: int) -> None:
         super().__init__()
         self.body, width = encoder.body()
         hidden, self.output = nn.Linear(width, width), nn.Linear(width, n_classes)
@@ -44,7 +44,7 @@ class FineTuned(Member):
         return self.head(pooled.float())
 
     def logits(self, features: Tensor) -> Tensor:
-        """Return [rows, 1, classes]."""
+        """Return [labels, 1, classes]."""
         return self.output(features)[:, None]
 
 
@@ -65,14 +65,15 @@ class Heads(Member):
     @staticmethod
     def standardisation(rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the centre and scale that let one learning rate suit any encoder."""
-        variance, centre = torch.var_mean(rows, 0, correction=0)
+        variance, centre = torch.var_mean(rows.float(), 0, correction=0)
         # Shrunk towards the typical variance, which few rows estimate better than each one.
         return centre, ((variance + variance.mean()) / 2 + 1e-8).rsqrt()
 
     def features(self, inputs: Tensor, mask: Tensor) -> Tensor:
         """Return the last linear layer's input."""
-        return self.dropout((inputs[:, 0] - self.centre) * self.scale)
+        vectors = inputs[:, 0] if inputs.shape[1] == 1 else inputs[mask]
+        return self.dropout((vectors - self.centre) * self.scale)
 
     def logits(self, features: Tensor) -> Tensor:
-        """Return [rows, members, classes]."""
+        """Return [labels, members, classes]."""
         return (features @ self.weight.flatten(0, 1).T).unflatten(1, self.bias.shape) + self.bias

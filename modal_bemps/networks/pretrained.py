@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,8 +17,19 @@ from modal_bemps.runtime.seeds import torch_seed
 
 DEFAULT_TEXT_MODEL = "distilbert/distilbert-base-uncased"
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
-_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
 _SETTINGS = ("config.json", "tokenizer_config.json", "*_tokens*.json", "merges.txt", "bpe.codes")
+
+
+class Medium(NamedTuple):
+    """What a model reads, and what prepares that for it."""
+
+    name: str
+    reader: str
+    files: tuple[str, ...]
+
+
+TEXT = Medium("text", "tokenizer", ("tokenizer.json", "vocab.*", "*.model"))
+IMAGES = Medium("images", "image processor", ("preprocessor_config.json",))
 
 
 @dataclass(frozen=True)
@@ -26,36 +37,37 @@ class Pretrained:
     """One revision of a model. It holds no weights, so it is cheap to copy and to pickle."""
 
     name: str
+    medium: Medium
     folder: Path
     revision: str
     """A digest of the model's files: the same for a hub model and for any copy of it."""
 
     @classmethod
-    def find(cls, model: str | os.PathLike[str]) -> "Pretrained":
+    def find(cls, model: str | os.PathLike[str], medium: Medium = TEXT) -> "Pretrained":
         """Locate a folder or a hub name, downloading only what has never been downloaded."""
         if not isinstance(model, str | os.PathLike):
             raise TypeError(
                 f"model must be a Hugging Face name or a folder, got {type(model).__name__}. "
-                "Write a loaded model and its tokenizer to a folder with save_pretrained."
+                f"Write a loaded model and its {medium.reader} to a folder with save_pretrained."
             )
         name = os.fspath(model)
         folder = Path(name).expanduser().absolute()
         if not folder.is_dir():
-            folder = _downloaded(name) or _download(name)
-        if lacking := _lacks(folder):
+            folder = _downloaded(name, medium) or _download(name, medium)
+        if lacking := _lacks(folder, medium):
             raise OSError(
                 f"model={name!r} has no {lacking} in {folder}. Write both the model and its "
-                "tokenizer there with save_pretrained."
+                f"{medium.reader} there with save_pretrained."
             )
-        return cls(name, folder, revision_of(folder))
+        return cls(name, medium, folder, revision_of(folder))
 
     def config(self) -> dict[str, Any]:
         """Read the configuration without importing transformers, which takes seconds."""
         return dict(json.loads((self._checked_folder() / "config.json").read_bytes()))
 
-    def tokenizer(self) -> Any:
-        """Return the tokenizer, loaded once per process."""
-        return _tokenizer(self)
+    def reader(self) -> Any:
+        """Return the tokenizer or the image processor, loaded once per process."""
+        return _reader(self)
 
     def encoder(self, device: torch.device) -> Any:
         """Return the encoder, loaded once per process. Copy any part before training it."""
@@ -77,54 +89,55 @@ class Pretrained:
 
     def _checked_folder(self) -> Path:
         # The folder is gone after a pickle has travelled to another machine.
-        folder = self.folder if self.folder.is_dir() else self.find(self.name).folder
+        folder = self.folder if self.folder.is_dir() else self.find(self.name, self.medium).folder
         if revision_of(folder) != self.revision:
             raise OSError(f"model={self.name!r} has changed since the fit. Fit again.")
         return folder
 
 
-def _lacks(folder: Path) -> str | None:
-    needed = {"config.json": ("config.json",), "weights": _WEIGHTS, "tokenizer": _VOCABULARIES}
+def _lacks(folder: Path, medium: Medium) -> str | None:
+    needed = {"config.json": ("config.json",), "weights": _WEIGHTS, medium.reader: medium.files}
     for part, patterns in needed.items():
         if not any(any(folder.glob(pattern)) for pattern in patterns):
             return part
     return None
 
 
-def _downloaded(name: str) -> Path | None:
+def _downloaded(name: str, medium: Medium) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
         config = try_to_load_from_cache(name, "config.json")
     except ValueError:  # Not a valid hub name.
         return None
-    if isinstance(config, str) and not _lacks(Path(config).parent):
+    if isinstance(config, str) and not _lacks(Path(config).parent, medium):
         return Path(config).parent
     return None
 
 
-def _download(name: str) -> Path:
-    from transformers import AutoModel, AutoTokenizer
+def _download(name: str, medium: Medium) -> Path:
+    from transformers import AutoModel
 
     try:
         with _quiet(bars=True), torch_seed(0):
-            AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            _load_reader(name, medium)
             AutoModel.from_pretrained(name, trust_remote_code=False)
-        if folder := _downloaded(name):
+        if folder := _downloaded(name, medium):
             return folder
-        raise OSError("its weights or its tokenizer are missing")
+        raise OSError(f"its weights or its {medium.reader} are missing")
     except Exception as error:  # The hub client's network errors share no narrower base.
         raise OSError(
             f"model={name!r} is not a folder and could not be downloaded from the Hugging Face "
-            "hub. Check the spelling and the network; offline, pass a folder written by "
-            f"save_pretrained. The cause: {error}"
+            f"hub as a model for {medium.name}. Check the spelling and the network; offline, pass "
+            f"a folder written by save_pretrained. The cause: {error}"
         ) from error
 
 
 def _files(folder: Path) -> list[Path]:
     """List what transformers reads. Other files may come and go."""
     weights = list(folder.glob(_WEIGHTS[0])) or list(folder.glob(_WEIGHTS[1]))
-    others = [file for pattern in _VOCABULARIES + _SETTINGS for file in folder.glob(pattern)]
+    patterns = TEXT.files + IMAGES.files + _SETTINGS
+    others = [file for pattern in patterns for file in folder.glob(pattern)]
     # File managers leave hidden files beside the real ones.
     files = {file for file in weights + others if not file.name.startswith(".")}
     return sorted(files, key=lambda file: file.name)
@@ -146,11 +159,18 @@ def _digest(stamped_files: tuple[tuple[Path, int, int], ...]) -> str:
 
 
 @lru_cache(maxsize=4)
-def _tokenizer(model: Pretrained) -> Any:
-    from transformers import AutoTokenizer
-
+def _reader(model: Pretrained) -> Any:
     with _quiet():
-        return AutoTokenizer.from_pretrained(model._checked_folder(), trust_remote_code=False)
+        return _load_reader(model._checked_folder(), model.medium)
+
+
+def _load_reader(source: str | Path, medium: Medium) -> Any:
+    from transformers import AutoImageProcessor, AutoTokenizer
+
+    if medium == TEXT:
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    # Always Pillow's resizing: installing torchvision must not change the features.
+    return AutoImageProcessor.from_pretrained(source, trust_remote_code=False, backend="pil")
 
 
 @lru_cache(maxsize=3)

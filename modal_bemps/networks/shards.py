@@ -73,7 +73,7 @@ class Shards:
             if not _make_room(self._root, limit - len(content)):
                 raise OSError("it has reached MODAL_BEMPS_CACHE_GB")
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._folder.mkdir(mode=0o700, exist_ok=True)  # Features reveal their texts.
+            self._folder.mkdir(mode=0o700, exist_ok=True)  # Features reveal their rows.
             partial.write_bytes(content)
             partial.replace(shard)
         except OSError as error:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from modal_bemps.networks.batches import unpad
-from modal_bemps.networks.encoder import TextEncoder
+from modal_bemps.networks.encoders.text import TextEncoder
 from modal_bemps.networks.pretrained import DEFAULT_TEXT_MODEL
 from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.devices import autocast, block_size
@@ -36,7 +36,7 @@ def _surprisals(encoder: TextEncoder, inputs: Tensor, mask: Tensor) -> list[Tens
 
     with decoder.register_forward_pre_hook(intercept), autocast(encoder.device):
         logits = model(input_ids=inputs, attention_mask=mask.long()).logits
-    tokenizer = encoder.model.tokenizer()
+    tokenizer = encoder.model.reader()
     special = list(set(tokenizer.all_special_ids) - {tokenizer.unk_token_id})
     ordinary = mask & ~torch.isin(inputs, torch.tensor(special, device=inputs.device))
     # A few architectures use the decoder's weights without calling it.

@@ -1,6 +1,6 @@
 """Training a module with skorch.
 
-A target is an array [rows, members, classes]: the row's weight for that member, at its class.
+Targets are an array [labels, members, classes]: the label's weight for that member, at its class.
 That lets one net train several members, each on its own rows.
 """
 
@@ -19,6 +19,7 @@ from torch.optim.lr_scheduler import LinearLR
 from torch.utils.data import Dataset
 
 from modal_bemps.inputs.rows import Positions
+from modal_bemps.inputs.spans import Spans
 from modal_bemps.networks.batches import pad
 from modal_bemps.networks.guards import FiniteLoss, interruptible, release
 from modal_bemps.networks.recipes import Recipe
@@ -30,20 +31,23 @@ Batch = tuple[dict[str, Tensor], Tensor]
 
 @dataclass
 class Examples(Dataset[Batch]):
-    """Rows of features and their targets."""
+    """Rows of features, and the targets of their labels."""
 
     rows: Sequence[Tensor]
+    labels: Spans
     targets: Tensor
 
-    @classmethod
-    def shared_by(
-        cls, rows: Sequence[Tensor], one_hot: Tensor, shares: Sequence[Positions]
-    ) -> "Examples":
-        """Gather the rows in any member's share, each weighted by how often it is in that share."""
-        counts = np.stack([np.bincount(share, minlength=len(rows)) for share in shares], axis=1)
-        used = np.flatnonzero(counts.any(1)).tolist()
+    def shared_by(self, shares: Sequence[Positions]) -> "Examples":
+        """Gather the rows in any member's share of the labels, weighted by how often they are."""
+        counts = np.stack([np.bincount(s, minlength=self.labels.total) for s in shares], axis=1)
+        rows = np.flatnonzero(np.add.reduceat(counts, self.labels.starts).any(1))
+        used = self.labels.items(rows)
         weights = torch.from_numpy(counts[used] * len(used) / counts.sum(0).clip(min=1)).float()
-        return cls([rows[position] for position in used], weights[..., None] * one_hot[used, None])
+        return Examples(
+            [self.rows[position] for position in rows.tolist()],
+            Spans(self.labels.sizes[rows]),
+            weights[..., None] * self.targets[used],
+        )
 
     def __len__(self) -> int:
         """Return the number of rows."""
@@ -65,6 +69,9 @@ def train(
 ) -> NeuralNet:
     """Return a trained net. With validation rows, each member keeps its best epoch's weights."""
     boosted = {"lr": recipe.learning_rate * recipe.attention_boost}
+    groups = [(f"body.last.{part}.*", boosted) for part in ("query", "key")]
+    if recipe.bias_boost:
+        groups.append(("bias", {"lr": recipe.learning_rate * recipe.bias_boost, "weight_decay": 0}))
 
     def attempt(batch_size: int) -> NeuralNet:
         steps = recipe.max_epochs * math.ceil(len(training) / batch_size)
@@ -89,7 +96,7 @@ def train(
             optimizer=torch.optim.AdamW,
             optimizer__fused=True,
             optimizer__weight_decay=recipe.weight_decay,
-            optimizer__param_groups=[(f"body.last.{part}.*", boosted) for part in ("query", "key")],
+            optimizer__param_groups=groups,
             lr=recipe.learning_rate,
             max_epochs=recipe.max_epochs,
             batch_size=batch_size,
@@ -112,7 +119,7 @@ def train(
 
 
 def member_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return each member's weighted cross-entropy, summed over the rows."""
+    """Return each member's weighted cross-entropy, summed over the labels."""
     return -(logits.log_softmax(-1) * targets).sum((0, 2))
 
 
@@ -151,7 +158,8 @@ class _Batches:
 
     def _batch(self, positions: list[int]) -> Batch:
         rows = [self.examples.rows[position] for position in positions]
-        return pad(rows, self.device), self.examples.targets[positions].to(self.device)
+        targets = self.examples.targets[self.examples.labels.items(positions)]
+        return pad(rows, self.device), targets.to(self.device)
 
 
 class _KeepBest(Callback):

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,10 +17,12 @@ from torch import Tensor
 
 from modal_bemps.committees import voters
 from modal_bemps.committees.members import final_step
+from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.committees.text import TextCommittee
+from modal_bemps.committees.token import TokenCommittee
 from modal_bemps.inputs.rows import Rows, check_texts, count
-from modal_bemps.networks.batches import map_chunks
-from modal_bemps.networks.encoder import TextEncoder
+from modal_bemps.networks.batches import joined
+from modal_bemps.networks.encoders.text import TextEncoder
 from modal_bemps.networks.surprisal import surprisals
 from modal_bemps.runtime.seeds import Seed
 from modal_bemps.scoring.uncertainty import closeness, entropy, mutual_information, row_scores
@@ -109,6 +111,11 @@ def badge_sampling(
     network's last linear layer or a plain estimator's feature row. It is never built:
     the inner product of two gradients is ``(a . a') (h . h')``.
     """
+    if isinstance(final_step(voters.model_of(learner)), TokenCommittee):
+        raise TypeError(
+            "BADGE needs one gradient per row, and a TokenCommittee has one per word. Use BEMPS, "
+            "which also gives a diverse batch, or margin, entropy or BALD."
+        )
     return run(_badge, learner, X, n_instances, random_state, return_scores, needs="classifier")
 
 
@@ -153,18 +160,24 @@ def _badge(query: Query) -> Batch:
 
 def _alps(model: str | os.PathLike[str] | None, query: Query) -> Batch:
     committee, rows = final_step(query.model), query.X
-    if not isinstance(committee, TextCommittee):
+    if isinstance(committee, TextCommittee):
+        rows = rows if (transformed := query.final_rows()) is None else transformed
+    elif isinstance(committee, NeuralCommittee):
+        raise TypeError(
+            f"ALPS is for text only, and for whole texts: it can't serve this "
+            f"{type(committee).__name__}. Use BEMPS or margin sampling."
+        )
+    else:
         committee = TextCommittee()
-    elif (transformed := query.final_rows()) is not None:
-        rows = transformed
     try:
         texts = check_texts(rows, "The pool")
     except ValueError as error:
         raise TypeError(f"ALPS is for text only. {error}") from error
-    encoder = committee._new_encoder(model)
+    encoder = cast(TextEncoder, committee._new_encoder(model))
     encoder = replace(encoder, max_length=min(encoder.max_length, _ALPS_LENGTH))
-    vectors = partial(_alps_vectors, encoder, query.rng)
-    return query.near_centres(map_chunks(vectors, texts, "Reading surprisals", encoder.device))
+    chunks = encoder.chunks(texts, "Reading surprisals")
+    vectors = (_alps_vectors(encoder, query.rng, chunk) for chunk in chunks)
+    return query.near_centres(joined(vectors, len(texts)))
 
 
 def _alps_vectors(encoder: TextEncoder, rng: np.random.Generator, texts: Sequence[str]) -> Tensor:

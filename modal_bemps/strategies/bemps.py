@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from modal_bemps.committees.members import final_step
-from modal_bemps.committees.text import TextCommittee
+from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.inputs.arguments import check_count, check_positive
 from modal_bemps.inputs.rows import Positions, Rows, check_rows, count, take
 from modal_bemps.runtime.blocks import BLOCK, blocks
@@ -63,11 +63,11 @@ def bemps_sampling(
     diversify : bool
         False takes the plain top rows.
     n_estimation : int, optional
-        How many estimation rows to sample. By default all for "mse", and 800 for other rules.
+        How many estimation rows, or words, to sample. By default all for "mse", else 800.
     X_estimation : rows, optional
         The rows whose predictions matter, by default the pool.
     device : "auto", "cpu", "cuda" or "cuda:N"
-        Where to score. "auto" is a ``TextCommittee``'s device, or else a GPU if there is one.
+        Where to score. "auto" is a neural committee's device, or else a GPU if there is one.
 
     Returns
     -------
@@ -192,7 +192,7 @@ class _Bemps:
 
     def __call__(self, query: Query) -> Batch:
         committee = final_step(query.model)
-        follows = self.device == "auto" and isinstance(committee, TextCommittee)
+        follows = self.device == "auto" and isinstance(committee, NeuralCommittee)
         device = committee._encoder.device if follows else resolve_device(self.device)
         P = query.votes()
         P = P.to(device) if has_room(device, P.nbytes) else P
@@ -201,6 +201,8 @@ class _Bemps:
         if query.size == 1 or not self.diversify:
             return query.by_score(scores)
         vectors = self._vectors(query, P, R, device)
+        if query.sentences:
+            vectors = query.sentences.vectors(vectors)
 
         def diverse(ranked: Positions) -> Positions:
             kept = ranked[: max(query.size, int(self.top_fraction * len(ranked)))]
@@ -210,9 +212,9 @@ class _Bemps:
 
     def _estimation_votes(self, query: Query, P: Tensor) -> Tensor:
         size = self.n_estimation or (None if self.rule is rules.brier_gain else N_ESTIMATION)
-        if self.X_estimation is None:
-            return _sample(P, size, query.rng)
-        return query.votes(_sample(check_rows(self.X_estimation), size, query.rng))
+        if self.X_estimation is not None:
+            P = query.votes(_sample(check_rows(self.X_estimation), size, query.rng))
+        return _sample(P, size, query.rng)
 
     def _vectors(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Vectors:
         length = min(len(R), self.n_estimation or N_ESTIMATION)

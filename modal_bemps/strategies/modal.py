@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from modAL.models import base
 from modAL.utils.data import retrieve_rows
+from PIL import Image
 
 from modal_bemps.inputs.rows import Rows
 
@@ -78,7 +79,7 @@ def _container_fault(X: Rows, n_instances: int) -> str | None:
 
 def _list_fault(X: list[Any]) -> str | None:
     """modAL copies a list into one array to fetch rows from it."""
-    if isinstance(X[0], str):
+    if all(isinstance(row, str) for row in X):
         if (size := 4 * len(X) * max(map(len, X))) > 1e9:
             warnings.warn(
                 f"modAL's own learner pads every text of a list to the longest, which takes "
@@ -87,6 +88,8 @@ def _list_fault(X: list[Any]) -> str | None:
                 stacklevel=2,
             )
         return "would drop the NUL that ends a text" if any(t[-1:] == "\0" for t in X) else None
+    if any(isinstance(row, Image.Image) or getattr(row, "ndim", 0) > 1 for row in X):
+        return "would turn this list's images or matrices into nested lists, or fail on their sizes"
     if isinstance(X[0], list | tuple | np.ndarray):
         if len(set(map(len, X))) > 1:
             return "can't fetch rows of different lengths from a list"

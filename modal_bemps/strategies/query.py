@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -12,16 +13,19 @@ from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
 from modal_bemps.committees import voters
+from modal_bemps.committees.intake import row_keys
 from modal_bemps.committees.members import final_input, final_step
-from modal_bemps.committees.text import TextCommittee
-from modal_bemps.inputs.arguments import check_count
-from modal_bemps.inputs.keys import content_keys
-from modal_bemps.inputs.rows import Positions, Rows, check_rows, check_texts, count
-from modal_bemps.networks.batches import map_chunks
+from modal_bemps.committees.neural import NeuralCommittee
+from modal_bemps.committees.token import TokenCommittee
+from modal_bemps.inputs.arguments import check_count, check_fraction
+from modal_bemps.inputs.rows import Positions, Rows, check_rows, count
+from modal_bemps.inputs.spans import Spans
+from modal_bemps.networks.batches import joined
 from modal_bemps.runtime.seeds import Seed, generator, peek_seed
 from modal_bemps.scoring.votes import check_votes, members_agree
 from modal_bemps.selection import Scores, nearest_to_centres, ranking
 from modal_bemps.strategies import modal
+from modal_bemps.strategies.pooling import Sentences
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +50,11 @@ class Query:
         except NotFittedError:
             return None
 
+    @cached_property
+    def sentences(self) -> Sentences | None:
+        """The pool's sentences, if the model votes on words."""
+        return self._sentences_in(self.X)
+
     def votes(self, X: Rows | None = None) -> Tensor:
         """Return the committee's checked votes on the pool, or on other rows."""
         rows = self.X if X is None else X
@@ -67,12 +76,13 @@ class Query:
         """Return the model's checked probabilities as the votes of one member."""
         return self.checked(voters.mean_vote(self.model, self.X)[:, None], self.X)
 
-    @staticmethod
-    def checked(votes: Any, X: Rows) -> Tensor:
+    def checked(self, votes: Any, X: Rows) -> Tensor:
         """Return a model's votes on ``X`` as a tensor, if they are sound."""
+        sentences = self.sentences if X is self.X else self._sentences_in(X)
+        expected = sentences.words.total if sentences else count(X)
         P = check_votes(votes, "The model's votes")
-        if len(P) != count(X):
-            raise ValueError(f"The model gave votes for {len(P)} rows, but got {count(X)}.")
+        if len(P) != expected:
+            raise ValueError(f"The model gave votes for {len(P)} rows, but got {expected}.")
         return P
 
     def by_score(
@@ -80,6 +90,8 @@ class Query:
     ) -> Batch:
         """Return the best-scored rows, or those that ``choose`` takes from their ranking."""
         values = scores.cpu().numpy()
+        if self.sentences:
+            values = self.sentences.scores(values)
         ranked = ranking(values, self.rng)
         picked = np.zeros(len(values), dtype=bool)
         picked[self._without_copies(ranked, choose or (lambda rows: rows[: self.size]))] = True
@@ -96,11 +108,20 @@ class Query:
             lambda rows: nearest_to_centres(rows, vectors.__getitem__, self.size, self.rng)
         )
 
+    def _sentences_in(self, X: Rows) -> Sentences | None:
+        committee = final_step(self.model)
+        if not isinstance(committee, TokenCommittee):
+            return None
+        words = Spans(map(len, committee._check_rows(final_input(self.model, X))))
+        if not words.total:
+            raise ValueError("There is no word to score: every sentence is empty.")
+        return Sentences(words, check_fraction("length_penalty", committee.length_penalty))
+
     def _without_copies(
         self, ranked: Positions, choose: Callable[[Positions], Positions]
     ) -> Positions:
         """Offer ``choose`` each row's first copy. The others only fill up a batch."""
-        is_copy = pd.Index(content_keys(self.X)[ranked]).duplicated()
+        is_copy = pd.Index(row_keys(self.model, self.X)[ranked]).duplicated()
         picks = choose(ranked[~is_copy])
         return np.concatenate([picks, ranked[is_copy][: self.size - len(picks)]])
 
@@ -170,9 +191,9 @@ def _generator(random_state: Seed, model: Any, n_rows: int) -> np.random.Generat
 def _cold_start(query: Query) -> Batch:
     notice = "Cold start: the model has not been fitted on two classes yet, so the batch is %s."
     committee = final_step(query.model)
-    if not isinstance(committee, TextCommittee) or (rows := query.final_rows()) is None:
+    if not isinstance(committee, NeuralCommittee) or (rows := query.final_rows()) is None:
         logger.warning(notice, "random")
         return query.in_pick_order(lambda rows: rows[: query.size])
-    texts, encoder = check_texts(rows, "The pool"), committee._new_encoder()
+    rows, encoder = committee._check_rows(rows, "The pool"), committee._new_encoder()
     logger.warning(notice, "spread over the pool's embeddings")
-    return query.near_centres(map_chunks(encoder.embeddings, texts, "Encoding", encoder.device))
+    return query.near_centres(joined(encoder.embeddings(rows), len(rows)))

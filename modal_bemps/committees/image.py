@@ -1,0 +1,80 @@
+"""A committee of Hugging Face image encoders."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from modal_bemps.committees.neural import NeuralCommittee
+from modal_bemps.inputs.images import check_images, digest
+from modal_bemps.inputs.keys import Keys
+from modal_bemps.inputs.rows import Rows
+from modal_bemps.networks.cache import CacheDir
+from modal_bemps.networks.encoders.image import ImageEncoder
+from modal_bemps.runtime.devices import Device
+from modal_bemps.runtime.progress import progress
+from modal_bemps.runtime.seeds import Seed
+
+
+class ImageCommittee(NeuralCommittee):
+    """A committee of pretrained image encoders, over file paths, PIL images or arrays.
+
+    An array is (height, width) or has 1, 3 or 4 channels first or last. Its floats run from 0 to
+    1, and its integers from 0 to 255, or to 65,535 for uint16.
+
+    Parameters
+    ----------
+    model : str or path
+        A Hugging Face image encoder, by name or as a folder.
+    trainable_layers : "auto", "all" or int
+        0, which ``"auto"`` means, trains only linear heads, and the encoder sees each image once.
+        ``"all"`` fine-tunes any model. A ViT or DINOv2 can also train just its top k layers.
+
+    Other parameters and the attributes are ``TextCommittee``'s.
+    """
+
+    _encoder_type = ImageEncoder
+    _as_rows = staticmethod(check_images)
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = "facebook/dinov2-small",
+        *,
+        trainable_layers: int | str = "auto",
+        n_members: int = 5,
+        validation: str = "dynamic",
+        validation_data: tuple[Rows, Any] | None = None,
+        classes: Any = None,
+        n_dropout: int = 0,
+        max_epochs: int | None = None,
+        learning_rate: float | None = None,
+        batch_size: int | None = None,
+        cache_dir: CacheDir = None,
+        device: Device = "auto",
+        random_state: Seed = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.model = model
+        self.trainable_layers = trainable_layers
+        self.n_members = n_members
+        self.validation = validation
+        self.validation_data = validation_data
+        self.classes = classes
+        self.n_dropout = n_dropout
+        self.max_epochs = max_epochs
+        self.learning_rate = learning_rate
+        self.batch_size = batch_size
+        self.cache_dir = cache_dir
+        self.device = device
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+
+    def _keys(self, X: Rows) -> Keys:
+        """By content, so that two files with the same bytes are copies."""
+        pictures = check_images(X)
+        keys = np.empty(len(pictures), dtype=np.uint64)
+        with progress("Reading", len(pictures), "image") as bar:
+            for position, picture in enumerate(pictures):
+                keys[position] = int.from_bytes(digest(picture)[:8])
+                bar.update()
+        return keys

@@ -1,0 +1,28 @@
+"""Checking rows and labels outside a fit, in the way that the model they are meant for needs."""
+
+from typing import Any
+
+from modal_bemps.committees.base import BaseCommittee
+from modal_bemps.committees.members import final_step
+from modal_bemps.committees.token import TokenCommittee
+from modal_bemps.inputs.keys import Keys, content_keys
+from modal_bemps.inputs.labels import Labels, check_labels
+from modal_bemps.inputs.rows import Rows, check_rows, count
+from modal_bemps.inputs.tags import check_sentences, check_tag_counts, check_tags
+
+
+def check_targets(model: Any, X: Rows, y: Any, name: str = "y") -> Labels:
+    """Return a label per row or, for a model that tags words, a list of tags per row."""
+    n_rows = count(check_rows(X))
+    if not isinstance(final_step(model), TokenCommittee):
+        return check_labels(y, n_rows, name)
+    if not isinstance(model, TokenCommittee):  # Only the Pipeline's fit will show the sentences.
+        return check_tags(y, n_rows, name)
+    sentences, tags = check_sentences(X), check_tags(y, n_rows, name)
+    check_tag_counts(sentences, tags, name)
+    return tags
+
+
+def row_keys(model: Any, X: Rows) -> Keys:
+    """Return a number per row that only its copies share."""
+    return model._keys(X) if isinstance(model, BaseCommittee) else content_keys(X)

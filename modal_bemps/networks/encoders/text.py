@@ -1,0 +1,123 @@
+"""Encoding whole texts."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from modal_bemps.inputs.arguments import check_count
+from modal_bemps.networks import bert
+from modal_bemps.networks.batches import unpad
+from modal_bemps.networks.encoders.base import CPU, Encoder, Layers
+from modal_bemps.networks.pretrained import TEXT
+from modal_bemps.runtime.devices import autocast
+
+
+@dataclass(frozen=True)
+class TextEncoder(Encoder):
+    """Frozen, a text is its mean token state. Fine-tuned, it is its first token's output."""
+
+    max_length: int
+
+    medium = TEXT
+    separable = "a BERT, DistilBERT, MiniLM or RoBERTa"
+    is_separable = staticmethod(bert.is_bert)
+
+    def __post_init__(self) -> None:
+        """Check what the user set."""
+        check_count("max_length", self.max_length, minimum=3)
+
+    @classmethod
+    def auto_layers(cls, config: dict[str, Any], device: torch.device) -> Layers:
+        """Return all layers on a GPU, and otherwise one if that can be."""
+        return "all" if device.type == "cuda" else int(cls.is_separable(config))
+
+    def features(self, rows: Sequence[Any]) -> list[Tensor]:
+        """Return the members' input for each text."""
+        if self.trainable_layers == "all":
+            return self.token_ids(rows)
+        if self.trainable_layers == 0:
+            return self.cached(rows, self._mean_states, "mean")
+        return self.cached(rows, self._trunk_states, f"below {self.trainable_layers}")
+
+    def body(self) -> tuple[nn.Module, int]:
+        """Return a fresh copy of the trainable layers, and the width of their output."""
+        model = self.model.encoder(CPU)
+        body: nn.Module
+        if self.trainable_layers != "all":
+            body = bert.FirstToken(bert.layers_of(model)[-self.trainable_layers :])
+        elif bert.is_bert(model.config.to_dict()):
+            body = bert.FirstToken(bert.layers_of(model), model.embeddings)
+        else:
+            body = MeanToken(model)
+        return copy.deepcopy(body).requires_grad_(), model.config.hidden_size
+
+    def token_ids(self, texts: Sequence[str]) -> list[Tensor]:
+        """Tokenize, truncating to ``max_length`` or to the most that the model can read."""
+        tokenizer = self.model.reader()
+        rows = tokenizer(list(map(legible, texts)), truncation=True, max_length=self._limit())
+        return [torch.tensor(row or [tokenizer.unk_token_id or 0]) for row in rows["input_ids"]]
+
+    def cached(
+        self, texts: Sequence[str], function: Callable[[Tensor, Tensor], list[Tensor]], name: str
+    ) -> list[Tensor]:
+        """Return ``function(token ids, mask)``'s result for each text, computed once."""
+
+        def content(text: str) -> bytes:
+            return text.encode(errors="surrogatepass")
+
+        return self._cached(texts, content, self.token_ids, function, name, int(self.max_length))
+
+    def _limit(self) -> int:
+        config = self.model.config()
+        positions = config.get("max_position_embeddings") or config.get("n_positions") or 2**30
+        # These number their tokens from 2.
+        offset = config.get("model_type") in ("roberta", "xlm-roberta", "camembert", "mpnet")
+        most = self.model.reader().model_max_length
+        return int(min(self.max_length, most, positions - 2 * offset))
+
+    def _mean_states(self, inputs: Tensor, mask: Tensor) -> list[Tensor]:
+        return [row.clone() for row in _mean(self._states(inputs, mask), mask).split(1)]
+
+    def _trunk_states(self, inputs: Tensor, mask: Tensor) -> list[Tensor]:
+        # Layer norm keeps states far inside float16's range; bfloat16 would round 8 times worse.
+        return unpad(self._states(inputs, mask).half(), mask)
+
+    def _states(self, inputs: Tensor, mask: Tensor) -> Tensor:
+        model = self.model.encoder(self.device)
+        with autocast(self.device):
+            if not bert.is_bert(model.config.to_dict()):
+                return last_states(model, inputs, mask)
+            states, layers = model.embeddings(inputs), bert.layers_of(model)
+            for layer in layers[: len(layers) - int(self.trainable_layers)]:
+                states = layer.eval()(states, mask)
+        return states.float()
+
+
+class MeanToken(nn.Module):
+    """The mean output of any encoder, through its own forward pass."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: Tensor, mask: Tensor) -> Tensor:
+        """Return [rows, width]."""
+        return _mean(last_states(self.model, inputs, mask), mask)
+
+
+def legible(text: str) -> str:
+    """Replace the lone surrogates that broken encodings leave behind: tokenizers reject them."""
+    return text.encode(errors="replace").decode()
+
+
+def last_states(model: nn.Module, inputs: Tensor, mask: Tensor) -> Tensor:
+    """Return every token's output, [rows, tokens, width], by the model's own forward pass."""
+    return model(input_ids=inputs, attention_mask=mask.long()).last_hidden_state.float()
+
+
+def _mean(states: Tensor, mask: Tensor) -> Tensor:
+    return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
