@@ -1,6 +1,7 @@
 """Statistics over seeds: mean curves, pairwise wins, and the labels that a strategy saves.
 
 ``rounds`` has a row per round, and a ``method`` column that names the strategy and its set-up.
+Gains and labels to match are in the main metric: accuracy, or entity F1 where there is one.
 """
 
 import math
@@ -11,7 +12,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from modal_bemps.experiments.metrics import METRICS
+from modal_bemps.experiments.metrics import metrics_in
 
 LEVEL = 0.05
 
@@ -21,37 +22,60 @@ def half_width(deviation: pd.Series, n_seeds: pd.Series) -> pd.Series:
     return stats.t.ppf(1 - LEVEL / 2, n_seeds - 1) * deviation / np.sqrt(n_seeds)
 
 
+def at_equal_words(rounds: pd.DataFrame) -> pd.DataFrame:
+    """Read each data set's runs off at the same numbers of words, in place of their rounds.
+
+    Batches of sentences differ in words. The numbers are evenly spaced over the range that all
+    runs cover, and a run is taken as straight between its rounds.
+    """
+    runs = []
+    for dataset, table in rounds.groupby("dataset", sort=False):
+        words = table.groupby(["method", "seed"]).n_labels
+        first, last = words.min().max(), words.max().min()
+        if first > last:
+            raise ValueError(
+                f"The runs on {dataset!r} share no number of labelled words: one starts at "
+                f"{first} and another ends at {last}. Run more rounds, or larger batches."
+            )
+        grid = np.linspace(first, last, table["round"].nunique()).round().astype(int)
+        for _, run in table.groupby(["method", "seed"], sort=False):
+            read = {name: np.interp(grid, run.n_labels, run[name]) for name in metrics_in(run)}
+            runs.append(run.assign(n_labels=grid, **read))
+    return pd.concat(runs)
+
+
 def with_gain(rounds: pd.DataFrame, baseline: str | None) -> pd.DataFrame:
-    """Add ``gain``: the accuracy above the baseline's with the same seed in the same round."""
-    place = ["dataset", "seed", "round"]
-    reference = rounds[rounds.method == baseline].set_index(place).accuracy
+    """Add ``gain``: the main metric above the baseline's with the same seed in the same round."""
+    place, main = ["dataset", "seed", "round"], metrics_in(rounds)[0]
+    reference = rounds[rounds.method == baseline].set_index(place)[main]
     paired = reference.reindex(pd.MultiIndex.from_frame(rounds[place]))
-    return rounds.assign(
-        gain=(rounds.accuracy - paired.to_numpy()).where(rounds.method != baseline)
-    )
+    return rounds.assign(gain=(rounds[main] - paired.to_numpy()).where(rounds.method != baseline))
 
 
 def mean_curves(rounds: pd.DataFrame) -> pd.DataFrame:
     """Return each round's means and intervals. ``labels`` counts a fixed validation set too."""
     table = rounds.assign(labels=rounds.n_labels + rounds.n_extra_labels)
-    return _over_seeds(table, ["dataset", "method", "round", "labels"], [*METRICS, "gain"])
+    return _over_seeds(
+        table, ["dataset", "method", "round", "labels"], [*metrics_in(rounds), "gain"]
+    )
 
 
 def summarise(rounds: pd.DataFrame, baseline: str | None) -> pd.DataFrame:
     """Return a row per data set and method: its last round, and its means after each batch."""
     curve, run = ["dataset", "method"], ["dataset", "method", "seed"]
     last = rounds[rounds["round"] == rounds.groupby(run)["round"].transform("max")].set_index(run)
-    table = last[list(METRICS)].assign(
-        mean_accuracy=rounds[rounds["round"] > 0].groupby(run).accuracy.mean(),
+    main = metrics_in(rounds)[0]
+    table = last[metrics_in(rounds)].assign(
+        **{f"mean_{main}": rounds[rounds["round"] > 0].groupby(run)[main].mean()},
         mean_gain=rounds[rounds["round"] > 0].groupby(run).gain.mean(),
         fit_seconds=rounds.groupby(run).fit_seconds.mean(),
         query_seconds=rounds[rounds.picks.map(len) > 0].groupby(run).query_seconds.mean(),
     )
     summary = _over_seeds(table.reset_index(), curve, list(table.columns))
     curves = dict(list(mean_curves(rounds).groupby(curve)))
-    targets = summary[summary.method == baseline].set_index("dataset").accuracy
+    targets = summary[summary.method == baseline].set_index("dataset")[main]
     summary["labels_to_match"] = [
-        labels_to_reach(curves[key].labels, curves[key].accuracy, targets.get(key[0], math.nan))
+        labels_to_reach(curves[key].labels, curves[key][main], targets.get(key[0], math.nan))
         for key in zip(summary.dataset, summary.method, strict=True)
     ]
     return summary

@@ -55,6 +55,7 @@ def learning_curves(
     title: str,
     styles: Mapping[str, Style],
     all_labels: Mapping[str, float],
+    unit: str,
 ) -> Figure:
     """Draw a panel per data set: means in percent, their intervals, and the all-labels line."""
     panels = list(curves.groupby("dataset", sort=False))
@@ -76,7 +77,7 @@ def learning_curves(
             axes.axhline(shown[-1], **_REFERENCE)
         # The lines set the scale: the first round's wide bands would squeeze them together.
         spare = max(1, 0.08 * np.ptp(shown))
-        axes.set(ylim=(min(shown) - spare, max(shown) + spare), xlabel="Labels", ylabel=title)
+        axes.set(ylim=(min(shown) - spare, max(shown) + spare), xlabel=unit, ylabel=title)
         axes.set_title(_short(dataset), parse_math=False)
     legend = figure.legend(
         handles.values(),
@@ -91,7 +92,7 @@ def learning_curves(
     return figure
 
 
-def gains(curves: pd.DataFrame, styles: Mapping[str, Style]) -> Figure:
+def gains(curves: pd.DataFrame, title: str, styles: Mapping[str, Style], unit: str) -> Figure:
     """Draw each method's lead over random in a panel of its own, where no band hides another."""
     panels = list(curves.groupby("dataset", sort=False))
     methods = [method for method in styles if method in set(curves.method)]
@@ -106,8 +107,8 @@ def gains(curves: pd.DataFrame, styles: Mapping[str, Style]) -> Figure:
         row[0].set_ylabel(fill(_short(dataset), 20), parse_math=False)
     for axes, method in zip(grid[0], methods, strict=True):
         axes.set_title(fill(_short(method), 14), parse_math=False)
-    figure.suptitle("Accuracy above random with the same seed (points)")
-    figure.supxlabel("Labels", fontsize="medium")
+    figure.suptitle(f"{title} above random with the same seed (points)")
+    figure.supxlabel(unit, fontsize="medium")
     return figure
 
 

@@ -1,10 +1,13 @@
 """How good predicted probabilities are. ``P`` is [rows, classes], ``y`` the true columns."""
 
+from collections.abc import Container
+
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.metrics import f1_score
 
 METRICS = {
+    "entity_f1": "Entity F1",
     "accuracy": "Accuracy",
     "f1_weighted": "Weighted F1",
     "f1_macro": "Macro F1",
@@ -12,13 +15,19 @@ METRICS = {
     "log_loss": "Log loss",
     "calibration_error": "Calibration error",
 }
+"""Only tags that name entities have the first. A report ranks by the first that it has."""
 
 _BINS = 15
 _LEAST_PROBABILITY = 1e-15
 
 
+def metrics_in(columns: Container[str]) -> list[str]:
+    """Return the metrics among these columns, the main one first."""
+    return [name for name in METRICS if name in columns]
+
+
 def measure(P: NDArray[np.float64], y: NDArray[np.int64]) -> dict[str, float]:
-    """Return every metric that a round records."""
+    """Return every metric that takes the labels one by one."""
     predicted, given_to_truth = P.argmax(1), P[np.arange(len(y)), y]
     return {
         "accuracy": float(np.mean(predicted == y)),

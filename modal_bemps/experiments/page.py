@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from modal_bemps.data.datasets import HUB_SETS
-from modal_bemps.experiments.metrics import METRICS
+from modal_bemps.experiments.metrics import METRICS, metrics_in
 from modal_bemps.experiments.store import Settings
 
 _HEAD = """<!doctype html>
@@ -40,9 +40,9 @@ _MATRICES = (
     "Ash et al. (2020); it does not correct for the number of tests."
 )
 _TABLES = (
-    "Best mean accuracy first. Means are over the rounds after the start, the other metrics are "
+    "Best mean first. Means are over the rounds after the start, the other metrics are "
     "of the last round, and ± is the 95% interval over seeds. Labels to match: where the mean "
-    "curve, interpolated between rounds, first reaches random's final accuracy."
+    "curve, interpolated between rounds, first reaches random's final value."
 )
 
 
@@ -86,7 +86,8 @@ def _about(name: str, settings: Settings) -> str:
 
 
 def _results(table: pd.DataFrame) -> str:
-    table = table.sort_values("mean_accuracy", ascending=False, kind="stable")
+    main = metrics_in(table)[0]
+    table = table.sort_values(f"mean_{main}", ascending=False, kind="stable")
 
     def percent(name: str, sign: str = "") -> list[str]:
         return [
@@ -100,9 +101,10 @@ def _results(table: pd.DataFrame) -> str:
             _number(labels, ",.0f", "not reached") for labels in table.labels_to_match
         ]
         columns["Mean points above random"] = percent("mean_gain", "+")
-    columns["Mean accuracy (%)"] = percent("mean_accuracy")
-    for name, title in METRICS.items():
-        if name.startswith(("accuracy", "f1")):
+    columns[f"Mean {METRICS[main][0].lower()}{METRICS[main][1:]} (%)"] = percent(f"mean_{main}")
+    for name in metrics_in(table):
+        title = METRICS[name]
+        if name == "accuracy" or "f1" in name:
             columns[f"{title} (%)"] = percent(name)
         else:
             columns[title] = [_number(value, ".3f") for value in table[name]]

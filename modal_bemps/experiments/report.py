@@ -12,7 +12,7 @@ import pandas as pd
 from modal_bemps.committees.splits import VALIDATIONS
 from modal_bemps.data.writing import write_table
 from modal_bemps.experiments import comparison, page
-from modal_bemps.experiments.metrics import METRICS
+from modal_bemps.experiments.metrics import METRICS, metrics_in
 from modal_bemps.experiments.rounds import Run
 from modal_bemps.experiments.store import ALL_LABELS, VERSION, Store, read_results
 from modal_bemps.strategies.names import STRATEGIES
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_COMPARED = ("accuracy", "f1_weighted")
+_COMPARED = ("entity_f1", "accuracy", "f1_weighted")
 _OPTIONAL = ("gain_over_random.png", *(f"pairwise_{metric}.png" for metric in _COMPARED))
 
 
@@ -56,6 +56,15 @@ def write_report(
     rounds = results[results.strategy != ALL_LABELS]
     rounds = _chosen(rounds, dataset=datasets, strategy=strategies, validation=validations)
     rounds, notes = _comparable(_with_methods(rounds), settings["protocol"]["n_rounds"])
+    if rounds.get("entity_f1", pd.Series()).hasnans:  # Some data set's tags are no entities.
+        rounds = rounds.drop(columns="entity_f1")
+    unit = "Labels"
+    if any("pool_words" in part for part in settings.values()):
+        rounds, unit = comparison.at_equal_words(rounds), "Words labelled"
+        notes.append(
+            "A label is one word's tag. Runs are compared at equal numbers of words, read off "
+            "between their rounds, up to the fewest words that any run ended with."
+        )
     baseline = next(iter(rounds.method[rounds.strategy == "random"]), None)
     if baseline is None:
         notes.append("Without the strategy 'random' there is no count of labels to match it.")
@@ -63,10 +72,11 @@ def write_report(
         notes.append(f"Gains and labels to match are measured against {baseline!r}.")
     rounds = comparison.with_gain(rounds, baseline)
     curves, summary = comparison.mean_curves(rounds), comparison.summarise(rounds, baseline)
-    wins = {metric: comparison.pairwise_wins(rounds, metric) for metric in _COMPARED}
+    compared = [metric for metric in _COMPARED if metric in rounds][:2]
+    wins = {metric: comparison.pairwise_wins(rounds, metric) for metric in compared}
 
     pictures = {}
-    for name, description, figure in _figures(rounds, curves, wins, whole_pool):
+    for name, description, figure in _figures(rounds, curves, wins, whole_pool, unit):
         png = io.BytesIO()
         figure.savefig(png, format="png", dpi=130)
         pictures[name] = description, png.getvalue()
@@ -103,6 +113,9 @@ def _chosen(rounds: pd.DataFrame, **choices: Iterable[str] | None) -> pd.DataFra
 def _with_methods(rounds: pd.DataFrame) -> pd.DataFrame:
     """Name each curve, by its validation set-up too where that differs or costs labels."""
     several = rounds.validation.nunique() > 1
+    # A fixed set of sentences has other words with every seed.
+    extra = rounds.groupby(["dataset", "validation"]).n_extra_labels.transform("mean")
+    rounds = rounds.assign(n_extra_labels=extra.round().astype(int))
 
     def method(strategy: str, validation: str, n_extra: int) -> str:
         if n_extra:
@@ -146,20 +159,23 @@ def _figures(
     curves: pd.DataFrame,
     wins: dict[str, pd.DataFrame],
     whole_pool: pd.DataFrame,
+    unit: str,
 ) -> Iterator[tuple[str, str, "Figure"]]:
     from modal_bemps.experiments import figures  # Running an experiment needs no matplotlib.
 
     styles = figures.line_styles(dict(zip(rounds.method, rounds.strategy, strict=True)))
-    for metric in _COMPARED:
+    for metric in wins:
         title = METRICS[metric]
         lines = whole_pool[metric][whole_pool.index.isin(curves.dataset)].to_dict()
-        figure = figures.learning_curves(curves, metric, f"{title} (%)", styles, lines)
+        figure = figures.learning_curves(curves, metric, f"{title} (%)", styles, lines, unit)
         yield f"curves_{metric}.png", f"{title} against labels", figure
         if len(styles) > 1:
             figure = figures.wins_matrix(wins[metric], title)
             yield f"pairwise_{metric}.png", f"Pairwise wins in {title}", figure
     if not (paired := curves.dropna(subset="gain")).empty:
-        yield "gain_over_random.png", "Accuracy above random", figures.gains(paired, styles)
+        title = METRICS[metrics_in(rounds)[0]]
+        figure = figures.gains(paired, title, styles, unit)
+        yield "gain_over_random.png", f"{title} above random", figure
 
 
 def _write_csv(file: Path, table: pd.DataFrame) -> None:

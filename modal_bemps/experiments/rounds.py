@@ -15,9 +15,12 @@ from sklearn.base import clone
 
 from modal_bemps.committees.splits import stratified_turns
 from modal_bemps.data.datasets import Dataset
+from modal_bemps.experiments.entities import OUTSIDE, entity_f1
 from modal_bemps.experiments.metrics import measure
 from modal_bemps.inputs.labels import Labels, encode
 from modal_bemps.inputs.rows import Positions, take
+from modal_bemps.inputs.spans import Spans
+from modal_bemps.inputs.tags import are_tags, flatten, strata
 from modal_bemps.runtime.seeds import draw_seed
 
 Strategy = Callable[..., Any]
@@ -75,8 +78,8 @@ class Round:
         return {
             **self.run._asdict(),
             "round": self.number,
-            "n_labels": len(labelled),
-            "n_extra_labels": len(held),
+            "n_labels": len(flatten(self.data.y_pool[labelled])),
+            "n_extra_labels": len(flatten(self.data.y_pool[held])),
             **metrics,
             "fit_seconds": round(fitted - began, 4),
             "test_seconds": round(tested - fitted, 4),
@@ -92,7 +95,7 @@ class Round:
 
     def _first_rows(self) -> tuple[Positions, Positions]:
         """Return the rows labelled at the start, and those of the fixed validation set."""
-        y = self.data.y_pool
+        y = strata(self.data.y_pool)
         everything = np.arange(len(y))
         if self.strategy is None:
             return everything, everything[:0]
@@ -116,12 +119,16 @@ class Round:
         return model.fit(take(X, labelled), y[labelled])
 
     def _test(self, model: Any) -> dict[str, float]:
-        y = self.data.y_test
-        known = np.asarray(model.classes_)
-        classes = np.union1d(known, y)
-        P = np.zeros((len(y), len(classes)))
-        P[:, encode(known, classes)] = model.predict_proba(self.data.X_test)
-        return measure(P, encode(y, classes))
+        y, known = self.data.y_test, np.asarray(model.classes_)
+        truth, answer = flatten(y), model.predict_proba(self.data.X_test)
+        classes = np.union1d(known, truth)
+        P = np.zeros((len(truth), len(classes)))
+        P[:, encode(known, classes)] = np.concatenate(answer) if are_tags(y) else answer
+        metrics = measure(P, encode(truth, classes))
+        if are_tags(y) and OUTSIDE in truth.tolist():
+            tags = np.split(classes[P.argmax(1)], Spans(map(len, y)).starts[1:])
+            metrics["entity_f1"] = entity_f1(y, map(list, tags))
+        return metrics
 
     def _pick(self, model: Any, used: Positions) -> list[int]:
         if self.strategy is None or self.number == self.protocol.n_rounds:

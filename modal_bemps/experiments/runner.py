@@ -12,15 +12,16 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.utils.parallel import Parallel, delayed
 
+from modal_bemps.committees.intake import check_targets
+from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.committees.splits import VALIDATIONS
-from modal_bemps.committees.text import TextCommittee
 from modal_bemps.data.datasets import Dataset
 from modal_bemps.experiments.rounds import Protocol, Round, Run, Strategy
 from modal_bemps.experiments.settings import describe, describe_dataset
 from modal_bemps.experiments.store import ALL_LABELS, Settings, Store, read_results
 from modal_bemps.inputs.arguments import check_choice, check_count
-from modal_bemps.inputs.labels import check_labels, join_labels
-from modal_bemps.inputs.rows import check_rows, count
+from modal_bemps.inputs.rows import check_rows
+from modal_bemps.inputs.tags import flatten, join_targets
 from modal_bemps.runtime.progress import progress
 from modal_bemps.strategies.names import strategy_named
 
@@ -61,6 +62,7 @@ def run_experiment(
         Labels at the start, stratified.
     batch_size, n_rounds : int
         The committee is tested at the start and after each of ``n_rounds`` batches.
+        For a ``TokenCommittee`` these count sentences, and the results count their words.
     validations : list of "dynamic", "constant", "none" or "fixed", optional
         By default the committee's own.
     n_validation : int
@@ -89,7 +91,7 @@ def run_experiment(
         raise TypeError(f"datasets must be a dict of name to Dataset, got {datasets!r:.60}.")
     plan = _Plan(
         {
-            name: _check_dataset(name, datasets[name], needed)
+            name: _check_dataset(name, datasets[name], committee, needed)
             for name in _names("datasets", datasets)
         },
         committee,
@@ -156,7 +158,9 @@ class _Plan:
         """Return what each run's results depend on."""
         protocol, committee = asdict(self.protocol), describe(self.committee)
         fixed = {"n_validation": protocol.pop("n_validation")}
-        datasets = {name: describe_dataset(data) for name, data in self.datasets.items()}
+        datasets = {
+            name: describe_dataset(data, self.committee) for name, data in self.datasets.items()
+        }
         strategies = {name: describe(strategy) for name, strategy in self.strategies.items()}
         settings = {}
         for run in runs:
@@ -206,7 +210,7 @@ def _check_committee(committee: Any) -> Any:
             "The runner draws the fixed validation set from the pool. Leave out the committee's "
             "validation_data, and pass validations=['fixed'] and n_validation."
         )
-    if isinstance(committee, TextCommittee) and committee.trainable_layers == "auto":
+    if isinstance(committee, NeuralCommittee) and committee.trainable_layers == "auto":
         # It means another model on a GPU than on a CPU, and one folder must not hold both.
         committee.set_params(trainable_layers=committee._new_encoder().trainable_layers)
     return committee
@@ -228,27 +232,27 @@ def _check_validations(validations: Any, committee: Any) -> list[str]:
     return [check_choice("validation", setup, VALIDATIONS) for setup in setups]
 
 
-def _check_dataset(name: str, data: Dataset, needed: int) -> Dataset:
+def _check_dataset(name: str, data: Dataset, committee: Any, needed: int) -> Dataset:
     if not isinstance(data, Dataset):
         raise TypeError(f"datasets[{name!r}] must be a Dataset, got {type(data).__name__}.")
     X_pool, X_test = check_rows(data.X_pool, "X_pool"), check_rows(data.X_test, "X_test")
-    y_pool = check_labels(data.y_pool, count(X_pool), "y_pool")
-    y_test = check_labels(data.y_test, count(X_test), "y_test")
+    y_pool = check_targets(committee, X_pool, data.y_pool, "y_pool")
+    y_test = check_targets(committee, X_test, data.y_test, "y_test")
     if len(y_pool) < needed:
         raise ValueError(
             f"The pool of {name!r} has {len(y_pool)} rows, but the experiment labels {needed}. "
             "Use fewer rounds, smaller batches or a larger pool."
         )
-    if not len(y_test):
+    if not len(truth := flatten(y_test)):
         raise ValueError(f"The test set of {name!r} is empty.")
-    join_labels(y_pool, y_test)  # Raises if one holds 1 and the other "1".
-    if len(classes := np.unique(y_pool)) < 2:
+    join_targets(y_pool, y_test)  # Raises if one holds 1 and the other "1".
+    if len(classes := np.unique(flatten(y_pool))) < 2:
         raise ValueError(f"The pool of {name!r} has only the class {classes.tolist()[0]!r}.")
-    if not np.isin(y_test, classes).any():
+    if not np.isin(truth, classes).any():
         raise ValueError(
             f"The pool and the test set of {name!r} have no class in common: one has "
-            f"{classes.tolist()!r:.200}, the other {np.unique(y_test).tolist()!r:.200}."
+            f"{classes.tolist()!r:.200}, the other {np.unique(truth).tolist()!r:.200}."
         )
-    if unknown := np.setdiff1d(y_test, classes).tolist():
+    if unknown := np.setdiff1d(truth, classes).tolist():
         logger.warning("%r has test classes that its pool lacks: %.200r.", name, unknown)
     return replace(data, X_pool=X_pool, y_pool=y_pool, X_test=X_test, y_test=y_test)

@@ -11,24 +11,26 @@ from typing import Any
 
 import numpy as np
 
+from modal_bemps.committees.intake import row_keys
 from modal_bemps.data.datasets import Dataset
-from modal_bemps.inputs.keys import content_keys
+from modal_bemps.inputs.keys import Keys, content_keys
 from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.rows import Rows
+from modal_bemps.inputs.tags import are_tags, flatten
 
 _SET_BY_RUNNER = {"random_state", "validation", "validation_data"}
 _WHERE_IT_RUNS = {"cache_dir", "device", "n_jobs", "verbose"}
 _DEPTH = 10  # Objects and closures may refer to themselves.
 
 
-def describe_dataset(data: Dataset) -> dict[str, Any]:
+def describe_dataset(data: Dataset, committee: Any) -> dict[str, Any]:
     """Return the sizes, and digests of the rows and labels in their order."""
     return {
         "pool_size": len(data.y_pool),
         "test_size": len(data.y_test),
-        "classes": np.unique(data.y_pool).tolist(),
-        "pool_digest": _digest(data.X_pool, data.y_pool),
-        "test_digest": _digest(data.X_test, data.y_test),
+        **({"pool_words": sum(map(len, data.y_pool))} if are_tags(data.y_pool) else {}),
+        "classes": np.unique(flatten(data.y_pool)).tolist(),
+        "pool_digest": _digest(row_keys(committee, data.X_pool), data.y_pool),
+        "test_digest": _digest(row_keys(committee, data.X_test), data.y_test),
     }
 
 
@@ -52,7 +54,7 @@ def describe(value: Any, depth: int = _DEPTH) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(map(inner, value), key=str)
     if getattr(value, "shape", ()):
-        return _digest(value, np.array([]))
+        return _digest(content_keys(value), np.array([]))
     if isinstance(value, partial):
         bound = {str(place): item for place, item in enumerate(value.args)} | value.keywords
         return {"function": inner(value.func), "arguments": inner(bound)}
@@ -77,8 +79,9 @@ def _state(value: Any) -> Mapping[str, Any]:
     return {name: v for name, v in value.get_params(deep=False).items() if name not in ignored}
 
 
-def _digest(X: Rows, y: Labels) -> str:
-    return _hash(content_keys(X).astype("<u8").tobytes() + json.dumps(y.tolist()).encode())
+def _digest(keys: Keys, y: Labels) -> str:
+    labels = json.dumps(y.tolist(), default=np.generic.item)
+    return _hash(keys.astype("<u8").tobytes() + labels.encode())
 
 
 def _hash(content: bytes) -> str:

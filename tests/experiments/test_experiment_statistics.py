@@ -21,7 +21,7 @@ def rounds_of(scores):
     """Make a table of rounds from scores [data set, method, seed, round]."""
     rows = [
         {"dataset": f"d{d}", "method": f"m{m}", "seed": s, "round": r, "n_labels": 10 + 10 * r}
-        | dict.fromkeys(METRICS, value)
+        | dict.fromkeys(METRICS.keys() - {"entity_f1"}, value)
         for (d, m, s, r), value in np.ndenumerate(scores)
         if not math.isnan(value)
     ]
