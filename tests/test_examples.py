@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 
 import modal_bemps
+from modal_bemps.experiments import read_results
 
 ROOT = Path(__file__).parents[1]
+read_conll = runpy.run_path(str(ROOT / "examples" / "conll.py"))["read_conll"]
 
 
 def python_in(page):
@@ -23,6 +25,7 @@ def python_in(page):
 def run_example(monkeypatch, tmp_path, capsys):
     def run(name, options):
         monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(ROOT / "examples")
         monkeypatch.setattr(sys, "argv", [name, *options.split()])
         runpy.run_path(str(ROOT / "examples" / name))
         return [int(count) for count in re.findall(r"(\d+) labels: ", capsys.readouterr().out)]
@@ -39,7 +42,59 @@ def test_tfidf(run_example):
     assert run_example("tfidf.py", "--rounds 2 --batch 20") == [20, 40, 20, 40]
 
 
-@pytest.mark.parametrize("page", ["strategies", "committees", "extending", "pitfalls", "modes"])
+def test_images(run_example, tiny_image_model):
+    options = "--images 90 --seeds 0 1 --rounds 1 --batch 10"
+    run_example("images.py", f"--model {tiny_image_model()} {options}")
+    assert set(read_results("runs/images").n_labels) == {10, 20, 60}
+    assert "badge" in Path("runs/images/report/report.html").read_text()
+
+
+def test_entities(run_example, minilm, tmp_path):
+    names = ["Ann", "Bo Li", "Cy", "Di van Dam", "Ed"] * 8
+    lines = []
+    for number, name in enumerate(names):
+        lines += [f"{word} NNP I-PER" for word in name.split()]
+        lines += [*["left VBD O"] * (1 + number % 3), f"{number} CD O", ""]
+    (tmp_path / "names.conll").write_text("\n".join(lines))
+    run_example("entities.py", f"names.conll --model {minilm} --seeds 0 1 --rounds 2 --batch 5")
+    results = read_results("runs/entities").query("round == 2")
+    assert results.n_labels.between(45, 105).all()
+    assert results.entity_f1.mean() > 0.8
+    assert Path("runs/entities/report/curves_entity_f1.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("# O\n1\xa02 B-N\n\nx O", ()),
+        ("\ufeff-DOCSTART- -X- O\r\n\r\n#  SYM O\r\n1\xa02 CD B-N \r\n \r\n\r\nx NN O\r\n", ()),
+        ("# sent_id = 1\n1\t#\tO\t_\n2-3\tdu\t_\t_\n2\t1\xa02\tB-N\t_\n\n1\tx\tO\t_\n", (1, 2)),
+    ],
+)
+def test_the_conll_reader_takes_the_formats_dialects(tmp_path, text, columns):
+    (tmp_path / "file").write_bytes(text.encode())
+    documents = read_conll(tmp_path / "file", *columns)
+    assert documents == [[(["#", "1\xa02"], ["O", "B-N"]), (["x"], ["O"])]]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"a O\nb\n", "Line 2"),
+        (b"a\n", "Line 1"),
+        (b"\n", "no tagged word"),
+        (b"\xe9 O", "encoding"),
+    ],
+)
+def test_the_conll_reader_names_what_is_wrong(tmp_path, content, cause):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(ValueError, match=cause):
+        read_conll(tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    "page", ["strategies", "committees", "extending", "pitfalls", "modes", "images", "tagging"]
+)
 def test_the_docs_code_runs(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     code = python_in(f"docs/{page}.md")
