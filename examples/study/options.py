@@ -16,14 +16,16 @@ def read_options(description: str, *, folder: str, datasets: list[str], rounds: 
     parser.add_argument("--pool-size", type=int)
     parser.add_argument("--test-size", type=int)
     parser.add_argument("--model", default=TextCommittee().model)
-    parser.add_argument("--trainable-layers", type=int, help="default: all on a GPU, 1 on a CPU")
+    parser.add_argument("--trainable-layers", default="auto", help="all on a GPU, 1 on a CPU")
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
     parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument("--jobs", type=int)
     args = parser.parse_args()
 
     subset = {"data_dir": args.data_dir, "pool_size": args.pool_size, "test_size": args.test_size}
-    layers = "auto" if args.trainable_layers is None else args.trainable_layers
+    layers = (
+        int(args.trainable_layers) if args.trainable_layers.isdecimal() else args.trainable_layers
+    )
     return {
         "folder": args.folder,
         "datasets": {name: load_dataset(name, **subset) for name in args.datasets},

@@ -1,13 +1,14 @@
 """The commands ``experiment`` and ``report``."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
 from modal_bemps.cli.terminal import say
+from modal_bemps.committees import VALIDATIONS
 from modal_bemps.strategies.names import STRATEGIES
 
-_VALIDATIONS = ("dynamic", "constant", "none", "fixed")
 _SIZES = ("pool_size", "test_size")
 _FILE = ("test_file", "text_column", "label_column", "encoding")
 _PROTOCOL = ("seeds", "n_start", "batch_size", "n_rounds", "validations", "n_validation", "n_jobs")
@@ -57,7 +58,7 @@ def _add_data(add: Any) -> None:
     add("--label-column", metavar="NAME", help="its column of labels (label)")
     add("--encoding", metavar="NAME", help="its encoding, such as shift_jis")
     add("--pool-size", **_NUMBER, help="use at most N pool rows")
-    add("--test-size", **_NUMBER, help="use at most N test rows")
+    add("--test-size", **_NUMBER, help="use at most N test rows, or take N from --file")
 
 
 def _add_protocol(add: Any) -> None:
@@ -66,7 +67,7 @@ def _add_protocol(add: Any) -> None:
     add("--start", dest="n_start", **_NUMBER, help="labels at the start, stratified (26)")
     add("--batch-size", **_NUMBER, help="labels per round (50)")
     add("--rounds", dest="n_rounds", **_NUMBER, help="batches (10)")
-    add("--validations", **_NAMES, choices=_VALIDATIONS, help="%(choices)s (dynamic)")
+    add("--validations", **_NAMES, choices=VALIDATIONS, help="%(choices)s (dynamic)")
     add("--validation-size", dest="n_validation", **_NUMBER, help="rows in the fixed set (200)")
     add("--no-all-labels", action="store_true", help="skip the fit on the whole pool")
 
@@ -94,6 +95,8 @@ def _datasets(args: argparse.Namespace) -> dict[str, Any]:
 
     if args.file is None and (stray := list(_given(args, *_FILE))):
         raise ValueError(f"--{stray[0].replace('_', '-')} needs --file.")
+    if args.data_dir is not None and args.file is not None and not args.datasets:
+        raise ValueError("--data-dir needs --datasets. --file takes a path of its own.")
     names = args.datasets or ([] if args.file is not None else list(HUB_SETS))
     datasets = {name: load_dataset(name, **_given(args, "data_dir", *_SIZES)) for name in names}
     if args.file is not None:
@@ -104,17 +107,31 @@ def _datasets(args: argparse.Namespace) -> dict[str, Any]:
     return datasets
 
 
+def _every_strategy(committee: Any) -> list[str]:
+    """Leave out ALPS for a model with no masked-language head, such as a sentence encoder."""
+    encoder = committee._new_encoder()
+    try:
+        encoder.model.masked_language_model(encoder.device)
+    except OSError as error:
+        say(f"note: ALPS is left out. {error}", sys.stderr)
+        return [name for name in STRATEGIES if name != "alps"]
+    return list(STRATEGIES)
+
+
 def _experiment(args: argparse.Namespace) -> None:
+    if args.n_validation is not None and "fixed" not in (args.validations or ()):
+        raise ValueError("--validation-size needs --validations fixed.")
     datasets = _datasets(args)  # First, so that a mistake in them is reported at once.
 
     from modal_bemps.committees.text import TextCommittee
     from modal_bemps.experiments import run_experiment, write_report
 
+    committee = TextCommittee(**_given(args, *_COMMITTEE))
     run_experiment(
         args.folder,
         datasets,
-        TextCommittee(**_given(args, *_COMMITTEE)),
-        args.strategies or list(STRATEGIES),
+        committee,
+        args.strategies or _every_strategy(committee),
         all_labels=not args.no_all_labels,
         **_given(args, *_PROTOCOL),
     )

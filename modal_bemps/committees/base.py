@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted
 
-from modal_bemps.committees import splits
+from modal_bemps.committees import VALIDATIONS, splits
 from modal_bemps.inputs.arguments import check_choice, check_count
 from modal_bemps.inputs.keys import Keys, content_keys
 from modal_bemps.inputs.labels import Labels, check_labels, encode, join_labels
@@ -59,15 +59,21 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
 
     def vote_proba(self, X: Rows) -> Floats:
         """Return each member's probabilities, of shape (rows, members, classes)."""
-        return self._votes(X)
+        check_is_fitted(self, "members_")
+        X = self._check_rows(X)
+        if self.members_:
+            return self._vote(X)
+        votes = np.zeros((self._n_labels(X), self._n_votes, len(self.classes_)))
+        votes[..., self._seen] = 1
+        return votes
 
     def predict_proba(self, X: Rows) -> NDArray[np.float64]:
         """Return the mean vote, with a column for each of ``classes_``."""
-        return self._mean_vote(X)
+        return self._mean(self.vote_proba(X))
 
     def predict(self, X: Rows) -> Labels:
         """Return the class with the largest mean vote."""
-        best = self._mean_vote(X).argmax(1)
+        best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
     @abstractmethod
@@ -102,23 +108,15 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         """Return a number per row that only its copies share."""
         return content_keys(X)
 
-    def _votes(self, X: Rows) -> Floats:
-        check_is_fitted(self, "members_")
-        X = self._check_rows(X)
-        if self.members_:
-            return self._vote(X)
-        votes = np.zeros((self._n_labels(X), self._n_votes, len(self.classes_)))
-        votes[..., self._seen] = 1
-        return votes
-
-    def _mean_vote(self, X: Rows) -> NDArray[np.float64]:
-        mean = self._votes(X).mean(1, dtype=np.float64)
+    @staticmethod
+    def _mean(votes: Floats) -> NDArray[np.float64]:
+        mean = votes.mean(1, dtype=np.float64)
         return mean / mean.sum(1, keepdims=True)
 
     def _fit(self, X: Rows, y: Any) -> None:
         n_members = check_count("n_members", self.n_members)
         n_dropout = check_count("n_dropout", self.n_dropout, minimum=0)
-        check_choice("validation", self.validation, splits.VALIDATIONS)
+        check_choice("validation", self.validation, VALIDATIONS)
         rng = np.random.default_rng(peek_seed(self.random_state))
         X = self._check_rows(X)
         y = self._check_labels(X, y)

@@ -8,7 +8,7 @@ from modal_bemps.committees.token import TokenCommittee
 from modal_bemps.inputs.keys import Keys, content_keys
 from modal_bemps.inputs.labels import Labels, check_labels
 from modal_bemps.inputs.rows import Rows, check_rows, count
-from modal_bemps.inputs.tags import check_sentences, check_tag_counts, check_tags
+from modal_bemps.inputs.tags import check_sentences, check_tags
 
 
 def check_targets(model: Any, X: Rows, y: Any, name: str = "y") -> Labels:
@@ -18,9 +18,7 @@ def check_targets(model: Any, X: Rows, y: Any, name: str = "y") -> Labels:
         return check_labels(y, n_rows, name)
     if not isinstance(model, TokenCommittee):  # Only the Pipeline's fit will show the sentences.
         return check_tags(y, n_rows, name)
-    sentences, tags = check_sentences(X), check_tags(y, n_rows, name)
-    check_tag_counts(sentences, tags, name)
-    return tags
+    return model._check_tags(check_sentences(X), y, name)
 
 
 def row_keys(model: Any, X: Rows) -> Keys:

@@ -9,7 +9,6 @@ from modal_bemps.inputs.keys import Keys, scramble
 from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Positions
 
-VALIDATIONS = ("dynamic", "constant", "none", "fixed")
 HELD_OUT = 0.25
 
 Codes = NDArray[np.int64]

@@ -6,15 +6,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.metrics import accuracy_score
+from sklearn.utils import Tags
 
 from modal_bemps.committees.base import Floats
 from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.committees.splits import Codes, Split
 from modal_bemps.inputs.arguments import check_fraction
-from modal_bemps.inputs.labels import Labels, check_labels, encode
+from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Rows
 from modal_bemps.inputs.spans import Spans
-from modal_bemps.inputs.tags import check_sentences, check_tag_counts, check_tags, flatten, strata
+from modal_bemps.inputs.tags import (
+    check_known_tags,
+    check_sentences,
+    check_tag_counts,
+    check_tags,
+    flatten,
+    strata,
+)
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.encoders.token import TokenEncoder
 from modal_bemps.networks.recipes import Recipe, word_recipe
@@ -90,34 +98,36 @@ class TokenCommittee(NeuralCommittee):
 
     def predict_proba(self, X: Rows) -> list[NDArray[np.float64]]:  # type: ignore[override]
         """Return the mean vote, of shape (words, classes), for each sentence."""
-        X = self._check_rows(X)
-        return _by_sentence(super().predict_proba(X), X)
+        return list(map(self._mean, self.vote_proba(X)))
 
     def predict(self, X: Rows) -> list[list[Any]]:  # type: ignore[override]
         """Return a list of tags for each sentence, one per word."""
-        X = self._check_rows(X)
-        return [tags.tolist() for tags in _by_sentence(super().predict(X), X)]
+        return [self.classes_[mean.argmax(1)].tolist() for mean in self.predict_proba(X)]
 
     def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
         """Return the share of words that get the right tag. Weights are per sentence."""
         X = self._check_rows(X)
-        tags = check_tags(y, len(X))
-        check_tag_counts(X, tags)
+        truth, tags = self._check_labels(X, y), [tag for row in self.predict(X) for tag in row]
         weights = None if sample_weight is None else np.repeat(sample_weight, list(map(len, X)))
-        return float(accuracy_score(flatten(tags), super().predict(X), sample_weight=weights))
+        return float(accuracy_score(truth, tags, sample_weight=weights))
 
-    def _check_labels(self, X: Rows, y: Any, name: str = "y") -> Labels:
+    def __sklearn_tags__(self) -> Tags:
+        """Not a classifier to scikit-learn, whose cross-validation would try to stratify."""
+        tags = super().__sklearn_tags__()
+        tags.estimator_type = tags.classifier_tags = None
+        return tags
+
+    def _check_tags(self, X: list[list[str]], y: Any, name: str = "y") -> Labels:
         tags = check_tags(y, len(X), name)
         check_tag_counts(X, tags, name)
-        if not any(map(len, tags)):
-            raise ValueError(f"{name} has no tag: every sentence is empty.")
         if self.classes is not None:
-            classes = np.unique(check_labels(self.classes, name="classes"))
-            known = set(classes.tolist())
-            for position, row in enumerate(tags):
-                if not known.issuperset(row):
-                    encode(np.array(row), classes, f"{name}[{position}]")  # Raises.
-        return flatten(tags)
+            check_known_tags(tags, self.classes, name)
+        return tags
+
+    def _check_labels(self, X: Rows, y: Any, name: str = "y") -> Labels:
+        if not len(labels := flatten(self._check_tags(X, y, name))):
+            raise ValueError(f"{name} has no tag: every sentence is empty.")
+        return labels
 
     def _n_labels(self, X: Rows) -> int:
         return sum(map(len, X))

@@ -92,10 +92,9 @@ def votes(model: Any, X: Rows) -> Any:
         return _collect(
             ((member, X) for member in members), count(X), len(members), _union(members)
         )
-    if isinstance(model, NeuralCommittee) and model._encoder.device.type == "cuda":
+    on_gpu = isinstance(model, NeuralCommittee) and model._encoder.device.type == "cuda"
+    if on_gpu or isinstance(model, TokenCommittee):
         return model._vote_on_device(model._check_rows(X))
-    if isinstance(model, TokenCommittee):
-        return model._votes(X)
     if hasattr(model, "vote_proba"):
         return model.vote_proba(X)
     codes = np.arange(len(model.classes_))  # scikit-learn's ensembles encode their members' labels.

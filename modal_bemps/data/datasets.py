@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ class Dataset:
     y_pool: Any
     X_test: Any
     y_test: Any
+    credit: str = ""
+    """Whose data and labels these are, for the report."""
 
 
 class HubSet(NamedTuple):
@@ -97,7 +99,7 @@ def load_dataset(
             "the folder that holds it (data_dir, --data-dir) or your own file (read_dataset, "
             "--file)."
         )
-    return _dataset(pool, test, pool_size, test_size)
+    return replace(_dataset(pool, test, pool_size, test_size), credit=hub.credit if hub else "")
 
 
 def read_dataset(
@@ -132,7 +134,7 @@ def _dataset(
     _check_spellings(pd.concat([pool.label, test.label]))
     if test_size is not None:
         test = test[: check_count("test_size", test_size)]
-    if (leaked := pool.text.isin(test.text)).any():
+    if (leaked := pool.text.map(folded).isin(test.text.map(folded))).any():
         logger.warning("Left out %d pool rows whose text is also in the test set.", leaked.sum())
         pool = pool[~leaked]
     if pool_size is not None:

@@ -3,8 +3,6 @@
 import csv
 import json
 import os
-import shutil
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -17,6 +15,7 @@ from pyarrow import parquet
 from modal_bemps.data.cells import guarded
 from modal_bemps.data.limits import counted
 from modal_bemps.data.workbooks import write_workbook
+from modal_bemps.runtime.files import replacing
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 
@@ -40,27 +39,19 @@ def write_table(
 ) -> None:
     """Write columns of floats, or of strings and None. An earlier file goes only on success."""
     file = check_output(path)
-    suffix, target = file.suffix.lower(), file.resolve()
-    draft = target.with_name(f".partial-{uuid.uuid4().hex}")
+    suffix = file.suffix.lower()
     try:
-        draft.touch()
-        if target.exists():
-            shutil.copymode(target, draft)
-        if suffix == ".parquet":
-            _write_parquet(table, draft)
-        elif suffix == ".xlsx":
-            write_workbook(table, _rows(table), draft)
-        elif suffix in (".csv", ".tsv"):
-            _write_delimited(table, draft, "," if suffix == ".csv" else "\t", formula_guard)
-        else:
-            _write_json_lines(table, draft)
-        with draft.open("rb+") as stream:
-            os.fsync(stream.fileno())
-        draft.replace(target)
+        with replacing(file) as draft:
+            if suffix == ".parquet":
+                _write_parquet(table, draft)
+            elif suffix == ".xlsx":
+                write_workbook(table, _rows(table), draft)
+            elif suffix in (".csv", ".tsv"):
+                _write_delimited(table, draft, "," if suffix == ".csv" else "\t", formula_guard)
+            else:
+                _write_json_lines(table, draft)
     except OSError as error:
         raise type(error)(f"Cannot write {file}: {error.strerror or error}.") from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _rows(table: pd.DataFrame) -> Iterator[Sequence[Any]]:

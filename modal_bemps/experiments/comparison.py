@@ -68,8 +68,9 @@ def summarise(rounds: pd.DataFrame, baseline: str | None) -> pd.DataFrame:
     table = last[metrics_in(rounds)].assign(
         **{f"mean_{main}": rounds[rounds["round"] > 0].groupby(run)[main].mean()},
         mean_gain=rounds[rounds["round"] > 0].groupby(run).gain.mean(),
-        fit_seconds=rounds.groupby(run).fit_seconds.mean(),
-        query_seconds=rounds[rounds.picks.map(len) > 0].groupby(run).query_seconds.mean(),
+        # Medians: whichever round comes first also loads the model and encodes the pool.
+        fit_seconds=rounds.groupby(run).fit_seconds.median(),
+        query_seconds=rounds[rounds.picks.map(len) > 0].groupby(run).query_seconds.median(),
     )
     summary = _over_seeds(table.reset_index(), curve, list(table.columns))
     curves = dict(list(mean_curves(rounds).groupby(curve)))

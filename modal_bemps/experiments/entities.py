@@ -1,10 +1,13 @@
 """Entity-level F1, as the CoNLL shared tasks count it: the span and the type must both be right."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 OUTSIDE = "O"
 
-_OPENS, _CLOSES = ("B-", "S-", "U-"), ("E-", "L-", "S-", "U-")
+_PREFIXED = re.compile(r"([BIMELSU])(?:$|[-_])(.*)", re.DOTALL)
+_OPENS, _CLOSES = "BSU", "ELSU"
 
 
 def entity_f1(truth: Iterable[Sequence[str]], predicted: Iterable[Sequence[str]]) -> float:
@@ -17,22 +20,19 @@ def entity_f1(truth: Iterable[Sequence[str]], predicted: Iterable[Sequence[str]]
 
 
 def entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
-    """Yield (type, start, stop) from tags in IO, IOB1, IOB2, BIOES or BILOU, or bare types.
+    """Yield (type, start, stop) from tags in IO, IOB1, IOB2, BIOES, BMES or BILOU, or bare types.
 
     >>> list(entities(["I-PER", "I-PER", "B-PER", "O", "LOC"]))
     [('PER', 0, 2), ('PER', 2, 3), ('LOC', 4, 5)]
     """
-    start = 0
-    for stop, (tag, following) in enumerate(zip(tags, [*tags[1:], OUTSIDE], strict=False), 1):
-        if (
-            _type(tag) != _type(following)
-            or tag.startswith(_CLOSES)
-            or following.startswith(_OPENS)
-        ):
-            if tag != OUTSIDE:
-                yield _type(tag), start, stop
+    start, parts = 0, [_parts(tag) for tag in [*tags, OUTSIDE]]
+    for stop, ((prefix, kind), (next_prefix, next_kind)) in enumerate(pairwise(parts), 1):
+        if kind != next_kind or prefix in _CLOSES or next_prefix in _OPENS:
+            if kind != OUTSIDE:
+                yield kind, start, stop
             start = stop
 
 
-def _type(tag: str) -> str:
-    return tag[2:] if tag.startswith(("I-", *_OPENS, *_CLOSES)) else tag
+def _parts(tag: str) -> tuple[str, str]:
+    match = _PREFIXED.fullmatch(tag)
+    return (match[1], match[2]) if match else ("I", tag)

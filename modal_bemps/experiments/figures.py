@@ -1,7 +1,7 @@
 """The report's pictures. They are bare figures, so pyplot's state and back end stay untouched."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from textwrap import fill
 from typing import Any
 
@@ -59,7 +59,8 @@ def learning_curves(
 ) -> Figure:
     """Draw a panel per data set: means in percent, their intervals, and the all-labels line."""
     panels = list(curves.groupby("dataset", sort=False))
-    handles = {_short(method): Line2D([], [], **style) for method, style in styles.items()}
+    lines = (Line2D([], [], **style) for style in styles.values())
+    handles = dict(zip(_short_names(styles), lines, strict=True))
     if all_labels:
         handles["all labels"] = Line2D([], [], **_REFERENCE)
     n_columns = min(2, len(panels))
@@ -105,8 +106,8 @@ def gains(curves: pd.DataFrame, title: str, styles: Mapping[str, Style], unit: s
             style = styles[method] | {"marker": "", "linestyle": "-"}
             _draw_curve(axes, table[table.method == method], "gain", style, 0.25)
         row[0].set_ylabel(fill(_short(dataset), 20), parse_math=False)
-    for axes, method in zip(grid[0], methods, strict=True):
-        axes.set_title(fill(_short(method), 14), parse_math=False)
+    for axes, name in zip(grid[0], _short_names(methods), strict=True):
+        axes.set_title(fill(name, 14), parse_math=False)
     figure.suptitle(f"{title} above random with the same seed (points)")
     figure.supxlabel(unit, fontsize="medium")
     return figure
@@ -114,7 +115,7 @@ def gains(curves: pd.DataFrame, title: str, styles: Mapping[str, Style], unit: s
 
 def wins_matrix(wins: pd.DataFrame, title: str) -> Figure:
     """Draw the pairwise matrix, with each row's total on its right."""
-    n, names = len(wins), [_short(name) for name in wins.index]
+    n, names = len(wins), _short_names(wins.index)
     side = max(4.5, 0.55 * n + 1.5) + 0.07 * max(map(len, names))
     figure = Figure((side + 0.8, side), layout="constrained")
     axes, values = figure.add_subplot(), wins.to_numpy()
@@ -147,6 +148,12 @@ def _draw_curve(
     axes.grid(color="#e8e8e8")
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _short_names(names: Iterable[str]) -> list[str]:
+    """Shorten the names, unless two would then look alike."""
+    short = list(map(_short, names))
+    return short if len(set(short)) == len(short) else list(names)
 
 
 def _short(name: str) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 
 import pandas as pd
 
-from modal_bemps.data.datasets import HUB_SETS
 from modal_bemps.experiments.metrics import METRICS, metrics_in
 from modal_bemps.experiments.store import Settings
 
@@ -41,7 +40,8 @@ _MATRICES = (
 )
 _TABLES = (
     "Best mean first. Means are over the rounds after the start, the other metrics are "
-    "of the last round, and ± is the 95% interval over seeds. Labels to match: where the mean "
+    "of the last round, and ± is the 95% interval over seeds. Seconds are medians over the rounds. "
+    "Labels to match: where the mean "
     "curve, interpolated between rounds, first reaches random's final value."
 )
 
@@ -78,7 +78,7 @@ def render(
 
 def _about(name: str, settings: Settings) -> str:
     data = settings[f"data set {name}"]
-    credit = f" Public {name} data: {HUB_SETS[name].credit}." if name in HUB_SETS else ""
+    credit = f" Data and labels: {data['credit']}." if "credit" in data else ""
     return (
         f"{data['pool_size']:,} pool rows, {data['test_size']:,} test rows, "
         f"{len(data['classes'])} classes.{credit}"

@@ -3,13 +3,15 @@
 import io
 import logging
 import os
+import re
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from modal_bemps.committees.splits import VALIDATIONS
+from modal_bemps.committees import VALIDATIONS
 from modal_bemps.data.writing import write_table
 from modal_bemps.experiments import comparison, page
 from modal_bemps.experiments.metrics import METRICS, metrics_in
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _COMPARED = ("entity_f1", "accuracy", "f1_weighted")
+_NO_GLYPH = "The figures' font lacks letters of some names. Set matplotlib's font.family."
 _OPTIONAL = ("gain_over_random.png", *(f"pairwise_{metric}.png" for metric in _COMPARED))
 
 
@@ -70,16 +73,14 @@ def write_report(
         notes.append("Without the strategy 'random' there is no count of labels to match it.")
     elif baseline != "random":
         notes.append(f"Gains and labels to match are measured against {baseline!r}.")
+    if rounds.n_extra_labels.any():
+        notes.append("Gains and wins compare equal rounds, so a fixed set's labels are free there.")
     rounds = comparison.with_gain(rounds, baseline)
     curves, summary = comparison.mean_curves(rounds), comparison.summarise(rounds, baseline)
     compared = [metric for metric in _COMPARED if metric in rounds][:2]
     wins = {metric: comparison.pairwise_wins(rounds, metric) for metric in compared}
 
-    pictures = {}
-    for name, description, figure in _figures(rounds, curves, wins, whole_pool, unit):
-        png = io.BytesIO()
-        figure.savefig(png, format="png", dpi=130)
-        pictures[name] = description, png.getvalue()
+    pictures = _as_png(_figures(rounds, curves, wins, whole_pool, unit))
     target = store.folder / "report" if output is None else Path(output).expanduser()
     target.mkdir(parents=True, exist_ok=True)
     for name in set(_OPTIONAL) - set(pictures):  # An earlier report's would mislead.
@@ -132,13 +133,16 @@ def _with_methods(rounds: pd.DataFrame) -> pd.DataFrame:
 
 
 def _comparable(rounds: pd.DataFrame, n_rounds: int) -> tuple[pd.DataFrame, list[str]]:
-    """Keep each data set's longest runs: a curve must not change its seeds along the way."""
+    """End each data set's curves at one round: a curve must not change its seeds along the way."""
     notes = []
     reached = rounds.groupby(list(Run._fields))["round"].transform("max")
-    behind = reached < rounds.groupby("dataset")["round"].transform("max")
-    if n_behind := (behind & (rounds["round"] == 0)).sum():
+    # The round that keeps most results, of the runs that have got that far.
+    kept = (rounds["round"] + 1) * rounds.groupby(["dataset", "round"]).seed.transform("size")
+    best = rounds["round"].where(kept == kept.groupby(rounds.dataset).transform("max"))
+    end = best.groupby(rounds.dataset).transform("max")
+    if n_behind := ((reached < end) & (rounds["round"] == 0)).sum():
         notes.append(f"Unfinished runs left out: {n_behind}.")
-    rounds = rounds[~behind]
+    rounds = rounds[(reached >= end) & (rounds["round"] <= end)]
     for dataset, last in rounds.groupby("dataset")["round"].max().items():
         if last < n_rounds:
             notes.append(f"{dataset!r} has reached only round {last} of {n_rounds}.")
@@ -176,6 +180,20 @@ def _figures(
         title = METRICS[metrics_in(rounds)[0]]
         figure = figures.gains(paired, title, styles, unit)
         yield "gain_over_random.png", f"{title} above random", figure
+
+
+def _as_png(figures: Iterable[tuple[str, str, "Figure"]]) -> dict[str, tuple[str, bytes]]:
+    pictures = {}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph")
+        for name, description, figure in figures:
+            png = io.BytesIO()
+            figure.savefig(png, format="png", dpi=130)
+            pictures[name] = description, png.getvalue()
+    # matplotlib warns once per missing letter and figure.
+    for message in {re.sub(r"^Glyph.*", _NO_GLYPH, str(each.message)) for each in caught}:
+        logger.warning("%s", message)
+    return pictures
 
 
 def _write_csv(file: Path, table: pd.DataFrame) -> None:

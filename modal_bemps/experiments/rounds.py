@@ -68,12 +68,17 @@ class Round:
         """Return the round's record."""
         start, held = self._first_rows()
         labelled = np.array([*start, *self.earlier_picks], dtype=np.intp)
+        used = np.concatenate([labelled, held])
+        if len(np.intersect1d(used, np.arange(len(self.data.y_pool)))) != len(used):
+            raise ValueError(
+                f"The stored picks of {self.run} are not distinct pool rows. Delete its file."
+            )
         began = time.perf_counter()
         model = self._fit(labelled, held)
         fitted = time.perf_counter()
         metrics = self._test(model)
         tested = time.perf_counter()
-        picks = self._pick(model, np.concatenate([labelled, held]))
+        picks = self._pick(model, used)
         opens = self.number == 0 and self.strategy is not None
         return {
             **self.run._asdict(),
@@ -135,7 +140,14 @@ class Round:
             return []
         size, free = self.protocol.batch_size, np.setdiff1d(np.arange(len(self.data.y_pool)), used)
         seed = draw_seed(self._rng(_QUERY, self.number))
-        answer = self.strategy(model, take(self.data.X_pool, free), size, random_state=seed)
+        try:
+            answer = self.strategy(model, take(self.data.X_pool, free), size, random_state=seed)
+        except TypeError as error:
+            error.add_note(
+                f"The strategy {self.run.strategy!r} was called as "
+                "strategy(committee, X, n_instances, random_state=seed)."
+            )
+            raise
         picks = np.asarray(answer)
         if not (
             picks.shape == (size,)

@@ -12,9 +12,9 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.utils.parallel import Parallel, delayed
 
+from modal_bemps.committees import VALIDATIONS
 from modal_bemps.committees.intake import check_targets
 from modal_bemps.committees.neural import NeuralCommittee
-from modal_bemps.committees.splits import VALIDATIONS
 from modal_bemps.data.datasets import Dataset
 from modal_bemps.experiments.rounds import Protocol, Round, Run, Strategy
 from modal_bemps.experiments.settings import describe, describe_dataset

@@ -3,10 +3,12 @@
 import hashlib
 import inspect
 import json
+import logging
 import os
 import re
 from collections.abc import Mapping
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,6 @@ from modal_bemps.inputs.tags import are_tags, flatten
 
 _SET_BY_RUNNER = {"random_state", "validation", "validation_data"}
 _WHERE_IT_RUNS = {"cache_dir", "device", "n_jobs", "verbose"}
-_DEPTH = 10  # Objects and closures may refer to themselves.
 
 
 def describe_dataset(data: Dataset, committee: Any) -> dict[str, Any]:
@@ -29,14 +30,15 @@ def describe_dataset(data: Dataset, committee: Any) -> dict[str, Any]:
         "test_size": len(data.y_test),
         **({"pool_words": sum(map(len, data.y_pool))} if are_tags(data.y_pool) else {}),
         "classes": np.unique(flatten(data.y_pool)).tolist(),
+        **({"credit": data.credit} if data.credit else {}),
         "pool_digest": _digest(row_keys(committee, data.X_pool), data.y_pool),
         "test_digest": _digest(row_keys(committee, data.X_test), data.y_test),
     }
 
 
-def describe(value: Any, depth: int = _DEPTH) -> Any:
+def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
     """Return ``value`` as JSON data that is the same in every process."""
-    inner = partial(describe, depth=depth - 1)
+    inner = partial(describe, within=(*within, id(value)))
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, str | int):
@@ -45,7 +47,8 @@ def describe(value: Any, depth: int = _DEPTH) -> Any:
         return value if np.isfinite(value) else str(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, type) or not depth:
+    # Objects and closures may refer to themselves, or to all of a library.
+    if isinstance(value, type | ModuleType | logging.Logger) or id(value) in within:
         return getattr(value, "__qualname__", type(value).__qualname__)
     if isinstance(value, Mapping):
         return {str(key): inner(item) for key, item in value.items()}
@@ -60,7 +63,7 @@ def describe(value: Any, depth: int = _DEPTH) -> Any:
         return {"function": inner(value.func), "arguments": inner(bound)}
     if inspect.ismethod(value):
         return {"method": value.__name__, "of": inner(value.__self__)}
-    if inspect.isfunction(value) and not str(value.__module__).startswith("modal_bemps."):
+    if inspect.isfunction(value) and not _is_ours(value):
         # Users edit their own functions between runs, and every lambda has the same name.
         closure = inspect.getclosurevars(value).nonlocals
         parts = [value.__code__, value.__defaults__, value.__kwdefaults__, closure]
@@ -69,7 +72,13 @@ def describe(value: Any, depth: int = _DEPTH) -> Any:
         return [value.co_code.hex(), inner(value.co_consts), inner(value.co_names)]
     if hasattr(value, "__qualname__"):
         return value.__qualname__
-    return {"class": type(value).__qualname__, **inner(_state(value))}
+    call = {"__call__": type(value).__call__} if callable(value) else {}
+    return {"class": type(value).__qualname__, **inner({**_state(value), **call})}
+
+
+def _is_ours(function: Any) -> bool:
+    # Not by __module__, which functools.wraps copies to a user's wrapper.
+    return str(function.__globals__.get("__name__")).startswith("modal_bemps.")
 
 
 def _state(value: Any) -> Mapping[str, Any]:

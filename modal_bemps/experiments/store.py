@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,13 @@ import pandas as pd
 from filelock import FileLock
 
 from modal_bemps.experiments.rounds import Run
+from modal_bemps.runtime.files import replacing
 
 VERSION = 1
 ALL_LABELS = "all labels"
 """The strategy name of the run that trains on the whole pool."""
+
+_CUT = "Delete from that line on, and those rounds are computed again."
 
 Record = dict[str, Any]
 Settings = dict[str, dict[str, Any]]
@@ -36,18 +40,19 @@ class Store:
                     "are unknown. Restore it, or use another folder."
                 )
             return {}
-        stored = _parse(self._settings_file.read_bytes(), str(self._settings_file), ["settings"])
+        file, remedy = self._settings_file, "Restore it, or use another folder."
+        stored = _parse(file.read_bytes(), str(file), ["settings"], remedy)
         return dict(stored["settings"])
 
     def merged(self, settings: Settings) -> Settings:
         """Return the stored settings with these added. Raise if they contradict each other."""
         stored = self.settings()
         changes = [
-            f"{part}: {name} was {stored[part][name]!r:.300} and is now {value!r:.300}"
+            change
             for part, values in settings.items()
             for name, value in values.items()
             # An option that a later release added is no change.
-            if stored.get(part, {}).get(name, value) != value
+            for change in _changes(f"{part}: {name}", stored.get(part, {}).get(name, value), value)
         ]
         if changes:
             raise ValueError(
@@ -81,7 +86,7 @@ class Store:
                 _replace(self._file(run), "".join(json.dumps(line) + "\n" for line in lines))
 
     def _file(self, run: Run) -> Path:
-        return self.folder / "runs" / f"{'.'.join(slug(str(part)) for part in run)}.jsonl"
+        return self.folder / "runs" / _file_name(run)
 
 
 def read_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
@@ -102,37 +107,54 @@ def slug(name: str) -> str:
     return f"{plain}-{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:8]}"
 
 
+def _file_name(run: Run) -> str:
+    return f"{'.'.join(slug(str(part)) for part in run)}.jsonl"
+
+
+def _changes(place: str, old: Any, new: Any) -> Iterator[str]:
+    """Yield the innermost values that differ."""
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+        for name in old:
+            yield from _changes(f"{place}.{name}", old[name], new[name])
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new) < 20:
+        for at, pair in enumerate(zip(old, new, strict=True)):
+            yield from _changes(f"{place}[{at}]", *pair)
+    elif old != new:
+        yield f"{place} was {old!r:.300} and is now {new!r:.300}"
+
+
 def _read_rounds(file: Path) -> list[Record]:
     records = []
-    for number, line in enumerate(file.read_bytes().splitlines()):
+    for number, line in enumerate(file.read_bytes().rstrip().splitlines()):
         place = f"Line {number + 1} of {file}"
-        records.append(_parse(line, place, [*Run._fields, "round", "picks"]))
-        if records[-1]["round"] != number:
-            raise ValueError(f"{place} should hold round {number}. Delete from that line on.")
+        record = _parse(line, place, [*Run._fields, "round", "picks"], _CUT)
+        if record["round"] != number:
+            raise ValueError(f"{place} should hold round {number}. {_CUT}")
+        if (name := _file_name(Run(*(record[key] for key in Run._fields)))) != file.name:
+            raise ValueError(f"{place} belongs in {name}. Move copies out of {file.parent}.")
+        records.append(record)
     return records
 
 
-def _parse(text: bytes, place: str, required: list[str]) -> Record:
+def _parse(text: bytes, place: str, required: list[str], remedy: str) -> Record:
     try:
         content = json.loads(text)
         version = content["version"]
     except (ValueError, TypeError, KeyError) as error:
-        raise ValueError(f"{place} is damaged, or not an experiment's: {error!r}.") from error
+        raise ValueError(
+            f"{place} is damaged, or not an experiment's: {error!r}. {remedy}"
+        ) from error
     if version != VERSION:
         raise ValueError(
             f"{place} has format version {version!r}, and this release reads {VERSION}. "
             "Upgrade modal_bemps."
         )
     if missing := [name for name in required if name not in content]:
-        raise ValueError(f"{place} is damaged: it has no {missing[0]!r}.")
+        raise ValueError(f"{place} is damaged: it has no {missing[0]!r}. {remedy}")
     return dict(content)
 
 
 def _replace(file: Path, text: str) -> None:
     file.parent.mkdir(exist_ok=True)
-    draft = file.with_name(".draft")
-    with draft.open("w", encoding="utf-8") as stream:
-        stream.write(text)
-        stream.flush()
-        os.fsync(stream.fileno())
-    draft.replace(file)
+    with replacing(file) as draft:
+        draft.write_text(text, encoding="utf-8")

@@ -6,7 +6,7 @@ import stat
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from modal_bemps.inputs.rows import Rows, check_rows
 
@@ -29,6 +29,16 @@ MAX_ASPECT = 200
 
 # Not all that Pillow reads: it hands EPS to Ghostscript, which runs the program in the file.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
+# By EXIF orientation. Pillow's exif_transpose also rewrites the other tags, and fails on odd ones.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _CHANNELS = (1, 3, 4)
 _CLOCK_TICK_NS = 3_000_000_000
 
@@ -87,7 +97,7 @@ def digest(picture: Picture) -> bytes:
         # A file that was just written can change again without its times changing.
         settled = time.time_ns() - max(times) > _CLOCK_TICK_NS
         read = _file_digest if settled else _file_digest.__wrapped__
-        return read(str(picture.absolute()), (about.st_ino, about.st_size, *times))
+        return read(str(picture), (about.st_ino, about.st_size, *times))
 
 
 @lru_cache(maxsize=1 << 20)
@@ -98,7 +108,7 @@ def _file_digest(file: str, _stamp: tuple[int, ...]) -> bytes:
 
 def _picture(row: object) -> Picture:
     if isinstance(row, str | os.PathLike):
-        return Path(row).expanduser()
+        return Path(os.path.expanduser(row)).absolute()  # noqa: PTH111 (Path's fails on "~$a.jpg".)
     if isinstance(row, Image.Image):
         _check_size(*row.size)
         return row
@@ -145,7 +155,7 @@ def _white(array: NDArray[Any]) -> int:
     wide = array.dtype.kind == "u" and array.dtype.itemsize == 2
     white = 1 if array.dtype.kind in "bf" else 65535 if wide else 255
     # Resampling leaves floats a little out of range.
-    if array.dtype.kind in "if" and not -0.01 <= array.min() <= array.max() <= white + 0.01:
+    if array.dtype != np.uint8 and not -0.01 <= array.min() <= array.max() <= white + 0.01:
         raise ValueError(
             f"its {array.dtype} pixels run from {array.min():g} to {array.max():g}, but must lie "
             f"between 0 and {white}. Divide by the value of white, and don't standardise."
@@ -160,11 +170,16 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
 
 
 def _rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+    image.load()  # First, because a TIFF turns itself as it loads.
+    turn = None
+    with suppress(Exception):  # Cameras write all sorts of EXIF. The pixels are sound without.
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     if image.mode[0] in "IF":  # Pillow would clip deep greys to white.
         array = np.asarray(image)
-        is_16_bit = image.mode == "I" and array.min() >= 0 and 255 < array.max() <= 65535
+        is_16_bit = image.mode == "I" and image.format == "PPM"
         image = _from_array(array.astype(np.uint16) if is_16_bit else array)
+    if turn is not None:
+        image = image.transpose(turn)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -186,4 +201,5 @@ def _naming(picture: Picture) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise all kinds on damaged files.
-        raise ValueError(f"The image {name} can't be used: {error}") from error
+        cause = str(error) or "its file was closed before it was read. Pass its path."
+        raise ValueError(f"The image {name} can't be used: {cause}") from error

@@ -1,5 +1,6 @@
 """Rows by position, in whatever container holds them."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any, TypeAlias
@@ -19,7 +20,7 @@ Positions: TypeAlias = NDArray[np.intp]
 def check_rows(X: Rows, name: str = "X") -> Rows:
     """Return ``X`` in a form that ``take`` and estimators accept, without copying the rows."""
     if isinstance(X, str | bytes):
-        raise TypeError(f"{name} is one string, not a list of rows. Wrap it: [text].")
+        raise TypeError(f"{name} is one string, not a list of rows. Put it in a list.")
     if sparse.issparse(X):
         return X.tocsr()
     if isinstance(X, Sequence):
@@ -75,6 +76,13 @@ def take(X: Rows, positions: Positions) -> Rows:
     if isinstance(X, list):
         return [X[position] for position in positions.tolist()]
     return X[positions]
+
+
+def copied(X: Rows) -> Rows:
+    """Return rows that stay as they are when the caller changes ``X`` or a row of it."""
+    if not isinstance(X, list):
+        return take(X, np.arange(count(X)))
+    return [row.clone() if isinstance(row, torch.Tensor) else copy.copy(row) for row in X]
 
 
 def join(known: Rows, new: Rows) -> Rows:

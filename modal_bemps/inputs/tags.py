@@ -5,6 +5,7 @@ Checked tags are a 1-D array of lists, so they are taken and joined like any lab
 
 from collections.abc import Sequence
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import pandas as pd
 import torch
 from scipy import sparse
 
-from modal_bemps.inputs.labels import Labels, check_labels, join_labels
+from modal_bemps.inputs.labels import Labels, check_labels, encode, join_labels
 from modal_bemps.inputs.rows import Rows, check_rows
 from modal_bemps.inputs.spans import Spans
 
@@ -41,7 +42,7 @@ def check_tags(y: Any, n_rows: int, name: str = "y") -> Labels:
         flatten(tags)
     except ValueError:  # Say it again, with the sentence's position.
         first = next(row for row in rows if row)[:1]
-        for position, row in enumerate(rows):
+        for position, row in filter(itemgetter(1), enumerate(rows)):
             try:
                 join_labels(check_labels(first, name="it"), check_labels(row, name="it"))
             except ValueError as error:
@@ -50,6 +51,15 @@ def check_tags(y: Any, n_rows: int, name: str = "y") -> Labels:
                 ) from None
         raise
     return tags
+
+
+def check_known_tags(tags: Labels, classes: Any, name: str = "y") -> None:
+    """Raise if a tag is not among the declared classes."""
+    classes = np.unique(check_labels(classes, name="classes"))
+    known = set(classes.tolist())
+    for position, row in enumerate(tags):
+        if not known.issuperset(row):
+            encode(np.array(row), classes, f"{name}[{position}]")  # Raises.
 
 
 def check_tag_counts(sentences: Sequence[Sequence[str]], tags: Labels, name: str = "y") -> None:

@@ -23,8 +23,8 @@ def _surprisals(encoder: TextEncoder, inputs: Tensor, mask: Tensor) -> list[Tens
         model = encoder.model.masked_language_model(encoder.device)
     except OSError as error:
         raise ValueError(
-            "ALPS needs a pretrained masked language model: pass one as "
-            f"alps_sampling(..., model={DEFAULT_TEXT_MODEL!r}). {error}"
+            "ALPS needs a pretrained masked language model. Choose another strategy or model, or "
+            f"in Python pass alps_sampling(..., model={DEFAULT_TEXT_MODEL!r}). {error}"
         ) from error
     decoder = model.get_output_embeddings()
     captured: list[Tensor] = []

@@ -107,6 +107,13 @@ def test_one_file_is_split_and_no_test_text_stays_in_the_pool(tmp_path, caplog):
     assert "also in the test set" in caplog.text
 
 
+def test_a_test_text_in_other_case_or_spacing_leaves_the_pool(tmp_path):
+    (tmp_path / "pool.csv").write_text("text,label\nSo  Good ,yes\nfine,yes\nbad,no\n")
+    (tmp_path / "test.csv").write_text("text,label\nso good,yes\nawful,no\n")
+    data = read_dataset(tmp_path / "pool.csv", test_file=tmp_path / "test.csv")
+    assert (sorted(data.X_pool), data.credit) == (["bad", "fine"], "")
+
+
 def test_a_class_of_one_row_gets_a_notice(tmp_path, caplog):
     (tmp_path / "mine.csv").write_text("text,label\na,yes\nb,yes\nc,yes.\nd,no\ne,no\n")
     read_dataset(tmp_path / "mine.csv")

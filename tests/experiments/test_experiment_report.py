@@ -15,7 +15,7 @@ from sklearn.naive_bayes import GaussianNB
 from modal_bemps import ClassifierCommittee
 from modal_bemps.cli.main import main
 from modal_bemps.experiments import Dataset, read_results, run_experiment, write_report
-from modal_bemps.experiments.figures import line_styles
+from modal_bemps.experiments.figures import _short_names, line_styles
 from modal_bemps.strategies.names import STRATEGIES
 
 ROOT = Path(__file__).parents[2]
@@ -77,6 +77,21 @@ def test_an_unfinished_run_is_left_out_and_stale_figures_go(finished, report, tm
     assert len(list(tmp_path.glob("report/*.png"))) == 2
 
 
+def test_a_stopped_experiment_is_reported_up_to_the_round_that_most_runs_reached(
+    finished, tmp_path
+):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
+    for file in sorted((tmp_path / "runs").glob("*.[01].jsonl"))[2:]:
+        file.write_text("\n".join(file.read_text().splitlines()[:2]))
+    curves = pd.read_csv(write_report(tmp_path).with_name("curves.csv"))
+    assert (curves.method.nunique(), set(curves.n_seeds), set(curves["round"])) == (3, {2}, {0, 1})
+
+
+def test_long_names_that_differ_in_the_middle_stay_apart():
+    names = [f"{'a' * 30}{middle}{'z' * 30}" for middle in "12"]
+    assert len(set(_short_names(names))) == 2
+
+
 def test_ten_strategies_differ_in_colour_and_in_shape_and_keep_their_look():
     styles = line_styles({name: name for name in STRATEGIES})
     for aspect in "color", "marker":
@@ -92,6 +107,8 @@ def test_ten_strategies_differ_in_colour_and_in_shape_and_keep_their_look():
         ("report {}/nowhere", "holds no finished round"),
         ("report {} --strategies bald", "No chosen run has the strategy 'bald'"),
         ("experiment {} --test-file a.csv", "--test-file needs --file"),
+        ("experiment {} --validation-size 9", "needs --validations fixed"),
+        ("experiment {} --file a.csv --data-dir b", "--data-dir needs --datasets"),
         ("experiment {0} --file {0}/absent.csv", "absent.csv"),
     ],
 )
@@ -121,6 +138,11 @@ def test_one_command_goes_from_a_users_file_to_a_report(tmp_path, data_dir, mini
     assert results.to_numpy().tolist() == [["train", 0, 40], ["train", 4, 8], ["train", 4, 10]]
     assert main([*command, "--trainable-layers", "auto"]) == 1
     assert "trainable_layers was 0" in capsys.readouterr().err
+    assert main([word for word in command if word not in ("--strategies", "coremse")]) == 0
+    assert "ALPS is left out" in capsys.readouterr().err
+    assert read_results(tmp_path / "out").strategy.nunique() == len(
+        STRATEGIES
+    )  # With "all labels".
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +18,13 @@ from joblib import parallel_config
 from sklearn.datasets import make_classification
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.naive_bayes import GaussianNB
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
 from modal_bemps import ClassifierCommittee, bemps_coremse, margin_sampling
 from modal_bemps.experiments import Dataset, read_results, run_experiment
+from modal_bemps.experiments.settings import describe
 from modal_bemps.inputs.rows import take
 
 X, CODES = make_classification(
@@ -246,6 +249,11 @@ def test_bad_arguments_are_named_before_any_work(tmp_path, change, message):
         (lambda text: text[:-30], "Line 4 of .* is damaged"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "format version 2"),
         (lambda text: text.split("\n", 1)[1], "should hold round 0"),
+        (lambda text: text.replace('"seed": 0', '"seed": 1'), "belongs in blobs.random"),
+        (
+            lambda text: text.split("\n")[0].replace('"picks": [', '"picks": [9999, '),
+            "not distinct",
+        ),
     ],
 )
 def test_a_damaged_file_is_named_and_left_alone(tmp_path, damage, message):
@@ -272,6 +280,28 @@ def dies_once(marker, model, X, n_instances, random_state):
 def deadly_experiment(folder, **changes):
     strategies = {"coremse": partial(dies_once, f"{folder}/marker"), "random": "random"}
     return experiment(folder, strategies=strategies, **changes)
+
+
+def test_a_change_is_found_and_named_at_any_depth(tmp_path):
+    def nested(with_std):
+        scaler = StandardScaler(with_std=with_std)
+        for _ in range(4):
+            scaler = make_pipeline(scaler)
+        return ClassifierCommittee(make_pipeline(scaler, GaussianNB()), n_members=2)
+
+    options = {"strategies": ["random"], "seeds": [0], "n_rounds": 1, "all_labels": False}
+    experiment(tmp_path, committee=nested(True), **options)
+    with pytest.raises(ValueError, match="with_std was True and is now False"):
+        experiment(tmp_path, committee=nested(False), **options)
+
+
+def test_a_callable_or_a_wrapper_is_known_by_its_code():
+    def variants(number):
+        kind = type("Mine", (), {"__call__": lambda self: number})
+        return kind(), wraps(bemps_coremse)(lambda: number)
+
+    for one, same, other in zip(variants(1), variants(1), variants(2), strict=True):
+        assert describe(one) == describe(same) != describe(other)
 
 
 @pytest.fixture

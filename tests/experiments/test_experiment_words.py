@@ -14,12 +14,18 @@ from modal_bemps.experiments.entities import entities, entity_f1
         "I-PER I-PER B-PER O I-LOC I-ORG",
         "B-PER E-PER S-PER O S-LOC S-ORG",
         "B-PER L-PER U-PER O U-LOC U-ORG",
+        "B_PER I_PER B_PER O B_LOC B_ORG",
         "I-PER E-PER I-PER O LOC ORG",
     ],
 )
 def test_every_scheme_gives_the_same_entities(tags):
     expected = [("PER", 0, 2), ("PER", 2, 3), ("LOC", 4, 5), ("ORG", 5, 6)]
     assert list(entities(tags.split())) == expected
+
+
+@pytest.mark.parametrize("tags", ["B I I O B", "B M E O S"])
+def test_tags_need_no_type(tags):
+    assert list(entities(tags.split())) == [("", 0, 3), ("", 4, 5)]
 
 
 def test_span_type_and_sentence_must_all_be_right():
