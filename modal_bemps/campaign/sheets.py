@@ -41,6 +41,8 @@ class Sheet(NamedTuple):
             ("label", settings.label_column or "label"),
         ]
         table = read_table(source, encoding=encoding, columns=[n for r in roles for n in r])
+        if "label" in map(folded, settings.columns) and not find_column(table, "label_original"):
+            roles[2] = roles[2][::-1]  # Not an export, so a column "label" may have another role.
         found = [find_column(table, first) or find_column(table, other) for first, other in roles]
         if found[1] == found[2]:  # The user's texts were in a column named "label".
             found[1] = find_column(table, "text")

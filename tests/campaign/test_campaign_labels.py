@@ -48,6 +48,15 @@ def test_rows_are_numbered_and_classes_found(start):
     assert campaign.status().counts == {"ham": 1, "spam": 3}
 
 
+def test_the_named_label_column_counts_in_the_original_and_label_in_an_export(start, tmp_path):
+    campaign = start("id,text,kind,label\n1,a,,x\n2,b,,y\n", label_column="kind")
+    (tmp_path / "pool.csv").write_text("id,text,kind,label\n1,a,billing,x\n2,b,,y\n")
+    campaign.add(tmp_path / "pool.csv")
+    assert labels(campaign) == ["billing", None]
+    campaign.add(campaign.export().assign(label="card payment"))
+    assert labels(campaign) == ["card payment"] * 2
+
+
 def test_named_columns_and_names_that_are_taken(start):
     content = "id,body,kind,Label,label_original\n1,a,billing,x,p\n1,b,,y,q\n"
     campaign = start(content, id_column="", text_column="BODY", label_column="kind")
