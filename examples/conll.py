@@ -5,6 +5,8 @@ from pathlib import Path
 
 Sentence = tuple[list[str], list[str]]
 
+_COMMENT = r"# [\w.: ]+=|# id |# newpar|#$|#end document"
+
 
 def read_conll(
     file: str | Path, word_column: int = 0, tag_column: int = -1, encoding: str = "utf-8-sig"
@@ -22,14 +24,14 @@ def read_conll(
     for number, line in enumerate([*text.split("\n"), ""], 1):
         line = line.strip(" \t\x1a")
         cells = re.split(r" *\t[ \t]*" if "\t" in line else " +", line)
-        if not line or cells[0] == "-DOCSTART-" or line.startswith("# newdoc"):
+        if not line or cells[0] == "-DOCSTART-" or line.startswith(("# newdoc", "#begin document")):
             if words:
                 documents[-1].append((words, tags))
             if line:
                 documents.append([])
             words, tags = [], []
-        elif not words and re.match(r"# [\w. ]+=|# id |#$|#(begin|end) document", line):
-            continue  # A comment. Elsewhere "#" is a word.
+        elif line[0] == "#" and (word_column or (not words and re.match(_COMMENT, line))):
+            continue  # In the words' own column, "#" may be a word.
         elif word_column == 1 and re.fullmatch(r"\d+[-.]\d+", cells[0]):
             continue  # CoNLL-U's contractions and empty nodes have no tags of their own.
         else:
@@ -44,4 +46,7 @@ def read_conll(
             tags.append(cells[tag_column])
     if not width:
         raise ValueError(f"{file} holds no tagged word.")
+    sentences = [words for document in documents for words, _ in document]
+    if all(words == [str(at + 1) for at in range(len(words))] for words in sentences):
+        raise ValueError(f"Column {word_column} of {file} only numbers the words. Name theirs.")
     return [document for document in documents if document]

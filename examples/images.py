@@ -28,7 +28,7 @@ X_pool, X_test, y_pool, y_test = train_test_split(images, labels, test_size=1 / 
 
 results = run_experiment(
     args.folder,
-    {"digits": Dataset(X_pool, y_pool, X_test, y_test)},
+    {"digits": Dataset(X_pool, y_pool, X_test, y_test, "Alpaydin and Kaynak 1998")},
     ImageCommittee(args.model),
     args.strategies,
     seeds=args.seeds,

@@ -17,7 +17,7 @@ from modal_bemps.committees.splits import bootstrap_sample
 from modal_bemps.committees.token import TokenCommittee
 from modal_bemps.committees.voters import is_cold, knows_two_classes
 from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.rows import Rows, check_rows, count, join, take
+from modal_bemps.inputs.rows import Rows, check_rows, copied, join, take
 from modal_bemps.inputs.tags import flatten, join_targets, strata
 from modal_bemps.networks.guards import interruptible
 from modal_bemps.runtime.rollback import rolled_back_on_error
@@ -149,9 +149,9 @@ class ActiveLearner(models.ActiveLearner):
     def _add_training_data(self, X: Rows, y: Any) -> None:
         X = check_rows(X)
         y = check_targets(self.estimator, X, y)
-        X = take(X, np.arange(count(X)))  # A copy: the caller may go on changing theirs.
         if isinstance(self.estimator, ImageCommittee | TokenCommittee):
             X = self.estimator._as_rows(X)  # A list, since later rows may have other shapes.
+        X = copied(X)
         if self.X_training is not None and len(self.y_training):
             X, y = join(self.X_training, X), join_targets(self.y_training, y)
         self.X_training, self.y_training = X, y

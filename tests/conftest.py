@@ -77,7 +77,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_image_model(tmp_path_factory):
-    """Make a folder with a small "dinov2", "vit" or "resnet" for 16 x 16 pixels."""
+    """Make a folder with a small image model, with random weights, for 16 x 16 pixels."""
 
     @cache
     def make(kind="dinov2"):
@@ -88,6 +88,8 @@ def tiny_image_model(tmp_path_factory):
         sizes |= {"intermediate_size": 32, "image_size": 16, "patch_size": 8}
         if kind == "resnet":
             sizes = {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 1]}
+        elif kind == "mobilenet_v2":
+            sizes = {"depth_multiplier": 0.1}
         config = transformers.AutoConfig.for_model(kind, initializer_range=0.2, **sizes)
         with torch.random.fork_rng():
             torch.manual_seed(0)

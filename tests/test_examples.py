@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import modal_bemps
+from modal_bemps import experiments
 from modal_bemps.experiments import read_results
 
 ROOT = Path(__file__).parents[1]
@@ -68,7 +69,11 @@ def test_entities(run_example, minilm, tmp_path):
     [
         ("# O\n1\xa02 B-N\n\nx O", ()),
         ("\ufeff-DOCSTART- -X- O\r\n\r\n#  SYM O\r\n1\xa02 CD B-N \r\n \r\n\r\nx NN O\r\n", ()),
-        ("# sent_id = 1\n1\t#\tO\t_\n2-3\tdu\t_\t_\n2\t1\xa02\tB-N\t_\n\n1\tx\tO\t_\n", (1, 2)),
+        (
+            "# newpar\n#\tsource\n# sent_id = 1\n"
+            "1\t#\tO\t_\n2-3\tdu\t_\t_\n2\t1\xa02\tB-N\t_\n\n1\tx\tO\t_\n",
+            (1, 2),
+        ),
     ],
 )
 def test_the_conll_reader_takes_the_formats_dialects(tmp_path, text, columns):
@@ -82,6 +87,7 @@ def test_the_conll_reader_takes_the_formats_dialects(tmp_path, text, columns):
     [
         (b"a O\nb\n", "Line 2"),
         (b"a\n", "Line 1"),
+        (b"1 a O\n2 b O", "only numbers"),
         (b"\n", "no tagged word"),
         (b"\xe9 O", "encoding"),
     ],
@@ -102,9 +108,20 @@ def test_the_docs_code_runs(page, monkeypatch, tmp_path):
     exec(code, {})
 
 
+def test_the_campaign_pages_code_runs(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    table = re.search(r"```csv\n(.*?)```", (ROOT / "docs/campaign.md").read_text(), re.DOTALL)
+    Path("tickets.csv").write_text(table[1])
+    names = {"input": lambda text: "account" if "link" in text else "delivery"}
+    exec(python_in("docs/campaign.md"), names)
+    assert names["table"].label.tolist() == ["billing", "account", "delivery"]
+
+
 def test_every_public_name_is_in_the_reference():
     reference = (ROOT / "docs" / "reference.md").read_text()
     assert [name for name in modal_bemps.__all__ if f"`{name}" not in reference] == []
+    page = (ROOT / "docs" / "experiments.md").read_text()
+    assert [name for name in experiments.__all__ if f"`{name}(" not in page] == []
 
 
 def test_the_readme_snippet_runs_from_a_wheel_outside_the_checkout(tmp_path):

@@ -128,6 +128,24 @@ def test_a_learner_takes_any_mix_and_a_bad_file_changes_nothing(quick, files):
     assert len(learner.X_training) == len(learner.y_training) == 10
 
 
+def test_a_learner_keeps_what_it_was_taught(quick, files, monkeypatch):
+    learner, frame = ActiveLearner(quick()), np.zeros((8, 8), dtype=np.uint8)
+    for digit in range(3):
+        frame[:] = DIGITS[digit]
+        learner.teach([frame], [digit])
+    monkeypatch.chdir(files[3].parent)
+    learner.teach([files[3].name], [0])
+    np.testing.assert_array_equal(learner.X_training[:3], DIGITS[:3])
+    assert learner.X_training[3] == files[3]
+
+
+def test_other_architectures_train_whole_or_say_why_not(quick):
+    committee = quick("mobilenet_v2", trainable_layers="all", n_members=1, max_epochs=1)
+    assert np.isfinite(committee.fit(DIGITS[:6], LABELS[:6]).vote_proba(DIGITS[:2])).all()
+    with pytest.raises(ValueError, match="mask_ratio=0"):
+        quick("vit_mae").fit(DIGITS[:6], LABELS[:6])
+
+
 @pytest.mark.modal
 def test_modals_own_learner_takes_paths_and_refuses_a_list_of_images(quick, files):
     names = list(map(str, files))

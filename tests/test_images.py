@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from modal_bemps.inputs import images
 
@@ -83,6 +83,23 @@ def test_exif_rotation_is_applied_and_the_users_image_is_not_touched(tmp_path):
         assert image.size == (6, 8)
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("name", ["a.png", "a.tiff", "a.jpg"])
+def test_every_orientation_is_pillows(tmp_path, orientation, name):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    with Image.open(file := saved(Image.fromarray(RGB), tmp_path / name, exif=exif)) as image:
+        np.testing.assert_array_equal(read(file), ImageOps.exif_transpose(image))
+
+
+def test_odd_exif_names_and_dark_shades_are_no_obstacle(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(RGB).save("~$odd.png", exif=b"Exif\0\0junk")
+    np.testing.assert_array_equal(read("~$odd.png"), RGB)
+    dark = saved(Image.fromarray(np.full((2, 2), 250, np.uint16)), tmp_path / "dark.pgm")
+    assert read(dark).max() == 1
+
+
 def png_claiming(width, height):
     stream = io.BytesIO()
     Image.new("L", (1, 1)).save(stream, "PNG")
@@ -118,6 +135,7 @@ def test_a_bad_file_is_named(spoil, cause, tmp_path):
         (["a.png", float("nan")], "position 1"),
         ([RGB, RGB.astype(float)], "position 1.*between 0 and 1"),
         ([GREY - 300 * np.ones(1, int)], "between 0 and 255"),
+        ([np.full((5, 5), 40_000, np.uint32)], "between 0 and 255"),
         ([np.full((5, 5), np.nan)], "nan"),
         ([np.ones((5, 5, 5))], "channels"),
         ([RGB[:0]], "0 pixels"),

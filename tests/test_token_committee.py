@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from transformers import AutoModel, AutoTokenizer
@@ -175,7 +176,8 @@ def test_a_pipeline_may_split_the_sentences(quick):
         ([X[0], ["Li", "x"]], [Y[0], ["PER", None]], "sentence at position 1.*missing"),
         ([X[0], ["Li"]], [Y[0], [1]], "sentence at position 1.*Mixed label types"),
         ([["Li"]], [[1]], "Mixed label types"),
-        ([X[0], ["Li"]], [Y[0], ["PRE"]], "'PRE' at position 0"),
+        ([[], ["Li"]], [[], [None]], "sentence at position 1"),
+        ([X[0], ["Li"]], [Y[0], ["PRE"]], r"y\[1\] has the label 'PRE' at position 0"),
     ],
 )
 def test_bad_sentences_are_placed_and_change_nothing(quick, rows, tags, message):
@@ -183,6 +185,10 @@ def test_bad_sentences_are_placed_and_change_nothing(quick, rows, tags, message)
     with pytest.raises(ValueError, match=message):
         learner.teach(rows, tags)
     assert len(learner.X_training) == len(learner.y_training) == 5
+
+
+def test_cross_validation(quick):
+    assert cross_val_score(quick(max_epochs=None), X, Y, cv=2).min() > 0.5
 
 
 def test_other_mistakes(quick):

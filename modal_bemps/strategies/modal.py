@@ -54,7 +54,7 @@ def check_retrievable(X: Rows, n_instances: int) -> None:
     if fault := _list_fault(X) if isinstance(X, list) else _container_fault(X, n_instances):
         raise TypeError(
             f"modAL's own learner {fault}. Use modal_bemps.ActiveLearner, which takes rows by "
-            "position, or pass a NumPy array: np.asarray(pool, dtype=object) for texts."
+            "position, or, for texts and tables, pass a NumPy array (of dtype object for texts)."
         )
 
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from modal_bemps.inputs import images
+from modal_bemps.networks.batches import pad
 from modal_bemps.networks.encoders.base import CPU, Encoder, Layers
 from modal_bemps.networks.pretrained import IMAGES
 from modal_bemps.runtime.devices import autocast
@@ -22,6 +24,14 @@ class ImageEncoder(Encoder):
     medium = IMAGES
     separable = "a ViT or DINOv2"
     chunk_size = 128
+
+    def __post_init__(self) -> None:
+        """Refuse a model whose features are random."""
+        if self.model.config().get("mask_ratio"):
+            raise ValueError(
+                f"model={self.model.name!r} hides random patches of every image. Save a copy of "
+                "it with mask_ratio=0, and pass that folder."
+            )
 
     @staticmethod
     def is_separable(config: dict[str, Any]) -> bool:
@@ -70,10 +80,13 @@ class ImageEncoder(Encoder):
         body: nn.Module
         if self.trainable_layers == "all":
             body = WholeModel(model)
+            # Configurations have no common name for it.
+            blank = pad(self.pixels([np.zeros((32, 32), dtype=np.uint8)]), CPU)
+            width = body(**blank).shape[1]
         else:
             body = TopLayers(*_layers(model)[-self.trainable_layers :], model.layernorm)
-        widths = getattr(model.config, "hidden_sizes", None) or [model.config.hidden_size]
-        return copy.deepcopy(body).requires_grad_(), widths[-1]
+            width = model.config.hidden_size
+        return copy.deepcopy(body).requires_grad_(), width
 
     def _tower(self, device: torch.device) -> Any:
         model = self.model.encoder(device)
