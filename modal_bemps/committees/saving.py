@@ -201,12 +201,10 @@ def _parameters(committee: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
         rows = committee._check_rows(rows)
         for at, row in enumerate(rows):
             if isinstance(row, Path):
-                rows[at] = str(row.absolute())
+                rows[at] = str(row)
             elif not isinstance(row, str | list):
-                tensors[f"validation.{at}"], rows[at] = (
-                    torch.tensor(np.array(images.load(row))),
-                    None,
-                )
+                tensors[f"validation.{at}"] = torch.from_numpy(np.array(images.load(row)))
+                rows[at] = None
         tagged = isinstance(rows[0], list)
         labels = check_tags(labels, len(rows)) if tagged else check_labels(labels)
         parameters["validation_data"] = rows, labels
