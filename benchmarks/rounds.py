@@ -49,7 +49,7 @@ class Task:
         def patient(*arguments: object, **settings: object) -> object:
             return dataclasses.replace(default_recipe(*arguments, **settings), patience=epochs)
 
-        with patch("modal_bemps.committees.text.default_recipe", patient):
+        with patch("modal_bemps.committees.neural.default_recipe", patient):
             return self.fit(max_epochs=epochs, **options)
 
     def query(self, committee: TextCommittee) -> None:

@@ -1,7 +1,7 @@
 """Training settings for each mode."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from modal_bemps.networks.encoders.base import Layers
 
@@ -37,8 +37,9 @@ def word_recipe(layers: Layers, n_inputs: int, *, stops_early: bool) -> Recipe:
     if layers == 0:  # Most words have one tag, which on centred features takes a large bias.
         epochs = _epochs(100, n_inputs / 512, 3, 50)
         return Recipe(5e-3, 512, epochs, patience=5, weight_decay=1, clip=None, bias_boost=50)
-    if layers == "all":
-        return default_recipe(layers, n_inputs, stops_early=stops_early)
+    if layers == "all":  # At the rate for texts, 100 sentences teach a small model no entity.
+        recipe = default_recipe(layers, n_inputs, stops_early=stops_early)
+        return replace(recipe, learning_rate=1e-4)
     return Recipe(4e-4, 16, _epochs(60, n_inputs / 16, 3, 25), patience=3)
 
 

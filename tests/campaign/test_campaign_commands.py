@@ -231,7 +231,7 @@ def test_kill_during_init_and_add(tmp_path):
 def test_kill_during_training(tmp_path, minilm):
     campaign = start(tmp_path / "c", model=minilm, strategy="coremse")
     campaign.add(pd.DataFrame({"id": [1, 2], "label": ["a", "b"]}))
-    kill = killed_after("modal_bemps.committees.text", "train")
+    kill = killed_after("modal_bemps.committees.neural", "train")
     assert run("next", campaign.folder, "-o", tmp_path / "b.csv", before=kill).returncode == -9
     assert (campaign.status().n_labelled, campaign.status().n_pending) == (2, 0)
     assert len(campaign.next()) == 5
