@@ -94,7 +94,7 @@ class TokenCommittee(NeuralCommittee):
     def vote_proba(self, X: Rows) -> list[Floats]:  # type: ignore[override]
         """Return an array of shape (words, members, classes) for each sentence."""
         X = self._check_rows(X)
-        return _by_sentence(super().vote_proba(X), X)
+        return Spans(map(len, X)).split(super().vote_proba(X))
 
     def predict_proba(self, X: Rows) -> list[NDArray[np.float64]]:  # type: ignore[override]
         """Return the mean vote, of shape (words, classes), for each sentence."""
@@ -141,13 +141,9 @@ class TokenCommittee(NeuralCommittee):
 
     def _splits(self, X: Rows, y: Codes, n_rows: int, rng: np.random.Generator) -> list[Split]:
         """Split whole sentences, stratified by their rarest tag, and return their words."""
-        tags = np.fromiter((codes.tolist() for codes in _by_sentence(y, X)), dtype=object)
         words = Spans(map(len, X))
+        tags = np.fromiter((codes.tolist() for codes in words.split(y)), dtype=object)
         return [
             Split(words.items(split.training), words.items(split.validation))
             for split in super()._splits(X, strata(tags), n_rows, rng)
         ]
-
-
-def _by_sentence(values: NDArray[Any], sentences: list[list[str]]) -> list[NDArray[Any]]:
-    return np.split(values, Spans(map(len, sentences)).starts[1:])

@@ -131,7 +131,7 @@ class Round:
         P[:, encode(known, classes)] = np.concatenate(answer) if are_tags(y) else answer
         metrics = measure(P, encode(truth, classes))
         if are_tags(y) and OUTSIDE in truth.tolist():
-            tags = np.split(classes[P.argmax(1)], Spans(map(len, y)).starts[1:])
+            tags = Spans(map(len, y)).split(classes[P.argmax(1)])
             metrics["entity_f1"] = entity_f1(y, map(list, tags))
         return metrics
 

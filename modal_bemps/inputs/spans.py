@@ -1,9 +1,10 @@
 """Rows that each own a run of consecutive items, as sentences own their words."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from modal_bemps.inputs.rows import Positions
 
@@ -26,6 +27,10 @@ class Spans:
         sizes = self.sizes[rows]
         shifts = self.starts[rows] - (np.cumsum(sizes) - sizes)
         return np.arange(sizes.sum()) + np.repeat(shifts, sizes)
+
+    def split(self, values: NDArray[Any]) -> list[NDArray[Any]]:
+        """Return each row's part of ``values``, which has one entry per item."""
+        return np.split(values, self.starts[1:])
 
     def owners(self) -> Positions:
         """Return each item's row."""
