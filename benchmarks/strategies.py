@@ -54,7 +54,7 @@ def cost(name: str, rows: int, folder: str) -> tuple[float, float]:
         model, pool = TextCommittee(folder, cache_dir=folder), sentences(rows, mean_words=10)
     else:
         model = FixedVotes(random_votes(rows))
-        pool = features(rows) if name == "badge" else np.arange(rows)[:, None]
+        pool = features(rows) if name in ("badge", "cover") else np.arange(rows)[:, None]
     query = partial(strategy_named(name), model, pool, 50, random_state=0)
     first = seconds_and_gb(query)  # For ALPS this one also reads the surprisals.
     runs = [seconds_and_gb(query) for _ in range(1 if first[0] > 3 else 5)]

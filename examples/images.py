@@ -16,7 +16,9 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--folder", default="runs/images", help="results are kept and resumed here")
 parser.add_argument("--model", default=ImageCommittee().model)
 parser.add_argument("--images", type=int, default=1797, help="a third of them are for testing")
-parser.add_argument("--strategies", nargs="+", default=["coremse", "margin", "badge", "random"])
+parser.add_argument(
+    "--strategies", nargs="+", default=["cover", "coremse", "margin", "badge", "random"]
+)
 parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
 parser.add_argument("--rounds", type=int, default=10)
 parser.add_argument("--batch", type=int, default=20, help="labels at the start and per round")

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from modal_bemps.strategies.bemps import bemps_sampling as bemps_sampling
     from modal_bemps.strategies.bemps import mocu_sampling as mocu_sampling
     from modal_bemps.strategies.bemps import wmocu_sampling as wmocu_sampling
+    from modal_bemps.strategies.cover import bemps_cover as bemps_cover
 
 # Each name is imported on first use: torch takes seconds, and the command line must not wait.
 _HOMES = {
@@ -47,6 +48,7 @@ _HOMES = {
     "bemps_sampling": "strategies.bemps",
     "mocu_sampling": "strategies.bemps",
     "wmocu_sampling": "strategies.bemps",
+    "bemps_cover": "strategies.cover",
 }
 __all__ = sorted(_HOMES)
 

@@ -22,7 +22,7 @@ from modal_bemps.inputs.tags import flatten, join_targets, strata
 from modal_bemps.networks.guards import interruptible
 from modal_bemps.runtime.rollback import rolled_back_on_error
 from modal_bemps.runtime.seeds import peek_seed
-from modal_bemps.strategies.bemps import bemps_coremse
+from modal_bemps.strategies.cover import bemps_cover
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class ActiveLearner(models.ActiveLearner):
     def __init__(
         self,
         estimator: Any,
-        query_strategy: Callable[..., Any] = bemps_coremse,
+        query_strategy: Callable[..., Any] = bemps_cover,
         X_training: Rows | None = None,
         y_training: Any = None,
         bootstrap_init: bool = False,
@@ -75,7 +75,7 @@ class ActiveLearner(models.ActiveLearner):
     ) -> None:
         if not callable(query_strategy):
             raise TypeError(
-                f"query_strategy must be a function such as bemps_coremse, got {query_strategy!r}."
+                f"query_strategy must be a function such as bemps_cover, got {query_strategy!r}."
             )
         if (X_training is None) != (y_training is None):
             raise ValueError("Pass both X_training and y_training, or neither.")

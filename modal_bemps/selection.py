@@ -1,5 +1,6 @@
 """Choosing a batch from scores or vectors."""
 
+import heapq
 import math
 from collections.abc import Callable
 from typing import TypeAlias
@@ -79,6 +80,25 @@ def spread_out(
         weights = distances if distances.any() else free
         picks.append(int(_draw(weights, 1, rng)[0]))
     return candidates[picks]
+
+
+def greedy_cover(gains: Scores, costs: Scores, size: int) -> tuple[Positions, Scores]:
+    """Pick rows one by one, each adding most per cost to ``sum_j max_picks gains[pick, j]``.
+
+    Returns the picks and what each added per cost. Ties go to the earlier row.
+    """
+    covered = np.zeros_like(gains[0])
+    # What a row adds can only shrink, so an outdated value bounds it and few need a new look.
+    bounds = [(-math.inf, row) for row in range(len(gains))]
+    picks: dict[int, float] = {}
+    while len(picks) < size:
+        _, row = heapq.heappop(bounds)
+        added = float((gains[row] - covered).clip(min=0).sum() / costs[row])
+        if bounds and (-added, row) > bounds[0]:
+            heapq.heappush(bounds, (-added, row))
+        else:
+            picks[row], covered = added, np.maximum(covered, gains[row])
+    return np.array(list(picks)), np.array(list(picks.values()))
 
 
 def _draw(weights: NDArray[np.generic], size: int, rng: np.random.Generator) -> Positions:

@@ -60,7 +60,8 @@ def test_images_and_words(tiny_model, tiny_image_model, tmp_path, kind, layers):
         model, X = tiny_model(), [text.split() for text in TEXTS]
         y = [[len(word) for word in words] for words in X]
     committee = kind(model, trainable_layers=layers, max_epochs=2, device="cuda").fit(X, y)
-    assert len(set(strategy_named("coremse")(committee, X, 5))) == 5
+    for name in ("cover", "coremse"):
+        assert len(set(strategy_named(name)(committee, X, 5))) == 5
     committee.save(tmp_path)
     gpu, cpu = (c.vote_proba(X) for c in (committee, kind.load(tmp_path, device="cpu")))
     np.testing.assert_allclose(np.concatenate(gpu), np.concatenate(cpu), atol=BF16)

@@ -235,7 +235,7 @@ def test_cold_start_keeps_labels_until_a_second_class_and_columns_then_grow(
 def test_a_fitted_model_is_scored_as_it_is(caplog):
     forest = RandomForestClassifier(9, random_state=0).fit(X, y)
     trees = list(forest.estimators_)
-    assert ActiveLearner(forest).query(X, 5)[0].tolist() == mb.bemps_coremse(forest, X, 5).tolist()
+    assert ActiveLearner(forest).query(X, 5)[0].tolist() == mb.bemps_cover(forest, X, 5).tolist()
     assert forest.estimators_ == trees
     assert "Cold start" not in caplog.text
 
@@ -255,7 +255,8 @@ def test_an_unfit_model_is_named(model, strategy, message):
 
 def test_return_metrics_and_modals_own_strategies():
     table = Table(random_votes(20))
-    positions, rows, scores = ActiveLearner(table).query(table.pool, 2, return_metrics=True)
+    learner = ActiveLearner(table, mb.bemps_coremse)
+    positions, rows, scores = learner.query(table.pool, 2, return_metrics=True)
     np.testing.assert_allclose(scores, mb.expected_gain(table.votes)[positions])
     assert (rows.shape, table.calls) == ((2, 1), 1)
     learner = ActiveLearner(committee(), uncertainty_sampling, X, y)

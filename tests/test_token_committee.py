@@ -136,12 +136,14 @@ def test_a_sentences_gain_vector_is_the_sum_of_its_words(monkeypatch):
 @pytest.mark.parametrize(
     "kind", [list, tuple, pd.Series, lambda rows: np.fromiter(map(np.array, rows), object)]
 )
-def test_ragged_rows_go_through_the_learner(quick, kind):
-    learner = ActiveLearner(quick())
+@pytest.mark.parametrize("strategy", [mb.bemps_cover, mb.bemps_coremse])
+def test_ragged_rows_go_through_the_learner(quick, kind, strategy):
+    learner = ActiveLearner(quick(), strategy)
+    options = {"X_estimation": kind(X[:3])} if strategy is mb.bemps_coremse else {}
     learner.teach([["and", "so"]], [["O", "O"]])
     assert learner.predict([X[0]]) == [["O"] * len(X[0])]
     for bootstrap in (False, True, False):
-        positions, batch = learner.query(kind(X), n_instances=4, X_estimation=kind(X[:3]))
+        positions, batch = learner.query(kind(X), n_instances=4, **options)
         assert list(map(list, batch)) == [X[at] for at in positions]
         learner.teach(batch, kind([Y[at] for at in positions]), bootstrap=bootstrap)
     assert list(map(len, learner.X_training)) == list(map(len, learner.y_training))
@@ -161,7 +163,7 @@ def test_a_pipeline_may_split_the_sentences(quick):
     model = make_pipeline(FunctionTransformer(lambda rows: [row.split() for row in rows]), quick())
     texts = list(map(" ".join, X))
     learner = ActiveLearner(model, X_training=texts[:8], y_training=Y[:8])
-    expected = mb.bemps_coremse(quick().fit(X[:8], Y[:8]), X[8:], 3)
+    expected = mb.bemps_cover(quick().fit(X[:8], Y[:8]), X[8:], 3)
     assert learner.query(texts[8:], n_instances=3)[0].tolist() == expected.tolist()
 
 

@@ -4,7 +4,7 @@ from options import read_options
 
 from modal_bemps.experiments import run_experiment, write_report
 
-STRATEGIES = ["coremse", "corelog", "random", "entropy", "bald", "wmocu"]
+STRATEGIES = ["cover", "coremse", "corelog", "random", "entropy", "margin", "bald", "wmocu"]
 
 if __name__ == "__main__":
     options = read_options(__doc__, folder="runs/batch_1", datasets=["sst5"], rounds=100)

@@ -9,5 +9,5 @@ BASELINES = ["random", "entropy", "margin", "bald", "mocu", "wmocu", "badge", "a
 
 if __name__ == "__main__":
     options = read_options(__doc__, folder="runs/batch_50", datasets=DATASETS, rounds=10)
-    run_experiment(strategies=["coremse", "corelog", *BASELINES], batch_size=50, **options)
+    run_experiment(strategies=["cover", "coremse", "corelog", *BASELINES], batch_size=50, **options)
     print(write_report(options["folder"], validations=["dynamic"]))

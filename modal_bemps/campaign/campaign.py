@@ -84,7 +84,7 @@ class Campaign:
         model : str or path, optional
             A Hugging Face encoder, by default ``TextCommittee``'s.
         strategy : str
-            A short name such as "coremse", "corelog" or "random".
+            A short name such as "cover", "coremse" or "random".
         batch_size : int
             Rows per round.
         encoding : str, optional

@@ -115,7 +115,8 @@ def gradient_factors(model: Any, X: Rows) -> tuple[Any, Any]:
     """Return probabilities and the last linear layer's input, dense or sparse, for BADGE."""
     model, X = final_step(model), final_input(model, X)
     if isinstance(model, NeuralCommittee):
-        vote, features = last_layer(model.members_[0], model._encoder, model._check_rows(X))
+        X = model._check_rows(X)
+        vote, features = last_layer(model.members_[0], model._encoder, X, model._n_labels(X))
         return vote.numpy(), features.numpy()
     if isinstance(model, ClassifierCommittee | Committee):
         first = model_of(next(iter(model if isinstance(model, Committee) else model.members_)))

@@ -16,14 +16,14 @@ from modal_bemps.strategies.names import STRATEGIES
 
 Style = dict[str, Any]
 
-# No ten colours stay apart for colour-blind readers, so each line also has its own marker, filled
-# or hollow, and the colours that merge for them differ in dashes.
+# No eleven colours stay apart for colour-blind readers, so each line also has its own marker,
+# filled or hollow, and the colours that merge for them differ in dashes.
 _COLOURS = (
-    *("#bd1f01", "#3f90da", "#000000", "#ffa90e", "#832db6"),
+    *("#e0309a", "#bd1f01", "#3f90da", "#000000", "#ffa90e", "#832db6"),
     *("#717581", "#a96b59", "#009db0", "#117733", "#e76300"),
 )
-_MARKERS = "osX^DvP<*h>"
-_DASHES = ("-", "-", "-", "--", "--", "-.", ":", ":", "-.", "--", (0, (6, 1, 1, 1, 1, 1)))
+_MARKERS = "posX^DvP<*h>"
+_DASHES = ("-", "-", "-", "-", "--", "--", "-.", ":", ":", "-.", "--", (0, (6, 1, 1, 1, 1, 1)))
 _REFERENCE: Style = {"color": "#555555", "linestyle": (0, (8, 4)), "linewidth": 1}
 _LONGEST_NAME = 40
 
@@ -43,7 +43,7 @@ def line_styles(strategies: Mapping[str, str]) -> dict[str, Style]:
             "linestyle": _DASHES[slot % len(_DASHES)],
             "linewidth": 1.5,
             "markersize": 9 if _MARKERS[slot % len(_MARKERS)] == "*" else 6,
-            "markerfacecolor": "white" if slot // 5 % 2 else "auto",
+            "markerfacecolor": "white" if slot // 6 % 2 else "auto",
         }
         for method, slot in chosen.items()
     }

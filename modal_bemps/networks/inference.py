@@ -31,12 +31,17 @@ def ask(
         yield torch.cat(logits, 1).softmax(-1)
 
 
-def last_layer(net: NeuralNet, encoder: Encoder, rows: Sequence[Any]) -> tuple[Tensor, Tensor]:
+def last_layer(
+    net: NeuralNet, encoder: Encoder, rows: Sequence[Any], n_labels: int
+) -> tuple[Tensor, Tensor]:
     """Return the mean vote of a net's members and its last linear layer's input, on the CPU."""
     with _on_device(net, encoder.device) as module, torch.no_grad():
-        chunks = encoder.feature_chunks(rows, "Voting")
-        parts = (stack_batches(module.features, inputs, encoder.device) for inputs in chunks)
-        features = joined(parts, len(rows))
+        chunks, device = encoder.feature_chunks(rows, "Voting"), encoder.device
+        parts = (
+            stack_batches(module.features, inputs, device, list(map(encoder.n_labels, inputs)))
+            for inputs in chunks
+        )
+        features = joined(parts, n_labels)
         return module.logits(features).softmax(-1).mean(1).cpu(), features.cpu()
 
 

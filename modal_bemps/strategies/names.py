@@ -7,6 +7,7 @@ from typing import Any
 from modal_bemps.inputs.arguments import check_choice
 
 STRATEGIES = {
+    "cover": "bemps_cover",
     "coremse": "bemps_coremse",
     "corelog": "bemps_corelog",
     "random": "random_sampling",
@@ -18,7 +19,7 @@ STRATEGIES = {
     "badge": "badge_sampling",
     "alps": "alps_sampling",
 }
-DEFAULT_STRATEGY = "coremse"
+DEFAULT_STRATEGY = "cover"
 
 
 def strategy_named(name: str) -> Callable[..., Any]:

@@ -21,10 +21,15 @@ class Sentences:
     words: Spans
     length_penalty: float
 
+    @property
+    def costs(self) -> Scores:
+        """What each sentence costs to label."""
+        return self.words.sizes.clip(min=1) ** float(self.length_penalty)
+
     def scores(self, of_words: Scores) -> Scores:
         """Return each sentence's sum over ``words ** length_penalty``, and 0 for an empty one."""
         sums = np.bincount(self.words.owners(), of_words, len(self.words.sizes))
-        return sums / self.words.sizes.clip(min=1) ** self.length_penalty
+        return sums / self.costs
 
     def vectors(self, of_words: Vectors) -> Vectors:
         """Sum the words' vectors. Only their direction counts, so length needs no penalty."""

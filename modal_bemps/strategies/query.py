@@ -85,13 +85,15 @@ class Query:
             raise ValueError(f"The model gave votes for {len(P)} rows, but got {expected}.")
         return P
 
+    def ranked(self, scores: Scores) -> tuple[Positions, Positions]:
+        """Return the distinct rows, best score first, and apart from them their copies."""
+        return self._set_copies_apart(ranking(self._of_rows(scores), self.rng))
+
     def by_score(
         self, scores: Tensor, choose: Callable[[Positions], Positions] | None = None
     ) -> Batch:
         """Return the best-scored rows, or those that ``choose`` takes from their ranking."""
-        values = scores.cpu().numpy()
-        if self.sentences:
-            values = self.sentences.scores(values)
+        values = self._of_rows(scores.cpu().numpy())
         ranked = ranking(values, self.rng)
         picked = np.zeros(len(values), dtype=bool)
         picked[self._without_copies(ranked, choose or (lambda rows: rows[: self.size]))] = True
@@ -117,13 +119,20 @@ class Query:
             raise ValueError("There is no word to score: every sentence is empty.")
         return Sentences(words, check_fraction("length_penalty", committee.length_penalty))
 
+    def _of_rows(self, scores: Scores) -> Scores:
+        return self.sentences.scores(scores) if self.sentences else scores
+
+    def _set_copies_apart(self, ranked: Positions) -> tuple[Positions, Positions]:
+        is_copy = pd.Index(row_keys(self.model, self.X)[ranked]).duplicated()
+        return ranked[~is_copy], ranked[is_copy]
+
     def _without_copies(
         self, ranked: Positions, choose: Callable[[Positions], Positions]
     ) -> Positions:
         """Offer ``choose`` each row's first copy. The others only fill up a batch."""
-        is_copy = pd.Index(row_keys(self.model, self.X)[ranked]).duplicated()
-        picks = choose(ranked[~is_copy])
-        return np.concatenate([picks, ranked[is_copy][: self.size - len(picks)]])
+        distinct, copies = self._set_copies_apart(ranked)
+        picks = choose(distinct)
+        return np.concatenate([picks, copies[: self.size - len(picks)]])
 
 
 def ranked_batch(positions: Positions) -> Batch:

@@ -229,7 +229,7 @@ def test_kill_during_init_and_add(tmp_path):
 
 @posix
 def test_kill_during_training(tmp_path, minilm):
-    campaign = start(tmp_path / "c", model=minilm, strategy="coremse")
+    campaign = start(tmp_path / "c", model=minilm, strategy="cover")
     campaign.add(pd.DataFrame({"id": [1, 2], "label": ["a", "b"]}))
     kill = killed_after("modal_bemps.committees.neural", "train")
     assert run("next", campaign.folder, "-o", tmp_path / "b.csv", before=kill).returncode == -9

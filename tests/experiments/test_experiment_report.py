@@ -140,14 +140,12 @@ def test_one_command_goes_from_a_users_file_to_a_report(tmp_path, data_dir, mini
     assert "trainable_layers was 0" in capsys.readouterr().err
     assert main([word for word in command if word not in ("--strategies", "coremse")]) == 0
     assert "ALPS is left out" in capsys.readouterr().err
-    assert read_results(tmp_path / "out").strategy.nunique() == len(
-        STRATEGIES
-    )  # With "all labels".
+    assert set(read_results(tmp_path / "out").strategy) == {*STRATEGIES, "all labels"} - {"alps"}
 
 
 @pytest.mark.parametrize(
     ("script", "pool_size", "n_curves", "last_labels"),
-    [("batch_50", 80, 10, {76}), ("batch_1", 30, 6, {27}), ("validation", 280, 4, {76, 276})],
+    [("batch_50", 80, 11, {76}), ("batch_1", 30, 8, {27}), ("validation", 280, 4, {76, 276})],
 )
 def test_the_studys_scripts_run_small(
     script, pool_size, n_curves, last_labels, tmp_path, data_dir, minilm, distilbert, monkeypatch

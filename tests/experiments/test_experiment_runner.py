@@ -224,7 +224,7 @@ def test_bad_picks_are_refused_and_bind_no_settings(tmp_path, answer):
         ({"batch_size": 0}, "batch_size must be"),
         ({"seeds": 5}, "seeds must be a list"),
         ({"seeds": []}, "seeds is empty"),
-        ({"strategies": ["nope"]}, "must be one of 'coremse'"),
+        ({"strategies": ["nope"]}, "must be one of 'cover'"),
         ({"strategies": [margin_sampling]}, "in a dict"),
         ({"validations": ["static"]}, "must be one of 'dynamic'"),
         ({"validations": ["none"], "committee": GaussianNB()}, "GaussianNB has none"),

@@ -1,0 +1,56 @@
+"""The Brier gain when a label informs the rows that are like its own. Ours, not the paper's.
+
+Let rho in [0, 1] be the likeness of rows n and j. The label at n moves the prediction r at j that
+share of the way to j's own label y, to ``q = r + rho (onehot(y) - r)``. With G the Brier score,
+
+    gain[n, j] = sum_y r[y] G(q) - G(r) = rho[n, j]^2 stake[j]        stake[j] = 1 - sum_c r[c]^2
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from sklearn.utils.extmath import row_norms, safe_sparse_dot
+from torch import Tensor
+
+SHARPNESS = 4
+"""r is the mean vote to this power, renormalised, so that only close contests have a stake."""
+
+
+def stakes(P: Tensor) -> Tensor:
+    """Return the gain at each row from its own label: P [n, e, c] to [n]."""
+    r = P.mean(1) ** SHARPNESS
+    r /= r.sum(-1, keepdim=True)
+    return (r * (1 - r)).sum(-1)
+
+
+def likeness(vectors: Any, rows: NDArray[np.intp]) -> NDArray[np.floating[Any]]:
+    """Return ``rho[rows, :]``: the cosines between the centred vectors, or 0 if negative."""
+    if not sparse.issparse(vectors):
+        vectors = vectors - vectors.mean(0)
+    # Sparse ones stay sparse: (u - m) . (v - m) = u . v - shift[u] - shift[v].
+    mean = vectors.mean(0)
+    shift = vectors @ mean - mean @ mean / 2
+    rho = safe_sparse_dot(vectors[rows], vectors.T, dense_output=True) - shift[rows, None] - shift
+    norms = np.sqrt((row_norms(vectors, squared=True) - 2 * shift).clip(min=0))
+    norms[norms == 0] = np.inf
+    rho = rho / norms[rows, None] / norms
+    rho[np.arange(len(rows)), rows] = 1  # Also where the vector is zero.
+    return rho.clip(0, 1)
+
+
+def without_units(features: Any) -> Any:
+    """Divide each column by its range. What is not finite becomes the column's mean."""
+    if not sparse.issparse(features):
+        values = np.ma.masked_invalid(features)
+        values -= values.min(0)
+        values /= values.max(0)  # This masks the constant columns.
+        return (values - values.mean(0)).filled(0)
+    X = sparse.csc_array(features, dtype=np.float64)
+    low, high = X.min(0).toarray().ravel(), X.max(0).toarray().ravel()
+    around_zero = np.isfinite(low) & np.isfinite(high) & (low <= 0) & (high >= 0)
+    used = around_zero & (low < high)
+    scaled = X[:, used].multiply(1 / (high[used] - low[used]))
+    others = sparse.csr_array(without_units(X[:, ~around_zero].toarray()))
+    return sparse.hstack([scaled, others], format="csr")

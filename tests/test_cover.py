@@ -1,0 +1,189 @@
+"""bemps_cover against its definition, and on the rows that users bring."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from formulas import G, Table, random_votes
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+
+import modal_bemps as mb
+from modal_bemps.committees import voters
+from modal_bemps.selection import greedy_cover
+from modal_bemps.strategies import cover
+from modal_bemps.strategies.names import DEFAULT_STRATEGY, strategy_named
+
+
+class Ready:
+    """A committee that gives the same votes for whatever rows it is shown, by their number."""
+
+    def __init__(self, votes):
+        self.votes, self.classes_ = votes, np.arange(votes.shape[-1])
+
+    def vote_proba(self, X):
+        return self.votes[: X.shape[0]]
+
+
+class ByName(Table):
+    """Its rows are texts, so it has no features."""
+
+    def vote_proba(self, X):
+        return self.votes[[int(text) for text in X]]
+
+
+def gain(votes, u, v, same):
+    """The expected Brier gain at a row with these votes and vector v, from a row with vector u."""
+    r = votes.mean(0) ** 4
+    r /= r.sum()
+    rho = 1 if same else max(0, u @ v / (np.linalg.norm(u) * np.linalg.norm(v)))
+    after = [G["mse"](r + rho * (label - r)) for label in np.eye(len(r))]
+    return r @ after - G["mse"](r)
+
+
+def gains(P, vectors):
+    points = range(len(P))
+    return np.array([[gain(P[j], vectors[n], vectors[j], n == j) for j in points] for n in points])
+
+
+def greedy(table, size, costs=None):
+    picks, added = [], []
+    for _ in range(size):
+        before = table[picks].max(0, initial=0).sum()
+        rises = [table[[*picks, row]].max(0).sum() - before for row in range(len(table))]
+        rises = np.array(rises) / (1 if costs is None else costs)
+        rises[picks] = -1
+        picks.append(int(rises.argmax()))
+        added.append(rises.max())
+    return picks, np.array(added)
+
+
+def check(model, pool, table, size, n_labels, costs=None):
+    positions, scores = mb.bemps_cover(model, pool, size, return_scores=True)
+    picks, added = greedy(table, size, costs)
+    assert positions.tolist() == picks
+    np.testing.assert_allclose(scores, added / n_labels, rtol=1e-3)
+
+
+@given(seed=st.integers(0, 999), classes=st.integers(2, 6), size=st.integers(1, 5))
+def test_the_batch_is_the_greedy_cover_of_the_expected_brier_gains(seed, classes, size):
+    P = random_votes(20, classes=classes, seed=seed)
+    X = np.random.default_rng(seed).normal(5, [1, 10, 100, 1000, 1, 1], (20, 6))
+    X[:, 2:] *= X[:, 2:] > np.median(X[:, 2:], axis=0)
+    for pool in (X, sparse.csr_matrix(X)):
+        check(Ready(P), pool, gains(P, (X - X.mean(0)) / np.ptp(X, axis=0)), size, 20)
+
+
+def test_without_features_rows_are_alike_if_the_members_deviate_alike():
+    P = random_votes(25)
+    deviations = (P - P.mean(1, keepdims=True)).reshape(25, -1)
+    deviations -= deviations.mean(0)
+    check(ByName(P), list(map(str, range(25))), gains(P, deviations), 5, 25)
+
+
+def test_with_neither_features_nor_members_the_most_doubtful_rows_are_picked():
+    P = random_votes(25, members=1)
+
+    class Plain:
+        classes_ = np.arange(3)
+
+        def predict_proba(self, X):
+            return P[[int(text) for text in X], 0]
+
+    check(Plain(), list(map(str, range(25))), gains(P, np.eye(25)), 5, 25)
+
+
+@pytest.mark.parametrize("layers", [0, 1])
+def test_a_neural_committees_features_are_its_last_layers_input(tiny_model, reviews, layers):
+    texts, labels = reviews[0][:50], reviews[1][:50]
+    model = mb.TextCommittee(tiny_model(), trainable_layers=layers, max_epochs=2, random_state=0)
+    model.fit(texts[:25], labels[:25])
+    h = voters.gradient_factors(model, texts[25:])[1]
+    check(model, texts[25:], gains(model.vote_proba(texts[25:]), h - h.mean(0)), 4, 25)
+
+
+@pytest.mark.parametrize("layers", [0, 1])
+@pytest.mark.parametrize("penalty", [0, 1])
+def test_a_sentence_gives_its_best_words_gains_for_its_cost(
+    tiny_model, reviews, monkeypatch, layers, penalty
+):
+    monkeypatch.setattr(cover, "_WORDS_AT_ONCE", 10)
+    rows = [text.split()[: 2 + at % 5] for at, text in enumerate(reviews[0][:30])]
+    tags = [[len(word) % 3 for word in row] for row in rows]
+    options = {"trainable_layers": layers, "length_penalty": penalty, "max_epochs": 2}
+    model = mb.TokenCommittee(tiny_model(), random_state=0, **options).fit(rows[:15], tags[:15])
+    pool, sizes = rows[15:], np.array([len(row) for row in rows[15:]])
+    h = np.concatenate([voters.gradient_factors(model, [row])[1] for row in pool])
+    of_words = gains(np.concatenate(model.vote_proba(pool)), h - h.mean(0))
+    table = np.array([part.max(0) for part in np.split(of_words, np.cumsum(sizes)[:-1])])
+    check(model, pool, table, 4, sizes.sum(), sizes**penalty)
+    assert mb.bemps_cover(model, [[], *pool], 16)[-1] == 0
+
+
+def test_only_the_most_doubtful_rows_are_candidates_and_estimation_rows(monkeypatch):
+    for name, value in {"N_ESTIMATION": 20, "MIN_CANDIDATES": 8, "CANDIDATES_PER_PICK": 2}.items():
+        monkeypatch.setattr(cover, name, value)
+    P = random_votes(60)
+    P = P[np.argsort([-gain(votes, None, None, True) for votes in P])]
+    X = np.random.default_rng(0).normal(size=(60, 3))
+    table = gains(P[:20], (X[:20] - X[:20].mean(0)) / np.ptp(X[:20], axis=0))
+    check(Ready(P), X, table[:8], 2, 60)
+    check(Ready(P), X, table[:12], 6, 60)
+
+
+@given(rows=st.integers(1, 12), seed=st.integers(0, 999))
+def test_the_lazy_cover_is_the_plain_one_ties_included(rows, seed):
+    rng = np.random.default_rng(seed)
+    table, costs = rng.integers(3, size=(rows, 5)).astype(float), rng.choice([1.0, 2.0], rows)
+    picks, added = greedy_cover(table, costs, rows)
+    expected = greedy(table, rows, costs)
+    assert (picks.tolist(), added.tolist()) == (expected[0], expected[1].tolist())
+
+
+def test_each_doubtful_cluster_gets_a_pick_where_margin_sampling_spends_all_on_one():
+    cluster = np.repeat(np.arange(5), 30)
+    X = np.eye(5)[cluster] + np.random.default_rng(0).normal(0, 0.01, (150, 5))
+    p = np.array([0.5, 0.52, 0.54, 0.56, 0.99])[cluster]
+    model = Ready(np.stack([p, 1 - p], -1)[:, None])
+    assert cluster[mb.bemps_cover(model, X, 4)].tolist() == [0, 1, 2, 3]
+    assert cluster[mb.margin_sampling(model, X, 4)].tolist() == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("size", [101, 250, 399, 400])
+def test_a_large_batch_is_picked_in_parts(size):
+    table = Table(random_votes(400))
+    positions, scores = mb.bemps_cover(table, table.pool, size, return_scores=True)
+    assert len(set(positions)) == size
+    assert (np.diff(scores) <= 0).all()
+
+
+def test_units_constant_columns_and_gaps_do_not_sway_the_picks():
+    P, X = random_votes(60), np.random.default_rng(0).normal(size=(60, 4))
+    expected = mb.bemps_cover(Ready(P), X, 6).tolist()
+    odd = np.c_[X * [1e9, 1, 1e-9, 1] + [0, 1.7e9, 0, 0], np.full((60, 3), [0.1, np.nan, np.inf])]
+    before = odd.copy()
+    assert mb.bemps_cover(Ready(P), odd, 6).tolist() == expected
+    np.testing.assert_array_equal(odd, before)
+    odd[::3, 2] = np.nan
+    X[::3, 2] = np.nanmean(odd[:, 2]) * 1e9
+    for pool in (odd, sparse.csr_array(odd)):
+        assert mb.bemps_cover(Ready(P), pool, 6).tolist() == mb.bemps_cover(Ready(P), X, 6).tolist()
+
+
+def test_tables_with_gaps_and_categories_work():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"a": rng.normal(size=200), "b": rng.normal(size=200)})
+    y = table.a > 0
+    table.loc[::7, "a"] = np.nan
+    mixed = table.assign(c=pd.Categorical(rng.choice(["x", "y"], 200)))
+    for model, X in [(RandomForestClassifier(9), table), (HistGradientBoostingClassifier(), mixed)]:
+        learner = mb.ActiveLearner(model, X_training=X[:80], y_training=y[:80])
+        positions, _, scores = learner.query(X[80:], 5, return_metrics=True)
+        assert len(set(positions)) == 5
+        assert np.isfinite(scores).all()
+
+
+def test_it_is_the_default():
+    assert mb.ActiveLearner(RandomForestClassifier()).query_strategy is mb.bemps_cover
+    assert strategy_named(DEFAULT_STRATEGY) is mb.bemps_cover
