@@ -82,7 +82,7 @@ def spread_out(
     return candidates[picks]
 
 
-def greedy_cover(gains: Scores, costs: Scores, size: int) -> tuple[Positions, Scores]:
+def greedy_cover(gains: NDArray[np.float64], costs: Scores, size: int) -> tuple[Positions, Scores]:
     """Pick rows one by one, each adding most per cost to ``sum_j max_picks gains[pick, j]``.
 
     Returns the picks and what each added per cost. Ties go to the earlier row.

@@ -3,11 +3,17 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from formulas import G, Table, random_votes
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+from sklearn.tree import DecisionTreeClassifier
+from skorch import NeuralNetClassifier
 
 import modal_bemps as mb
 from modal_bemps.committees import voters
@@ -82,7 +88,7 @@ def test_without_features_rows_are_alike_if_the_members_deviate_alike():
     check(ByName(P), list(map(str, range(25))), gains(P, deviations), 5, 25)
 
 
-def test_with_neither_features_nor_members_the_most_doubtful_rows_are_picked():
+def test_with_neither_features_nor_members_the_most_doubtful_rows_are_picked(caplog):
     P = random_votes(25, members=1)
 
     class Plain:
@@ -92,6 +98,7 @@ def test_with_neither_features_nor_members_the_most_doubtful_rows_are_picked():
             return P[[int(text) for text in X], 0]
 
     check(Plain(), list(map(str, range(25))), gains(P, np.eye(25)), 5, 25)
+    assert "not diverse" in caplog.text
 
 
 @pytest.mark.parametrize("layers", [0, 1])
@@ -122,14 +129,15 @@ def test_a_sentence_gives_its_best_words_gains_for_its_cost(
 
 
 def test_only_the_most_doubtful_rows_are_candidates_and_estimation_rows(monkeypatch):
-    for name, value in {"N_ESTIMATION": 20, "MIN_CANDIDATES": 8, "CANDIDATES_PER_PICK": 2}.items():
+    small = {"MIN_ESTIMATION": 20, "MIN_CANDIDATES": 8, "CANDIDATES_PER_PICK": 2}
+    for name, value in small.items():
         monkeypatch.setattr(cover, name, value)
     P = random_votes(60)
     P = P[np.argsort([-gain(votes, None, None, True) for votes in P])]
     X = np.random.default_rng(0).normal(size=(60, 3))
     table = gains(P[:20], (X[:20] - X[:20].mean(0)) / np.ptp(X[:20], axis=0))
     check(Ready(P), X, table[:8], 2, 60)
-    check(Ready(P), X, table[:12], 6, 60)
+    check(Ready(P), X, table[:10], 5, 60)
 
 
 @given(rows=st.integers(1, 12), seed=st.integers(0, 999))
@@ -150,12 +158,22 @@ def test_each_doubtful_cluster_gets_a_pick_where_margin_sampling_spends_all_on_o
     assert cluster[mb.margin_sampling(model, X, 4)].tolist() == [0, 0, 0, 0]
 
 
-@pytest.mark.parametrize("size", [101, 250, 399, 400])
-def test_a_large_batch_is_picked_in_parts(size):
-    table = Table(random_votes(400))
+@pytest.mark.parametrize("size", [101, 250, 1199, 1200])
+def test_a_large_batch_is_picked_in_parts(size, monkeypatch):
+    monkeypatch.setattr(cover, "MAX_PICKS", 100)
+    table = Table(random_votes(1200))
     positions, scores = mb.bemps_cover(table, table.pool, size, return_scores=True)
     assert len(set(positions)) == size
     assert (np.diff(scores) <= 0).all()
+
+
+@pytest.mark.parametrize(("max_picks", "distinct"), [(1000, 400), (200, 380)])
+def test_a_large_batch_passes_over_near_copies(max_picks, distinct, monkeypatch):
+    monkeypatch.setattr(cover, "MAX_PICKS", max_picks)
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1000, 10)).repeat(4, 0) + rng.normal(0, 1e-4, (4000, 10))
+    model = LogisticRegression().fit(rng.normal(size=(60, 10)), np.arange(60) % 2)
+    assert len(set(mb.bemps_cover(model, X, 400) // 4)) >= distinct
 
 
 def test_units_constant_columns_and_gaps_do_not_sway_the_picks():
@@ -171,17 +189,40 @@ def test_units_constant_columns_and_gaps_do_not_sway_the_picks():
         assert mb.bemps_cover(Ready(P), pool, 6).tolist() == mb.bemps_cover(Ready(P), X, 6).tolist()
 
 
-def test_tables_with_gaps_and_categories_work():
-    rng = np.random.default_rng(0)
-    table = pd.DataFrame({"a": rng.normal(size=200), "b": rng.normal(size=200)})
-    y = table.a > 0
-    table.loc[::7, "a"] = np.nan
-    mixed = table.assign(c=pd.Categorical(rng.choice(["x", "y"], 200)))
-    for model, X in [(RandomForestClassifier(9), table), (HistGradientBoostingClassifier(), mixed)]:
-        learner = mb.ActiveLearner(model, X_training=X[:80], y_training=y[:80])
-        positions, _, scores = learner.query(X[80:], 5, return_metrics=True)
-        assert len(set(positions)) == 5
-        assert np.isfinite(scores).all()
+def test_a_tables_gaps_categories_and_narrow_types_are_features():
+    rng, model = np.random.default_rng(0), Ready(random_votes(60))
+    X = np.c_[rng.integers(99, size=(60, 3)), np.eye(3)[rng.integers(3, size=60)]]
+    expected = mb.bemps_cover(model, X, 6).tolist()
+    for pool in (X.astype(np.uint8), torch.tensor(X, dtype=torch.bfloat16)):
+        assert mb.bemps_cover(model, pool, 6).tolist() == expected
+    X[::7, 0] = np.nan
+    table = pd.DataFrame(X[:, :3]).convert_dtypes()
+    table["kind"] = pd.Categorical.from_codes(X[:, 3:].argmax(1), ["x", "y", "z"])
+    assert mb.bemps_cover(model, table, 6).tolist() == mb.bemps_cover(model, X, 6).tolist()
+
+
+def test_a_net_that_is_fed_a_dict_has_features():
+    class Module(torch.nn.Sequential):
+        def forward(self, a):
+            return super().forward(a).softmax(-1)
+
+    X = np.random.default_rng(0).normal(size=(30, 4)).astype(np.float32)
+    net = NeuralNetClassifier(Module(torch.nn.Linear(4, 2))).initialize()
+    model = make_pipeline(FunctionTransformer(lambda rows: {"a": rows}), net)
+    np.testing.assert_array_equal(voters.gradient_factors(model, X)[1], X)
+
+
+def test_a_model_without_doubt_gets_a_warning_and_a_batch():
+    X = np.random.default_rng(0).normal(size=(30, 4))
+    with pytest.warns(UserWarning, match="certain of every row"):
+        assert len(set(mb.bemps_cover(DecisionTreeClassifier().fit(X, X[:, 0] > 0), X, 5))) == 5
+
+
+def test_each_members_votes_are_checked_and_may_be_integers():
+    X, hard = np.eye(3), torch.eye(2, dtype=torch.int64)[torch.tensor([[0, 0], [0, 1], [1, 1]])]
+    assert mb.bemps_cover(Ready(hard), X).tolist() == [1]
+    with pytest.raises(ValueError, match="probabilities"):
+        mb.bemps_cover(Ready(np.tile([[1.5, -0.5], [-0.5, 1.5]], (3, 1, 1))), X)
 
 
 def test_it_is_the_default():

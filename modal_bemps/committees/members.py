@@ -15,7 +15,7 @@ from torch import nn
 from modal_bemps.committees.base import Floats, Lesson
 from modal_bemps.committees.splits import Split
 from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.rows import Rows, count, take
+from modal_bemps.inputs.rows import Rows, take
 from modal_bemps.networks.guards import FiniteLoss, interruptible, release
 from modal_bemps.runtime.seeds import draw_seed, torch_seed
 
@@ -77,8 +77,8 @@ def probabilities(estimator: Any, X: Rows) -> Floats:
     return np.asarray(estimator.predict_proba(X))
 
 
-def last_linear_input(net: NeuralNet, X: Rows) -> Floats:
-    """Return the input of the last ``nn.Linear`` that the net's forward pass calls."""
+def last_linear_input(net: NeuralNet, X: Rows) -> Floats | None:
+    """Return the input of the last ``nn.Linear`` that the net's forward pass calls, if any."""
     latest: list[torch.Tensor] = []
     batches: list[torch.Tensor] = []
 
@@ -94,9 +94,8 @@ def last_linear_input(net: NeuralNet, X: Rows) -> Floats:
     finally:
         for hook in hooks:
             hook.remove()
-    if sum(map(len, batches)) != count(X):
-        raise TypeError("BADGE needs features, but the skorch module ends in no nn.Linear layer.")
-    return torch.cat(batches).numpy()
+    one_per_row = sum(map(len, batches)) == len(net.get_dataset(X))
+    return torch.cat(batches).numpy() if one_per_row else None
 
 
 def _fit_transformers(estimator: Any, X: Rows, y: Labels) -> tuple[Rows, Labels]:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import torch
 from modAL.models import Committee
 from modAL.models.base import BaseLearner
 from scipy import sparse
@@ -28,6 +30,7 @@ from modal_bemps.committees.token import TokenCommittee
 from modal_bemps.inputs.labels import encode
 from modal_bemps.inputs.rows import Rows, check_rows, count, holds_text
 from modal_bemps.networks.inference import last_layer
+from modal_bemps.scoring.votes import check_votes
 
 _FORESTS = (ensemble.RandomForestClassifier, ensemble.ExtraTreesClassifier)
 _ENSEMBLES = (*_FORESTS, ensemble.BaggingClassifier, ensemble.VotingClassifier)
@@ -106,13 +109,13 @@ def mean_vote(model: Any, X: Rows) -> Any:
     if isinstance(final_step(model), Committee | TokenCommittee) or not hasattr(
         model, "predict_proba"
     ):
-        result = votes(model, X)
-        return result.mean(1) if hasattr(result, "mean") else np.mean(result, 1)
+        P = check_votes(votes(model, X), "The model's votes")
+        return (P if P.is_floating_point() else P.double()).mean(1)
     return probabilities(model, X)
 
 
 def gradient_factors(model: Any, X: Rows) -> tuple[Any, Any]:
-    """Return probabilities and the last linear layer's input, dense or sparse, for BADGE."""
+    """Return probabilities, and the last linear layer's input: dense, sparse or None."""
     model, X = final_step(model), final_input(model, X)
     if isinstance(model, NeuralCommittee):
         X = model._check_rows(X)
@@ -125,25 +128,28 @@ def gradient_factors(model: Any, X: Rows) -> tuple[Any, Any]:
         if final_step(first) is not first:  # Each member makes its own features.
             # One member's certain votes would make every gradient zero.
             voter = first if hasattr(first, "predict_proba") else model
-            return mean_vote(voter, X), _numeric(final_input(first, X), final_step(first))
+            return mean_vote(voter, X), _numeric(final_input(first, X))
     if isinstance(model, NeuralNet):
         return probabilities(model, X), last_linear_input(model, X)
-    features = _numeric(X, model)
-    return mean_vote(model, X), features
+    return mean_vote(model, X), _numeric(X)
 
 
-def _numeric(X: Rows, model: Any) -> Any:
-    X = X.detach().cpu() if isinstance(X, Tensor) else check_rows(X)
+def _numeric(X: Rows) -> Any:
+    """Return the rows as floats, with a column per category and NaN for gaps, or else None."""
+    if isinstance(X, Tensor):
+        X = X.detach().to("cpu", torch.promote_types(X.dtype, torch.float32))
     try:
-        if holds_text(X):
-            raise ValueError("the rows are texts")
-        features = X if sparse.issparse(X) else np.asarray(X).reshape(count(X), -1)
-        return features if features.dtype in (np.float32, np.float64) else features.astype(float)
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"BADGE needs numeric features, and {type(model).__name__} exposes none ({error}). "
-            "Use a TextCommittee, or a Pipeline whose earlier steps make the features."
-        ) from error
+        if holds_text(X := check_rows(X)):
+            return None
+        if isinstance(X, pd.DataFrame):
+            X = X.set_axis(range(X.shape[1]), axis=1)  # Names may repeat.
+            X = pd.get_dummies(X, columns=X.select_dtypes("category").columns)
+            X = X.to_numpy(dtype=float, na_value=np.nan)
+        rows = X if sparse.issparse(X) else np.asarray(X).reshape(count(X), -1)
+        narrow = np.can_cast(rows.dtype, np.float32)
+        return rows.astype(np.float32 if narrow else np.float64, copy=False)
+    except (TypeError, ValueError):
+        return None
 
 
 def _union(members: list[Any]) -> Any:

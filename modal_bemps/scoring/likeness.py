@@ -14,6 +14,8 @@ from scipy import sparse
 from sklearn.utils.extmath import row_norms, safe_sparse_dot
 from torch import Tensor
 
+from modal_bemps.runtime.blocks import blocks
+
 SHARPNESS = 4
 """r is the mean vote to this power, renormalised, so that only close contests have a stake."""
 
@@ -27,26 +29,28 @@ def stakes(P: Tensor) -> Tensor:
 
 def likeness(vectors: Any, rows: NDArray[np.intp]) -> NDArray[np.floating[Any]]:
     """Return ``rho[rows, :]``: the cosines between the centred vectors, or 0 if negative."""
-    if not sparse.issparse(vectors):
-        vectors = vectors - vectors.mean(0)
-    # Sparse ones stay sparse: (u - m) . (v - m) = u . v - shift[u] - shift[v].
+    # Sparse vectors must stay sparse: (u - m) . (v - m) = u . v - shift[u] - shift[v].
     mean = vectors.mean(0)
     shift = vectors @ mean - mean @ mean / 2
     rho = safe_sparse_dot(vectors[rows], vectors.T, dense_output=True) - shift[rows, None] - shift
     norms = np.sqrt((row_norms(vectors, squared=True) - 2 * shift).clip(min=0))
     norms[norms == 0] = np.inf
-    rho = rho / norms[rows, None] / norms
+    rho /= norms[rows, None]
+    rho /= norms
     rho[np.arange(len(rows)), rows] = 1  # Also where the vector is zero.
-    return rho.clip(0, 1)
+    return rho.clip(0, 1, out=rho)
 
 
 def without_units(features: Any) -> Any:
     """Divide each column by its range. What is not finite becomes the column's mean."""
     if not sparse.issparse(features):
-        values = np.ma.masked_invalid(features)
-        values -= values.min(0)
-        values /= values.max(0)  # This masks the constant columns.
-        return (values - values.mean(0)).filled(0)
+        result = np.empty(features.shape, dtype=np.float32)
+        for columns in blocks(features.shape[1], len(features)):
+            values = np.ma.masked_invalid(features[:, columns])
+            values -= values.min(0)
+            values /= values.max(0)  # This masks the constant columns.
+            result[:, columns] = (values - values.mean(0)).filled(0)
+        return result
     X = sparse.csc_array(features, dtype=np.float64)
     low, high = X.min(0).toarray().ravel(), X.max(0).toarray().ravel()
     around_zero = np.isfinite(low) & np.isfinite(high) & (low <= 0) & (high >= 0)

@@ -139,6 +139,12 @@ def alps_sampling(
 
 def _badge(query: Query) -> Batch:
     vote, h = voters.gradient_factors(query.model, query.X)
+    if h is None:
+        raise TypeError(
+            f"BADGE needs numeric features, and {type(final_step(query.model)).__name__} exposes "
+            "none. Use a TextCommittee, a Pipeline whose earlier steps make the features, or a "
+            "skorch module that ends in an nn.Linear layer."
+        )
     a = query.checked(vote[:, None], query.X)[:, 0].cpu().double().numpy().copy()
     a[np.arange(len(a)), a.argmax(1)] -= 1
     is_sparse = sparse.issparse(h)

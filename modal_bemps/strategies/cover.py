@@ -6,6 +6,7 @@ in docs/study.md.
 
 import logging
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,9 @@ from modal_bemps.strategies.query import Batch, Picks, Query, run
 
 logger = logging.getLogger(__name__)
 
-N_ESTIMATION = 2000
+MIN_ESTIMATION, ESTIMATION_PER_PICK = 2000, 4
 MIN_CANDIDATES, CANDIDATES_PER_PICK = 500, 10
-MAX_PICKS = 100
+MAX_PICKS = 1000
 """A larger batch is picked in parts, each from its own share of the pool, to bound the memory."""
 
 _WORDS_AT_ONCE = 8192
@@ -60,13 +61,20 @@ def bemps_cover(
 
 def _cover(query: Query) -> Batch:
     stake = row_scores(stakes, query.mean_vote()).cpu().numpy()
+    if not stake.any():
+        warnings.warn(
+            "The model is certain of every row in this pool, so every score is 0 and the batch is "
+            "random. Use one with graded probabilities, or a committee whose members differ.",
+            stacklevel=4,
+        )
     ranked, copies = query.ranked(stake)
     size = min(query.size, len(ranked))
     n_parts, parts = math.ceil(size / MAX_PICKS), []
+    # Dealt in runs: shares are equally doubtful, and near-copies, which rank together, meet.
+    shares = np.arange(len(ranked)) // (MAX_PICKS // 10) % n_parts
     with progress("Picking", n_parts, "part") as bar:
-        for part in range(n_parts):  # Dealt like cards, so that the shares are equally doubtful.
-            rows = ranked[part::n_parts][:N_ESTIMATION]
-            parts.append(_pick(query, stake, rows, len(range(part, size, n_parts))))
+        for part, n_picks in enumerate(np.bincount(shares[:size]).tolist()):
+            parts.append(_pick(query, stake, ranked[shares == part], n_picks))
             bar.update()
     parts.append((copies[: query.size - size], np.zeros(query.size - size)))
     positions, scores = map(np.concatenate, zip(*parts, strict=True))
@@ -76,12 +84,13 @@ def _cover(query: Query) -> Batch:
 
 def _pick(query: Query, stake: Scores, rows: Positions, size: int) -> Batch:
     """Pick among the first of the ranked ``rows``, for the gain at their most doubtful labels."""
-    sentences = query.sentences
+    n_points, sentences = max(MIN_ESTIMATION, ESTIMATION_PER_PICK * size), query.sentences
+    rows = rows[:n_points]
     labels = Spans(sentences.words.sizes[rows] if sentences else np.ones(len(rows)))
     stake = stake[sentences.words.items(rows) if sentences else rows]
     if not labels.total:
         return rows[:size], np.zeros(size)
-    points = np.sort(np.argsort(-stake, kind="stable")[:N_ESTIMATION])
+    points = np.sort(np.argsort(-stake, kind="stable")[:n_points])
     candidates = rows[: max(MIN_CANDIDATES, CANDIDATES_PER_PICK * size)]
     owners = labels.owners()[points]
     sources = np.flatnonzero(owners < len(candidates))
@@ -103,13 +112,16 @@ def _vectors(query: Query, X: Rows, labels: Spans, points: Positions) -> Any:
         for part in np.split(rows, np.flatnonzero(np.diff(turns)) + 1):
             features = voters.gradient_factors(query.model, take(X, part))[1]
             parts.append(features[np.isin(labels.items(part), points)])
-        return np.concatenate(parts)
-    try:
-        features = voters.gradient_factors(query.model, X)[1]
-    except TypeError:
-        logger.info("The model has no numeric features: its votes alone say which rows are alike.")
-        if not voters.is_committee(query.model):
-            return np.zeros((len(points), 1))
+        features = np.concatenate(parts)
+        return features - features.mean(0)  # In float32 a large mean would swamp the cosines.
+    if (features := voters.gradient_factors(query.model, X)[1]) is not None:
+        return without_units(features)
+    if voters.is_committee(query.model):
+        logger.info("The model has no numeric features: its votes say which rows are alike.")
         P = query.checked(voters.votes(query.model, X), X)
         return centred(P.cpu().float())[1].flatten(1).numpy()
-    return without_units(features)
+    logger.warning(
+        "The model has neither numeric features nor members, so the batch is not diverse. Put the "
+        "steps that make its features first in a Pipeline, or use ClassifierCommittee(model)."
+    )
+    return np.zeros((len(points), 1))
