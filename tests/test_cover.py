@@ -112,10 +112,7 @@ def test_a_neural_committees_features_are_its_last_layers_input(tiny_model, revi
 
 @pytest.mark.parametrize("layers", [0, 1])
 @pytest.mark.parametrize("penalty", [0, 1])
-def test_a_sentence_gives_its_best_words_gains_for_its_cost(
-    tiny_model, reviews, monkeypatch, layers, penalty
-):
-    monkeypatch.setattr(cover, "_WORDS_AT_ONCE", 10)
+def test_a_sentence_gives_its_best_words_gains_for_its_cost(tiny_model, reviews, layers, penalty):
     rows = [text.split()[: 2 + at % 5] for at, text in enumerate(reviews[0][:30])]
     tags = [[len(word) % 3 for word in row] for row in rows]
     options = {"trainable_layers": layers, "length_penalty": penalty, "max_epochs": 2}

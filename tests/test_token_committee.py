@@ -228,6 +228,14 @@ def test_one_huge_sentence_is_encoded_in_bounded_parts(quick, monkeypatch):
 
 
 @pytest.mark.parametrize("layers", MODES)
+def test_the_features_of_some_words_are_gathered_across_parts(quick, monkeypatch, layers):
+    committee, words = quick(trainable_layers=layers).fit(X, Y), np.array([40, 41, 77, 99])
+    expected = np.concatenate([committee._last_layer([row])[1] for row in X])[words]
+    monkeypatch.setattr(token, "_CHUNK_TOKENS", 20)
+    np.testing.assert_allclose(committee._last_layer(X, words)[1], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("layers", MODES)
 def test_a_saved_committee_is_whole(quick, tmp_path, layers):
     options = {"validation": "fixed", "validation_data": (pd.Series(X[:4]), Y[:4])}
     committee = quick(trainable_layers=layers, length_penalty=0.5, **options).fit(X[4:], Y[4:])

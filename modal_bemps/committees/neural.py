@@ -19,11 +19,11 @@ from torch import Tensor, nn
 from modal_bemps.committees import saving
 from modal_bemps.committees.base import BaseCommittee, Floats, Lesson
 from modal_bemps.inputs.arguments import check_count, check_positive
-from modal_bemps.inputs.rows import Rows
+from modal_bemps.inputs.rows import Positions, Rows
 from modal_bemps.inputs.spans import Spans
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.encoders.base import Encoder
-from modal_bemps.networks.inference import ask
+from modal_bemps.networks.inference import ask, last_layer
 from modal_bemps.networks.modules import FineTuned, Heads
 from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.networks.recipes import Recipe, default_recipe
@@ -139,6 +139,13 @@ class NeuralCommittee(BaseCommittee):
 
     def _vote(self, X: list[Any]) -> Floats:
         return self._vote_on_device(X).cpu().numpy()
+
+    def _last_layer(self, X: Rows, labels: Positions | None = None) -> tuple[Floats, Floats]:
+        """Return the first net's vote and features, at all labels or at the sorted ones given."""
+        X = self._check_rows(X)
+        labels = np.arange(self._n_labels(X)) if labels is None else labels
+        vote, features = last_layer(self.members_[0], self._encoder, X, labels)
+        return vote.numpy(), features.numpy()
 
     def _vote_on_device(self, X: list[Any]) -> Tensor:
         shape = self._n_labels(X), self._n_votes, len(self.classes_)

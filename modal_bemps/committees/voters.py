@@ -29,7 +29,6 @@ from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.committees.token import TokenCommittee
 from modal_bemps.inputs.labels import encode
 from modal_bemps.inputs.rows import Rows, check_rows, count, holds_text
-from modal_bemps.networks.inference import last_layer
 from modal_bemps.scoring.votes import check_votes
 
 _FORESTS = (ensemble.RandomForestClassifier, ensemble.ExtraTreesClassifier)
@@ -105,11 +104,11 @@ def votes(model: Any, X: Rows) -> Any:
 
 
 def mean_vote(model: Any, X: Rows) -> Any:
-    """Return any classifier's probabilities, (rows or words, classes), unchecked."""
-    if isinstance(final_step(model), Committee | TokenCommittee) or not hasattr(
-        model, "predict_proba"
-    ):
-        P = check_votes(votes(model, X), "The model's votes")
+    """Return any classifier's probabilities, (rows or words, classes), for the caller to check."""
+    if isinstance(final_step(model), TokenCommittee):
+        return votes(model, X).mean(1)
+    if isinstance(final_step(model), Committee) or not hasattr(model, "predict_proba"):
+        P = check_votes(votes(model, X), "The model's votes")  # A mean can hide bad votes.
         return (P if P.is_floating_point() else P.double()).mean(1)
     return probabilities(model, X)
 
@@ -118,9 +117,7 @@ def gradient_factors(model: Any, X: Rows) -> tuple[Any, Any]:
     """Return probabilities, and the last linear layer's input: dense, sparse or None."""
     model, X = final_step(model), final_input(model, X)
     if isinstance(model, NeuralCommittee):
-        X = model._check_rows(X)
-        vote, features = last_layer(model.members_[0], model._encoder, X, model._n_labels(X))
-        return vote.numpy(), features.numpy()
+        return model._last_layer(X)
     if isinstance(model, ClassifierCommittee | Committee):
         first = model_of(next(iter(model if isinstance(model, Committee) else model.members_)))
         if isinstance(final_step(first), NeuralNet | NeuralCommittee):

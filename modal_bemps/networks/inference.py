@@ -8,6 +8,7 @@ import torch
 from skorch import NeuralNet
 from torch import Tensor
 
+from modal_bemps.inputs.rows import Positions
 from modal_bemps.networks.batches import joined, stack_batches
 from modal_bemps.networks.dropout import fixed_masks
 from modal_bemps.networks.encoders.base import Encoder
@@ -32,16 +33,21 @@ def ask(
 
 
 def last_layer(
-    net: NeuralNet, encoder: Encoder, rows: Sequence[Any], n_labels: int
+    net: NeuralNet, encoder: Encoder, rows: Sequence[Any], labels: Positions
 ) -> tuple[Tensor, Tensor]:
-    """Return the mean vote of a net's members and its last linear layer's input, on the CPU."""
+    """Return a net's mean vote and its last linear layer's input at sorted labels, on the CPU."""
+
+    def parts(module: Any) -> Iterator[Tensor]:
+        start = 0
+        for inputs in encoder.feature_chunks(rows, "Voting"):
+            sizes = list(map(encoder.n_labels, inputs))
+            first, last = labels.searchsorted([start, start + sum(sizes)])
+            part = stack_batches(module.features, inputs, encoder.device, sizes)
+            yield part[labels[first:last] - start]
+            start += len(part)
+
     with _on_device(net, encoder.device) as module, torch.no_grad():
-        chunks, device = encoder.feature_chunks(rows, "Voting"), encoder.device
-        parts = (
-            stack_batches(module.features, inputs, device, list(map(encoder.n_labels, inputs)))
-            for inputs in chunks
-        )
-        features = joined(parts, n_labels)
+        features = joined(parts(module), len(labels))
         return module.logits(features).softmax(-1).mean(1).cpu(), features.cpu()
 
 

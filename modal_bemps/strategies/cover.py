@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from modal_bemps.committees import voters
-from modal_bemps.committees.members import final_step
+from modal_bemps.committees.members import final_input, final_step
 from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.inputs.rows import Positions, Rows, take
 from modal_bemps.inputs.spans import Spans
@@ -30,8 +30,6 @@ MIN_ESTIMATION, ESTIMATION_PER_PICK = 2000, 4
 MIN_CANDIDATES, CANDIDATES_PER_PICK = 500, 10
 MAX_PICKS = 1000
 """A larger batch is picked in parts, each from its own share of the pool, to bound the memory."""
-
-_WORDS_AT_ONCE = 8192
 
 
 def bemps_cover(
@@ -94,7 +92,7 @@ def _pick(query: Query, stake: Scores, rows: Positions, size: int) -> Batch:
     candidates = rows[: max(MIN_CANDIDATES, CANDIDATES_PER_PICK * size)]
     owners = labels.owners()[points]
     sources = np.flatnonzero(owners < len(candidates))
-    rho = likeness(_vectors(query, take(query.X, rows), labels, points), sources)
+    rho = likeness(_vectors(query, take(query.X, rows), points), sources)
     nearest = np.zeros((len(candidates), len(points)), dtype=np.float32)
     for owner, values in zip(owners[sources], rho, strict=True):  # A sentence's likest word counts.
         np.maximum(nearest[owner], values, out=nearest[owner])
@@ -103,16 +101,10 @@ def _pick(query: Query, stake: Scores, rows: Positions, size: int) -> Batch:
     return candidates[picks], scores
 
 
-def _vectors(query: Query, X: Rows, labels: Spans, points: Positions) -> Any:
+def _vectors(query: Query, X: Rows, points: Positions) -> Any:
     """Return a vector for each of the ``points`` among the labels of ``X``."""
-    if isinstance(final_step(query.model), NeuralCommittee):
-        rows = np.unique(labels.owners()[points])
-        turns = np.cumsum(labels.sizes[rows]) // _WORDS_AT_ONCE
-        parts = []
-        for part in np.split(rows, np.flatnonzero(np.diff(turns)) + 1):
-            features = voters.gradient_factors(query.model, take(X, part))[1]
-            parts.append(features[np.isin(labels.items(part), points)])
-        features = np.concatenate(parts)
+    if isinstance(committee := final_step(query.model), NeuralCommittee):
+        features = committee._last_layer(final_input(query.model, X), points)[1]
         return features - features.mean(0)  # In float32 a large mean would swamp the cosines.
     if (features := voters.gradient_factors(query.model, X)[1]) is not None:
         return without_units(features)
