@@ -12,7 +12,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from modAL.models import ActiveLearner
 
-from modal_bemps import TextCommittee, bemps_coremse
+from modal_bemps import TextCommittee, bemps_cover
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--pool", type=int, default=2000, help="unlabelled sentences")
@@ -30,7 +30,7 @@ start, test, pool, _ = np.split(np.arange(len(texts)), np.cumsum([26, args.test,
 
 learner = ActiveLearner(
     estimator=TextCommittee(random_state=0),
-    query_strategy=bemps_coremse,
+    query_strategy=bemps_cover,
     X_training=texts[start],
     y_training=labels[start],
 )
@@ -47,7 +47,7 @@ for round_number in range(args.rounds + 1):
 figure = Figure(figsize=(6, 4), layout="constrained")
 axes = figure.subplots()
 axes.plot(list(curve), list(curve.values()), marker="o")
-axes.set(title="CoreMSE on movie reviews", xlabel="Labels", ylabel="Test accuracy (%)")
+axes.set(title="BEMPS on movie reviews", xlabel="Labels", ylabel="Test accuracy (%)")
 axes.grid(alpha=0.3)
 figure.savefig(args.output, dpi=150)
 print(f"Saved the learning curve to {args.output}")
