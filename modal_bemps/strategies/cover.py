@@ -1,6 +1,6 @@
 """The default strategy: BEMPS's Brier gain, for a batch that covers the doubtful rows.
 
-The greedy cover follows Uncertainty Herding (Bae et al. 2024). The constants come from the search
+The greedy cover follows Uncertainty Herding (Bae et al. 2025). The constants come from the search
 in docs/study.md.
 """
 
