@@ -10,7 +10,7 @@ from modal_bemps.runtime.devices import autocast
 
 
 class Member(nn.Module, ABC):
-    """A network that ends in a linear layer, whose input BADGE needs."""
+    """A network that ends in a linear layer, whose input is a row's features."""
 
     @abstractmethod
     def features(self, inputs: Tensor, mask: Tensor) -> Tensor:
