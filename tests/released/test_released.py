@@ -1,0 +1,114 @@
+"""What release 0.1 stored opens whole and can be worked on, and what it offered is still there."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from cases import COMMITTEES, EXPERIMENTS, TEXTS, public_interface, rows_for
+
+import modal_bemps
+from modal_bemps import Campaign, TextCommittee, bemps_coremse
+from modal_bemps.experiments import read_results, write_report
+
+RELEASE = Path(__file__).parent / "0.1"
+INTERFACE = json.loads((RELEASE / "interface.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "release"))
+
+
+@pytest.fixture(scope="module")
+def interface():
+    return public_interface()
+
+
+@pytest.mark.parametrize("name", INTERFACE["calls"])
+def test_a_released_call_keeps_its_arguments(interface, name):
+    released, today = INTERFACE["calls"][name], interface["calls"][name]
+    assert [argument for argument in released if argument not in today] == []
+    positional = [argument for argument in released if argument[1] == "POSITIONAL_OR_KEYWORD"]
+    assert today[: len(positional)] == positional
+    added = [argument for argument in today if argument not in released]
+    assert all(default is not None or kind.startswith("VAR_") for _, kind, default in added)
+
+
+@pytest.mark.parametrize("command", INTERFACE["commands"])
+def test_a_released_command_keeps_its_flags(interface, command):
+    released, today = INTERFACE["commands"][command], interface["commands"][command]
+    for flag, was in released.items():
+        assert today[flag]["nargs"] == was["nargs"], flag
+        assert set(today[flag]["choices"]) >= set(was["choices"]), flag
+    required = {flag for flag, now in today.items() if now["required"]}
+    assert required <= {flag for flag, was in released.items() if was["required"]}
+
+
+def test_the_campaign_is_whole():
+    campaign = Campaign("campaign")
+    status = campaign.status()
+    assert status.counts == {"billing": 3, "account": 1, "delivery": 1}
+    assert (status.n_rows, status.n_skipped, status.accuracy.n_rows) == (12, 1, 2)
+    assert (status.strategy, status.batch_size) == ("cover", 4)
+    assert campaign.pending().id.tolist() == ["009", "004"]
+    campaign.export("again.csv")
+    assert Path("again.csv").read_bytes() == Path("export.csv").read_bytes()
+
+
+def test_the_campaign_remembers_its_correction():
+    Path("old.csv").write_text("id,text,label\n003,Where is my parcel?,account\n")
+    Campaign("campaign").next("old.csv")  # A label that was never taken in would stop this.
+    assert "009" in Path("old.csv").read_text()
+
+
+def test_the_campaign_goes_on():
+    campaign = Campaign("campaign")
+    sheet = pd.read_csv("batch.csv", dtype=str)
+    sheet["label"] = ["billing", "delivery", "account", "billing"]
+    report = campaign.add(sheet)
+    assert (report.labelled, report.unchanged) == (2, 1)
+    assert report.changed == [("005", "billing", "delivery")]
+    assert set(campaign.next().id) == {"006", "007", "008", "011"}
+    assert len(campaign.status().changes) == 1
+
+
+@pytest.mark.parametrize("name", COMMITTEES)
+def test_a_saved_committee_votes_as_it_did_and_learns_on(name):
+    kind = COMMITTEES[name][0]
+    X, y = rows_for(kind)
+    committee = getattr(modal_bemps, kind).load(f"committees/{name}", device="cpu")
+    expected = json.loads(Path("votes.json").read_text())[name]
+    np.testing.assert_allclose(np.concatenate(committee.vote_proba(X[:3])), expected, atol=1e-3)
+    assert len(set(bemps_coremse(committee.fit(X[::2], y[::2]), X, 4))) == 4
+    committee.save(f"committees/{name}")
+    again = type(committee).load(f"committees/{name}", device="cpu")
+    assert list(again.predict(X)) == list(committee.predict(X))
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_an_experiment_resumes(name):
+    folder = Path("experiments", name)
+    stored = read_results(folder)
+    stopped = folder / "runs" / "words.coremse.dynamic.0.jsonl"
+    stopped.write_text(stopped.read_text().splitlines(keepends=True)[0])
+    results = EXPERIMENTS[name](folder, seeds=[0, 1])
+    assert len(results) == 1 + 3 * 2 * 3
+    kept = "seed == 0 and (strategy != 'coremse' or round == 0)"
+    assert results.query(kept).to_dict("records") == stored.query(kept).to_dict("records")
+    assert "top rows" in write_report(folder).read_text()
+
+
+@pytest.mark.parametrize("layers", [0, 1])
+def test_the_cache_still_hits_and_grows(layers, monkeypatch):
+    X, y = rows_for("TextCommittee")
+    options = {"trainable_layers": layers, "device": "cpu", "random_state": 0}
+    cached = TextCommittee("text_model", cache_dir="cache", **options)
+    with monkeypatch.context() as patch:
+        patch.delattr("modal_bemps.networks.encoders.base.map_batches")  # Runs the encoder.
+        cached.fit(X, y)
+    fresh = TextCommittee("text_model", cache_dir=False, **options).fit(X, y)
+    texts = [*TEXTS, "a new text"]
+    np.testing.assert_allclose(cached.vote_proba(texts), fresh.vote_proba(texts), atol=1e-3)
