@@ -83,7 +83,7 @@ class NeuralCommittee(BaseCommittee):
         # A loaded committee goes on with the copy of the model that it was saved with.
         model: Pretrained | None = getattr(self, "_saved_model", None)
         if model is None or model.name != name or not model.folder.is_dir():
-            model = Pretrained.find(name, kind.medium)
+            model = Pretrained.find(name, kind.modality)
         layers = kind.resolve_layers(
             self.trainable_layers if other_model is None else 0, model, device
         )

@@ -33,8 +33,9 @@ from modal_bemps.inputs import images
 from modal_bemps.inputs.labels import check_labels
 from modal_bemps.inputs.tags import check_tags
 from modal_bemps.networks.encoders.base import Encoder
+from modal_bemps.networks.model_files import revision_of
 from modal_bemps.networks.modules import FineTuned, Heads
-from modal_bemps.networks.pretrained import Pretrained, revision_of
+from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.networks.training import new_net
 from modal_bemps.runtime.devices import park, resolve_device
 from modal_bemps.runtime.seeds import peek_seed, torch_seed
@@ -151,7 +152,9 @@ def _restore(committee: Any, folder: Path, manifest: dict[str, Any]) -> None:
         ]
     committee.set_params(**parameters)
     kind, device = committee._encoder_type, resolve_device(committee.device)
-    model = replace(Pretrained.find(folder / manifest["model"], kind.medium), name=committee.model)
+    model = replace(
+        Pretrained.find(folder / manifest["model"], kind.modality), name=committee.model
+    )
     layers = kind.resolve_layers(manifest["trainable_layers"], model, device)
     options = {name: manifest[name] for name in committee._encoder_options}
     encoder = kind(model, layers, committee.cache_dir, device, **options)

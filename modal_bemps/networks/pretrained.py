@@ -1,35 +1,34 @@
-"""Finding, identifying and loading Hugging Face models. No model's own code is ever run."""
+"""Downloading and loading Hugging Face models. No model's own code is ever run."""
 
-import hashlib
-import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from modal_bemps.networks.model_files import (
+    TEXT,
+    Modality,
+    cached_folder,
+    check_complete,
+    check_config,
+    missing_part,
+    model_files,
+    read_config,
+    revision_of,
+)
+from modal_bemps.networks.model_files import check_model as check_model
 from modal_bemps.runtime.seeds import torch_seed
 
 DEFAULT_TEXT_MODEL = "distilbert/distilbert-base-uncased"
-_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
-_SETTINGS = ("config.json", "tokenizer_config.json", "*_tokens*.json", "merges.txt", "bpe.codes")
-
-
-class Medium(NamedTuple):
-    """What a model reads, and what prepares that for it."""
-
-    name: str
-    reader: str
-    files: tuple[str, ...]
-
-
-TEXT = Medium("text", "tokenizer", ("tokenizer.json", "vocab.*", "*.model"))
-IMAGES = Medium("images", "image processor", ("preprocessor_config.json",))
+# By default transformers fetches GPU kernels from the hub, which is remote code too.
+_NO_REMOTE_CODE = {"trust_remote_code": False, "use_kernels": False}
 
 
 @dataclass(frozen=True)
@@ -37,37 +36,34 @@ class Pretrained:
     """One revision of a model. It holds no weights, so it is cheap to copy and to pickle."""
 
     name: str
-    medium: Medium
+    modality: Modality
     folder: Path
     revision: str
     """A digest of the model's files: the same for a hub model and for any copy of it."""
 
     @classmethod
-    def find(cls, model: str | os.PathLike[str], medium: Medium = TEXT) -> "Pretrained":
+    def find(cls, model: str | os.PathLike[str], modality: Modality = TEXT) -> "Pretrained":
         """Locate a folder or a hub name, downloading only what has never been downloaded."""
         if not isinstance(model, str | os.PathLike):
             raise TypeError(
-                f"model must be a Hugging Face name or a folder, got {type(model).__name__}. "
-                f"Write a loaded model and its {medium.reader} to a folder with save_pretrained."
+                f"model must be a Hugging Face name or a folder, got {type(model).__name__}. Write "
+                f"a loaded model and its {modality.preprocessor} there with save_pretrained."
             )
         name = os.fspath(model)
         folder = Path(name).expanduser().absolute()
         if not folder.is_dir():
-            folder = _downloaded(name, medium) or _download(name, medium)
-        if lacking := _lacks(folder, medium):
-            raise OSError(
-                f"model={name!r} has no {lacking} in {folder}. Write both the model and its "
-                f"{medium.reader} there with save_pretrained."
-            )
-        return cls(name, medium, folder, revision_of(folder))
+            folder = _downloaded(name, modality) or _download(name, modality)
+        check_complete(name, folder, modality)
+        check_config(name, read_config(folder), modality)
+        return cls(name, modality, folder, revision_of(folder))
 
     def config(self) -> dict[str, Any]:
-        """Read the configuration without importing transformers, which takes seconds."""
-        return dict(json.loads((self._checked_folder() / "config.json").read_bytes()))
+        """Return the contents of config.json."""
+        return read_config(self._checked_folder())
 
-    def reader(self) -> Any:
+    def preprocessor(self) -> Any:
         """Return the tokenizer or the image processor, loaded once per process."""
-        return _reader(self)
+        return _preprocessor(self)
 
     def encoder(self, device: torch.device) -> Any:
         """Return the encoder, loaded once per process. Copy any part before training it."""
@@ -79,7 +75,7 @@ class Pretrained:
 
     def copy_to(self, target: Path) -> None:
         """Fill an empty folder with this model, its weights as safetensors."""
-        files = _files(self._checked_folder())
+        files = model_files(self._checked_folder())
         pickled = [file for file in files if ".bin" in file.suffixes]
         for file in set(files) - set(pickled):
             shutil.copyfile(file, target / file.name)
@@ -89,88 +85,60 @@ class Pretrained:
 
     def _checked_folder(self) -> Path:
         # The folder is gone after a pickle has travelled to another machine.
-        folder = self.folder if self.folder.is_dir() else self.find(self.name, self.medium).folder
+        folder = self.folder if self.folder.is_dir() else self.find(self.name, self.modality).folder
         if revision_of(folder) != self.revision:
             raise OSError(f"model={self.name!r} has changed since the fit. Fit again.")
         return folder
 
 
-def _lacks(folder: Path, medium: Medium) -> str | None:
-    needed = {"config.json": ("config.json",), "weights": _WEIGHTS, medium.reader: medium.files}
-    for part, patterns in needed.items():
-        if not any(any(folder.glob(pattern)) for pattern in patterns):
-            return part
-    return None
+def _downloaded(name: str, modality: Modality) -> Path | None:
+    folder = cached_folder(name)
+    return folder if folder and not missing_part(folder, modality) else None
 
 
-def _downloaded(name: str, medium: Medium) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        config = try_to_load_from_cache(name, "config.json")
-    except ValueError:  # Not a valid hub name.
-        return None
-    if isinstance(config, str) and not _lacks(Path(config).parent, medium):
-        return Path(config).parent
-    return None
-
-
-def _download(name: str, medium: Medium) -> Path:
+def _download(name: str, modality: Modality) -> Path:
     from transformers import AutoModel
 
     try:
         with _quiet(bars=True), torch_seed(0):
-            _load_reader(name, medium)
-            AutoModel.from_pretrained(name, trust_remote_code=False)
-        if folder := _downloaded(name, medium):
+            _load_preprocessor(name, modality)
+            AutoModel.from_pretrained(name, **_NO_REMOTE_CODE)
+        if folder := _downloaded(name, modality):
             return folder
-        raise OSError(f"its weights or its {medium.reader} are missing")
+        raise OSError(f"its weights or its {modality.preprocessor} are missing")
+    except ImportError:
+        raise
     except Exception as error:  # The hub client's network errors share no narrower base.
         raise OSError(
             f"model={name!r} is not a folder and could not be downloaded from the Hugging Face "
-            f"hub as a model for {medium.name}. Check the spelling and the network; offline, pass "
-            f"a folder written by save_pretrained. The cause: {error}"
+            f"hub as a model for {modality.name}. Check the spelling and the network; offline, "
+            f"pass a folder written by save_pretrained. The cause: {error}"
         ) from error
 
 
-def _files(folder: Path) -> list[Path]:
-    """List what transformers reads. Other files may come and go."""
-    weights = list(folder.glob(_WEIGHTS[0])) or list(folder.glob(_WEIGHTS[1]))
-    patterns = TEXT.files + IMAGES.files + _SETTINGS
-    others = [file for pattern in patterns for file in folder.glob(pattern)]
-    # File managers leave hidden files beside the real ones.
-    files = {file for file in weights + others if not file.name.startswith(".")}
-    return sorted(files, key=lambda file: file.name)
-
-
-def revision_of(folder: Path) -> str:
-    """Digest a model's files. Saved committees record this, so the method must not change."""
-    stats = {file: file.stat() for file in _files(folder)}
-    return _digest(tuple((file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()))
-
-
-@lru_cache
-def _digest(stamped_files: tuple[tuple[Path, int, int], ...]) -> str:
-    digest = hashlib.sha256()
-    for file, _size, _time in stamped_files:
-        with file.open("rb") as stream:
-            digest.update(file.name.encode() + hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()[:24]
-
-
 @lru_cache(maxsize=4)
-def _reader(model: Pretrained) -> Any:
+def _preprocessor(model: Pretrained) -> Any:
     with _quiet():
-        return _load_reader(model._checked_folder(), model.medium)
+        return _load_preprocessor(model._checked_folder(), model.modality)
 
 
-def _load_reader(source: str | Path, medium: Medium) -> Any:
+def _load_preprocessor(source: str | Path, modality: Modality) -> Any:
     from transformers import AutoImageProcessor, AutoTokenizer
 
-    if medium == TEXT:
+    if modality != TEXT:
+        # Always Pillow's resizing: installing torchvision must not change the features.
+        return AutoImageProcessor.from_pretrained(source, trust_remote_code=False, backend="pil")
+    try:
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    # Always Pillow's resizing: installing torchvision must not change the features.
-    return AutoImageProcessor.from_pretrained(source, trust_remote_code=False, backend="pil")
+    except (ValueError, ImportError) as error:
+        # transformers goes on to try the file as tiktoken's, and reports only that failure.
+        folder = source if isinstance(source, Path) else cached_folder(source)
+        if folder and any(folder.glob("*.model")) and not find_spec("sentencepiece"):
+            raise ImportError(
+                f"The tokenizer of {source} needs SentencePiece. Run "
+                "`pip install sentencepiece protobuf`."
+            ) from error
+        raise
 
 
 @lru_cache(maxsize=3)
@@ -182,8 +150,8 @@ def _weights(model: Pretrained, kind: str, device: torch.device) -> Any:
             network, report = getattr(transformers, kind).from_pretrained(
                 model._checked_folder(),
                 dtype=torch.float32,
-                trust_remote_code=False,
                 output_loading_info=True,
+                **_NO_REMOTE_CODE,
             )
         except Exception as error:  # safetensors, torch and transformers each have their own.
             raise OSError(f"model={model.name!r} does not load as an {kind}: {error}") from error

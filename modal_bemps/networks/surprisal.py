@@ -36,7 +36,7 @@ def _surprisals(encoder: TextEncoder, inputs: Tensor, mask: Tensor) -> list[Tens
 
     with decoder.register_forward_pre_hook(intercept), autocast(encoder.device):
         logits = model(input_ids=inputs, attention_mask=mask.long()).logits
-    tokenizer = encoder.model.reader()
+    tokenizer = encoder.model.preprocessor()
     special = list(set(tokenizer.all_special_ids) - {tokenizer.unk_token_id})
     ordinary = mask & ~torch.isin(inputs, torch.tensor(special, device=inputs.device))
     # A few architectures use the decoder's weights without calling it.

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from modal_bemps.networks.batches import map_batches
 from modal_bemps.networks.cache import CacheDir, cached
-from modal_bemps.networks.pretrained import Medium, Pretrained
+from modal_bemps.networks.model_files import Modality
+from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.devices import uses_bf16
 from modal_bemps.runtime.progress import progress
@@ -43,7 +44,7 @@ class Encoder(ABC):
     cache_dir: CacheDir
     device: torch.device
 
-    medium: ClassVar[Medium]
+    modality: ClassVar[Modality]
     separable: ClassVar[str]
     """The models whose top layers can be trained alone, as an error names them."""
     chunk_size: ClassVar[int] = 512
@@ -91,11 +92,6 @@ class Encoder(ABC):
     def resolve_layers(cls, requested: object, model: Pretrained, device: torch.device) -> Layers:
         """Return the mode that ``trainable_layers=requested`` means for this model and device."""
         config = model.config()
-        if config.get("is_encoder_decoder"):
-            raise ValueError(
-                f"model={model.name!r} is an encoder-decoder ({config.get('model_type')}). "
-                f"Pass a plain encoder, such as {cls.separable}."
-            )
         if requested == "all":
             return "all"
         if requested == "auto":

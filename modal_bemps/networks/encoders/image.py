@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from modal_bemps.inputs import images
 from modal_bemps.networks.batches import pad
 from modal_bemps.networks.encoders.base import CPU, Encoder, Layers
-from modal_bemps.networks.pretrained import IMAGES
+from modal_bemps.networks.model_files import IMAGES
 from modal_bemps.runtime.devices import autocast
 
 
@@ -21,7 +21,7 @@ from modal_bemps.runtime.devices import autocast
 class ImageEncoder(Encoder):
     """An image is its class token's output, or the mean output of a model without that token."""
 
-    medium = IMAGES
+    modality = IMAGES
     separable = "a ViT or DINOv2"
     chunk_size = 128
 
@@ -62,7 +62,7 @@ class ImageEncoder(Encoder):
 
     def pixels(self, pictures: Sequence[images.Picture]) -> list[Tensor]:
         """Return [channels, height, width] for each image, holding one at full size at a time."""
-        process = self.model.reader()
+        process = self.model.preprocessor()
         rows = [
             process(images.load(picture), return_tensors="pt")["pixel_values"][0].float()
             for picture in pictures

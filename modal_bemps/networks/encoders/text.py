@@ -12,7 +12,7 @@ from modal_bemps.inputs.arguments import check_count
 from modal_bemps.networks import bert
 from modal_bemps.networks.batches import unpad
 from modal_bemps.networks.encoders.base import CPU, Encoder, Layers
-from modal_bemps.networks.pretrained import TEXT
+from modal_bemps.networks.model_files import TEXT
 from modal_bemps.runtime.devices import autocast
 
 
@@ -22,7 +22,7 @@ class TextEncoder(Encoder):
 
     max_length: int
 
-    medium = TEXT
+    modality = TEXT
     separable = "a BERT, DistilBERT, MiniLM or RoBERTa"
     is_separable = staticmethod(bert.is_bert)
 
@@ -57,7 +57,7 @@ class TextEncoder(Encoder):
 
     def token_ids(self, texts: Sequence[str]) -> list[Tensor]:
         """Tokenize, truncating to ``max_length`` or to the most that the model can read."""
-        tokenizer = self.model.reader()
+        tokenizer = self.model.preprocessor()
         rows = tokenizer(list(map(legible, texts)), truncation=True, max_length=self._limit())
         return [torch.tensor(row or [tokenizer.unk_token_id or 0]) for row in rows["input_ids"]]
 
@@ -76,7 +76,7 @@ class TextEncoder(Encoder):
         positions = config.get("max_position_embeddings") or config.get("n_positions") or 2**30
         # These number their tokens from 2.
         offset = config.get("model_type") in ("roberta", "xlm-roberta", "camembert", "mpnet")
-        most = self.model.reader().model_max_length
+        most = self.model.preprocessor().model_max_length
         return int(min(self.max_length, most, positions - 2 * offset))
 
     def _mean_states(self, inputs: Tensor, mask: Tensor) -> list[Tensor]:

@@ -67,7 +67,7 @@ class TokenEncoder(TextEncoder):
 
     def windows(self, sentences: Sequence[Sequence[str]]) -> Iterator[list[Window]]:
         """Yield each sentence's windows, which tag each of its words once, in order."""
-        tokenizer = self.model.reader()
+        tokenizer = self.model.preprocessor()
         words = list(dict.fromkeys(chain(["a"], *sentences)))
         # After a space, as in running text: byte-level vocabularies spell that differently.
         spelled = [f" {legible(word)}" for word in words]
