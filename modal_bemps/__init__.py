@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from modal_bemps.runtime.mend import mend_modal as _mend_modal
+from modal_bemps.compat.patch import patch_modal as _patch_modal
 
 if TYPE_CHECKING:
     from modal_bemps.campaign.campaign import Campaign as Campaign
@@ -66,4 +66,4 @@ if not TYPE_CHECKING:  # So that type checkers still catch a mistyped name.
         return value
 
 
-_mend_modal()
+_patch_modal()

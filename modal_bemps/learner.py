@@ -1,26 +1,31 @@
 """modAL's ActiveLearner, taking data as people hold it."""
 
+import copy
 import inspect
 import logging
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 from modAL import models
 from sklearn.exceptions import NotFittedError
+from skorch import NeuralNet
+from torch import Tensor, nn
 
 from modal_bemps.committees.base import BaseCommittee
 from modal_bemps.committees.image import ImageCommittee
 from modal_bemps.committees.intake import check_targets
-from modal_bemps.committees.members import final_step
 from modal_bemps.committees.splits import bootstrap_sample
 from modal_bemps.committees.token import TokenCommittee
 from modal_bemps.committees.voters import is_cold, knows_two_classes
-from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.rows import Rows, check_rows, copied, join, take
+from modal_bemps.committees.wrappers import final_step, first_input, weight_argument
+from modal_bemps.compat.rollback import rolled_back_on_error
+from modal_bemps.inputs.labels import Labels, warn_if_blank, warn_if_misaligned
+from modal_bemps.inputs.rows import Positions, Rows, check_rows, copied, join, take
 from modal_bemps.inputs.tags import flatten, join_targets, strata
+from modal_bemps.inputs.weights import Weights, check_sample_weight
 from modal_bemps.networks.guards import interruptible
-from modal_bemps.runtime.rollback import rolled_back_on_error
 from modal_bemps.runtime.seeds import peek_seed
 from modal_bemps.strategies.cover import bemps_cover
 
@@ -60,6 +65,12 @@ class ActiveLearner(models.ActiveLearner):
     X_training: Rows
     y_training: Any
     _asks_for_scores_itself = True
+    _weights: Weights | None = None
+    """One per stored row, once any row has come with a ``sample_weight``."""
+    _due_fit: dict[str, Any] | None = None
+    """The arguments of the fit that ``refit=False`` has put off."""
+    _first_state: tuple[nn.Module, dict[str, Tensor]] | None = None
+    """A skorch net's module instance, and its weights before this learner's first fit."""
 
     def __init__(
         self,
@@ -100,6 +111,7 @@ class ActiveLearner(models.ActiveLearner):
     ) -> tuple[Any, ...]:
         """Return the picked positions and their rows, and with ``return_metrics`` their scores."""
         pool = check_rows(X_pool, "The pool")
+        self._fit_if_due()
         if return_metrics and "return_scores" in inspect.signature(self.query_strategy).parameters:
             query_kwargs["return_scores"] = True
         result = self.query_strategy(self, pool, *query_args, **query_kwargs)
@@ -111,52 +123,79 @@ class ActiveLearner(models.ActiveLearner):
     def fit(self, X: Rows, y: Any, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         """Forget the labelled rows and learn these. If that fails, nothing changes."""
         with rolled_back_on_error(self):
-            self.X_training = self.y_training = None
+            self.X_training = self.y_training = self._weights = None
             self._knows_two_classes = False
-            self._add_training_data(X, y)
+            self._add_training_data(X, y, self._pop_weights(fit_kwargs))
             self._fit_to_known(bootstrap, **fit_kwargs)
         return self
 
     def teach(
-        self, X: Rows, y: Any, bootstrap: bool = False, only_new: bool = False, **fit_kwargs: Any
+        self,
+        X: Rows,
+        y: Any,
+        bootstrap: bool = False,
+        only_new: bool = False,
+        *,
+        refit: bool = True,
+        **fit_kwargs: Any,
     ) -> None:
-        """Store the rows and fit on all stored, or ``only_new``. On failure nothing changes."""
-        X = check_rows(X)
-        y = check_targets(self.estimator, X, y)
-        if not len(y):
-            return
+        """Store the rows and fit on all stored ones. If that fails, nothing changes.
+
+        With ``refit=False`` the next query or prediction fits. ``only_new`` fits on these rows
+        alone, which suits a model with ``warm_start``. A ``sample_weight`` is stored with its rows.
+        """
+        if only_new and not refit:
+            raise ValueError("only_new=True fits at once, so it can't go with refit=False.")
         with rolled_back_on_error(self):
-            self._add_training_data(X, y)
-            if only_new and not is_cold(self):
-                self._fit_on_new(X, y, bootstrap, **fit_kwargs)
+            if only_new:
+                self._fit_if_due()
+            n_known = 0 if self.y_training is None else len(self.y_training)
+            self._add_training_data(X, y, self._pop_weights(fit_kwargs))
+            new = np.arange(n_known, 0 if self.y_training is None else len(self.y_training))
+            if not len(new):
+                return
+            if not refit:
+                self._due_fit = {"bootstrap": bootstrap, **fit_kwargs}
+            elif only_new and not is_cold(self):
+                self._warn_if_it_forgets()
+                self._fit_on(new, bootstrap, fit_kwargs)
             else:
                 self._fit_to_known(bootstrap, **fit_kwargs)
 
     def predict(self, X: Rows, **predict_kwargs: Any) -> Any:
         """Return the estimator's predictions."""
-        return self._fitted_estimator().predict(check_rows(X), **predict_kwargs)
+        return self._fitted_estimator().predict(self._checked(X), **predict_kwargs)
 
     def predict_proba(self, X: Rows, **predict_proba_kwargs: Any) -> Any:
         """Return the estimator's probabilities."""
-        return self._fitted_estimator().predict_proba(check_rows(X), **predict_proba_kwargs)
+        return self._fitted_estimator().predict_proba(self._checked(X), **predict_proba_kwargs)
 
     def score(self, X: Rows, y: Any, **score_kwargs: Any) -> Any:
         """Return the estimator's score."""
-        return self._fitted_estimator().score(check_rows(X), y, **score_kwargs)
+        warn_if_misaligned(X, y)
+        return self._fitted_estimator().score(self._checked(X), y, **score_kwargs)
 
     # modAL's Committee calls the next three on its members.
 
-    def _add_training_data(self, X: Rows, y: Any) -> None:
-        X = check_rows(X)
+    def _add_training_data(self, X: Rows, y: Any, sample_weight: Any = None) -> None:
+        warn_if_misaligned(X, y)
+        X = self._checked(X)
         y = check_targets(self.estimator, X, y)
+        if not (n_new := len(y)):
+            return
+        warn_if_blank(flatten(y), getattr(final_step(self.estimator), "classes", None))
         if isinstance(self.estimator, ImageCommittee | TokenCommittee):
             X = self.estimator._as_rows(X)  # A list, since later rows may have other shapes.
         X = copied(X)
-        if self.X_training is not None and len(self.y_training):
+        if self.X_training is not None:
             X, y = join(self.X_training, X), join_targets(self.y_training, y)
+        self._weights = _joined_weights(self._weights, sample_weight, n_new, len(y))
         self.X_training, self.y_training = X, y
 
     def _fit_to_known(self, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
+        self._due_fit = None
+        if self.y_training is None:
+            return self
         came_fitted = self._knows_two_classes is None and knows_two_classes(self.estimator)
         if len(np.unique(flatten(self.y_training))) > 1:
             if came_fitted:
@@ -171,27 +210,94 @@ class ActiveLearner(models.ActiveLearner):
         else:
             self._knows_two_classes = False
         if self._can_predict():
-            self._fit_on_new(self.X_training, self.y_training, bootstrap, **fit_kwargs)
+            self._restart_module()
+            self._fit_on(np.arange(len(self.y_training)), bootstrap, fit_kwargs)
         return self
 
     def _fit_on_new(self, X: Rows, y: Labels, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
+        X = self._checked(X)
+        self._fit_estimator(X, check_targets(self.estimator, X, y), None, bootstrap, fit_kwargs)
+        return self
+
+    def _fit_on(self, rows: Positions, bootstrap: bool, fit_kwargs: dict[str, Any]) -> None:
+        X, y = take(self.X_training, rows), self.y_training[rows]
+        weights = None if self._weights is None else self._weights[rows]
+        self._fit_estimator(X, y, weights, bootstrap, fit_kwargs)
+
+    def _fit_estimator(
+        self,
+        X: Rows,
+        y: Labels,
+        weights: Weights | None,
+        bootstrap: bool,
+        fit_kwargs: dict[str, Any],
+    ) -> None:
         if bootstrap:
             seed = peek_seed(getattr(final_step(self.estimator), "random_state", None))
-            y = check_targets(self.estimator, X, y)
             sample = bootstrap_sample(strata(y), np.random.default_rng([seed, len(y)]))
-            X, y = take(check_rows(X), sample), y[sample]
-        with interruptible(final_step(self.estimator)):
+            X, y, weights = take(X, sample), y[sample], None if weights is None else weights[sample]
+        if weights is not None:
+            fit_kwargs = fit_kwargs | {weight_argument(self.estimator): weights}
+        with interruptible(final_step(self.estimator)), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* looks like a missing value")  # Said on arrival.
             self.estimator.fit(X, y, **fit_kwargs)
-        return self
+
+    def _fit_if_due(self) -> None:
+        if self._due_fit is not None:
+            with rolled_back_on_error(self):
+                self._fit_to_known(**self._due_fit)
+
+    def _restart_module(self) -> None:
+        """Given a module instance, skorch would go on from the last fit's weights."""
+        net = final_step(self.estimator)
+        if not _has_module_instance(net) or net.warm_start:
+            return
+        if self._first_state and self._first_state[0] is net.module:
+            net.module.load_state_dict(self._first_state[1])
+        else:
+            self._first_state = net.module, copy.deepcopy(net.module.state_dict())
+
+    def _warn_if_it_forgets(self) -> None:
+        model = final_step(self.estimator)
+        goes_on = getattr(model, "warm_start", False) or _has_module_instance(model)
+        if hasattr(model, "get_params") and not goes_on:
+            warnings.warn(
+                f"With only_new=True, this {type(model).__name__} is fitted from scratch on the "
+                "new rows alone, and forgets all earlier rows and their classes. To store rows "
+                "now and fit later, pass refit=False instead.",
+                stacklevel=3,
+            )
+
+    def _checked(self, X: Rows) -> Rows:
+        return first_input(self.estimator, check_rows(X))
+
+    def _pop_weights(self, fit_kwargs: dict[str, Any]) -> Any:
+        routed = fit_kwargs.pop(weight_argument(self.estimator), None)
+        return fit_kwargs.pop("sample_weight", routed)
 
     def _can_predict(self) -> bool:
         """Our committees can be fitted on one class. Other estimators wait for a second."""
         takes_one_class = isinstance(final_step(self.estimator), BaseCommittee)
         return self._knows_two_classes is not False or (
-            takes_one_class and len(flatten(self.y_training)) > 0
+            takes_one_class and self.y_training is not None and len(flatten(self.y_training)) > 0
         )
 
     def _fitted_estimator(self) -> Any:
+        self._fit_if_due()
         if not self._can_predict():
             raise NotFittedError("The learner needs labels of two classes before it can predict.")
         return self.estimator
+
+
+def _has_module_instance(model: Any) -> bool:
+    return isinstance(model, NeuralNet) and isinstance(model.module, nn.Module)
+
+
+def _joined_weights(known: Weights | None, given: Any, n_new: int, n_rows: int) -> Weights | None:
+    """Return a weight per stored row. ``given`` is for the new rows or, as in modAL, for all."""
+    if given is None and known is None:
+        return None
+    if np.shape(given) == (n_rows,):
+        return check_sample_weight(given, n_rows)
+    earlier = np.ones(n_rows - n_new) if known is None else known
+    return np.concatenate([earlier, check_sample_weight(1 if given is None else given, n_new)])

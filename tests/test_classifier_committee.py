@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from joblib import parallel_config
 from sklearn.base import clone
 from sklearn.datasets import load_iris
 from sklearn.exceptions import NotFittedError
@@ -14,6 +15,7 @@ from sklearn.random_projection import GaussianRandomProjection
 from sklearn.svm import LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from xgboost import XGBClassifier
 
 from modal_bemps import ClassifierCommittee
 from modal_bemps.committees import splits
@@ -33,7 +35,13 @@ def training_rows(n_rows, labels=None, **options):
     return [m.rows_ for m in committee.fit(np.arange(n_rows)[:, None], labels).members_]
 
 
-@parametrize_with_checks([ClassifierCommittee(LogisticRegression(), n_members=3)])
+@parametrize_with_checks(
+    [ClassifierCommittee(LogisticRegression(), n_members=3)],
+    expected_failed_checks=lambda _: {
+        f"check_sample_weight_equivalence_on_{kind}_data": "Repeated rows get other random splits."
+        for kind in ("dense", "sparse")
+    },
+)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -100,6 +108,41 @@ def test_class_weight_sees_the_real_labels():
     model = LogisticRegression(class_weight={"a": 1, "b": 1e-9, "c": 1})
     committee = ClassifierCommittee(model, random_state=0).fit(X, np.array(list("abc"))[y])
     assert "b" not in committee.predict(X)
+
+
+@pytest.mark.parametrize("n_seen", [2, 3])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_class": 3}, {"num_class": 3, "objective": "multi:softprob"}]
+)
+@pytest.mark.parametrize("wrap", [lambda model: model, make_pipeline])
+def test_xgboost_takes_any_labels_and_fewer_classes_than_it_was_set_up_for(n_seen, options, wrap):
+    model = wrap(XGBClassifier(n_estimators=3, n_jobs=1, **options))
+    labels = np.array(["yes", "no", "maybe"])[y[: 50 * n_seen]]
+    committee = ClassifierCommittee(model, n_members=2, classes=["maybe", "no", "yes"])
+    committee.fit(X[: 50 * n_seen], labels)
+    assert committee.predict(X[[0, 50]]).tolist() == ["yes", "no"]
+    np.testing.assert_allclose(committee.vote_proba(X).sum(-1), 1, atol=1e-6)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, make_pipeline])
+def test_five_neighbours_on_five_labels(wrap):
+    rows = [0, 1, 2, 100, 101]
+    committee = ClassifierCommittee(wrap(KNeighborsClassifier(5)), random_state=0)
+    assert committee.fit(X[rows], y[rows]).predict(X[[3, 102]]).tolist() == [0, 2]
+
+
+def test_an_estimator_that_needs_more_rows_learns_how_many_it_got():
+    committee = ClassifierCommittee(GridSearchCV(LinearSVC(), {"C": [1]}))
+    with pytest.raises(ValueError, match="given 3 of the labelled rows, 1 of them"):
+        committee.fit(X[[0, 1, 50, 51]], y[[0, 1, 50, 51]])
+
+
+@pytest.mark.parametrize("backend", ["multiprocessing", "threading"])
+def test_every_joblib_back_end_trains_the_same_members(backend):
+    committee = ClassifierCommittee(DecisionTreeClassifier(), random_state=0)
+    serial = committee.fit(X, y).vote_proba(X)
+    with parallel_config(backend, n_jobs=2):
+        np.testing.assert_array_equal(committee.fit(X, y).vote_proba(X), serial)
 
 
 def test_model_selection_on_raw_text(reviews):

@@ -1,4 +1,9 @@
-"""A GPU's results against the CPU's. Models come from a config, so these need no network."""
+"""A GPU's results against the CPU's. Without a GPU, they run on a simulated one.
+
+Models come from a config, so these need no network.
+"""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +15,7 @@ from modal_bemps.networks import cache
 from modal_bemps.runtime import devices
 from modal_bemps.strategies.names import STRATEGIES, strategy_named
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.usefixtures("gpu")
 TEXTS = [
     " ".join(f"w{(row * at) % 23}" for at in range(1 + row % 11)) + f" w{30 + row}"
     for row in range(60)
@@ -84,3 +89,52 @@ def test_features_and_idle_members_stay_on_the_gpu_only_while_they_fit(fit, monk
     assert np.isfinite(committee.vote_proba(TEXTS)).all()
     weights = [weight for net in committee.members_ for weight in net.module_.parameters()]
     assert {tensor.is_cuda for tensor in weights + committee._encoder.features(TEXTS)} == {room}
+
+
+def test_mixing_devices_is_an_error():
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.ones(2, device="cuda") + torch.ones(2)
+    with pytest.raises(TypeError, match="numpy"):
+        torch.ones(2).to("cuda")[:1].numpy()
+
+
+@pytest.mark.parametrize("precision", ["auto", "float32"])
+def test_bf16_can_be_turned_off(fit, tmp_path, monkeypatch, precision):
+    committee = fit(trainable_layers=0, device="cpu")
+    committee.save(tmp_path)
+    monkeypatch.setenv("MODAL_BEMPS_PRECISION", precision)
+    clear_cache(False)
+    on_gpu = TextCommittee.load(tmp_path, device="cuda", cache_dir=False).vote_proba(TEXTS)
+    clear_cache(False)
+    is_exact = np.allclose(on_gpu, committee.vote_proba(TEXTS), rtol=0, atol=1e-5)
+    assert is_exact == (precision == "float32" or torch.cuda.get_device_capability()[0] < 8)
+
+
+def test_deberta_v1_runs_in_float32(tiny_model, monkeypatch):
+    monkeypatch.setenv("MODAL_BEMPS_PRECISION", "float32")
+    committee = TextCommittee(tiny_model("deberta"), n_members=1, max_epochs=1, cache_dir=False)
+    assert np.isfinite(committee.fit(TEXTS, LABELS).vote_proba(TEXTS)).all()
+
+
+def test_a_gpus_error_is_not_taken_for_a_damaged_file(fit, tmp_path, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("CUDA error: device is busy")
+
+    fit(trainable_layers=0, device="cpu").save(tmp_path)
+    move = torch.nn.Module.to
+    monkeypatch.setattr(
+        torch.nn.Module, "to", lambda self, to: fail() if "cuda" in str(to) else move(self, to)
+    )
+    with pytest.raises(RuntimeError, match=r"^CUDA error"):
+        TextCommittee.load(tmp_path, device="cuda").predict(TEXTS)
+
+
+def test_worker_processes_share_out_the_gpus(monkeypatch):
+    chosen = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    for name in ("MainProcess", "LokyProcess-7", "LokyProcess-8", "ForkPoolWorker-9"):
+        with monkeypatch.context() as patch:
+            patch.setattr("multiprocessing.current_process", lambda n=name: SimpleNamespace(name=n))
+            devices.use_own_gpu()
+    assert chosen == [1, 0, 1]

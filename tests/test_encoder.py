@@ -95,3 +95,13 @@ def test_batches_shrink_after_running_out_of_memory(caplog):
     assert "half the size" in caplog.text
     with pytest.raises(torch.OutOfMemoryError):
         stack_batches(total, [torch.ones(101)], CPU)
+
+
+def test_inference_batches_can_be_capped(monkeypatch):
+    sizes, rows = [], [torch.ones(10)] * 12
+    monkeypatch.setenv("MODAL_BEMPS_BATCH_TOKENS", "50")
+    stack_batches(lambda inputs, mask: sizes.append(len(inputs)) or inputs, rows, CPU)
+    assert sizes == [5, 5, 2]
+    monkeypatch.setenv("MODAL_BEMPS_BATCH_TOKENS", "many")
+    with pytest.raises(ValueError, match="MODAL_BEMPS_BATCH_TOKENS must be a whole number"):
+        stack_batches(lambda inputs, mask: inputs, rows, CPU)

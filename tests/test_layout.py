@@ -11,7 +11,7 @@ LAYERS = [
     {"runtime"},
     {"inputs"},
     {"scoring", "selection"},
-    {"networks"},
+    {"networks", "compat"},
     {"committees"},
     {"strategies"},
     {"learner"},

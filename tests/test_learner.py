@@ -268,7 +268,8 @@ def test_bootstrap_and_only_new_leave_global_state_alone():
     learner = ActiveLearner(make_pipeline(StandardScaler(), committee()))
     learner.teach(X[:50].tolist(), y[:50], bootstrap=True)
     assert not np.allclose(learner.estimator[0].mean_, X[:50].mean(0))
-    learner.teach(X[50:], y[50:], only_new=True)
+    with pytest.warns(UserWarning, match="forgets"):
+        learner.teach(X[50:], y[50:], only_new=True)
     np.testing.assert_allclose(learner.estimator[0].mean_, X[50:].mean(0))
     assert len(learner.X_training) == 80
     assert len(learner.fit(X[:20], y[:20]).X_training) == 20

@@ -324,3 +324,9 @@ def test_a_pipeline_may_pick_the_text_column_before_any_label(quick, data, strat
 def test_only_the_top_layer_modes_train_attention_faster(quick, data, layers, rates):
     net = quick(trainable_layers=layers).fit(*data).members_[0]
     assert [group["initial_lr"] for group in net.optimizer_.param_groups] == pytest.approx(rates)
+
+
+def test_a_pickle_holds_the_weights_once(minilm, data):
+    committee = TextCommittee(minilm, trainable_layers=1, n_members=1, max_epochs=2).fit(*data)
+    weights = sum(weight.nbytes for weight in committee.members_[0].module_.parameters())
+    assert weights < len(pickle.dumps(committee)) < 1.05 * weights

@@ -2,21 +2,30 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.parallel import Parallel, delayed
+from sklearn.utils.parallel import delayed
 from sklearn.utils.validation import check_is_fitted
 
 from modal_bemps.committees import VALIDATIONS, splits
 from modal_bemps.inputs.arguments import check_choice, check_count
 from modal_bemps.inputs.keys import Keys, content_keys
-from modal_bemps.inputs.labels import Labels, check_labels, encode, join_labels
-from modal_bemps.inputs.rows import Rows, check_rows, count, join
+from modal_bemps.inputs.labels import (
+    Labels,
+    check_labels,
+    encode,
+    join_labels,
+    warn_if_blank,
+    warn_if_misaligned,
+)
+from modal_bemps.inputs.rows import Rows, check_rows, count, join, take
+from modal_bemps.inputs.weights import ClassWeight, Weights, check_sample_weight, class_weights
+from modal_bemps.runtime.parallel import streaming
 from modal_bemps.runtime.progress import progress
 from modal_bemps.runtime.seeds import Seed, draw_seed, peek_seed
 
@@ -30,6 +39,8 @@ class Lesson:
     X: Rows
     y: splits.Codes
     """Positions in ``classes_``: one per row, or one per word."""
+    weights: Weights | None
+    """One for each of ``y``, or None if all are equal."""
     splits: list[splits.Split]
     """Positions in ``y``."""
     seeds: list[int]
@@ -42,18 +53,21 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
     validation: str
     validation_data: tuple[Rows, Any] | None
     classes: Any
+    class_weight: ClassWeight
     n_dropout: int
     random_state: Seed
     n_jobs: int | None
     _replaces_members = True
 
-    def fit(self, X: Rows, y: Any) -> Self:
+    def fit(self, X: Rows, y: Any, sample_weight: Any = None) -> Self:
         """Train every member from scratch. If that fails, the committee stays as it was.
 
         Labels of one class are accepted, and give a committee that always predicts that class.
+        ``sample_weight`` has a weight per row, which ``class_weight`` multiplies.
         """
+        warn_if_misaligned(X, y)
         draft = copy.copy(self)
-        draft._fit(X, y)
+        draft._fit(X, y, sample_weight)
         self.__dict__ = draft.__dict__
         return self
 
@@ -104,6 +118,10 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
     def _n_labels(self, X: Rows) -> int:
         return count(X)
 
+    def _per_label(self, X: Rows, values: Weights) -> Weights:
+        """Repeat each row's value for each of its labels."""
+        return values
+
     def _keys(self, X: Rows) -> Keys:
         """Return a number per row that only its copies share."""
         return content_keys(X)
@@ -113,18 +131,24 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         mean = votes.mean(1, dtype=np.float64)
         return mean / mean.sum(1, keepdims=True)
 
-    def _fit(self, X: Rows, y: Any) -> None:
+    def _fit(self, X: Rows, y: Any, sample_weight: Any) -> None:
         n_members = check_count("n_members", self.n_members)
         n_dropout = check_count("n_dropout", self.n_dropout, minimum=0)
         check_choice("validation", self.validation, VALIDATIONS)
         rng = np.random.default_rng(peek_seed(self.random_state))
         X = self._check_rows(X)
         y = self._check_labels(X, y)
+        warn_if_blank(y, self.classes)
+        shown = y
+        X, y, weights = self._weighted(X, y, sample_weight)
         n_rows, n_labels = count(X), len(y)
         X, y = self._with_validation_data(X, y)
-        declared = y if self.classes is None else check_labels(self.classes, name="classes")
-        self.classes_ = np.unique(declared)
+        weights = self._with_class_weight(weights, y, n_labels)
+        declared = self.classes if self.classes is not None else np.concatenate([shown, y])
+        self.classes_ = np.unique(check_labels(declared, name="classes"))
         codes = encode(y, self.classes_)
+        if self.classes is not None and isinstance(self.class_weight, Mapping):
+            encode(check_labels(list(self.class_weight)), self.classes_, "class_weight")
         self._seen = np.unique(codes[:n_labels])
         self._n_votes = n_members * max(1, n_dropout)
         self._mask_seeds = [
@@ -136,8 +160,25 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
             splits.Split(training, held[np.isin(codes[held], self._seen)])
             for training, held in self._splits(X, codes, n_rows, rng)
         ]
-        lesson = Lesson(X, codes, shares, [draw_seed(rng) for _ in shares])
+        lesson = Lesson(X, codes, weights, shares, [draw_seed(rng) for _ in shares])
         self.members_ = self._fit_members(lesson) if len(self._seen) > 1 else []
+
+    def _weighted(self, X: Rows, y: Labels, sample_weight: Any) -> tuple[Rows, Labels, Weights]:
+        """Return the rows whose weight is above 0, their labels, and a weight per label."""
+        if sample_weight is None:
+            return X, y, np.ones(len(y))
+        of_rows = check_sample_weight(sample_weight, count(X))
+        weights = self._per_label(X, of_rows)
+        if not weights.any():
+            raise ValueError("Every sample weight is zero, so there is nothing to learn from.")
+        return take(X, np.flatnonzero(of_rows)), y[weights > 0], weights[weights > 0]
+
+    def _with_class_weight(self, weights: Weights, y: Labels, n_labels: int) -> Weights | None:
+        """Return a weight for each of ``y``, which may go on with validation labels."""
+        weights = np.pad(weights, (0, len(y) - n_labels), constant_values=1)
+        if self.class_weight is not None:
+            weights = weights * class_weights(self.class_weight, y)
+        return None if (weights == 1).all() else weights
 
     def _with_validation_data(self, X: Rows, y: Labels) -> tuple[Rows, Labels]:
         data = self.validation_data
@@ -171,7 +212,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         return [splits.resampled(shared, y, rng) for _ in members]
 
     def _in_parallel(self, train: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]) -> list[Any]:
-        run = Parallel(self.n_jobs, return_as="generator")
+        run = streaming(self.n_jobs, "generator")
         members = []
         with progress("Training", len(jobs), "member") as bar:
             for member in run(delayed(train)(*job) for job in jobs):

@@ -10,9 +10,11 @@ from skorch import NeuralNet
 from torch import nn
 
 from modal_bemps.committees.base import BaseCommittee, Floats, Lesson
-from modal_bemps.committees.members import final_step, fit_member, probabilities
+from modal_bemps.committees.members import fit_member, probabilities, takes_codes
+from modal_bemps.committees.wrappers import final_step, first_input
 from modal_bemps.inputs.labels import encode
 from modal_bemps.inputs.rows import Rows, count
+from modal_bemps.inputs.weights import ClassWeight
 from modal_bemps.networks.dropout import dropout_layers, fixed_masks
 from modal_bemps.runtime.seeds import Seed
 
@@ -33,6 +35,8 @@ class ClassifierCommittee(BaseCommittee):
     validation_data : (X, y), optional
     classes : list, optional
         Every class, including those that no label shows yet.
+    class_weight : "balanced" or dict, optional
+        How much each class's rows count in training, as in scikit-learn.
     n_dropout : int
         For a skorch net, the number of fixed dropout masks that each member votes with.
     random_state : int, optional
@@ -63,6 +67,7 @@ class ClassifierCommittee(BaseCommittee):
         validation: str = "dynamic",
         validation_data: tuple[Rows, Any] | None = None,
         classes: Any = None,
+        class_weight: ClassWeight = None,
         n_dropout: int = 0,
         random_state: Seed = None,
         n_jobs: int | None = None,
@@ -72,6 +77,7 @@ class ClassifierCommittee(BaseCommittee):
         self.validation = validation
         self.validation_data = validation_data
         self.classes = classes
+        self.class_weight = class_weight
         self.n_dropout = n_dropout
         self.random_state = random_state
         self.n_jobs = n_jobs
@@ -97,6 +103,9 @@ class ClassifierCommittee(BaseCommittee):
         if not getattr(self, "members_", None):
             raise AttributeError("The committee has no fitted member.")
         return self.members_[0]
+
+    def _check_rows(self, X: Rows, name: str = "X") -> Rows:
+        return first_input(self.estimator, super()._check_rows(X, name), name)
 
     def _prepare(self) -> None:
         estimator = self.estimator
@@ -147,7 +156,8 @@ class ClassifierCommittee(BaseCommittee):
         vote = np.zeros((count(X), len(self.classes_)))
         net = final_step(member)
         if not isinstance(net, NeuralNet):
-            vote[:, encode(np.asarray(member.classes_), self.classes_)] = probabilities(member, X)
+            known = self.classes_[self._seen] if takes_codes(member) else member.classes_
+            vote[:, encode(np.asarray(known), self.classes_)] = probabilities(member, X)
             return vote
         with fixed_masks(net.module_, mask_seed):
             outputs = probabilities(member, X)

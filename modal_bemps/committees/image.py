@@ -9,6 +9,7 @@ from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.inputs.images import check_images, digest
 from modal_bemps.inputs.keys import Keys
 from modal_bemps.inputs.rows import Rows
+from modal_bemps.inputs.weights import ClassWeight
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.encoders.image import ImageEncoder
 from modal_bemps.runtime.devices import Device
@@ -45,6 +46,7 @@ class ImageCommittee(NeuralCommittee):
         validation: str = "dynamic",
         validation_data: tuple[Rows, Any] | None = None,
         classes: Any = None,
+        class_weight: ClassWeight = None,
         n_dropout: int = 0,
         max_epochs: int | None = None,
         learning_rate: float | None = None,
@@ -60,6 +62,7 @@ class ImageCommittee(NeuralCommittee):
         self.validation = validation
         self.validation_data = validation_data
         self.classes = classes
+        self.class_weight = class_weight
         self.n_dropout = n_dropout
         self.max_epochs = max_epochs
         self.learning_rate = learning_rate

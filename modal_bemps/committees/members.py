@@ -1,64 +1,43 @@
 """Seeding, fitting and asking one scikit-learn classifier, which may be or end in a skorch net."""
 
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
 from sklearn.base import clone
-from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.utils.validation import has_fit_parameter
 from skorch import NeuralNet, NeuralNetBinaryClassifier
 from skorch.callbacks import EarlyStopping
 from skorch.helper import predefined_split
 from torch import nn
 
 from modal_bemps.committees.base import Floats, Lesson
-from modal_bemps.committees.splits import Split
+from modal_bemps.committees.splits import Split, weighted_sample
+from modal_bemps.committees.wrappers import final_input, final_step, weight_argument
 from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.rows import Rows, take
+from modal_bemps.inputs.rows import Rows, count, take
 from modal_bemps.networks.guards import FiniteLoss, interruptible, release
 from modal_bemps.runtime.seeds import draw_seed, torch_seed
-
-
-def final_step(estimator: Any) -> Any:
-    """Return the estimator inside any Pipelines, frozen estimators and fitted searches."""
-    inner = _inner(estimator)
-    return estimator if inner is None else final_step(inner)
-
-
-def final_input(estimator: Any, X: Rows) -> Rows:
-    """Return what ``final_step(estimator)`` is given for ``X``."""
-    for _, step in estimator.steps[:-1] if isinstance(estimator, Pipeline) else []:
-        # imbalanced-learn's samplers act only during a fit.
-        if step is not None and step != "passthrough" and not hasattr(step, "fit_resample"):
-            X = step.transform(X)
-    inner = _inner(estimator)
-    return X if inner is None else final_input(inner, X)
-
-
-def _inner(estimator: Any) -> Any:
-    if isinstance(estimator, Pipeline):
-        return estimator[-1]
-    if isinstance(estimator, FrozenEstimator):
-        return estimator.estimator
-    return getattr(estimator, "best_estimator_", None)
 
 
 def fit_member(estimator: Any, lesson: Lesson, classes: Labels, split: Split, seed: int) -> Any:
     """Return a seeded clone of ``estimator``, fitted on the split's training rows."""
     member, rng = clone(estimator), np.random.default_rng(seed)
-    seeded = [name for name in member.get_params() if name.split("__")[-1] == "random_state"]
-    if seeded:
-        member.set_params(**{name: draw_seed(rng) for name in sorted(seeded)})
-    X, y = take(lesson.X, split.training), lesson.y[split.training]
-    net = final_step(member)
+    member.set_params(**{name: draw_seed(rng) for name in _parameters(member, "random_state")})
+    rows, options, net = split.training, {}, final_step(member)
+    if lesson.weights is not None and has_fit_parameter(net, "sample_weight"):
+        options[weight_argument(member)] = lesson.weights[rows]
+    elif lesson.weights is not None:
+        rows = rows[weighted_sample(lesson.y[rows], lesson.weights[rows], rng)]
     if not isinstance(net, NeuralNet):
-        return member.fit(X, classes[y])  # Real labels, which class_weight refers to.
+        return _fit_classifier(member, take(lesson.X, rows), classes[lesson.y[rows]], options)
     targets = lesson.y.astype(
         np.float32 if isinstance(net, NeuralNetBinaryClassifier) else np.int64
     )
     with torch_seed(seed, net.device or "cpu"):
-        X, y = _fit_transformers(member, X, targets[split.training])
+        X, y = _fit_transformers(member, take(lesson.X, rows), targets[rows])
         held = None
         if len(split.validation):
             held_X = final_input(member, take(lesson.X, split.validation))
@@ -67,14 +46,27 @@ def fit_member(estimator: Any, lesson: Lesson, classes: Labels, split: Split, se
     return member
 
 
+def takes_codes(estimator: Any) -> bool:
+    """Tell whether the estimator holds an XGBoost model, whose labels must be 0, 1, 2, ..."""
+    parts = [estimator, *estimator.get_params().values()]
+    return any(hasattr(part, "get_xgb_params") for part in parts)
+
+
 def probabilities(estimator: Any, X: Rows) -> Floats:
     """Return ``predict_proba(X)``, or a classifier's certain vote where it has none."""
     if not hasattr(estimator, "predict_proba"):
-        return (np.asarray(estimator.predict(X))[:, None] == estimator.classes_).astype(float)
-    if isinstance(final_step(estimator), NeuralNet):
+        P = (np.asarray(estimator.predict(X))[:, None] == estimator.classes_).astype(float)
+    elif isinstance(final_step(estimator), NeuralNet):
         with torch_seed(0):  # Its data loader draws from torch's global generator.
-            return np.asarray(estimator.predict_proba(X))
-    return np.asarray(estimator.predict_proba(X))
+            P = np.asarray(estimator.predict_proba(X))
+    else:
+        P = np.asarray(estimator.predict_proba(X))
+    if len(P) != count(X):  # Or NumPy would give one row's vote to all.
+        raise ValueError(
+            f"The model gave votes for {len(P)} rows, but got {count(X)}. If it reads texts, pass "
+            "the column of texts and not a table."
+        )
+    return P
 
 
 def last_linear_input(net: NeuralNet, X: Rows) -> Floats | None:
@@ -96,6 +88,34 @@ def last_linear_input(net: NeuralNet, X: Rows) -> Floats | None:
             hook.remove()
     one_per_row = sum(map(len, batches)) == len(net.get_dataset(X))
     return torch.cat(batches).numpy() if one_per_row else None
+
+
+def _parameters(estimator: Any, name: str) -> dict[str, Any]:
+    """Return the parameters of this name at any depth, in a fixed order."""
+    values = estimator.get_params()
+    return {path: values[path] for path in sorted(values) if path.split("__")[-1] == name}
+
+
+def _fit_classifier(member: Any, X: Rows, y: Labels, options: dict[str, Any]) -> Any:
+    """Fit on real labels where that can be, since ``class_weight`` refers to them."""
+    _, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
+    # The first rounds have fewer rows and classes than the estimator was set up for.
+    for path, n_neighbors in _parameters(member, "n_neighbors").items():
+        if isinstance(n_neighbors, Integral) and int(n_neighbors) >= len(y):
+            member.set_params(**{path: max(1, len(y) // 2)})
+    for path, objective in _parameters(member, "objective").items():
+        if isinstance(objective, str) and objective.startswith("multi"):
+            member.set_params(**{path.removesuffix("objective") + "num_class": len(counts)})
+        elif (num_class := path.removesuffix("objective") + "num_class") in member.get_params():
+            member.set_params(**{num_class: None})
+    try:
+        return member.fit(X, codes if takes_codes(member) else y, **options)
+    except ValueError as error:
+        error.add_note(
+            f"This member was given {len(y)} of the labelled rows, {counts.min()} of them in its "
+            "smallest class."
+        )
+        raise
 
 
 def _fit_transformers(estimator: Any, X: Rows, y: Labels) -> tuple[Rows, Labels]:

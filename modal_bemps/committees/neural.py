@@ -57,9 +57,8 @@ class NeuralCommittee(BaseCommittee):
         cls, folder: str | os.PathLike[str], *, device: Device = "auto", cache_dir: CacheDir = None
     ) -> Self:
         """Read a saved committee onto ``device``. It needs no network and runs no stored code."""
-        resolve_device(device)
         committee = cls(device=device, cache_dir=cache_dir)
-        saving.restore(committee, Path(folder).expanduser().absolute())
+        saving.restore(committee, Path(folder).expanduser().absolute(), resolve_device(device))
         return committee
 
     def __sklearn_tags__(self) -> Tags:
@@ -127,8 +126,10 @@ class NeuralCommittee(BaseCommittee):
             used = np.unique(np.concatenate([split.training for split in lesson.splits]))
             scaling = Heads.standardisation(torch.cat([rows[position].cpu() for position in used]))
             module = partial(Heads, *scaling, self.n_members, n_classes)
-        one_hot = torch.from_numpy(lesson.y[:, None, None] == self._seen).float()
-        examples = Examples(rows, Spans(map(encoder.n_labels, rows)), one_hot)
+        targets = torch.from_numpy(lesson.y[:, None, None] == self._seen).float()
+        if lesson.weights is not None:
+            targets *= torch.from_numpy(lesson.weights / lesson.weights.mean())[:, None, None]
+        examples = Examples(rows, Spans(map(encoder.n_labels, rows)), targets)
         training = [examples.shared_by([split.training for split in group]) for group in groups]
         held = [examples.shared_by([split.validation for split in group]) for group in groups]
         recipe = replace(self._recipe(len(training[0]), len(held[0]) > 0), **self._overrides())

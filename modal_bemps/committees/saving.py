@@ -15,7 +15,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -37,7 +37,6 @@ from modal_bemps.networks.model_files import revision_of
 from modal_bemps.networks.modules import FineTuned, Heads
 from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.networks.training import new_net
-from modal_bemps.runtime.devices import park, resolve_device
 from modal_bemps.runtime.seeds import peek_seed, torch_seed
 
 FORMAT_VERSION = 1
@@ -109,7 +108,7 @@ def _members_name(file: Path) -> str:
         return f"members-{hashlib.file_digest(stream, 'sha256').hexdigest()[:32]}.safetensors"
 
 
-def restore(committee: Any, folder: Path) -> None:
+def restore(committee: Any, folder: Path, device: torch.device) -> None:
     """Give a new committee the parameters and the fitted state that ``folder`` holds."""
     if not (folder / _MANIFEST).is_file():
         raise FileNotFoundError(f"{folder} holds no saved committee: it has no {_MANIFEST}.")
@@ -117,10 +116,8 @@ def restore(committee: Any, folder: Path) -> None:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         version, kind = manifest["format_version"], manifest.get("kind", "TextCommittee")
         if version == FORMAT_VERSION and kind == _kind(committee):
-            _restore(committee, folder, manifest)
+            _restore(committee, folder, manifest, device)
             return
-    except torch.OutOfMemoryError:
-        raise
     except (OSError, SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
             f"The committee in {folder} is damaged or incomplete: {type(error).__name__}: {error}"
@@ -136,7 +133,7 @@ def restore(committee: Any, folder: Path) -> None:
     )
 
 
-def _restore(committee: Any, folder: Path, manifest: dict[str, Any]) -> None:
+def _restore(committee: Any, folder: Path, manifest: dict[str, Any], device: torch.device) -> None:
     for name in (manifest["model"], manifest["members"]):
         if not (_OUR_NAMES.fullmatch(name) and (folder / name).exists()):
             raise FileNotFoundError(f"there is no {name} in it")
@@ -150,8 +147,10 @@ def _restore(committee: Any, folder: Path, manifest: dict[str, Any]) -> None:
             weights[f"validation.{at}"].numpy().copy() if row is None else row
             for at, row in enumerate(data[0])
         ]
+    if isinstance(parameters.get("class_weight"), list):
+        parameters["class_weight"] = dict(parameters["class_weight"])
     committee.set_params(**parameters)
-    kind, device = committee._encoder_type, resolve_device(committee.device)
+    kind = committee._encoder_type
     model = replace(
         Pretrained.find(folder / manifest["model"], kind.modality), name=committee.model
     )
@@ -171,17 +170,15 @@ def _restore(committee: Any, folder: Path, manifest: dict[str, Any]) -> None:
     elif layers == 0:
         scaling = weights["0.centre"].clone(), weights["0.scale"].clone()
         module, n_members = partial(Heads, *scaling, n_members, n_classes), 1
-    committee.members_ = [_net(module, weights, f"{index}.", device) for index in range(n_members)]
+    committee.members_ = [_net(module, weights, f"{index}.") for index in range(n_members)]
 
 
-def _net(
-    module: Callable[[], nn.Module], weights: dict[str, Tensor], prefix: str, device: torch.device
-) -> NeuralNet:
+def _net(module: Callable[[], nn.Module], weights: dict[str, Tensor], prefix: str) -> NeuralNet:
+    """Load on the CPU: a GPU's errors then come at the first vote, and don't look like damage."""
     with torch_seed(0):
-        net = new_net(module, device).initialize()
+        net = new_net(module, torch.device("cpu")).initialize()
     own = {name[len(prefix) :]: value for name, value in weights.items() if name.startswith(prefix)}
     net.module_.eval().load_state_dict(own)
-    park(net.module_, device)
     return net
 
 
@@ -199,6 +196,8 @@ def _parameters(committee: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
         parameters["random_state"] = peek_seed(committee.random_state)
     if committee.classes is not None:
         parameters["classes"] = check_labels(committee.classes)
+    if isinstance(committee.class_weight, Mapping):  # JSON's keys are strings, labels may not be.
+        parameters["class_weight"] = list(committee.class_weight.items())
     if committee.validation_data is not None:
         rows, labels = committee.validation_data
         rows = committee._check_rows(rows)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from modal_bemps.inputs.keys import Keys, scramble
 from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Positions
+from modal_bemps.inputs.weights import Weights
 
 HELD_OUT = 0.25
 
@@ -50,6 +51,15 @@ def resampled(split: Split, y: Codes, rng: np.random.Generator) -> Split:
 def bootstrap_sample(y: Labels, rng: np.random.Generator) -> Positions:
     """Draw with replacement within each class, so that no class is lost."""
     return rng.permutation(np.concatenate([rng.choice(rows, len(rows)) for rows in _by_class(y)]))
+
+
+def weighted_sample(y: Codes, weights: Weights, rng: np.random.Generator) -> Positions:
+    """Draw rows in proportion to their weights, and each class at least once."""
+    drawn = []
+    for rows in _by_class(y):
+        size = max(1, round(len(y) * weights[rows].sum() / weights.sum()))
+        drawn.append(rng.choice(rows, size, p=weights[rows] / weights[rows].sum()))
+    return rng.permutation(np.concatenate(drawn))
 
 
 def stratified_turns(

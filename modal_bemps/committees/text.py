@@ -5,6 +5,7 @@ from typing import Any
 
 from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.inputs.rows import Rows, check_texts
+from modal_bemps.inputs.weights import ClassWeight
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.encoders.text import TextEncoder
 from modal_bemps.networks.pretrained import DEFAULT_TEXT_MODEL
@@ -30,6 +31,8 @@ class TextCommittee(NeuralCommittee):
     validation_data : (texts, labels), optional
     classes : list, optional
         Every class, including those that no label shows yet.
+    class_weight : "balanced" or dict, optional
+        How much each class's rows count in training, as in scikit-learn.
     n_dropout : int
         The number of fixed dropout masks that each member votes with; 0 is off.
     max_epochs, learning_rate, batch_size : optional
@@ -65,6 +68,7 @@ class TextCommittee(NeuralCommittee):
         validation: str = "dynamic",
         validation_data: tuple[Rows, Any] | None = None,
         classes: Any = None,
+        class_weight: ClassWeight = None,
         n_dropout: int = 0,
         max_epochs: int | None = None,
         learning_rate: float | None = None,
@@ -81,6 +85,7 @@ class TextCommittee(NeuralCommittee):
         self.validation = validation
         self.validation_data = validation_data
         self.classes = classes
+        self.class_weight = class_weight
         self.n_dropout = n_dropout
         self.max_epochs = max_epochs
         self.learning_rate = learning_rate

@@ -23,6 +23,7 @@ from modal_bemps.inputs.tags import (
     flatten,
     strata,
 )
+from modal_bemps.inputs.weights import ClassWeight, Weights
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.encoders.token import TokenEncoder
 from modal_bemps.networks.recipes import Recipe, word_recipe
@@ -63,6 +64,7 @@ class TokenCommittee(NeuralCommittee):
         validation: str = "dynamic",
         validation_data: tuple[Rows, Any] | None = None,
         classes: Any = None,
+        class_weight: ClassWeight = None,
         n_dropout: int = 0,
         max_epochs: int | None = None,
         learning_rate: float | None = None,
@@ -80,6 +82,7 @@ class TokenCommittee(NeuralCommittee):
         self.validation = validation
         self.validation_data = validation_data
         self.classes = classes
+        self.class_weight = class_weight
         self.n_dropout = n_dropout
         self.max_epochs = max_epochs
         self.learning_rate = learning_rate
@@ -131,6 +134,9 @@ class TokenCommittee(NeuralCommittee):
 
     def _n_labels(self, X: Rows) -> int:
         return sum(map(len, X))
+
+    def _per_label(self, X: Rows, values: Weights) -> Weights:
+        return np.repeat(values, list(map(len, X)))
 
     def _prepare(self) -> None:
         check_fraction("length_penalty", self.length_penalty)

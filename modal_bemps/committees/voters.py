@@ -19,14 +19,10 @@ from torch import Tensor
 
 from modal_bemps.committees.base import BaseCommittee, Floats
 from modal_bemps.committees.classifier import ClassifierCommittee
-from modal_bemps.committees.members import (
-    final_input,
-    final_step,
-    last_linear_input,
-    probabilities,
-)
+from modal_bemps.committees.members import last_linear_input, probabilities
 from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.committees.token import TokenCommittee
+from modal_bemps.committees.wrappers import final_input, final_step
 from modal_bemps.inputs.labels import encode
 from modal_bemps.inputs.rows import Rows, check_rows, count, holds_text
 from modal_bemps.scoring.votes import check_votes
@@ -38,6 +34,7 @@ _ENSEMBLES = (*_FORESTS, ensemble.BaggingClassifier, ensemble.VotingClassifier)
 def model_of(learner: Any) -> Any:
     """Return the estimator of a modAL learner, and anything else as it is."""
     while isinstance(learner, BaseLearner):
+        getattr(learner, "_fit_if_due", lambda: None)()
         learner = learner.estimator
     return learner
 

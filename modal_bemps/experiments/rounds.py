@@ -21,6 +21,7 @@ from modal_bemps.inputs.labels import Labels, encode
 from modal_bemps.inputs.rows import Positions, take
 from modal_bemps.inputs.spans import Spans
 from modal_bemps.inputs.tags import are_tags, flatten, strata
+from modal_bemps.runtime.devices import use_own_gpu
 from modal_bemps.runtime.seeds import draw_seed
 
 Strategy = Callable[..., Any]
@@ -66,6 +67,7 @@ class Round:
 
     def play(self) -> dict[str, Any]:
         """Return the round's record."""
+        use_own_gpu()
         start, held = self._first_rows()
         labelled = np.array([*start, *self.earlier_picks], dtype=np.intp)
         used = np.concatenate([labelled, held])

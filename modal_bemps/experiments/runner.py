@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sklearn.base import clone
-from sklearn.utils.parallel import Parallel, delayed
+from sklearn.utils.parallel import delayed
 
 from modal_bemps.committees import VALIDATIONS
 from modal_bemps.committees.intake import check_targets
 from modal_bemps.committees.neural import NeuralCommittee
+from modal_bemps.committees.wrappers import final_step, first_input
 from modal_bemps.data.datasets import Dataset
 from modal_bemps.experiments.rounds import Protocol, Round, Run, Strategy
 from modal_bemps.experiments.settings import describe, describe_dataset
@@ -22,6 +23,8 @@ from modal_bemps.experiments.store import ALL_LABELS, Settings, Store, read_resu
 from modal_bemps.inputs.arguments import check_choice, check_count
 from modal_bemps.inputs.rows import check_rows
 from modal_bemps.inputs.tags import flatten, join_targets
+from modal_bemps.networks.recipes import RECIPES_VERSION
+from modal_bemps.runtime.parallel import streaming
 from modal_bemps.runtime.progress import progress
 from modal_bemps.strategies.names import strategy_named
 
@@ -125,15 +128,30 @@ class _Plan:
         settings = self._settings(runs)
         for needed in settings.values():
             self.store.merged(needed)
+        self._warn_of_older_training()
         self.store.folder.mkdir(parents=True, exist_ok=True)
         left = sum(self._length(run) - len(self.store.rounds(run)) for run in runs)
         logger.info("%d rounds to compute in %s.", left, self.store.folder)
-        parallel = Parallel(n_jobs, return_as="generator_unordered", batch_size=1)
+        parallel = streaming(n_jobs, "generator_unordered")
         with progress("Experiment", left, "round") as bar, parallel:
             for wave in self._waves(runs):
                 for record in parallel(delayed(Round.play)(work) for work in wave):
                     self.store.add(record, settings[Run(*(record[key] for key in Run._fields))])
                     bar.update()
+
+    def _warn_of_older_training(self) -> None:
+        stored = self.store.settings()
+        if stored and self._training() and "training" not in stored:
+            logger.warning(
+                "The rounds in %s come from release 0.1, whose frozen heads and many-class "
+                "fine-tuning were less accurate. New rounds are trained as today. To compare like "
+                "with like, use a new folder.",
+                self.store.folder,
+            )
+
+    def _training(self) -> Settings:
+        is_neural = isinstance(final_step(self.committee), NeuralCommittee)
+        return {"training": {"recipes": RECIPES_VERSION}} if is_neural else {}
 
     def _waves(self, runs: list[Run]) -> Iterator[list[Round]]:
         """Yield the next round of each run. One data set at a time, whose features stay cached."""
@@ -164,7 +182,10 @@ class _Plan:
         strategies = {name: describe(strategy) for name, strategy in self.strategies.items()}
         settings = {}
         for run in runs:
-            parts = settings[run] = {"protocol": protocol, "committee": committee}
+            parts = settings[run] = {
+                "protocol": protocol,
+                "committee": committee,
+            } | self._training()
             parts[f"data set {run.dataset}"] = datasets[run.dataset]
             if run.strategy in strategies:
                 parts[f"strategy {run.strategy}"] = {"function": strategies[run.strategy]}
@@ -235,7 +256,8 @@ def _check_validations(validations: Any, committee: Any) -> list[str]:
 def _check_dataset(name: str, data: Dataset, committee: Any, needed: int) -> Dataset:
     if not isinstance(data, Dataset):
         raise TypeError(f"datasets[{name!r}] must be a Dataset, got {type(data).__name__}.")
-    X_pool, X_test = check_rows(data.X_pool, "X_pool"), check_rows(data.X_test, "X_test")
+    X_pool = first_input(committee, check_rows(data.X_pool, "X_pool"), "X_pool")
+    X_test = first_input(committee, check_rows(data.X_test, "X_test"), "X_test")
     y_pool = check_targets(committee, X_pool, data.y_pool, "y_pool")
     y_test = check_targets(committee, X_test, data.y_test, "y_test")
     if len(y_pool) < needed:

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -18,9 +18,21 @@ from modal_bemps.data.datasets import Dataset
 from modal_bemps.inputs.keys import Keys, content_keys
 from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.tags import are_tags, flatten
+from modal_bemps.strategies.names import public_name
 
 _SET_BY_RUNNER = {"random_state", "validation", "validation_data"}
 _WHERE_IT_RUNS = {"cache_dir", "device", "n_jobs", "verbose"}
+_FIRST_PARAMETERS = {
+    *("estimator", "model", "trainable_layers", "n_members", "classes", "n_dropout"),
+    *("max_epochs", "learning_rate", "batch_size", "max_length", "length_penalty"),
+}
+"""Those of our committees in release 0.1. Never add to these: stored digests depend on them."""
+
+
+class Parameters(dict[str, Any]):
+    """An estimator's description, which knows the parameters that are at their defaults."""
+
+    at_default: set[str]
 
 
 def describe_dataset(data: Dataset, committee: Any) -> dict[str, Any]:
@@ -39,6 +51,8 @@ def describe_dataset(data: Dataset, committee: Any) -> dict[str, Any]:
 def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
     """Return ``value`` as JSON data that is the same in every process."""
     inner = partial(describe, within=(*within, id(value)))
+    if callable(value) and (name := public_name(value)):
+        return name
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, str | int):
@@ -63,22 +77,60 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
         return {"function": inner(value.func), "arguments": inner(bound)}
     if inspect.ismethod(value):
         return {"method": value.__name__, "of": inner(value.__self__)}
-    if inspect.isfunction(value) and not _is_ours(value):
+    if inspect.isfunction(value):
         # Users edit their own functions between runs, and every lambda has the same name.
         closure = inspect.getclosurevars(value).nonlocals
         parts = [value.__code__, value.__defaults__, value.__kwdefaults__, closure]
-        return f"{value.__qualname__} ({_hash(json.dumps(inner(parts)).encode())})"
+        return (
+            f"{value.__qualname__} ({_hash(json.dumps(_as_first_released(inner(parts))).encode())})"
+        )
     if inspect.iscode(value):
         return [value.co_code.hex(), inner(value.co_consts), inner(value.co_names)]
     if hasattr(value, "__qualname__"):
         return value.__qualname__
     call = {"__call__": type(value).__call__} if callable(value) else {}
-    return {"class": type(value).__qualname__, **inner({**_state(value), **call})}
+    described = {"class": type(value).__qualname__, **inner({**_state(value), **call})}
+    if not hasattr(value, "get_params"):
+        return described
+    parameters = Parameters(described)
+    parameters.at_default = {
+        name
+        for name, parameter in inspect.signature(type(value)).parameters.items()
+        if parameter.default is not parameter.empty
+        and inner(parameter.default) == described.get(name)
+    }
+    return parameters
 
 
-def _is_ours(function: Any) -> bool:
-    # Not by __module__, which functools.wraps copies to a user's wrapper.
-    return str(function.__globals__.get("__name__")).startswith("modal_bemps.")
+def changes(place: str, old: Any, new: Any) -> Iterator[str]:
+    """Yield the innermost values in which a stored description differs from today's."""
+    if isinstance(new, Parameters) and isinstance(old, dict) and old.get("class") == new["class"]:
+        # A parameter that a later release added is no change while it is at its default.
+        for name in new:
+            if name in old:
+                yield from changes(f"{place}.{name}", old[name], new[name])
+            elif name not in new.at_default:
+                yield f"{place}.{name} was not set and is now {new[name]!r:.300}"
+    elif isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+        for name in old:
+            yield from changes(f"{place}.{name}", old[name], new[name])
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new) < 20:
+        for at, pair in enumerate(zip(old, new, strict=True)):
+            yield from changes(f"{place}[{at}]", *pair)
+    elif old != new:
+        yield f"{place} was {old!r:.300} and is now {new!r:.300}"
+
+
+def _as_first_released(value: Any) -> Any:
+    """Drop our committees' later parameters where they are at their defaults."""
+    if isinstance(value, list):
+        return list(map(_as_first_released, value))
+    if not isinstance(value, dict):
+        return value
+    later = set()
+    if isinstance(value, Parameters) and value["class"].endswith("Committee"):
+        later = value.at_default - _FIRST_PARAMETERS
+    return {name: _as_first_released(item) for name, item in value.items() if name not in later}
 
 
 def _state(value: Any) -> Mapping[str, Any]:

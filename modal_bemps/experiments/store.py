@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import pandas as pd
 from filelock import FileLock
 
 from modal_bemps.experiments.rounds import Run
+from modal_bemps.experiments.settings import changes
 from modal_bemps.runtime.files import replacing
 
 VERSION = 1
@@ -47,16 +47,15 @@ class Store:
     def merged(self, settings: Settings) -> Settings:
         """Return the stored settings with these added. Raise if they contradict each other."""
         stored = self.settings()
-        changes = [
+        found = [
             change
             for part, values in settings.items()
-            for name, value in values.items()
-            # An option that a later release added is no change.
-            for change in _changes(f"{part}: {name}", stored.get(part, {}).get(name, value), value)
+            if part in stored
+            for change in changes(part, _with_notes_of(values, stored[part]), values)
         ]
-        if changes:
+        if found:
             raise ValueError(
-                f"{self.folder} holds results of other settings ({'; '.join(changes)}). "
+                f"{self.folder} holds results of other settings ({'; '.join(found)}). "
                 "Go back to those to resume, or use another folder."
             )
         return stored | {part: values for part, values in settings.items() if part not in stored}
@@ -111,16 +110,10 @@ def _file_name(run: Run) -> str:
     return f"{'.'.join(slug(str(part)) for part in run)}.jsonl"
 
 
-def _changes(place: str, old: Any, new: Any) -> Iterator[str]:
-    """Yield the innermost values that differ."""
-    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
-        for name in old:
-            yield from _changes(f"{place}.{name}", old[name], new[name])
-    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new) < 20:
-        for at, pair in enumerate(zip(old, new, strict=True)):
-            yield from _changes(f"{place}[{at}]", *pair)
-    elif old != new:
-        yield f"{place} was {old!r:.300} and is now {new!r:.300}"
+def _with_notes_of(new: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """A data set's credit changes no result."""
+    notes = {"credit": new["credit"]} if "credit" in new else {}
+    return {name: value for name, value in stored.items() if name != "credit"} | notes
 
 
 def _read_rounds(file: Path) -> list[Record]:

@@ -44,6 +44,32 @@ def check_labels(y: Any, n_rows: int | None = None, name: str = "y") -> Labels:
     return values
 
 
+def warn_if_misaligned(X: Any, y: Any) -> None:
+    """Warn when pandas would pair these rows and labels otherwise than their positions do."""
+    if not (isinstance(X, pd.Series | pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame)):
+        return
+    if len(X) == len(y) and X.index.tolist() != y.index.tolist() and set(X.index) == set(y.index):
+        warnings.warn(
+            "The labels have the same index as the rows, but in another order. They are paired by "
+            "position, not by index. To pair them by index, pass y.loc[X.index].",
+            stacklevel=3,
+        )
+
+
+def warn_if_blank(y: Labels, classes: Any) -> None:
+    """Warn of a label that is probably a missing value turned into text, unless it is declared."""
+    if y.dtype.kind not in "UT":
+        return
+    is_blank = np.isin(np.strings.lower(np.strings.strip(y)), ["", "nan", "<na>"])
+    if classes is None and is_blank.any():
+        position = is_blank.argmax()
+        warnings.warn(
+            f"The label {str(y[position])!r} at position {position} looks like a missing "
+            "value, but is learned as a class. Drop the rows that have no label.",
+            stacklevel=3,
+        )
+
+
 def join_labels(known: Labels, new: Labels) -> Labels:
     """Return ``known`` followed by ``new``. NumPy alone would turn 1 into "1" without a word."""
     _check_same_kind(new, known, "the earlier labels")

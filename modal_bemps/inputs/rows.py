@@ -102,6 +102,8 @@ def join(known: Rows, new: Rows) -> Rows:
         return _with_types_of(known, pd.concat([known, new]))
     if isinstance(known, pd.Series) and isinstance(new, pd.Series):
         return pd.concat([known, new])
+    if holds_text(known):
+        new = check_texts(new, "The new rows")  # Iterating over a table gives its column names.
     if isinstance(known, list):
         if _is_table(known):
             _check_same_width(known, new)

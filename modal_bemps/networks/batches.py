@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from modal_bemps.runtime.devices import halving_on_oom
+from modal_bemps.runtime.devices import batch_tokens, halving_on_oom
 
 T = TypeVar("T")
 
@@ -30,8 +30,10 @@ def pad(rows: Sequence[Tensor], device: torch.device) -> dict[str, Tensor]:
     """
     if len({row.device for row in rows}) > 1:
         rows = [row.to(device) for row in rows]
-    inputs = pad_sequence(list(rows), batch_first=True).to(device)
-    lengths = torch.tensor([row.shape[0] for row in rows], device=device)
+    sizes = [row.shape[0] for row in rows]
+    is_even = min(sizes) == max(sizes)
+    inputs = (torch.stack(list(rows)) if is_even else pad_sequence(list(rows), True)).to(device)
+    lengths = torch.tensor(sizes, device=device)
     mask = torch.arange(inputs.shape[1], device=device) < lengths[:, None]
     return {"inputs": inputs.float() if inputs.is_floating_point() else inputs, "mask": mask}
 
@@ -89,4 +91,4 @@ def _run(
         outputs = [function(**pad([rows[at] for at in batch], device)) for batch in batches]
         return outputs, torch.tensor([at for batch in batches for at in batch])
 
-    return halving_on_oom(attempt, 4096 if device.type == "cpu" else 65_536)
+    return halving_on_oom(attempt, batch_tokens(device))

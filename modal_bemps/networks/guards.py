@@ -58,8 +58,9 @@ def release(net: NeuralNet) -> None:
     net.module_.eval()
     net.train_split = None
     for _, callback in net.callbacks_:
-        if hasattr(callback, "best_model_weights_"):
-            callback.best_model_weights_ = None
+        # Each holds the weights, and a pickle would hold them once more for each.
+        for name in {"best_model_weights_", "lr_scheduler_"} & vars(callback).keys():
+            setattr(callback, name, None)
 
 
 def _has_stopped(callback: Any) -> bool:

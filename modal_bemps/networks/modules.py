@@ -20,6 +20,11 @@ class Member(nn.Module, ABC):
     def logits(self, features: Tensor) -> Tensor:
         """Return the last linear layer's output."""
 
+    @property
+    @abstractmethod
+    def output_bias(self) -> Tensor:
+        """The last linear layer's bias, [members, classes]."""
+
     def forward(self, inputs: Tensor, mask: Tensor) -> Tensor:
         """Return the logits of a padded batch."""
         return self.logits(self.features(inputs, mask))
@@ -46,6 +51,11 @@ class FineTuned(Member):
     def logits(self, features: Tensor) -> Tensor:
         """Return [labels, 1, classes]."""
         return self.output(features)[:, None]
+
+    @property
+    def output_bias(self) -> Tensor:
+        """The last linear layer's bias, [1, classes]."""
+        return self.output.bias[None]
 
 
 class Heads(Member):
@@ -77,3 +87,8 @@ class Heads(Member):
     def logits(self, features: Tensor) -> Tensor:
         """Return [labels, members, classes]."""
         return (features @ self.weight.flatten(0, 1).T).unflatten(1, self.bias.shape) + self.bias
+
+    @property
+    def output_bias(self) -> Tensor:
+        """The last linear layer's bias, [members, classes]."""
+        return self.bias

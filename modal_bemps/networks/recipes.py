@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 
 from modal_bemps.networks.encoders.base import Layers
 
+RECIPES_VERSION = 2
+"""Experiments store it, so as not to mix results of different defaults unnoticed."""
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -20,12 +23,16 @@ class Recipe:
     """The factor on the rate of the last layer's queries and keys."""
     bias_boost: float | None = None
     """The factor on the rate of the heads' biases, which then don't decay."""
+    starts_at_prior: bool = False
+    """Whether the output biases start at the log of each class's share of the training labels."""
 
 
 def default_recipe(layers: Layers, n_rows: int, *, stops_early: bool) -> Recipe:
     """Return settings that learn from a few dozen training rows as well as from thousands."""
     if layers == 0:  # Full batches. The strong decay is what regularises a linear head.
-        return Recipe(5e-3, n_rows, 50, patience=20, weight_decay=7, clip=None)
+        recipe = Recipe(5e-3, n_rows, 50, patience=20, weight_decay=7, clip=None)
+        # On centred features, only the biases can say that one class is commoner than another.
+        return replace(recipe, bias_boost=10, starts_at_prior=True)
     if layers == "all":  # The paper's, which leaves open the epochs without validation.
         return Recipe(2e-5, 16, 30 if stops_early else _epochs(200, n_rows / 16, 4, 30), patience=5)
     # Over a frozen trunk, where the first token looks is most of what there is to learn.

@@ -86,6 +86,8 @@ def train(
                 total_iters=steps,
             ),
         ]
+        if recipe.starts_at_prior:
+            callbacks.append(_StartAtPrior())
         if recipe.clip:
             callbacks.append(GradientNormClipping(recipe.clip))
         if len(validation):
@@ -162,6 +164,14 @@ class _Batches:
         return pad(rows, self.device), targets.to(self.device)
 
 
+class _StartAtPrior(Callback):
+    """Make the untrained net predict each class's share of the training labels."""
+
+    def on_train_begin(self, net: NeuralNet, X: Any = None, **_: Any) -> None:
+        log_counts = X.targets.sum(0).log()
+        net.module_.output_bias.detach().copy_(log_counts - log_counts.mean(1, keepdim=True))
+
+
 class _KeepBest(Callback):
     """Early stopping for each member of a net: skorch's own follows only one loss."""
 
@@ -171,6 +181,7 @@ class _KeepBest(Callback):
     def on_train_begin(self, net: NeuralNet, **_: Any) -> None:
         self.misses_ = 0
         self._lowest: Tensor | None = None
+        self._waited = torch.zeros(())
         self._best = [weight.detach().clone() for weight in net.module_.parameters()]
 
     def on_epoch_begin(self, net: NeuralNet, **_: Any) -> None:
@@ -187,7 +198,7 @@ class _KeepBest(Callback):
     def on_epoch_end(self, net: NeuralNet, **_: Any) -> None:
         losses = torch.stack(self._losses).sum(0) / self._rows
         if self._lowest is None:
-            self._lowest, self._waited = losses + 1, torch.zeros_like(losses)
+            self._lowest = losses + 1
         improved = (losses < self._lowest) & (self._waited < self.patience)
         self._lowest = torch.where(improved, losses, self._lowest)
         self._waited = torch.where(improved, 0, self._waited + 1)
@@ -205,4 +216,5 @@ class _KeepBest(Callback):
     def on_train_end(self, net: NeuralNet, **_: Any) -> None:
         for best, weight in zip(self._best, net.module_.parameters(), strict=True):
             weight.detach().copy_(best)
-        self._best = []
+        self._best, self._losses, self._lowest = [], [], None
+        del self._waited

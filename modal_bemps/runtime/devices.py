@@ -1,6 +1,9 @@
 """Choosing a torch device and staying within its memory."""
 
 import logging
+import multiprocessing
+import os
+import re
 from collections.abc import Callable
 from typing import TypeAlias, TypeVar
 
@@ -32,6 +35,23 @@ def resolve_device(device: Device) -> torch.device:
     return torch.device("cuda", int(index or torch.cuda.current_device()))
 
 
+def use_own_gpu() -> None:
+    """In one of joblib's numbered worker processes, make ``"auto"`` mean a GPU of its own."""
+    number = re.search(r"-(\d+)$", multiprocessing.current_process().name)
+    if number and (n_gpus := torch.cuda.device_count()) > 1:
+        torch.cuda.set_device(int(number[1]) % n_gpus)
+
+
+def batch_tokens(device: torch.device) -> int:
+    """Return the most tokens in one inference batch."""
+    value = os.environ.get("MODAL_BEMPS_BATCH_TOKENS")
+    if not value:
+        return 4096 if device.type == "cpu" else 65_536
+    if not value.isdecimal() or not int(value):
+        raise ValueError(f"MODAL_BEMPS_BATCH_TOKENS must be a whole number above 0, got {value!r}.")
+    return int(value)
+
+
 def block_size(device: torch.device) -> int:
     """Return the numbers per block: a CPU wants its cache, a GPU wants few, large kernels."""
     return BLOCK if device.type == "cpu" else 32 * BLOCK
@@ -54,7 +74,11 @@ def park(module: torch.nn.Module, device: torch.device) -> None:
 
 def uses_bf16(device: torch.device) -> bool:
     """Tell whether encoders run in bf16 there. Most CPUs and older GPUs only emulate it."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    precision = os.environ.get("MODAL_BEMPS_PRECISION") or "auto"
+    if precision not in ("auto", "float32"):
+        raise ValueError(f"MODAL_BEMPS_PRECISION must be 'auto' or 'float32', got {precision!r}.")
+    is_allowed = precision == "auto" and device.type == "cuda"
+    return is_allowed and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def autocast(device: torch.device) -> torch.autocast:

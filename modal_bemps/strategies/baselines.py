@@ -16,10 +16,10 @@ from scipy import sparse
 from torch import Tensor
 
 from modal_bemps.committees import voters
-from modal_bemps.committees.members import final_step
 from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.committees.text import TextCommittee
 from modal_bemps.committees.token import TokenCommittee
+from modal_bemps.committees.wrappers import final_step
 from modal_bemps.inputs.rows import Rows, check_texts, count
 from modal_bemps.networks.batches import joined
 from modal_bemps.networks.encoders.text import TextEncoder
@@ -189,5 +189,5 @@ def _alps(model: str | os.PathLike[str] | None, query: Query) -> Batch:
 def _alps_vectors(encoder: TextEncoder, rng: np.random.Generator, texts: Sequence[str]) -> Tensor:
     vectors = torch.zeros(len(texts), _ALPS_LENGTH)
     for vector, values in zip(vectors, surprisals(encoder, texts), strict=True):
-        vector[: len(values)] = values
+        vector[: len(values)] = values.cpu()
     return vectors * torch.from_numpy(rng.random(vectors.shape) < _ALPS_SHARE)

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modal_bemps.committees.members import final_step
 from modal_bemps.committees.neural import NeuralCommittee
+from modal_bemps.committees.wrappers import final_step
 from modal_bemps.inputs.arguments import check_count, check_positive
 from modal_bemps.inputs.rows import Positions, Rows, check_rows, count, take
 from modal_bemps.runtime.blocks import BLOCK, blocks

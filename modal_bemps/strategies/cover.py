@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from modal_bemps.committees import voters
-from modal_bemps.committees.members import final_input, final_step
 from modal_bemps.committees.neural import NeuralCommittee
+from modal_bemps.committees.wrappers import final_input, final_step
 from modal_bemps.inputs.rows import Positions, Rows, take
 from modal_bemps.inputs.spans import Spans
 from modal_bemps.runtime.progress import progress

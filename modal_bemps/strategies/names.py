@@ -26,3 +26,10 @@ def strategy_named(name: str) -> Callable[..., Any]:
     """Return the function. Only this call imports torch, so that listing the names is instant."""
     function = STRATEGIES[check_choice("strategy", name, list(STRATEGIES))]
     return getattr(import_module("modal_bemps"), function)
+
+
+def public_name(function: object) -> str | None:
+    """Return the name that the package exports a strategy by, wherever and however it is made."""
+    package = import_module("modal_bemps")
+    names = (*STRATEGIES.values(), "bemps_sampling", "expected_gain")
+    return next((name for name in names if getattr(package, name) is function), None)

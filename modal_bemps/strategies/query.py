@@ -14,9 +14,10 @@ from torch import Tensor
 
 from modal_bemps.committees import voters
 from modal_bemps.committees.intake import row_keys
-from modal_bemps.committees.members import final_input, final_step
 from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.committees.token import TokenCommittee
+from modal_bemps.committees.wrappers import final_input, final_step, first_input
+from modal_bemps.compat import queries
 from modal_bemps.inputs.arguments import check_count, check_fraction
 from modal_bemps.inputs.rows import Positions, Rows, check_rows, count
 from modal_bemps.inputs.spans import Spans
@@ -24,7 +25,6 @@ from modal_bemps.networks.batches import joined
 from modal_bemps.runtime.seeds import Seed, generator, peek_seed
 from modal_bemps.scoring.votes import check_votes, members_agree
 from modal_bemps.selection import Scores, nearest_to_centres, ranking
-from modal_bemps.strategies import modal
 from modal_bemps.strategies.pooling import Sentences
 
 logger = logging.getLogger(__name__)
@@ -151,12 +151,12 @@ def run(
     needs: Needs,
 ) -> Picks:
     """Check a strategy's arguments, let ``choose`` pick, and answer in the caller's form."""
-    with modal.only_once():
+    with queries.only_once():
         size = check_count("n_instances", n_instances)
         rows = check_rows(X, "The pool")
         if not count(rows):
             raise ValueError("The pool is empty: there is no row left to pick.")
-        modal.check_retrievable(X, size)
+        queries.check_retrievable(X, size)
         model = voters.model_of(learner)
         _check_model(model, needs)
         if size > count(rows):
@@ -165,11 +165,11 @@ def run(
                 stacklevel=3,
             )
         rng = _generator(random_state, model, count(rows))
-        query = Query(model, rows, min(size, count(rows)), rng)
+        query = Query(model, first_input(model, rows, "The pool"), min(size, count(rows)), rng)
         if needs != "nothing" and voters.is_cold(learner):
             choose = _cold_start
         positions, scores = choose(query)
-    return (positions, scores) if return_scores or modal.wants_scores(learner) else positions
+    return (positions, scores) if return_scores or queries.wants_scores(learner) else positions
 
 
 def _check_model(model: Any, needs: Needs) -> None:

@@ -185,6 +185,7 @@ def test_overlapping_callers_share_a_folder(tmp_path, serial):
         ({"n_validation": 11}, "n_validation"),
         ({"committee": ClassifierCommittee(GaussianNB())}, "n_members was 3"),
         ({"committee": ClassifierCommittee(GaussianNB(var_smoothing=1), n_members=3)}, "smoothing"),
+        ({"committee": ClassifierCommittee(GaussianNB(), class_weight="balanced")}, "class_weight"),
         ({"datasets": {"blobs": replace(DATA, X_pool=X[:200] + 1)}}, "pool_digest"),
         ({"datasets": {"blobs": replace(DATA, y_test=Y[:60])}}, "test_digest"),
         ({"strategies": {"coremse": partial(bemps_coremse, diversify=False)}}, "diversify"),
@@ -197,6 +198,21 @@ def test_a_changed_configuration_is_refused(tmp_path, change, named):
     with pytest.raises(ValueError, match=named):
         experiment(tmp_path, **options | change)
     assert contents(tmp_path) == before
+
+
+def test_our_strategies_are_known_by_their_public_names_alone(tmp_path, monkeypatch):
+    class Rewritten:
+        def __call__(self, *args, **options):
+            return bemps_coremse(*args, **options)
+
+    before = untimed(experiment(tmp_path, seeds=[0]))
+    monkeypatch.setattr("modal_bemps.bemps_coremse", Rewritten())
+    pd.testing.assert_frame_equal(untimed(experiment(tmp_path, seeds=[0])), before)
+
+
+def test_the_multiprocessing_back_end_gives_the_serial_results(tmp_path, serial):
+    with threadpool_limits(1), parallel_config("multiprocessing", n_jobs=2):
+        pd.testing.assert_frame_equal(untimed(experiment(tmp_path)), serial)
 
 
 def test_a_users_strategy_is_known_by_its_code_and_closure(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +100,20 @@ def test_an_experiment_resumes(name):
     kept = "seed == 0 and (strategy != 'coremse' or round == 0)"
     assert results.query(kept).to_dict("records") == stored.query(kept).to_dict("records")
     assert "top rows" in write_report(folder).read_text()
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_a_later_parameter_that_is_set_is_a_change(name, monkeypatch):
+    for kind in (modal_bemps.TextCommittee, modal_bemps.ClassifierCommittee):
+        monkeypatch.setattr(modal_bemps, kind.__name__, partial(kind, class_weight="balanced"))
+    with pytest.raises(ValueError, match="class_weight was not set and is now 'balanced'"):
+        EXPERIMENTS[name](f"experiments/{name}", seeds=[0])
+
+
+def test_resuming_under_newer_training_defaults_gets_a_notice(caplog):
+    for _ in range(2):
+        EXPERIMENTS["text"]("experiments/text", seeds=[0, 1])
+    assert caplog.text.count("come from release 0.1") == 1
 
 
 @pytest.mark.parametrize("layers", [0, 1])

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from modal_bemps.inputs.arguments import check_count
 from modal_bemps.networks import bert
 from modal_bemps.networks.batches import unpad
 from modal_bemps.networks.encoders.base import CPU, Encoder, Layers
+from modal_bemps.networks.encoders.notices import TextNotices
 from modal_bemps.networks.model_files import TEXT
 from modal_bemps.runtime.devices import autocast
 
@@ -21,6 +22,7 @@ class TextEncoder(Encoder):
     """Frozen, a text is its mean token state. Fine-tuned, it is its first token's output."""
 
     max_length: int
+    notices: TextNotices = field(default_factory=TextNotices, init=False, compare=False)
 
     modality = TEXT
     separable = "a BERT, DistilBERT, MiniLM or RoBERTa"
@@ -58,8 +60,11 @@ class TextEncoder(Encoder):
     def token_ids(self, texts: Sequence[str]) -> list[Tensor]:
         """Tokenize, truncating to ``max_length`` or to the most that the model can read."""
         tokenizer = self.model.preprocessor()
-        rows = tokenizer(list(map(legible, texts)), truncation=True, max_length=self._limit())
-        return [torch.tensor(row or [tokenizer.unk_token_id or 0]) for row in rows["input_ids"]]
+        limit = self._limit()
+        rows = tokenizer(list(map(legible, texts)), truncation=True, max_length=limit)["input_ids"]
+        self.notices.check_vocabulary(rows, tokenizer, self.model.name)
+        self.notices.check_lengths(rows, limit)
+        return [torch.tensor(row or [tokenizer.unk_token_id or 0]) for row in rows]
 
     def cached(
         self, texts: Sequence[str], function: Callable[[Tensor, Tensor], list[Tensor]], name: str

@@ -72,6 +72,7 @@ class TokenEncoder(TextEncoder):
         # After a space, as in running text: byte-level vocabularies spell that differently.
         spelled = [f" {legible(word)}" for word in words]
         spellings = tokenizer(spelled, add_special_tokens=False, verbose=False)["input_ids"]
+        self.notices.check_vocabulary(spellings[1:], tokenizer, self.model.name, "words")
         sample = tokenizer(spelled[0], return_special_tokens_mask=True)
         first = sample["special_tokens_mask"].index(0)
         opening, closing = (

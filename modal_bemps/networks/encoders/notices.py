@@ -1,0 +1,48 @@
+"""Notices for texts that a model can't read, or reads only the start of."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+
+
+class TextNotices:
+    """Gives each notice once, however many batches of texts would call for it."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def check_vocabulary(
+        self, rows: Sequence[list[int]], tokenizer: Any, model: str, unit: str = "texts"
+    ) -> None:
+        """Give a notice if, in a tenth of the rows, a third of the tokens are unknown."""
+        unknown = tokenizer.unk_token_id
+        added = set(tokenizer.all_special_ids) - {unknown}
+        n_unreadable = sum(
+            3 * row.count(unknown) >= sum(token not in added for token in row)
+            for row in rows
+            if unknown in row
+        )
+        if n_unreadable > len(rows) / 10:
+            self._give(
+                "In %d of %d %s, much is unknown to the tokenizer of %s, so the model can't tell "
+                "them apart. For other languages use a multilingual model, such as %s.",
+                *(n_unreadable, len(rows), unit, model, MULTILINGUAL_MODEL),
+            )
+
+    def check_lengths(self, rows: Sequence[list[int]], limit: int) -> None:
+        """Give a notice if a quarter of the rows reach the limit."""
+        if (n_cut := sum(len(row) >= limit for row in rows)) > len(rows) / 4:
+            self._give(
+                "%d of %d texts are cut off after %d tokens, and the model never sees the rest. "
+                "Put what matters first, or raise the committee's max_length if the model allows.",
+                *(n_cut, len(rows), limit),
+            )
+
+    def _give(self, message: str, *values: object) -> None:
+        if message not in self._given:
+            self._given.add(message)
+            logger.warning(message, *values)
