@@ -4,8 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NEWER_MODAL := $(VENV)/modal-0.4.2.1
+FLOORS := $(VENV)/floors
 
-.PHONY: demo test lint format bench
+.PHONY: demo test test-floors lint format bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/quickstart.py
@@ -13,6 +14,13 @@ demo: $(VENV)/.demo
 test: lint $(NEWER_MODAL)
 	$(BIN)/python -m pytest
 	PYTHONPATH=$(abspath $(NEWER_MODAL)) $(BIN)/python -m pytest -m modal
+
+# The tests again, with the oldest release of each dependency that setup.cfg allows.
+test-floors:
+	$(PYTHON) -m venv $(FLOORS)
+	sed -n 's/^    \([A-Za-z_-]*\)>=\([0-9.]*\)$$/\1==\2/p' setup.cfg > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/pip install --quiet --no-compile -c $(FLOORS)/floors.txt --editable ".[test]"
+	$(FLOORS)/bin/python -m pytest
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from modAL.models import ActiveLearner
 
-from modal_bemps import TextCommittee, bemps_cover
+from modal_bemps import TextCommittee, bemps_coremse
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--pool", type=int, default=2000, help="unlabelled sentences")
@@ -30,7 +30,7 @@ start, test, pool, _ = np.split(np.arange(len(texts)), np.cumsum([26, args.test,
 
 learner = ActiveLearner(
     estimator=TextCommittee(random_state=0),
-    query_strategy=bemps_cover,
+    query_strategy=bemps_coremse,
     X_training=texts[start],
     y_training=labels[start],
 )

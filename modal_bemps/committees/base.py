@@ -143,7 +143,6 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         X, y, weights = self._weighted(X, y, sample_weight)
         n_rows, n_labels = count(X), len(y)
         X, y = self._with_validation_data(X, y)
-        weights = self._with_class_weight(weights, y, n_labels)
         declared = self.classes if self.classes is not None else np.concatenate([shown, y])
         self.classes_ = np.unique(check_labels(declared, name="classes"))
         codes = encode(y, self.classes_)
@@ -160,7 +159,8 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
             splits.Split(training, held[np.isin(codes[held], self._seen)])
             for training, held in self._splits(X, codes, n_rows, rng)
         ]
-        lesson = Lesson(X, codes, weights, shares, [draw_seed(rng) for _ in shares])
+        seeds = [draw_seed(rng) for _ in shares]
+        lesson = Lesson(X, codes, self._with_class_weight(weights, y, n_labels), shares, seeds)
         self.members_ = self._fit_members(lesson) if len(self._seen) > 1 else []
 
     def _weighted(self, X: Rows, y: Labels, sample_weight: Any) -> tuple[Rows, Labels, Weights]:

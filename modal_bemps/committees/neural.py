@@ -114,7 +114,9 @@ class NeuralCommittee(BaseCommittee):
         return self.trainable_layers_ != 0
 
     def _recipe(self, n_inputs: int, stops_early: bool) -> Recipe:
-        return default_recipe(self.trainable_layers_, n_inputs, stops_early=stops_early)
+        return default_recipe(
+            self.trainable_layers_, n_inputs, len(self._seen), stops_early=stops_early
+        )
 
     def _fit_members(self, lesson: Lesson) -> list[NeuralNet]:
         encoder, n_classes = self._encoder, len(self._seen)

@@ -143,7 +143,9 @@ class TokenCommittee(NeuralCommittee):
         super()._prepare()
 
     def _recipe(self, n_inputs: int, stops_early: bool) -> Recipe:
-        return word_recipe(self.trainable_layers_, n_inputs, stops_early=stops_early)
+        return word_recipe(
+            self.trainable_layers_, n_inputs, len(self._seen), stops_early=stops_early
+        )
 
     def _splits(self, X: Rows, y: Codes, n_rows: int, rng: np.random.Generator) -> list[Split]:
         """Split whole sentences, stratified by their rarest tag, and return their words."""

@@ -73,6 +73,8 @@ def train(
     if recipe.bias_boost:
         groups.append(("bias", {"lr": recipe.learning_rate * recipe.bias_boost, "weight_decay": 0}))
 
+    counts = training.targets.sum((0, 1))
+
     def attempt(batch_size: int) -> NeuralNet:
         steps = recipe.max_epochs * math.ceil(len(training) / batch_size)
         callbacks = [
@@ -86,7 +88,7 @@ def train(
                 total_iters=steps,
             ),
         ]
-        if recipe.starts_at_prior:
+        if counts.max() > recipe.prior_above * counts.sum():
             callbacks.append(_StartAtPrior())
         if recipe.clip:
             callbacks.append(GradientNormClipping(recipe.clip))
