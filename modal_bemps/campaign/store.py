@@ -1,11 +1,13 @@
 """A campaign's state: one SQLite file, changed only in whole transactions."""
 
 import json
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
+from urllib.parse import quote
 
 from filelock import FileLock
 
@@ -16,6 +18,7 @@ LISTED = "(SELECT value FROM json_each(?))"
 
 _APPLICATION_ID = int.from_bytes(b"BMPS")
 _PATIENCE = 120  # Seconds to wait for another command's transaction.
+_DURABLE = "PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON"  # The latter is for macOS.
 _SCHEMA = f"""
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
@@ -113,7 +116,7 @@ def creating(folder: Path) -> Iterator[sqlite3.Connection]:
         draft.unlink(missing_ok=True)
         try:
             with _explained(folder), closing(sqlite3.connect(draft, isolation_level=None)) as db:
-                db.executescript(f"PRAGMA journal_mode = MEMORY; BEGIN; {_SCHEMA}")
+                db.executescript(f"{_DURABLE}; PRAGMA journal_mode = MEMORY; BEGIN; {_SCHEMA}")
                 yield db
                 for index in _INDEXES:
                     db.execute(index)
@@ -133,19 +136,21 @@ def transaction(folder: Path, *, writes: bool = False) -> Iterator[sqlite3.Conne
         raise FileNotFoundError(
             f"{folder} holds no campaign: it has no {FILE}. Make one with init."
         )
-    uri = f"{file.as_uri()}?mode=rw"
     with (
         _explained(folder),
-        closing(sqlite3.connect(uri, _PATIENCE, isolation_level=None, uri=True)) as db,
+        closing(sqlite3.connect(_uri(file), _PATIENCE, isolation_level=None, uri=True)) as db,
     ):
         # No write-ahead log: between commands the one file is everything, and can be copied.
-        db.executescript(
-            "PRAGMA synchronous = EXTRA; PRAGMA trusted_schema = OFF; PRAGMA cache_size = -262144"
-        )
+        db.executescript(f"{_DURABLE}; PRAGMA trusted_schema = OFF; PRAGMA cache_size = -262144")
         db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
         _check_format(db, file)
         yield db
         db.execute("COMMIT")
+
+
+def _uri(file: PurePath) -> str:
+    """Escape the whole path: ``as_uri`` makes a network server a host, which SQLite refuses."""
+    return f"file:{quote(os.fsencode(file), safe='')}?mode=rw"
 
 
 def _check_format(db: sqlite3.Connection, file: Path) -> None:
