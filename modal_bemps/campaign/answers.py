@@ -36,7 +36,7 @@ class Report(NamedTuple):
 
 def record(db: sqlite3.Connection, answers: list[Answer]) -> Report:
     """Store answers for distinct rows, keeping those that they replace."""
-    earlier = dict(_stored(db, "answers", answers))
+    earlier = dict(_stored(db, "answers", [row.position for row, _label in answers]))
     new, changed, replaced, n_skipped = {}, [], [], 0
     for (position, id, _text), label in answers:
         if position not in earlier:
@@ -62,10 +62,15 @@ def withdraw(db: sqlite3.Connection, positions: list[int]) -> None:
 
 def count_unknown(db: sqlite3.Connection, answers: list[Answer]) -> int:
     """Count the answers that the campaign doesn't have and never had."""
-    known = {*_stored(db, "answers", answers), *_stored(db, "replaced", answers)}
+    known = ever_given(db, [row.position for row, _label in answers])
     return sum((row.position, label) not in known for row, label in answers)
 
 
-def _stored(db: sqlite3.Connection, table: str, answers: list[Answer]) -> sqlite3.Cursor:
-    listed = json.dumps([row.position for row, _label in answers])
-    return db.execute(f"SELECT position, label FROM {table} WHERE position IN {LISTED}", [listed])
+def ever_given(db: sqlite3.Connection, positions: list[int]) -> set[tuple[int, str | None]]:
+    """Return the position and label of each answer that these rows have, or once had."""
+    return {*_stored(db, "answers", positions), *_stored(db, "replaced", positions)}
+
+
+def _stored(db: sqlite3.Connection, table: str, positions: list[int]) -> sqlite3.Cursor:
+    query = f"SELECT position, label FROM {table} WHERE position IN {LISTED}"
+    return db.execute(query, [json.dumps(positions)])

@@ -1,6 +1,5 @@
 """A resumable campaign to label one table."""
 
-import logging
 import os
 import sqlite3
 from collections.abc import Iterable
@@ -13,20 +12,19 @@ import pandas as pd
 
 from modal_bemps.campaign import pool, rounds, store
 from modal_bemps.campaign.answers import Answer, Report, record, withdraw
-from modal_bemps.campaign.classes import ClassFinder, check_classes, classes_among
 from modal_bemps.campaign.ids import Row, row_with
-from modal_bemps.campaign.model import committee_for
-from modal_bemps.campaign.problems import Problems
-from modal_bemps.campaign.sheets import Sheet, Source, answers_in, check_replaceable
+from modal_bemps.campaign.intake import answers_in, notice_unread
+from modal_bemps.campaign.model import check_device, checked_model, committee_for
+from modal_bemps.campaign.outputs import Output
+from modal_bemps.campaign.sheets import PREDICTED, Sheet
 from modal_bemps.campaign.status import Status, status_in
 from modal_bemps.campaign.store import Settings, transaction
 from modal_bemps.data.cells import as_text, folded
-from modal_bemps.data.tables import name_of, read_table
-from modal_bemps.data.writing import write_table
+from modal_bemps.data.classes import ClassFinder, check_classes
+from modal_bemps.data.columns import read_columns
+from modal_bemps.data.tables import Source, name_of
 from modal_bemps.inputs.arguments import check_choice, check_count
 from modal_bemps.strategies.names import DEFAULT_STRATEGY, STRATEGIES
-
-logger = logging.getLogger(__name__)
 
 
 class Campaign:
@@ -67,6 +65,9 @@ class Campaign:
         strategy: str = DEFAULT_STRATEGY,
         batch_size: int = 20,
         encoding: str | None = None,
+        sheet_name: str | None = None,
+        header: bool = True,
+        quotes: bool | None = None,
         random_state: int = 0,
     ) -> Self:
         """Copy a table into a new campaign. An existing campaign is never overwritten.
@@ -75,7 +76,7 @@ class Campaign:
         ----------
         folder : path
         table : path or DataFrame
-            A .csv, .tsv, .jsonl, .parquet or .xlsx file, or .txt with one text per line.
+            A .csv, .tsv, .json, .jsonl or .parquet file, a workbook, or .txt with a text per line.
         classes : list of str, optional
             By default, those among the table's labels.
         text_column, id_column, label_column : str, optional
@@ -89,6 +90,12 @@ class Campaign:
             Rows per round.
         encoding : str, optional
             For text with no byte-order mark. By default UTF-8, or else Windows-1252.
+        sheet_name : str, optional
+            A workbook's sheet. By default the one visible sheet that has the text column.
+        header : bool
+            With False the first row is data, and columns are named by their numbers from 1.
+        quotes : bool, optional
+            Whether quotes enclose cells, or are part of the texts. By default the file shows which.
         random_state : int
         """
         home = Path(folder).expanduser().absolute()
@@ -98,28 +105,21 @@ class Campaign:
         random_state = check_count("random_state", random_state, minimum=0)
         names = None if classes is None else check_classes(classes)
         wanted = {"id": id_column, "text": text_column, "label": label_column}
-        cells = read_table(table, encoding=encoding, columns=[n or r for r, n in wanted.items()])
-        id_column, text_column, label_column = pool.choose_columns(cells, wanted, name_of(table))
-        if names is None:
-            names = classes_among(cells[label_column].tolist() if label_column else [])
-        if len(names) < 2:
-            raise ValueError(
-                f"A campaign needs at least 2 classes, and has {names}. Name them with --classes."
-            )
-        problems = Problems(name_of(table))
-        ids = pool.checked_ids(cells, id_column, problems)
-        labels = pool.checked_labels(cells, label_column, names, problems)
-        problems.raise_any()
-        pool.notice_empty_texts(cells, text_column)
+        cells, columns = read_columns(
+            table, wanted, encoding=encoding, sheet_name=sheet_name, header=header, quotes=quotes
+        )
+        ids, labels, names = pool.checked_rows(cells, columns, names, name_of(table))
+        if not labels and label_column is None:
+            pool.notice_unread_labels(cells, columns)
         is_file = not isinstance(table, pd.DataFrame)
         settings = Settings(
             source=str(Path(table).expanduser().resolve()) if is_file else None,
             n_rows=len(cells),
             columns=list(cells.columns),
-            id_column=id_column,
-            text_column=text_column,
-            label_column=label_column,
-            model=None if model is None else _model_name(model),
+            id_column=columns.id,
+            text_column=columns.text,
+            label_column=columns.label,
+            model=None if model is None else checked_model(model),
             strategy=strategy,
             batch_size=batch_size,
             random_state=random_state,
@@ -144,35 +144,52 @@ class Campaign:
         return pd.DataFrame(rows, columns=["id", "text", "label"], dtype=object)
 
     def next(
-        self, output: str | os.PathLike[str] | None = None, *, formula_guard: bool = True
+        self,
+        output: str | os.PathLike[str] | None = None,
+        *,
+        formula_guard: bool = True,
+        force: bool = False,
+        device: str = "auto",
     ) -> pd.DataFrame:
         """Return the pending rows, and write them to ``output``. It is empty when all is done.
 
-        With no row pending, this trains the model and chooses a new batch first.
+        With no row pending, this trains the model on ``device`` and chooses a new batch first.
+        A file that holds anything the campaign doesn't is replaced only with ``force``.
         """
-        self._check_output(output)
+        check_device(device)
+        file = None if output is None else Output(self.folder, output, force, formula_guard)
         while (batch := self.pending()).empty and self._has_open_rows():
-            rounds.offer_batch(self.folder)
-        self._write(batch, output, formula_guard)
+            rounds.offer_batch(self.folder, device)
+        if file:
+            file.write(batch)
         return batch
 
-    def add(self, sheet: Source, *, encoding: str | None = None) -> Report:
+    def add(
+        self,
+        sheet: Source,
+        *,
+        encoding: str | None = None,
+        sheet_name: str | None = None,
+        header: bool = True,
+        quotes: bool | None = None,
+    ) -> Report:
         """Take all of a table's labels, by id, or none. A blank label changes nothing.
 
-        The label "skip" skips a row, unless it is the name of a class.
+        The label "skip" skips a row, unless it is the name of a class. The options are those of
+        ``create``, and with no header the columns are id, text and label, or id and label.
         """
-        cells = Sheet.read(sheet, self._settings(), encoding)
+        cells = Sheet.read(
+            sheet,
+            self._settings(),
+            encoding=encoding,
+            sheet_name=sheet_name,
+            header=header,
+            quotes=quotes,
+        )
         with transaction(self.folder, writes=True) as db:
             answers, edited = answers_in(db, cells)
             report = record(db, answers)
-        if edited:
-            logger.warning(
-                "The text differs from the campaign's in %d of the rows of %s, first in row %d. "
-                "Their labels were taken by id, and the stored texts stay as they were.",
-                len(edited),
-                cells.name,
-                edited[0],
-            )
+            notice_unread(db, cells, edited)
         return report._replace(blank=len(cells.numbers) - len(answers))
 
     def text(self, id: str | int) -> str:
@@ -208,12 +225,13 @@ class Campaign:
     ) -> None:
         """Add classes that are not there yet, or change the settings of later rounds."""
         names = check_classes(add_classes, "add_classes")
+        model = None if model is None else checked_model(model)
         with transaction(self.folder, writes=True) as db:
             known = set(map(folded, store.classes_in(db)))
             store.add_classes(db, [name for name in names if folded(name) not in known])
             new = Settings.read(db)
             if model is not None:
-                new = replace(new, model=_model_name(model))
+                new = replace(new, model=model)
             if strategy is not None:
                 new = replace(new, strategy=check_choice("strategy", strategy, list(STRATEGIES)))
             if batch_size is not None:
@@ -231,27 +249,31 @@ class Campaign:
         *,
         predict: bool = False,
         formula_guard: bool = True,
+        force: bool = False,
+        device: str = "auto",
     ) -> pd.DataFrame:
         """Return every row and original column with its label, and write them to ``output``.
 
         ``label`` holds only what people gave, and None elsewhere. With ``predict``, the model's
         class and its probability follow in the columns ``prediction`` and ``confidence``.
+        ``force`` and ``device`` are as for ``next``.
         """
-        self._check_output(output)
+        check_device(device)
+        file = None if output is None else Output(self.folder, output, force, formula_guard)
         with transaction(self.folder) as db:
             settings = Settings.read(db)
             lesson = rounds.lesson_in(db, settings) if predict else None
             if lesson and not lesson.has_two_classes:
                 raise ValueError("Predicting needs labels of at least 2 classes. Label more rows.")
-            added = ["prediction", "confidence"] if predict else []
-            table, texts = pool.labelled_table(db, settings, added)
+            table, texts = pool.labelled_table(db, settings, PREDICTED if predict else [])
         if lesson:
             with rounds.model_turn(self.folder) as model_folder:
-                committee = committee_for(lesson, model_folder)
+                committee = committee_for(lesson, model_folder, device)
                 probabilities = committee.predict_proba(texts)
             table["prediction"] = committee.classes_[probabilities.argmax(1)].tolist()
             table["confidence"] = np.round(probabilities.max(1), 4)
-        self._write(table, output, formula_guard)
+        if file:
+            file.write(table, has_predictions=predict)
         return table
 
     def _settings(self) -> Settings:
@@ -263,25 +285,8 @@ class Campaign:
             (n_answered,) = db.execute("SELECT count(*) FROM answers").fetchone()
             return bool(n_answered < Settings.read(db).n_rows)
 
-    def _check_output(self, output: str | os.PathLike[str] | None) -> None:
-        if output is not None:
-            check_replaceable(self.folder, self._settings(), output)
-
-    @staticmethod
-    def _write(table: pd.DataFrame, output: str | os.PathLike[str] | None, guard: bool) -> None:
-        if output is not None:
-            write_table(table, output, formula_guard=guard)
-
 
 def _row(db: sqlite3.Connection, id: str | int) -> Row:
     if row := row_with(db, as_text(id).strip()):
         return row
     raise ValueError(f"The id {id!r} is not in this campaign.")
-
-
-def _model_name(model: str | os.PathLike[str]) -> str:
-    """Make a folder's path absolute, since later commands may run from anywhere."""
-    if not os.fspath(model).strip():
-        raise ValueError("model must be a Hugging Face name or a folder, and it is empty.")
-    folder = Path(model).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else os.fspath(model)

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from modal_bemps.campaign.store import LISTED
-from modal_bemps.data.cells import as_number, unguarded
+from modal_bemps.data.cells import as_number
+from modal_bemps.data.guards import unguarded
 from modal_bemps.data.limits import counted
 
 _ROWS = "SELECT position, id, text FROM rows"
@@ -29,7 +30,7 @@ def row_with(db: sqlite3.Connection, id: str) -> Row | None:
 
 def gist(text: str) -> str:
     """Return what a text keeps on its way through a spreadsheet."""
-    return " ".join(unguarded(text).split())
+    return " ".join((text if unguarded(text) == text else text.lstrip("'")).split())
 
 
 class RowFinder:

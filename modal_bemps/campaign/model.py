@@ -1,8 +1,12 @@
-"""The campaign's committee: trained on the labels, and kept in a folder that may be deleted."""
+"""The campaign's committee: trained on the labels, and kept in a folder that may be deleted.
+
+Functions import what needs torch as they run: it takes seconds, and most commands need no model.
+"""
 
 import hashlib
 import json
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -32,12 +36,31 @@ class Lesson:
         return hashlib.sha256(json.dumps(vars(self)).encode()).hexdigest()
 
 
-def committee_for(lesson: Lesson, folder: Path) -> "TextCommittee":
+def checked_model(model: str | os.PathLike[str]) -> str:
+    """Return the name to store. A folder's is absolute, since later commands run from anywhere."""
+    if not os.fspath(model).strip():
+        raise ValueError("model must be a Hugging Face name or a folder, and it is empty.")
+    from modal_bemps.networks.model_files import check_model
+
+    folder = Path(model).expanduser()
+    name = str(folder.resolve()) if folder.is_dir() else os.fspath(model)
+    check_model(name)
+    return name
+
+
+def check_device(device: str) -> None:
+    """Refuse a device that this machine lacks, without importing torch for one that all have."""
+    if device not in ("auto", "cpu"):
+        from modal_bemps.runtime.devices import resolve_device
+
+        resolve_device(device)
+
+
+def committee_for(lesson: Lesson, folder: Path, device: str) -> "TextCommittee":
     """Return the trained committee, or an untrained one before there are two classes."""
-    # Imported here, because torch takes seconds and most commands need no model.
     from modal_bemps.committees.text import TextCommittee
 
-    committee = TextCommittee(random_state=lesson.random_state)
+    committee = TextCommittee(random_state=lesson.random_state, device=device)
     if lesson.model is not None:
         committee.set_params(model=lesson.model)
     if not lesson.has_two_classes:
@@ -45,7 +68,7 @@ def committee_for(lesson: Lesson, folder: Path) -> "TextCommittee":
     stamp = folder / f"trained-on-{lesson.digest()}"
     if stamp.exists():
         try:
-            return TextCommittee.load(folder)
+            return TextCommittee.load(folder, device=device)
         except (OSError, ValueError) as error:
             logger.warning("The saved model is being rebuilt. %s", error)
     committee.fit(lesson.texts, lesson.labels)

@@ -2,58 +2,48 @@
 
 import json
 import logging
+import re
 import sqlite3
-from collections.abc import Sequence
-from functools import partial
 from itertools import repeat
 
 import pandas as pd
 
-from modal_bemps.campaign.classes import ClassFinder
-from modal_bemps.campaign.problems import Problems
 from modal_bemps.campaign.store import Settings
 from modal_bemps.data.cells import as_number, folded
+from modal_bemps.data.classes import checked_labels, classes_among
+from modal_bemps.data.columns import Columns
+from modal_bemps.data.labels import notice_unlikely_classes
 from modal_bemps.data.limits import counted
-from modal_bemps.data.tables import find_column
+from modal_bemps.data.problems import Problems
 
 logger = logging.getLogger(__name__)
 
-
-def choose_columns(
-    table: pd.DataFrame, wanted: dict[str, str | None], table_name: str
-) -> tuple[str | None, str, str | None]:
-    """Return the id, text and label columns, given the name that the user gave each, if any."""
-    if table.empty:
-        raise ValueError(f"{table_name} has no rows to label.")
-    found = {role: _column(table, role, name) for role, name in wanted.items()}
-    for role, name in wanted.items():
-        if name is None and list(found.values()).count(found[role]) > 1:
-            found[role] = None  # As with --text-column label, where "label" holds no labels.
-    used = list(filter(None, found.values()))
-    if found["text"] is None or len(set(used)) < len(used):
-        raise ValueError("The text, the id and the label must be in different columns.")
-    return found["id"], found["text"], found["label"]
+_ID, _TEXT, _LABEL = range(3)
+_LIKE_LABEL = re.compile(r"(.*[ _-])?(labels?|class(es)?|categor(y|ies)|targets?|annotations?)")
 
 
-def _column(table: pd.DataFrame, role: str, name: str | None) -> str | None:
-    """Return the column that the user named, or the one called ``role``. "" asks for none."""
-    if name in table.columns:
-        return name
-    column = None if name == "" else find_column(table, name or role)
-    if column is None and (name or role == "text"):
-        fix = f"Name the {role} column with --{role}-column"
-        for number, *cells in table.head(10).itertuples():
-            if folded(name or role) in map(folded, cells):
-                fix += f", or if row {number} is the header, delete the rows above it"
-                break
+def checked_rows(
+    table: pd.DataFrame, columns: Columns, classes: list[str] | None, table_name: str
+) -> tuple[list[str], list[tuple[int, str]], list[str]]:
+    """Return the ids, the position and class of each labelled row, and the classes."""
+    problems = Problems(table_name)
+    ids = _checked_ids(table, columns.id, problems)
+    cells = table[columns.label] if columns.label else pd.Series(dtype=object)
+    names = classes_among(cells.tolist()) if classes is None else classes
+    labels = [pair for pair in enumerate(checked_labels(cells, names, problems)) if pair[1]]
+    problems.raise_any()
+    if len(names) < 2:
         raise ValueError(
-            f"There is no column {name or role!r}: the columns are "
-            f"{', '.join(f'{column!r:.40}' for column in table.columns[:20])}. {fix}."
+            f"A campaign needs at least 2 classes, and has {names}. Name them with --classes"
+            f"{'' if labels else ', or the column of labels with --label-column'}."
         )
-    return column
+    if classes is None:
+        notice_unlikely_classes(names, len(labels))
+    _notice_empty_texts(table, columns.text)
+    return ids, labels, names
 
 
-def checked_ids(table: pd.DataFrame, column: str | None, problems: Problems) -> list[str]:
+def _checked_ids(table: pd.DataFrame, column: str | None, problems: Problems) -> list[str]:
     """Return each row's id: its own, or its number from 1."""
     if column is None:
         return list(map(str, range(1, len(table) + 1)))
@@ -69,20 +59,16 @@ def checked_ids(table: pd.DataFrame, column: str | None, problems: Problems) -> 
     return ids
 
 
-def checked_labels(
-    table: pd.DataFrame, column: str | None, classes: Sequence[str], problems: Problems
-) -> list[tuple[int, str]]:
-    """Return the position and class of each row that has a label."""
-    finder, labels = ClassFinder(classes), []
-    for position, label in enumerate(table[column].tolist() if column else []):
-        if name := finder.find(label):
-            labels.append((position, name))
-        elif label and folded(label):
-            problems.add(table.index[position], partial(finder.why_not, label))
-    return labels
+def notice_unread_labels(table: pd.DataFrame, columns: Columns) -> None:
+    """Point out a column such as "labels" that has no role. Call it when no label was found."""
+    for name in (name for name in table.columns if name not in columns):
+        if _LIKE_LABEL.fullmatch(folded(name)) and any(map(str.strip, table[name].tolist())):
+            notice = "The column %r is not read as labels. If it should be, pass --label-column."
+            logger.warning(notice, name)
+            return
 
 
-def notice_empty_texts(table: pd.DataFrame, column: str) -> None:
+def _notice_empty_texts(table: pd.DataFrame, column: str) -> None:
     """Point out rows with no text, which are often a total or a note below the table."""
     if empty := [at for at, text in enumerate(table[column].tolist()) if not text.strip()]:
         logger.warning(
@@ -106,28 +92,58 @@ def store_rows(
     db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", counted(rows, "Storing", len(ids)))
 
 
+def original_table(
+    db: sqlite3.Connection, settings: Settings, positions: list[int] | None = None
+) -> pd.DataFrame:
+    """Return the table as it was stored, or only its rows at ``positions``."""
+    places = _places(settings)
+    stored = _stored(db, settings, positions)[[places[name] for name in settings.columns]]
+    return stored.set_axis(settings.columns, axis="columns")
+
+
 def labelled_table(
-    db: sqlite3.Connection, settings: Settings, added: list[str]
+    db: sqlite3.Connection, settings: Settings, added: list[str], positions: list[int] | None = None
 ) -> tuple[pd.DataFrame, list[str]]:
     """Return the table with ids and labels, and its texts. The names ``added`` are left free."""
-    found = db.execute(
-        "SELECT id, text, label, others FROM rows LEFT JOIN answers USING (position) "
-        "ORDER BY position"
-    )
-    rows = [(*row[:3], *json.loads(row[3])) for row in counted(found, "Reading", settings.n_rows)]
-    stored = pd.DataFrame(rows, dtype=object)
-    places = {settings.id_column: 0, settings.text_column: 1}
-    places |= {name: at for at, name in enumerate(settings.other_columns, 3)}
-    columns = {} if settings.id_column else {"id": 0}
-    taken = {"label", *added, *columns}
-    for name in settings.columns:
-        if name == settings.label_column and folded(name) == "label":
-            columns["label"] = 2
-            continue
-        new_name = name
-        while folded(new_name) in taken or (new_name != name and new_name in places):
-            new_name += "_original"
-        columns[new_name] = places[name]
-    columns.setdefault("label", 2)
+    stored, places = _stored(db, settings, positions), _places(settings)
+    columns = {} if settings.id_column else {"id": _ID}
+    for name, new_name in exported_names(settings, added).items():
+        columns[new_name] = _LABEL if new_name == "label" else places[name]
+    columns.setdefault("label", _LABEL)
     table = stored[list(columns.values())].set_axis(list(columns), axis="columns")
-    return table, stored[1].tolist()
+    return table, stored[_TEXT].tolist()
+
+
+def exported_names(settings: Settings, added: list[str]) -> dict[str, str]:
+    """Return the name that each original column has in an export."""
+    taken = {"label", *added, *([] if settings.id_column else ["id"])}
+    names = {}
+    for name in settings.columns:
+        new_name = name
+        while folded(new_name) in taken or (new_name != name and new_name in settings.columns):
+            new_name += "_original"
+        is_label = name == settings.label_column and folded(name) == "label"
+        names[name] = "label" if is_label else new_name
+    return names
+
+
+def _places(settings: Settings) -> dict[str | None, int]:
+    places = {settings.id_column: _ID, settings.text_column: _TEXT}
+    return places | {name: at for at, name in enumerate(settings.other_columns, _LABEL + 1)}
+
+
+def _stored(
+    db: sqlite3.Connection, settings: Settings, positions: list[int] | None
+) -> pd.DataFrame:
+    """Return the id, text, label and other cells of the rows at ``positions``, or of all."""
+    columns = "SELECT rows.id, text, label, others FROM"
+    if positions is None:
+        found = db.execute(f"{columns} rows LEFT JOIN answers USING (position) ORDER BY position")
+    else:
+        found = db.execute(
+            f"{columns} json_each(?) JOIN rows ON rows.position = value "
+            "LEFT JOIN answers USING (position) ORDER BY key",
+            [json.dumps(positions)],
+        )
+    rows = [(*row[:3], *json.loads(row[3])) for row in counted(found, "Reading", settings.n_rows)]
+    return pd.DataFrame(rows, columns=range(3 + len(settings.other_columns)), dtype=object)

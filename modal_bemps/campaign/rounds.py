@@ -58,7 +58,7 @@ def model_turn(folder: Path) -> Iterator[Path]:
         lock.release()
 
 
-def offer_batch(folder: Path) -> None:
+def offer_batch(folder: Path, device: str) -> None:
     """Store a new batch, unless another command has just done so or no row is left."""
     with model_turn(folder) as model_folder:
         with transaction(folder) as db:
@@ -72,7 +72,7 @@ def offer_batch(folder: Path) -> None:
             watched = [row.text for row in _rows_at(db, np.sort(order[:N_WATCHED]))]
         if not candidates:
             return
-        committee = committee_for(lesson, model_folder)
+        committee = committee_for(lesson, model_folder, device)
         picks = strategy_named(settings.strategy)(
             committee, [row.text for row in candidates], min(settings.batch_size, len(candidates))
         )

@@ -1,19 +1,20 @@
 """The campaign's commands. Each imports what it needs as it runs, so that --help is instant."""
 
 import argparse
-import csv
 import shlex
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from modal_bemps.cli import reports
+from modal_bemps.cli.options import add_device, add_reading, class_names
 from modal_bemps.cli.terminal import say
 from modal_bemps.strategies.names import DEFAULT_STRATEGY, STRATEGIES
 
 if TYPE_CHECKING:
     from modal_bemps.campaign.campaign import Campaign
 
-_FORMATS = ".csv, .tsv, .jsonl, .parquet or .xlsx"
+_READ = ".csv, .tsv, .json, .jsonl, .parquet, .xlsx, .xlsm, .xls or .ods"
+_WRITTEN = ".csv, .tsv, .jsonl, .parquet or .xlsx"
 
 
 def add_commands(subparsers: Any) -> None:
@@ -28,30 +29,35 @@ def add_commands(subparsers: Any) -> None:
         return parser
 
     init = command("init", _init)
-    init.add_argument("file", metavar="FILE", help=f"{_FORMATS}, or .txt with one text per line")
+    init.add_argument("file", metavar="FILE", help=f"{_READ}, or .txt with one text per line")
     init.add_argument(
-        "--classes", type=_names, metavar="A,B,C", help="default: those among the file's labels"
+        "--classes",
+        type=class_names,
+        metavar="A,B,C",
+        help="default: those among the file's labels",
     )
     init.add_argument("--text-column", metavar="NAME", help="default: text")
     init.add_argument("--id-column", metavar="NAME", help='default: id; "" numbers the rows')
     init.add_argument("--label-column", metavar="NAME", help='default: label; "" takes no labels')
     _add_settings(init)
     init.add_argument("--seed", type=int, dest="random_state", metavar="N", help="default: 0")
-    command("label", _label).add_argument("--id", help="label or correct this one row")
-    _add_output(command("next", _next))
+    label = command("label", _label)
+    label.add_argument("--id", help="label or correct this one row")
+    next_batch = command("next", _next)
+    _add_output(next_batch)
     add = command("add", _add)
-    add.add_argument("file", metavar="FILE", help=f"{_FORMATS}, with the columns id and label")
+    add.add_argument("file", metavar="FILE", help=f"{_READ}, with the columns id and label")
     command("status", _status)
     export = command("export", _export)
     _add_output(export)
     export.add_argument("--predict", action="store_true", help="add prediction and confidence")
     update = command("update", _update)
-    update.add_argument("--add-classes", type=_names, metavar="D,E", help="new classes")
+    update.add_argument("--add-classes", type=class_names, metavar="D,E", help="new classes")
     _add_settings(update)
     for parser in (init, add):
-        parser.add_argument(
-            "--encoding", help="of a file with no byte-order mark; default: UTF-8, or Windows-1252"
-        )
+        add_reading(parser.add_argument)
+    for parser in (label, next_batch, export):
+        add_device(parser.add_argument)
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
@@ -61,17 +67,16 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_output(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-o", "--output", required=True, metavar="FILE", help=_FORMATS)
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help=_WRITTEN)
+    parser.add_argument(
+        "--force", action="store_true", help="replace FILE even if it holds somebody's work"
+    )
     parser.add_argument(
         "--no-formula-guard",
         dest="formula_guard",
         action="store_false",
         help="in CSV and TSV, put no apostrophe before a cell that starts with = + - or @",
     )
-
-
-def _names(text: str) -> list[str]:
-    return next(csv.reader([text.replace("\n", " ")], skipinitialspace=True), [])
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
@@ -100,7 +105,7 @@ def _label(args: argparse.Namespace) -> None:
     """Label in the terminal, one text at a time."""
     from modal_bemps.cli.labelling import label
 
-    label(_open(args), args.id)
+    label(_open(args), args.id, args.device or "auto")
 
 
 def _next(args: argparse.Namespace) -> None:

@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from modal_bemps.cli.options import READING, add_device, add_reading, class_names
 from modal_bemps.cli.terminal import say
 from modal_bemps.committees import VALIDATIONS
 from modal_bemps.strategies.names import STRATEGIES
 
 _SIZES = ("pool_size", "test_size")
-_FILE = ("test_file", "text_column", "label_column", "encoding")
+_FILE = ("test_file", "text_column", "label_column", "classes", *READING)
 _PROTOCOL = ("seeds", "n_start", "batch_size", "n_rounds", "validations", "n_validation", "n_jobs")
 _COMMITTEE = ("model", "trainable_layers", "n_members", "max_length", "device")
 _NUMBER: dict[str, Any] = {"type": int, "metavar": "N"}
@@ -56,7 +57,8 @@ def _add_data(add: Any) -> None:
     add("--test-file", metavar="FILE", help="its test set (a fifth of --file)")
     add("--text-column", metavar="NAME", help="its column of texts (text)")
     add("--label-column", metavar="NAME", help="its column of labels (label)")
-    add("--encoding", metavar="NAME", help="its encoding, such as shift_jis")
+    add("--classes", type=class_names, metavar="A,B,C", help="its classes (those among its labels)")
+    add_reading(add)
     add("--pool-size", **_NUMBER, help="use at most N pool rows")
     add("--test-size", **_NUMBER, help="use at most N test rows, or take N from --file")
 
@@ -70,6 +72,8 @@ def _add_protocol(add: Any) -> None:
     add("--validations", **_NAMES, choices=VALIDATIONS, help="%(choices)s (dynamic)")
     add("--validation-size", dest="n_validation", **_NUMBER, help="rows in the fixed set (200)")
     add("--no-all-labels", action="store_true", help="skip the fit on the whole pool")
+    # Scripts may use these abbreviations, which --no-header would make ambiguous.
+    add("--n", "--no", "--no-", dest="no_all_labels", action="store_true", help=argparse.SUPPRESS)
 
 
 def _add_committee(add: Any) -> None:
@@ -82,7 +86,7 @@ def _add_committee(add: Any) -> None:
     )
     add("--members", dest="n_members", **_NUMBER, help="committee members (5)")
     add("--max-length", **_NUMBER, help="tokens read per text (128)")
-    add("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
+    add_device(add)
 
 
 def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -94,7 +98,8 @@ def _datasets(args: argparse.Namespace) -> dict[str, Any]:
     from modal_bemps.data.datasets import HUB_SETS, load_dataset, read_dataset
 
     if args.file is None and (stray := list(_given(args, *_FILE))):
-        raise ValueError(f"--{stray[0].replace('_', '-')} needs --file.")
+        flag = READING.get(stray[0], f"--{stray[0].replace('_', '-')}")
+        raise ValueError(f"{flag} needs --file.")
     if args.data_dir is not None and args.file is not None and not args.datasets:
         raise ValueError("--data-dir needs --datasets. --file takes a path of its own.")
     names = args.datasets or ([] if args.file is not None else list(HUB_SETS))

@@ -11,6 +11,7 @@ from prompt_toolkit.keys import Keys
 from prompt_toolkit.layout import FormattedTextControl, Layout, Window
 
 from modal_bemps.campaign.campaign import Campaign
+from modal_bemps.campaign.model import check_device
 from modal_bemps.cli import reports
 from modal_bemps.cli.screen import draw
 from modal_bemps.cli.session import Session
@@ -27,8 +28,9 @@ _KEY_NAMES: dict[str, str] = {
 }
 
 
-def label(campaign: Campaign, only: str | None) -> None:
+def label(campaign: Campaign, only: str | None, device: str) -> None:
     """Ask for labels until the user quits or the rows run out, or for the ``only`` id."""
+    check_device(device)
     session = Session(campaign, only)
     ask = _ask_on_screen if sys.stdin.isatty() and sys.stdout.isatty() else _ask_in_lines
     while not session.has_quit:
@@ -39,7 +41,7 @@ def label(campaign: Campaign, only: str | None) -> None:
             say("Every row is labelled or skipped.")
             break
         say("Choosing the next batch. Your labels are saved, and Ctrl-C stops here.")
-        campaign.next()
+        campaign.next(device=device)
         session.refresh()
     if only is not None and session.message:
         say(one_line(session.message))

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from modal_bemps.cli import campaign, experiment
+from modal_bemps.cli.options import with_classes_attached
 from modal_bemps.cli.terminal import say
 
 
@@ -22,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     campaign.add_commands(subparsers)
     experiment.add_commands(subparsers)
-    args = parser.parse_args(argv)
+    args = parser.parse_args(with_classes_attached(sys.argv[1:] if argv is None else argv))
     try:
         with _notices():
             args.run(args)

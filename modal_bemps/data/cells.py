@@ -1,4 +1,4 @@
-"""Single cells: their text, how two compare, and the guard against formulas."""
+"""Single cells: their text, and how two compare."""
 
 import datetime
 import json
@@ -9,8 +9,6 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
-_NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 _NUMBER = re.compile(r"[+-]?[0-9]{1,40}([.,][0-9]{1,40})?([eE][+-]?[0-9]{1,2})?")
 
 
@@ -57,17 +55,3 @@ def as_number(cell: str) -> str | None:
         return None
     digits = format(Decimal(cell.replace(",", ".")), "f")
     return digits.rstrip("0").rstrip(".") if "." in digits else digits
-
-
-def guarded(cell: str) -> str:
-    """Put an apostrophe before a cell that a spreadsheet would run as a formula.
-
-    >>> [guarded(cell) for cell in ("=1+1", "-5", "plain")]
-    ["'=1+1", '-5', 'plain']
-    """
-    return f"'{cell}" if _FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell) else cell
-
-
-def unguarded(cell: str) -> str:
-    """Take away the apostrophe that ``guarded`` would have put there."""
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell

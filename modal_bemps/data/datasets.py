@@ -2,16 +2,18 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from modal_bemps.data.cells import as_number, folded
-from modal_bemps.data.tables import find_column, read_table
+from modal_bemps.data.cells import folded
+from modal_bemps.data.labelled import check_spellings, choose_classes, labelled_rows, read_cells
+from modal_bemps.data.tables import is_workbook
 from modal_bemps.inputs.arguments import check_count
 
 logger = logging.getLogger(__name__)
@@ -88,7 +90,7 @@ def load_dataset(
     hub = HUB_SETS.get(name)
     folder = None if data_dir is None else Path(data_dir, name).expanduser()
     if folder and (files := _csv_files(folder)):
-        pool, test = (_read_labelled(file) for file in files)
+        pool, test = _read_csv_files(files)
     elif hub:
         pool, test = (_shuffled(_read_hub(file, hub)) for file in _hub_files(name, hub, folder))
     elif folder:
@@ -108,7 +110,11 @@ def read_dataset(
     test_file: str | os.PathLike[str] | None = None,
     text_column: str = "text",
     label_column: str = "label",
+    classes: Iterable[str] | None = None,
     encoding: str | None = None,
+    sheet_name: str | None = None,
+    header: bool = True,
+    quotes: bool | None = None,
     pool_size: int | None = None,
     test_size: int | None = None,
 ) -> Dataset:
@@ -116,10 +122,24 @@ def read_dataset(
 
     Without ``test_file``, ``test_size`` of its rows (by default a fifth) become the test set.
     Rows with no label, and pool texts that the test set holds too, are left out with a notice.
+    The options from ``text_column`` to ``quotes`` are as for ``Campaign.create``, and hold for
+    both files.
     """
-    pool = _shuffled(_read_labelled(file, text_column, label_column, encoding))
+    read = partial(
+        read_cells,
+        text_column=text_column,
+        label_column=label_column,
+        encoding=encoding,
+        header=header,
+        quotes=quotes,
+    )
+    files = [file] if test_file is None else [file, test_file]
+    with_sheets = list(filter(is_workbook, files)) or files
+    tables = [read(each, sheet_name=sheet_name if each in with_sheets else None) for each in files]
+    names = choose_classes(tables, classes)
+    pool = _shuffled(labelled_rows(tables[0], names, file))
     if test_file is not None:
-        test = _shuffled(_read_labelled(test_file, text_column, label_column, encoding))
+        test = _shuffled(labelled_rows(tables[1], names, test_file))
     else:
         size = max(1, round(_TEST_SHARE * len(pool))) if test_size is None else test_size
         if check_count("test_size", size) >= len(pool):
@@ -131,7 +151,8 @@ def read_dataset(
 def _dataset(
     pool: pd.DataFrame, test: pd.DataFrame, pool_size: int | None, test_size: int | None
 ) -> Dataset:
-    _check_spellings(pd.concat([pool.label, test.label]))
+    if lone := pd.concat([pool.label, test.label]).drop_duplicates(keep=False).tolist():
+        logger.warning("These classes have only one row, so they may be mistyped: %.200r.", lone)
     if test_size is not None:
         test = test[: check_count("test_size", test_size)]
     if (leaked := pool.text.map(folded).isin(test.text.map(folded))).any():
@@ -147,19 +168,6 @@ def _shuffled(table: pd.DataFrame) -> pd.DataFrame:
     return table.iloc[np.random.RandomState(0).permutation(len(table))]
 
 
-def _check_spellings(labels: pd.Series) -> None:
-    seen: dict[str, str] = {}
-    for label in labels.unique():
-        first = seen.setdefault(as_number(label) or folded(label), label)
-        if first != label:
-            raise ValueError(
-                f"The labels {first!r} and {label!r} look like one class spelled in two ways. "
-                "Spell them alike, or rename one."
-            )
-    if lone := labels.drop_duplicates(keep=False).tolist():
-        logger.warning("These classes have only one row, so they may be mistyped: %.200r.", lone)
-
-
 def _csv_files(folder: Path) -> list[Path] | None:
     for suffix in (".csv.gz", ".csv"):
         files = [folder / f"{split}{suffix}" for split in _SPLITS]
@@ -168,33 +176,12 @@ def _csv_files(folder: Path) -> list[Path] | None:
     return None
 
 
-def _read_labelled(
-    file: str | os.PathLike[str],
-    text_column: str = "text",
-    label_column: str = "label",
-    encoding: str | None = None,
-) -> pd.DataFrame:
-    table = read_table(file, encoding=encoding, columns=(text_column, label_column))
-
-    def column(name: str, role: str) -> pd.Series:
-        if (found := find_column(table, name)) is None:
-            raise ValueError(
-                f"{file} has no column {name!r}, only {list(table.columns)!r:.300}. "
-                f"Name the right one with {role}_column or --{role}-column."
-            )
-        return table[found]
-
-    texts, labels = column(text_column, "text"), column(label_column, "label").str.strip()
-    if texts.name == labels.name:
-        raise ValueError(f"The texts and the labels can't both be the column {texts.name!r}.")
-    if (missing := labels == "").all():
-        raise ValueError(f"{file} has no row with a label in the column {labels.name!r}.")
-    if (texts.str.strip() == "").all():
-        raise ValueError(f"{file} has no text in the column {texts.name!r}.")
-    if missing.any():
-        notice = "Left out %d rows of %s that have no label, the first in row %s."
-        logger.warning(notice, missing.sum(), file, missing.idxmax())
-    return pd.DataFrame({"text": texts, "label": labels})[~missing]
+def _read_csv_files(files: list[Path]) -> list[pd.DataFrame]:
+    """These are prepared data, where every label is a class as it is written, even NA."""
+    tables = [read_cells(file) for file in files]
+    classes = [name for name in pd.concat(tables).label.unique() if name]
+    check_spellings(classes)
+    return [labelled_rows(table, classes, file) for table, file in zip(tables, files, strict=True)]
 
 
 def _hub_files(name: str, hub: HubSet, folder: Path | None) -> list[Path]:

@@ -4,55 +4,75 @@ import codecs
 import gzip
 import io
 import logging
+import math
+import re
 import zlib
 from pathlib import Path
+
+import charset_normalizer
 
 from modal_bemps.data import limits
 
 logger = logging.getLogger(__name__)
 
-_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's.
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8-sig": (codecs.BOM_UTF8,),
-}
+# Given every code page, the library misreads French and German.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
 def open_text(path: Path, encoding: str | None) -> io.TextIOWrapper:
     """Return the file's text, known to decode, with its line endings as they are."""
     data = _unpacked(path) if path.suffix.lower() == ".gz" else path.read_bytes()
-    marked = next((name for name, marks in _MARKS.items() if data.startswith(marks)), None)
-    chosen = marked or encoding or "utf-8"
-    problem = _problem(data, chosen)
-    if falls_back := bool(problem and not marked and not encoding):
-        chosen = "windows-1252"
-        problem = _problem(data, chosen)
-    if problem:
-        raise ValueError(f"{problem} Name its encoding with --encoding, or save it as UTF-8.")
+    chosen = _encoding_of(data, encoding)
+    _check_decodes(data, chosen)
     text = io.TextIOWrapper(io.BytesIO(data), chosen, newline="")
     if "\0" in text.readline(200):
         raise ValueError(
             "it is not text, or it is UTF-16 with no byte-order mark. Check its extension, or "
             "pass --encoding utf-16-le or utf-16-be."
         )
-    if falls_back:
-        logger.warning(
-            "%s is not UTF-8, so it is read as Windows-1252. If that is wrong, pass --encoding.",
-            path,
-        )
     text.seek(0)
+    if chosen == "cp1252" and not encoding:
+        _notice_code_page(path, text)
+        text.seek(0)
     return text
 
 
-def _problem(data: bytes, encoding: str) -> str | None:
+def _encoding_of(data: bytes, named: str | None) -> str:
+    """A byte-order mark counts most, then the user's word, then the order of ``_ENCODINGS``."""
+    # No threshold and no ranking by the library, which finds UTF-8 full of symbols unlikely.
+    matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    if named and not (match and match.bom):
+        return named
+    return match.encoding if match and not data.startswith(codecs.BOM_UTF8) else "utf-8-sig"
+
+
+def _check_decodes(data: bytes, encoding: str) -> None:
     try:
         data.decode(encoding)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-        return f"line {line} is not valid {encoding.removesuffix('-sig')}."
+        raise ValueError(
+            f"line {line} is not valid {encoding.removesuffix('-sig')}. Name its encoding with "
+            "--encoding, or save it as UTF-8."
+        ) from None
     except LookupError:
         raise ValueError(f"there is no encoding {encoding!r}. Try utf-8 or cp1252.") from None
-    return None
+
+
+def _notice_code_page(path: Path, text: io.TextIOWrapper) -> None:
+    """No detector tells code pages apart reliably, but a person sees a wrong one at once."""
+    for number, line in enumerate(text, 1):
+        if found := _NOT_ASCII.search(line):
+            logger.warning(
+                "%s is not UTF-8, so it is read as Windows-1252. Line %d then reads %r. If that is "
+                "wrong, pass --encoding.",
+                path,
+                number,
+                line[max(found.start() - 40, 0) :][:120].rstrip(),
+            )
+            return
 
 
 def _unpacked(path: Path) -> bytes:

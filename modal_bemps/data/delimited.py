@@ -1,8 +1,9 @@
 """Tables in text files: CSV, TSV and one text per line."""
 
 import csv
+import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
@@ -10,7 +11,11 @@ from typing import Any, NamedTuple, TextIO
 import pandas as pd
 
 from modal_bemps.data import limits
-from modal_bemps.data.headers import SEARCHED_ROWS, Header, find_header, table_below
+from modal_bemps.data.headers import SEARCHED_ROWS, Grid, Header, find_header, table_below
+from modal_bemps.data.options import ReadOptions
+from modal_bemps.data.quotes import check_joined_lines, is_quoted
+
+logger = logging.getLogger(__name__)
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\uffff"  # Not a character, so it splits nothing.
@@ -27,34 +32,47 @@ class _Layout(NamedTuple):
     """Whether a space follows the separator in the header and most rows: ``1, "a text", x``."""
 
 
-def read_delimited(text: TextIO, names: Sequence[str]) -> pd.DataFrame:
+def read_delimited(text: TextIO, options: ReadOptions) -> pd.DataFrame:
     """Read a table, whichever of the usual separators its header has."""
     with _long_fields():
-        return _read(text, _layout(text, names))
+        return _read(text, _layout(text, options), options)
 
 
-def read_lines(text: TextIO, names: Sequence[str]) -> pd.DataFrame:
-    """Read one text per line, or the table that Excel saves as "Unicode Text"."""
+def read_lines(text: TextIO, options: ReadOptions) -> pd.DataFrame:
+    """Read one text per line, or a table such as Excel saves as "Unicode Text"."""
     with _long_fields():
-        layout = _layout(text, names)
+        layout = _layout(text, options)
         # A tab and the word "text" in some later line don't make a table.
         is_tabbed = layout.separator == "\t" and (not layout.header.at or layout.regularity > 0.5)
         if layout.header.n_named >= (1 if is_tabbed else 2) and layout.width > 1:
-            return _read(text, layout)
+            return _read(text, layout, options)
+        if _has_tabbed_lines(text):
+            return _read(text, _layout(text, options, "\t"), options)
     text.seek(0)
     lines = limits.counted(islice(text, limits.MAX_ROWS + 1), "Reading")
     texts = [line.rstrip("\r\n") for line in lines]
     return pd.DataFrame({"text": texts}, index=range(1, len(texts) + 1), dtype=object)
 
 
-def _layout(text: TextIO, names: Sequence[str]) -> _Layout:
+def _has_tabbed_lines(text: TextIO) -> bool:
+    """Tell whether the lines have cells: a tab in each, or between two words in most."""
+    text.seek(0)
+    lines = [line for line in islice(text, SEARCHED_ROWS) if line.strip()]
+    n_split = sum("\t" in line.strip() for line in lines)
+    return n_split > (0 if all("\t" in line for line in lines) else len(lines) / 2)
+
+
+def _layout(text: TextIO, options: ReadOptions, separators: str = _SEPARATORS) -> _Layout:
     layouts = []
-    for separator in _SEPARATORS:
+    for separator in separators:
         text.seek(0)
         rows: list[list[str]] = []
+        reader = csv.reader(
+            text, delimiter=separator, quotechar=None if options.quotes is False else '"'
+        )
         with suppress(csv.Error):  # The whole read reports it, with its row.
-            rows.extend(islice(csv.reader(text, delimiter=separator), SEARCHED_ROWS))
-        header = find_header(rows, names)
+            rows.extend(islice(reader, SEARCHED_ROWS))
+        header = find_header(rows, options)
         body = [row for row in rows[header.at :] if row] or [[]]
         width = len(body[0])
         regularity = sum(len(row) == width for row in body) / len(body) if width > 1 else 0
@@ -62,26 +80,57 @@ def _layout(text: TextIO, names: Sequence[str]) -> _Layout:
         padded = [cell.startswith(" ") for cell in seconds]
         spaced = len(padded) > 1 and padded[0] and sum(padded) > len(padded) / 2
         layouts.append(_Layout(separator, header, width, regularity, spaced))
-    return max(layouts, key=lambda layout: (layout.header.n_named, layout.regularity, layout.width))
+    return max(layouts, key=_likelihood)
 
 
-def _read(text: TextIO, layout: _Layout) -> pd.DataFrame:
-    separator = layout.separator if layout.width > 1 else _NO_SEPARATOR
+def _likelihood(layout: _Layout) -> tuple[float, ...]:
+    # Texts hold commas far more often than tabs.
+    is_tabbed = layout.separator == "\t" and layout.regularity > 0.5
+    return layout.header.n_named, is_tabbed, layout.regularity, layout.width
+
+
+def _read(text: TextIO, layout: _Layout, options: ReadOptions) -> pd.DataFrame:
+    if layout.width <= 1:
+        layout = layout._replace(separator=_NO_SEPARATOR)
+    if options.quotes is None:
+        grid = _grid_with_or_without_quotes(text, layout)
+    else:
+        grid = _grid(text, layout, options.quotes)
+    if layout.header.at and grid[-1] == ("```",):  # Copied from Markdown, with its code fence.
+        grid = grid[:-1]
+    return table_below(grid, layout.header, options)
+
+
+def _grid_with_or_without_quotes(text: TextIO, layout: _Layout) -> Grid:
+    """Many programs write TSV, or a single column, with no quoting."""
     try:
-        grid = _grid(text, layout.header, delimiter=separator, skipinitialspace=layout.spaced)
+        grid = _grid(text, layout, quotes=True)
     except ValueError:
-        # Many programs write TSV with no quoting, so there a text may open with a bare quote.
-        if separator != "\t":
+        if layout.separator not in ("\t", _NO_SEPARATOR):
             raise
-        grid = _grid(text, layout.header, delimiter=separator, quoting=csv.QUOTE_NONE)
-        if any(len(row) not in (0, layout.width) for row in grid[layout.header.at :]):
+        grid = _grid(text, layout, quotes=False)
+        rows = [row for row in grid[layout.header.at :] if row]
+        if any(len(row) != layout.width for row in rows):
             raise
-    return table_below(grid, layout.header)
-
-
-def _grid(text: TextIO, header: Header, **dialect: Any) -> list[tuple[str, ...]]:
+        if layout.width == 1:
+            if any(is_quoted(cell) for (cell,) in rows):
+                raise
+            logger.warning("Quotes are read as part of the texts, and each line as one row.")
+        return grid
     text.seek(0)
-    grid = [tuple(row) for row in islice(csv.reader(text, **dialect), header.at)]
+    if sum(1 for _ in text) > len(grid):
+        check_joined_lines(text, layout.separator, layout.width)
+    return grid
+
+
+def _grid(text: TextIO, layout: _Layout, quotes: bool) -> Grid:
+    dialect: dict[str, Any] = {
+        "delimiter": layout.separator,
+        "skipinitialspace": layout.spaced,
+        "quotechar": '"' if quotes else None,
+    }
+    text.seek(0)
+    grid = [tuple(row) for row in islice(csv.reader(text, **dialect), layout.header.at)]
     # Strict, because an unclosed quote would otherwise swallow the rows after it.
     reader = csv.reader(text, strict=True, **dialect)
     try:
@@ -91,7 +140,8 @@ def _grid(text: TextIO, header: Header, **dialect: Any) -> list[tuple[str, ...]]
             raise limits.long_cell(len(grid) + 1) from None
         raise ValueError(
             f"row {len(grid) + 1} has a quote that is not closed where its cell ends. Close it, "
-            'and write a quote inside a quoted text twice ("").'
+            'and write a quote inside a quoted text twice (""). If all quotes are part of the '
+            "texts, pass --no-quotes."
         ) from error
     return grid
 

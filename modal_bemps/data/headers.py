@@ -9,6 +9,7 @@ import pandas as pd
 
 from modal_bemps.data import limits
 from modal_bemps.data.cells import folded
+from modal_bemps.data.options import ReadOptions
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +25,10 @@ class Header(NamedTuple):
     n_named: int
 
 
-def find_header(grid: Grid, names: Sequence[str]) -> Header:
-    """Find the first row that has the expected ``names``, or else the first of the usual width."""
-    wanted, rows = set(map(folded, names)), grid[:SEARCHED_ROWS]
+def find_header(grid: Grid, options: ReadOptions) -> Header:
+    """Find the first row that has the expected names, or else the first of the usual width."""
+    wanted = set(map(folded, options.columns if options.header else ()))
+    rows = grid[:SEARCHED_ROWS]
     named = [len(wanted.intersection(map(folded, row))) for row in rows]
     widths = [_width(row) for row in rows]
     for at, n_named in enumerate(named):
@@ -39,32 +41,54 @@ def find_header(grid: Grid, names: Sequence[str]) -> Header:
     return Header(next((at for at, width in enumerate(widths) if width >= usual[0]), 0), 0)
 
 
-def table_below(grid: Grid, header: Header) -> pd.DataFrame:
-    """Return the rows below the header, indexed by their numbers in the grid, from 1."""
+def table_below(grid: Grid, header: Header, options: ReadOptions) -> pd.DataFrame:
+    """Return the rows below the header, indexed by their numbers in the grid, from 1.
+
+    For a file with no header, return every row, as wide as the one that ``header`` points to.
+    """
     if not grid:
         return pd.DataFrame()
-    names = tuple(grid[header.at])
-    width, rows, numbers = len(names), [], []
-    limits.check_shape(len(grid) - header.at - 1, width)
-    has_even_rows = any(len(row) == width for row in grid[header.at + 1 :])
-    for number in range(header.at + 2, len(grid) + 1):
-        row = tuple(grid[number - 1])
-        if len(row) != width:
-            # In `1,Hello, world,` the surplus cell is empty, but only because the text was split.
-            is_split = has_even_rows and any(c.startswith(" ") and c.strip() for c in row[1:])
-            if len(row) > width and (is_split or _width(row) > width):
-                raise ValueError(
-                    f"row {number} has {len(row)} cells, but the header in row "
-                    f"{header.at + 1} has {width}. Put quotes around a text that holds the "
-                    "separator, or name the extra column."
-                )
-            row = row[:width] + ("",) * (width - len(row))
-        if row == names and width > 1:
+    names, start = tuple(grid[header.at]), header.at + 1
+    if not options.header:
+        names, start = ("",) * len(names), 0
+    if options.whole and any(map(_width, grid[: header.at])):
+        raise ValueError("it has text above its header.")
+    numbers = [number for number, row in enumerate(grid[start:], start + 1) if row]
+    limits.check_shape(len(grid) - start)
+    limits.check_shape(len(numbers), len(names))
+    rows = {number: tuple(grid[number - 1]) for number in numbers}
+    _even_out(rows, grid[header.at], header.at + 1)
+    if options.header and len(names) > 1:
+        for number in [number for number, row in rows.items() if row == names]:
             logger.warning("Row %d repeats the header, and is left out.", number)
-        else:
-            rows.append(row)
-            numbers.append(number)
-    return pd.DataFrame(rows, index=numbers, columns=list(names), dtype=object)
+            del rows[number]
+    return pd.DataFrame(list(rows.values()), index=list(rows), columns=list(names), dtype=object)
+
+
+def _even_out(rows: dict[int, tuple[str, ...]], first: Sequence[str], first_number: int) -> None:
+    """Give every row as many cells as the table's first has, if no text is lost by that."""
+    width = len(first)
+    uneven = {number: row for number, row in rows.items() if len(row) != width}
+    has_even_rows = len(uneven) < len(rows)
+    for number, row in uneven.items():
+        # In `1,Hello, world,` the surplus cell is empty, but only because the text was split.
+        is_split = has_even_rows and any(c.startswith(" ") and c.strip() for c in row[1:])
+        if len(row) > width and (is_split or _width(row) > width):
+            raise ValueError(
+                f"row {number} has {len(row)} cells, but row {first_number} has {width}. Put "
+                "quotes around a text that holds the separator, or name the extra column."
+            )
+        rows[number] = row[:width] + ("",) * (width - len(row))
+    if short := [n for n, row in uneven.items() if len(row) < _width(first) and _width(row)]:
+        logger.warning(
+            "Cells are missing in %d of the rows: row %d has %d, but row %d has %d. The last "
+            "columns are left empty there.",
+            len(short),
+            short[0],
+            len(uneven[short[0]]),
+            first_number,
+            _width(first),
+        )
 
 
 def _width(row: Sequence[str]) -> int:

@@ -1,7 +1,7 @@
-"""Tables whose cells have types: JSON Lines, Parquet and data frames."""
+"""Tables whose cells have types: JSON, Parquet and data frames."""
 
 import json
-from itertools import islice
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -13,20 +13,59 @@ from modal_bemps.data import limits
 from modal_bemps.data.cells import as_text
 
 
+def read_json(text: TextIO) -> pd.DataFrame:
+    """Read an array of objects or of texts, an object of columns, or JSON Lines."""
+    try:
+        document = json.load(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            raise ValueError(f"line {error.lineno} is not valid JSON: {error.msg}.") from error
+        text.seek(0)
+        return _from_records(_decoded_lines(text))
+    except RecursionError:
+        raise ValueError("its JSON is nested too deeply.") from None
+    return _from_records(enumerate(_records_in(document), 1))
+
+
+def _records_in(document: Any) -> list[Any]:
+    if isinstance(document, list):
+        return [{"text": item} if isinstance(item, str) else item for item in document]
+    values = list(document.values()) if isinstance(document, dict) else []
+    arrays = [v for v in values if isinstance(v, list) and v and isinstance(v[0], dict)]
+    if len(arrays) > 1:
+        raise ValueError("it holds several arrays of objects. Save the one to read by itself.")
+    if arrays:  # As in {"version": 1, "data": [...]}.
+        return arrays[0]
+    if values and all(isinstance(value, dict | list) for value in values):  # As pandas writes.
+        return list(pd.DataFrame(document, dtype=object).to_dict("records"))
+    return [document]
+
+
 def read_json_lines(text: TextIO) -> pd.DataFrame:
-    """Read one object per line. A key that an object lacks is an empty cell."""
+    """Read one object per line, or an array that was given this extension."""
+    is_array = text.read(1) == "["
+    text.seek(0)
+    return read_json(text) if is_array else _from_records(_decoded_lines(text))
+
+
+def _decoded_lines(text: TextIO) -> Iterator[tuple[int, Any]]:
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    records: dict[int, dict[str, str]] = {}
-    names: dict[str, str] = {}
-    for number, line in enumerate(limits.counted(islice(text, limits.MAX_ROWS + 1), "Reading"), 1):
+    for number, line in enumerate(text, 1):
         limits.check_shape(number)
         if not line.strip():
             continue
         try:
-            record = decoder.decode(line)
+            yield number, decoder.decode(line)
         except (ValueError, RecursionError) as error:
             cause = error.msg if isinstance(error, json.JSONDecodeError) else error
             raise ValueError(f"row {number} is not one whole JSON object: {cause}.") from error
+
+
+def _from_records(numbered: Iterable[tuple[int, Any]]) -> pd.DataFrame:
+    """A key that an object lacks is an empty cell."""
+    records: dict[int, dict[str, str]] = {}
+    names: dict[str, str] = {}
+    for number, record in limits.counted(numbered, "Reading"):
         if not isinstance(record, dict):
             raise ValueError(f'row {number} is not a JSON object such as {{"text": "..."}}.')
         records[number] = {names.setdefault(k, k): as_text(v) for k, v in record.items()}

@@ -1,9 +1,12 @@
 """Writing a table in the format that its file's extension names, whole or not at all."""
 
+import codecs
 import csv
 import json
 import os
+import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,9 +15,9 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
-from modal_bemps.data.cells import guarded
+from modal_bemps.data.guards import guarded
 from modal_bemps.data.limits import counted
-from modal_bemps.data.workbooks import write_workbook
+from modal_bemps.data.xlsx_writing import write_workbook
 from modal_bemps.runtime.files import replacing
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx")
@@ -31,6 +34,9 @@ def check_output(path: str | os.PathLike[str]) -> Path:
         raise IsADirectoryError(f"Cannot write {file}: it is a folder.")
     if not file.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {file}: there is no folder {file.parent}.")
+    if file.is_file():
+        with _explained(file):
+            file.open("rb+").close()
     return file
 
 
@@ -40,18 +46,38 @@ def write_table(
     """Write columns of floats, or of strings and None. An earlier file goes only on success."""
     file = check_output(path)
     suffix = file.suffix.lower()
+    with _explained(file), replacing(file) as draft:
+        if suffix == ".parquet":
+            _write_parquet(table, draft)
+        elif suffix == ".xlsx":
+            write_workbook(table, _rows(table), draft)
+        elif suffix in (".csv", ".tsv"):
+            _write_delimited(table, draft, "," if suffix == ".csv" else "\t", formula_guard)
+        else:
+            _write_json_lines(table, draft)
+
+
+def could_be_ours(file: Path) -> bool:
+    """Tell whether a readable table has the marks that ``write_table`` leaves in its format."""
+    if file.suffix.lower() in (".csv", ".tsv"):
+        with file.open("rb") as stream:
+            return stream.read(3) == codecs.BOM_UTF8
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            part = zipfile.Path(archive, "xl/worksheets/sheet1.xml")
+            return part.exists() and b'state="frozen"' in part.read_bytes()
+    return file.suffix.lower() in _SUFFIXES
+
+
+@contextmanager
+def _explained(file: Path) -> Iterator[None]:
     try:
-        with replacing(file) as draft:
-            if suffix == ".parquet":
-                _write_parquet(table, draft)
-            elif suffix == ".xlsx":
-                write_workbook(table, _rows(table), draft)
-            elif suffix in (".csv", ".tsv"):
-                _write_delimited(table, draft, "," if suffix == ".csv" else "\t", formula_guard)
-            else:
-                _write_json_lines(table, draft)
+        yield
     except OSError as error:
-        raise type(error)(f"Cannot write {file}: {error.strerror or error}.") from error
+        message = f"Cannot write {file}: {error.strerror or error}."
+        if isinstance(error, PermissionError) and file.exists():
+            message += " If it is open in another program, such as Excel, close it and try again."
+        raise type(error)(message) from error
 
 
 def _rows(table: pd.DataFrame) -> Iterator[Sequence[Any]]:

@@ -1,5 +1,6 @@
 """The commands as people run them: in a terminal, killed, on a full disk and two at once."""
 
+import argparse
 import io
 import json
 import signal
@@ -8,12 +9,15 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pandas as pd
 import pytest
 from wcwidth import width
 
 from modal_bemps import Campaign
+from modal_bemps.cli import campaign as campaign_commands
+from modal_bemps.cli import experiment as experiment_commands
 from modal_bemps.cli.keypad import Keypad
 from modal_bemps.cli.main import main
 from modal_bemps.cli.screen import draw
@@ -105,6 +109,37 @@ def test_errors_are_one_message(tmp_path, monkeypatch, capsys, arguments, cause)
     error = capsys.readouterr().err
     assert error.startswith("error: ")
     assert cause in error
+
+
+def test_the_options_for_awkward_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("t.tsv").write_text('-1\t"Best TV ever\n1\tI got the 55"\n')
+    reading = "--no-header --no-quotes --label-column 1"
+    assert main(f"init c t.tsv {reading} --classes -1,0,1".split()) == 0
+    assert main(["update", "c", "--add-classes", "-2,2"]) == 0
+    with pd.ExcelWriter("b.xlsx") as book:
+        for name, label in [("Ann", 0), ("Bob", -2)]:
+            pd.DataFrame({"id": [2], "label": label}).to_excel(book, sheet_name=name, index=False)
+    assert main(["add", "c", "b.xlsx", "--sheet", "Bob"]) == 0
+    assert main(["export", "c", "-o", "b.xlsx"]) == 1
+    assert main(["export", "c", "-o", "b.xlsx", "--force"]) == 0
+    table = pd.read_excel("b.xlsx", dtype=str)
+    assert table.label.tolist() == ["-1", "-2"]
+    assert table.text.tolist() == ['"Best TV ever', 'I got the 55"']
+
+
+def test_released_abbreviations_keep_their_meaning():
+    interface = Path(__file__).parents[1] / "released/0.1/interface.json"
+    subparsers = argparse.ArgumentParser().add_subparsers()
+    campaign_commands.add_commands(subparsers)
+    experiment_commands.add_commands(subparsers)
+    for name, flags in json.loads(interface.read_text())["commands"].items():
+        today = subparsers.choices[name]._option_string_actions
+        for flag in (flag for flag in flags if flag.startswith("--")):
+            for short in (flag[:length] for length in range(3, len(flag))):
+                if sum(other.startswith(short) for other in flags) == 1:
+                    fits = [short] if short in today else [f for f in today if f.startswith(short)]
+                    assert [today[fit].dest for fit in fits] == [today[flag].dest], short
 
 
 def test_only_what_is_needed_is_imported(tmp_path):
@@ -228,6 +263,16 @@ def test_kill_during_init_and_add(tmp_path):
 
 
 @posix
+def test_kill_during_export(tmp_path):
+    campaign = start(tmp_path / "c")
+    kill = killed_after("modal_bemps.data.writing", "_write_delimited")
+    assert run("export", campaign.folder, "-o", tmp_path / "a.csv", before=kill).returncode == -9
+    assert list(tmp_path.glob(".partial-*"))
+    campaign.export(tmp_path / "b.csv")
+    assert {file.name for file in tmp_path.iterdir()} == {"b.csv", "c"}
+
+
+@posix
 def test_kill_during_training(tmp_path, minilm):
     campaign = start(tmp_path / "c", model=minilm, strategy="cover")
     campaign.add(pd.DataFrame({"id": [1, 2], "label": ["a", "b"]}))
@@ -299,6 +344,8 @@ def test_two_commands_at_once(tmp_path):
     ("classes", "keys", "expected"),
     [
         (["0", "1", "2"], "102", ["1", "0", "2"]),
+        (["0.0", "1.0"], "10", ["1.0", "0.0"]),
+        (["1.0", "1"], "12", ["1", "1.0"]),
         (["other", "10", "1"], "123", ["1", "other", "10"]),
         (sorted(map(str, range(77))), "000276", ["0", "2", "76"]),
     ],

@@ -2,12 +2,15 @@
 
 import json
 import sqlite3
+import sys
 from contextlib import closing
+from pathlib import PureWindowsPath
 
 import pandas as pd
 import pytest
 
 from modal_bemps import Campaign
+from modal_bemps.campaign import store
 from modal_bemps.data.tables import read_table
 
 CLASSES = ["billing", "card payment"]
@@ -217,20 +220,105 @@ def test_a_sheet_goes_out_and_comes_back(start, tmp_path, suffix):
     assert campaign.add(file) == (0, 0, 2, 1, [])
 
 
-def test_no_output_replaces_labels_that_were_never_added(start, tmp_path):
-    campaign, file = start(), tmp_path / "batch.csv"
-    for content, cause in [("id,label\n8,biling\n", "row 2"), ("id,label\n8,billing\n", "never")]:
-        file.write_text(content)
-        for write in (campaign.next, campaign.export):
-            with pytest.raises(FileExistsError, match=cause):
-                write(file)
-        assert file.read_text() == content
-    campaign.add(file)
-    campaign.label("8", "card payment")
-    campaign.export(file)
-    assert "card payment" in file.read_text()
-    with pytest.raises(FileExistsError, match="original file"):
-        campaign.export(tmp_path / "pool.csv")
+@pytest.mark.parametrize(
+    ("cells", "classes", "expected", "notice"),
+    [
+        (["1", "0", "NA"], None, ["1", "0", None], "'NA' is read as no label in 1 of the rows"),
+        (["1", "0", "nan"], ["0", "1"], ["1", "0", None], "'nan' is read as no label"),
+        (["EU", "NA", ""], ["EU", "NA"], ["EU", "NA", None], ""),
+        (["None", "Mild"], None, ["None", "Mild"], ""),
+        (["1", "1.0", "0"], None, ["1", "1", "0"], ""),
+        (["0.0", "1.0", "1.5"], None, ["0", "1", "1.5"], ""),
+        (["1", "1.0"], ["1.0", "1"], ["1", "1.0"], ""),
+        (['["fault"]', "[]", "['ok']", "[1.0]"], None, ["fault", None, "ok", "1"], ""),
+        (["[spam]", "ham"], None, ["[spam]", "ham"], ""),
+        (["1.1", "1.10"], None, ["1.1", "1.10"], "look like one"),
+        (["yes", "yes.", "no"], None, ["yes", "yes.", "no"], "look like one"),
+    ],
+)
+def test_labels_as_other_programs_write_them(start, caplog, cells, classes, expected, notice):
+    campaign = start(pd.DataFrame({"text": "a", "label": cells}).to_csv(index=False), classes)
+    assert labels(campaign) == expected
+    assert set(campaign.classes) == set(expected) - {None}
+    assert notice in caplog.text if notice else not caplog.text
+
+
+def test_a_sheet_as_other_programs_write_it(start, caplog):
+    campaign = start()
+    assert campaign.add(sheet(("007", '["Billing"]'), ("8", "NA"), ("=9", "[]"))).blank == 2
+    assert labels(campaign) == ["billing", None, None]
+    assert "'NA' is read as no label" in caplog.text
+    with pytest.raises(ValueError, match="several labels"):
+        campaign.add(sheet(("8", json.dumps(CLASSES))))
+
+
+@pytest.mark.parametrize(
+    ("name", "typed"), [("0.0", "0"), ("NA", "NA"), ('["fault"]', "fault"), ("[]", "[]")]
+)
+def test_classes_that_an_earlier_release_found_go_on(start, tmp_path, name, typed):
+    campaign = start(classes=[name, "other"])
+    campaign.add(sheet(("007", name), ("8", typed)))
+    campaign.export(tmp_path / "out.csv")
+    assert campaign.add(tmp_path / "out.csv").unchanged == 2
+    assert labels(campaign) == [name, name, None]
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "notice"),
+    [
+        ("label", [number / 10 for number in range(10, 46)] * 3, "36 different numbers"),
+        ("label", [f"note {number}" for number in range(20)], "20 labels make 20 classes"),
+        ("Labels", CLASSES, "'Labels' is not read as labels"),
+    ],
+)
+def test_a_doubtful_label_column_gets_a_notice(start, caplog, column, cells, notice):
+    content = pd.DataFrame({"text": "a", column: cells}).to_csv(index=False)
+    start(content, None if column == "label" else CLASSES)
+    assert notice in caplog.text
+
+
+def test_labels_in_another_column_get_a_notice(start, caplog):
+    start().add(sheet(("8", "", "billing"), columns=("id", "label", "")))
+    assert "'column 3' holds classes" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["tsv", "txt"])
+@pytest.mark.parametrize("options", [{}, {"text_column": "2", "label_column": "1"}])
+def test_a_file_with_no_header(tmp_path, suffix, options):
+    rows = [["keep", "See you, at six"], ["spam", "Win, now"], ["keep", "Yes, the text"]]
+    file = tmp_path / f"t.{suffix}"
+    file.write_text("\n".join(map("\t".join, rows)))
+    with pytest.raises(ValueError, match=r"'keep', 'See you, at six'.* --no-header"):
+        Campaign.create(tmp_path / "c", file)
+    with pytest.raises(ValueError, match="takes the number of a column"):
+        Campaign.create(tmp_path / "c", file, header=False, text_column="3")
+    campaign = Campaign.create(tmp_path / "c", file, header=False, **options)
+    assert campaign.export()[["label", "text"]].to_numpy().tolist() == rows
+    file.write_text("1\tspam\n")
+    assert campaign.add(file, header=False).changed == [("1", "keep", "spam")]
+
+
+def test_corrections_in_the_column_of_the_first_labels(start):
+    content = "text,category\na,billing\nb,billing\nc,\nd,Billing\n"
+    campaign = start(content, label_column="category")
+    campaign.label(4, "card payment")
+    export = campaign.export().assign(category=["card payment", "billing", "billing", "Billing"])
+    assert campaign.add(export) == (1, 0, 2, 0, [("1", "billing", "card payment")])
+    assert campaign.add(export).unchanged == 4
+    with pytest.raises(ValueError, match=r"row 3: its category was changed to 'billing', but"):
+        campaign.add(export.assign(label="card payment"))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv"])
+def test_an_export_starts_a_campaign_with_the_texts_as_they_were(tmp_path, suffix):
+    table = pd.DataFrame({"id": list("+-12"), "text": ["=1", "'=1", "'tis", "@me"], "=x": "-y"})
+    file = tmp_path / f"out.{suffix}"
+    first = Campaign.create(tmp_path / "a", table, classes=CLASSES).export(file)
+    assert Campaign.create(tmp_path / "b", file, classes=CLASSES).export().equals(first)
+
+
+def test_another_programs_apostrophes_stay(start):
+    assert start("text,label\n'@me hi',\n").text(1) == "'@me hi'"
 
 
 def test_json_lines_hold_null_for_no_label(start, tmp_path):
@@ -255,3 +343,18 @@ def test_files_that_are_not_this_format(start, tmp_path):
     file.write_text("Not a database at all. " * 20)
     with pytest.raises(ValueError, match="damaged"):
         Campaign(file.parent)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="takes the path for a local file's name")
+@pytest.mark.parametrize("path", [r"\\server\share\c #1\db", r"C:\100%\é?\db"])
+def test_sqlite_gets_a_windows_path_unchanged(tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / path).touch()
+    with closing(sqlite3.connect(store._uri(PureWindowsPath(path)), uri=True)) as db:
+        db.execute("CREATE TABLE t (x)")
+    assert (tmp_path / path).stat().st_size
+
+
+def test_sqlite_syncs_fully(start):
+    with store.transaction(start().folder) as db:
+        assert db.execute("PRAGMA fullfsync").fetchone() == (1,)

@@ -96,10 +96,32 @@ def test_each_row_is_offered_once_and_copies_wait(tmp_path, monkeypatch):
     assert sorted(text for _, text in offered[:6]) == [*"abcde", "same"]
 
 
-def test_a_wrong_model_can_be_replaced(tmp_path, minilm):
+def test_a_wrong_model_changes_nothing(tmp_path, minilm, tiny_image_model):
     (tmp_path / "empty").mkdir()
-    campaign = start(tmp_path / "c", tmp_path / "empty")
-    with pytest.raises(OSError, match="has no config"):
-        campaign.next()
-    campaign.update(model=minilm)
-    assert len(campaign.next()) == 6
+    campaign = start(tmp_path / "c", minilm)
+    for model, cause in [
+        (tmp_path / "empty", "has no config"),
+        (tiny_image_model(), "image|tokenizer"),
+    ]:
+        with pytest.raises(OSError, match=cause):
+            start(tmp_path / "d", model)
+        with pytest.raises(OSError, match=cause):
+            campaign.update(model=model, add_classes=["plant"])
+    assert not (tmp_path / "d").exists()
+    assert (campaign.status().model, campaign.classes) == (minilm, list(THINGS))
+
+
+def test_the_device_reaches_the_model(tmp_path, tiny_model, monkeypatch, capsys):
+    campaign, devices = start(tmp_path, tiny_model(), n_seeds=3), []
+    predict = TextCommittee.predict_proba
+    monkeypatch.setattr(
+        TextCommittee, "predict_proba", lambda c, X: devices.append(c.device) or predict(c, X)
+    )
+    output = ["-o", str(tmp_path / "out.csv")]
+    for command in (["next", *output], ["export", "--predict", *output], ["label"]):
+        assert main([*command, str(tmp_path), "--device", "gpu"]) == 1
+        assert "device must be" in capsys.readouterr().err
+    assert main(["next", str(tmp_path), *output, "--device", "cpu"]) == 0
+    campaign.export(predict=True, device="cpu")
+    assert len(devices) > 1
+    assert set(devices) == {"cpu"}

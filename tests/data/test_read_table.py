@@ -4,6 +4,8 @@ import csv
 import gzip
 import io
 import json
+import zipfile
+from pathlib import Path
 
 import openpyxl
 import pandas as pd
@@ -11,7 +13,8 @@ import pytest
 import xlsxwriter
 
 from modal_bemps.data import limits
-from modal_bemps.data.tables import find_column, read_table
+from modal_bemps.data.columns import find_column
+from modal_bemps.data.tables import read_table
 
 HEADER = ["id", "text", "label"]
 ROWS = [
@@ -46,6 +49,28 @@ def workbook(**sheets):
     return stream.getvalue()
 
 
+def ods(rows, more=""):
+    cell = '<table:table-cell office:value-type="string">{}</table:table-cell>'.format
+    paragraphs = "<text:p>{}</text:p>".format
+    rest = '<table:table-cell table:number-columns-repeated="1000"/>'  # As LibreOffice ends a row.
+    lines = ["".join(cell(paragraphs(text)) for text in row) + rest for row in rows]
+    table = "".join(f"<table:table-row>{line}</table:table-row>" for line in lines) + more
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest></manifest:manifest>")
+        archive.writestr("content.xml", f'<table:table table:name="a">{table}</table:table>')
+    return stream.getvalue()
+
+
+EMPTY_ODS_ROWS = (
+    '<table:table-row table:number-rows-repeated="1048574"><table:table-cell/></table:table-row>'
+)
+FAR_ODS_CELL = (
+    f'{EMPTY_ODS_ROWS}<table:table-row><table:table-cell table:number-columns-repeated="1000"/>'
+    '<table:table-cell office:value-type="float" office:value="1"/></table:table-row>'
+)
+RECORDS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
 SAVED = {
     "clean.csv": delimited(),
     "semicolons.csv": delimited(separator=";"),
@@ -67,6 +92,19 @@ SAVED = {
     "joined.csv": delimited([HEADER, ROWS[0], HEADER, *ROWS[1:]]),
     "packed.csv.gz": gzip.compress(delimited().encode()),
     "lines.jsonl": "\r\n\r\n".join(json.dumps(dict(zip(HEADER, r, strict=True))) for r in ROWS),
+    "utf32.csv": delimited().encode("utf-32"),
+    "fenced.csv": f"```csv\n{delimited()}```\n",
+    "array.json": json.dumps(RECORDS, indent=1),
+    "array.jsonl": json.dumps(RECORDS, indent=1),
+    "lines.json": "\n".join(map(json.dumps, RECORDS)),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "pandas.json": pd.DataFrame(RECORDS).to_json(),
+    "columns.json": json.dumps(pd.DataFrame(RECORDS).to_dict("list")),
+    "old.xls": Path(__file__).with_name("rows.xls").read_bytes(),
+    "open.ods": ods([HEADER, *ROWS], EMPTY_ODS_ROWS),
+    "macros.xlsm": workbook(a=[HEADER, *ROWS]),
+    "misnamed.xls": workbook(a=[HEADER, *ROWS]),
+    "margin.xlsx": workbook(a=[[], *([None, None, *row] for row in (HEADER, *ROWS))]),
     "table.parquet": pd.DataFrame(ROWS, columns=HEADER).set_index("id").to_parquet(),
     "book.xlsx": workbook(notes=[["Read me"]], data=[["May"], [], HEADER, ROWS[0], [], *ROWS[1:]]),
 }
@@ -78,6 +116,31 @@ def test_the_same_as_a_clean_file(read, name, caplog):
     assert table.shape == (3, 3)
     assert table[[find_column(table, name) for name in HEADER]].to_numpy().tolist() == ROWS
     assert ("Windows-1252" in caplog.text) == (name == "windows.csv")
+
+
+def test_the_notice_shows_a_wrong_code_page(read, caplog):
+    read("text\nHello\nПривет".encode("cp1251"))
+    assert "Line 3 then reads 'Ïðèâåò'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Où est l’œuf de Noël ?", "cp1252"),
+        ("Größe für Äpfel", "cp1252"),
+        ("é", "cp1252"),
+        ("¯\\_(ツ)_/¯ ░▒▓█ ©®™ §¶ ÀÁÂÃ", "utf-8"),
+        ("àÉîÕüÀéÎõÜ" * 9, "utf-8"),
+        ("😀😀 \x1b[0m charset=cp1252 é", "utf-8"),
+    ],
+)
+def test_western_texts_and_any_utf8_are_read(read, text, encoding):
+    assert read(text.encode(encoding), "t.txt").text.tolist() == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_overrules_the_named_encoding(read, encoding):
+    assert read("text\né".encode(encoding), encoding="cp1251").text.tolist() == ["é"]
 
 
 def test_a_named_encoding_is_used_without_a_notice(read, caplog):
@@ -99,8 +162,12 @@ def test_a_named_encoding_is_used_without_a_notice(read, caplog):
         ("t.txt", "hello\nsend a\ttext\nbye", ["hello", "send a\ttext", "bye"]),
         ("t.csv", "id,text,label\n1,a, x,\n2,b, y,", ["a", "b"]),
         ("t.csv", "id,text,label\n1,a,x,\n2,b,y", ["a", "b"]),
+        ("t.csv", 'text\n"Great" is too much\nfine', ['"Great" is too much', "fine"]),
+        ("t.tsv", 'id\ttext\r\n1\t"a\nb\tc"\r\n', ["a\nb\tc"]),
+        ("t.txt", "\tindented\n\tlines", ["\tindented", "\tlines"]),
+        ("t.json", '["a", "b"]', ["a", "b"]),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_texts_are_kept(read, name, content, texts):
     before = csv.field_size_limit()
@@ -145,24 +212,91 @@ def test_a_value_is_not_taken_for_the_header(read):
         ("t.csv", "id,text\n1,a\n2,b,c\n", "row 3 has 3 cells"),
         ("t.csv", "text,text\na,b", "two columns named 'text'"),
         ("t.csv", "id,text\n1,a".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
-        ("t.csv", b"id,text\n1,\x81", "line 2 is not valid windows-1252"),
+        ("t.csv", b"id,text\n1,\x81", "line 2 is not valid utf-8"),
         ("t.csv", SAVED["book.xlsx"], "t.csv: "),
         ("t.csv.gz", SAVED["packed.csv.gz"][:-9], "not a whole gzip file"),
         ("t.jsonl", '{"text": "a"}\n{"text": ', "row 2 is not one whole JSON object"),
-        ("t.jsonl", '["a"]', "row 1 is not a JSON object"),
+        ("t.jsonl", '["a"]\n["b"]', "row 1 is not a JSON object"),
         ("t.jsonl", '{"text": "a", "text": "b"}', "key 'text' twice"),
         ("t.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}', "row 2 holds .* half a character"),
         ("t.parquet", "id,text", "not a whole Parquet file"),
-        ("t.xlsx", "id,text", "does not open as an xlsx"),
-        ("t.xlsx", workbook(a=[HEADER], b=[HEADER]), "'a' and 'b' both look like the table"),
+        ("t.xlsx", "id,text", "does not open as a workbook"),
+        ("t.xlsx", workbook(a=[HEADER], b=[HEADER]), "'a' and 'b' could be .* --sheet"),
         ("t.pdf", "id,text", "extension"),
         ("t.csv", "id,text,note\n1,a,\n2,Hello, world,\n", "row 3 has 4 cells"),
+        ("t.csv", "id,text\n1,é".encode("utf-8-sig")[:-1], "line 2 is not valid utf-8"),
+        ("t.csv", 'text\n"a, b"\n"Great" is too much', "row 3 .* --no-quotes"),
+        ("t.json", '[{"text": "a"},\n{"text": ', "line 2 is not valid JSON"),
+        ("t.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "several arrays"),
+        ("t.json", "[" * 100_000, "nested too deeply"),
+        ("t.xls", SAVED["old.xls"][:600], "does not open as a workbook"),
+        ("t.ods", ods([HEADER], FAR_ODS_CELL), "row 1048576 and column 1001, far from"),
     ],
-    ids=range(16),
+    ids=range(23),
 )
 def test_refusals_name_the_cause(read, name, content, cause):
     with pytest.raises(ValueError, match=cause):
         read(content, name)
+
+
+TV = ['"Best TV ever', "Too dim", "Fine", 'I got the 55"', "Broke"]
+
+
+@pytest.mark.parametrize("line", ["{}\tx", "x\t{}"])
+def test_quotes_that_may_join_rows_of_a_tsv_need_an_option(read, line):
+    content = "\n".join(map(line.format, ["text", *TV]))
+    with pytest.raises(ValueError, match=r"quote in row 2 joins 4 lines .* --no-quotes"):
+        read(content, "t.tsv")
+    assert read(content, "t.tsv", quotes=False).text.tolist() == TV
+    assert len(read(content, "t.tsv", quotes=True)) == 2
+
+
+@pytest.mark.parametrize("line", ["{}", "x,{}"])
+def test_quotes_that_may_join_rows_of_a_csv_get_a_notice(read, caplog, line):
+    content = "\n".join(map(line.format, ["text", *TV]))
+    assert read(content, quotes=False).text.tolist() == TV
+    assert len(read(content + "\n" + line.format('"a, b"'))) == 3
+    assert not caplog.text
+    read(content)
+    assert "joins 4 lines" in caplog.text
+
+
+def test_two_sheets_with_texts_need_an_option(read, caplog):
+    tickets, examples = [["text"], *[["a"]] * 500], [["text", "label"], ["b", "x"], ["c", "y"]]
+    book = workbook(Tickets=tickets, Examples=examples)
+    with pytest.raises(ValueError, match=r"'Tickets' and 'Examples' .* --sheet"):
+        read(book, "t.xlsx")
+    assert len(read(book, "t.xlsx", sheet_name="tickets")) == 500
+    with pytest.raises(ValueError, match=r"no sheet 'May', only .*'Tickets' and 'Examples'"):
+        read(book, "t.xlsx", sheet_name="May")
+    with pytest.raises(ValueError, match="only a workbook has sheets"):
+        read(delimited(), sheet_name="May")
+    assert not caplog.text
+    assert len(read(workbook(Tickets=[["body"], *tickets[1:]], Examples=examples), "t.xlsx")) == 2
+    assert "'Examples' is read, though 'Tickets' has more rows" in caplog.text
+
+
+@pytest.mark.parametrize("place", ["Z1048576", "XFD1048576", "XFD500"])
+@pytest.mark.parametrize("cell", [" ", "note"])
+def test_a_cell_far_from_the_table(read, place, cell):
+    book, stream = openpyxl.Workbook(), io.BytesIO()
+    for row in (HEADER, *ROWS):
+        book.active.append(row)
+    book.active[place] = cell
+    book.save(stream)
+    table = read(stream.getvalue(), "t.xlsx")
+    assert table[HEADER][:3].to_numpy().tolist() == ROWS
+    assert table.shape == ((3, 3) if cell == " " else (4, 4))
+
+
+def test_unused_columns_may_share_a_name(read):
+    table = read("note,text,note,note (2)\na,b,c,d")
+    assert table.loc[2].to_dict() == {"note": "a", "text": "b", "note (3)": "c", "note (2)": "d"}
+
+
+def test_a_short_row_gets_a_notice(read, caplog):
+    assert read("id,text,label\n1,a,x\n\n2,b\n").label.tolist() == ["x", ""]
+    assert "missing in 1 of the rows: row 4 has 2, but row 1 has 3" in caplog.text
 
 
 def test_two_columns_that_fit_one_name_are_ambiguous(read):

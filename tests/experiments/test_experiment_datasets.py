@@ -120,6 +120,37 @@ def test_a_class_of_one_row_gets_a_notice(tmp_path, caplog):
     assert "may be mistyped: ['yes.']" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("cells", "classes", "expected"),
+    [
+        (["1", "0", "NA"], None, {"0", "1"}),
+        (["EU", "NA"], ["EU", "NA"], {"EU", "NA"}),
+        (["1", "1.0", "0"], None, {"0", "1"}),
+        (["1", "1.0"], ["1", "1.0"], {"1", "1.0"}),
+        (["0.0", "1.0"], None, {"0.0", "1.0"}),  # As stored experiments have them.
+        (['["fault"]', "['ok']", "[]"], None, {"fault", "ok"}),
+        (["caf\xe9", "cafe\u0301", "tea"], None, {"caf\xe9", "tea"}),
+    ],
+)
+def test_labels_as_other_programs_write_them(tmp_path, cells, classes, expected):
+    sorted_table("row", dict(zip(cells, "abc", strict=False))).to_csv(tmp_path / "t.csv")
+    data = read_dataset(tmp_path / "t.csv", classes=classes)
+    assert {*data.y_pool, *data.y_test} == expected
+
+
+def test_a_sheet_with_no_header(tmp_path):
+    table = sorted_table("row", {"a": "a", "b": "b"})[["label", "text"]]
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        table[:2].to_excel(book, sheet_name="Examples", index=False)
+        table.to_excel(book, sheet_name="All", index=False, header=False)
+    (tmp_path / "test.tsv").write_text("a\tone a\na\ttwo a\nb\tone b\n")
+    data = read_dataset(
+        tmp_path / "t.xlsx", test_file=tmp_path / "test.tsv", sheet_name="All", header=False
+    )
+    assert (len(data.X_pool), len(data.X_test)) == (40, 3)
+    assert [text[-1] for text in data.X_pool + data.X_test] == data.y_pool + data.y_test
+
+
 def test_a_test_file_of_another_format(tmp_path):
     sorted_table("train", {1: "a", 2: "b"}).to_csv(tmp_path / "train.csv", index=False)
     sorted_table("test", {1: "a", 2: "b"}).to_excel(tmp_path / "test.xlsx", index=False)
@@ -131,14 +162,18 @@ def test_a_test_file_of_another_format(tmp_path):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        ("text,class\na,x\nb,y\n", {}, r"no column 'label', only \['text', 'class'\]"),
+        ("text,class\na,x\nb,y\n", {}, "no column 'label': its header is 'text', 'class'"),
         ("text,label\na,\nb,\n", {}, "no row with a label"),
         ("text,label\n,x\n,y\n", {}, "no text in the column 'text'"),
         ("text,label\na,Yes\nb,yes\n", {}, "one class spelled in two ways"),
-        ("text,label\na,1\nb,1.0\n", {}, "one class spelled in two ways"),
+        ("text,label\na,1\nb,01\n", {}, "one class spelled in two ways"),
+        ("text,label\na,x\nb,\"['x', 'y']\"\n", {}, "row 3: .* several labels"),
+        ("text,label\na,x\nb,z\n", {"classes": ["x", "y"]}, "row 3: the label 'z'"),
+        ("x,Hello\ny,See you\n", {}, "--no-header"),
+        ("x,Hello\ny,See you\n", {"header": False}, "number of the labels' column"),
         ("text,label\na,x\nb,y\n", {"test_size": 2}, "too few to test on 2"),
         ("text,label\na,x\nb,y\n", {"pool_size": -1}, "pool_size must be"),
-        ("text,label\na,x\nb,y\n", {"label_column": "text"}, "can't both be"),
+        ("text,label\na,x\nb,y\n", {"label_column": "text"}, "different columns"),
     ],
 )
 def test_an_unusable_file_gets_its_cause(tmp_path, content, options, message):

@@ -3,8 +3,14 @@
 import difflib
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 
-from modal_bemps.data.cells import as_number, as_text, folded, unguarded
+import pandas as pd
+
+from modal_bemps.data.cells import as_number, as_text, folded
+from modal_bemps.data.guards import unguarded
+from modal_bemps.data.labels import has_several, notice_missing, plain_label
+from modal_bemps.data.problems import Problems
 
 
 def check_classes(classes: Iterable[str], name: str = "classes") -> list[str]:
@@ -26,10 +32,26 @@ def check_classes(classes: Iterable[str], name: str = "classes") -> list[str]:
 
 def classes_among(labels: Iterable[str]) -> list[str]:
     """Return the classes that a column shows, sorted, each in its most frequent spelling."""
+    spellings: Counter[str] = Counter()
+    for cell, count in Counter(labels).items():
+        if not has_several(cell):
+            spellings[plain_label(unguarded(cell.strip()))] += count
     names: dict[str, str] = {}
-    for label, _count in Counter(unguarded(label.strip()) for label in labels).most_common():
+    for label, _count in spellings.most_common():
         names.setdefault(folded(label), " ".join(label.split()))
     return [names[key] for key in sorted(names) if key]
+
+
+def checked_labels(cells: pd.Series, classes: Sequence[str], problems: Problems) -> list[str]:
+    """Return the class of each cell, or "" for no label. Any other cell is a problem."""
+    finder = ClassFinder(classes)
+    names = {cell: finder.find(cell) or "" for cell in cells.unique()}
+    unlabelled = cells[cells.isin([cell for cell, name in names.items() if cell and not name])]
+    unknown = [cell for cell in unlabelled.unique() if plain_label(cell)]
+    for row, cell in unlabelled[unlabelled.isin(unknown)].items():
+        problems.add(row, partial(finder.why_not, cell))
+    notice_missing(unlabelled, "name it in --classes")
+    return [names[cell] for cell in cells.tolist()]
 
 
 class ClassFinder:
@@ -37,16 +59,21 @@ class ClassFinder:
 
     def __init__(self, classes: Sequence[str]) -> None:
         self._by_name = {folded(name): name for name in classes}
+        self._by_value: dict[str, list[str]] = {}
+        for name in classes:
+            self._by_value.setdefault(_value(name), []).append(name)
         self._found: dict[str, str | None] = {}
 
     def find(self, label: str) -> str | None:
         """Return the class, or None if there is not exactly one."""
         if label not in self._found:
-            self._found[label] = self._search(folded(label))
+            self._found[label] = self._search(label)
         return self._found[label]
 
     def why_not(self, label: str) -> str:
         """Say what is wrong with a label that means no class."""
+        if has_several(label):
+            return f"{label[:60]} is several labels, and a row takes one."
         names = list(self._by_name.values())
         if close := difflib.get_close_matches(folded(label)[:100], self._by_name, 1):
             hint = f"Did you mean {self._by_name[close[0]]!r}?"
@@ -54,9 +81,15 @@ class ClassFinder:
             hint = f"The classes are {', '.join(names[:8])}{', ...' if len(names) > 8 else '.'}"
         return f"the label {label[:60]!r} is not a class. {hint}"
 
-    def _search(self, key: str) -> str | None:
+    def _search(self, label: str) -> str | None:
+        key = folded(label)
         if name := self._by_name.get(key) or self._by_name.get(unguarded(key)):
             return name
-        number = as_number(key)
-        fits = [name for name in self._by_name.values() if number and as_number(name) == number]
+        fits = self._by_value.get(_value(unguarded(label.strip())), [])
         return fits[0] if len(fits) == 1 else None
+
+
+def _value(label: str) -> str:
+    """Return what the spellings of a label share: 7, 7.0, 007 and [7]."""
+    plain = plain_label(label) or label
+    return as_number(plain) or folded(plain)

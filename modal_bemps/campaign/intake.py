@@ -1,0 +1,162 @@
+"""The answers in a returned sheet: all of them, or a list of its faults."""
+
+import logging
+import sqlite3
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import pandas as pd
+
+from modal_bemps.campaign import pool, store
+from modal_bemps.campaign.answers import Answer, ever_given
+from modal_bemps.campaign.ids import Row, RowFinder, gist
+from modal_bemps.campaign.sheets import Sheet
+from modal_bemps.data.cells import folded
+from modal_bemps.data.classes import ClassFinder
+from modal_bemps.data.columns import listed_columns
+from modal_bemps.data.labels import notice_missing, plain_label
+from modal_bemps.data.limits import counted
+from modal_bemps.data.problems import Problems
+
+logger = logging.getLogger(__name__)
+
+SKIP = "skip"
+
+
+class _Line(NamedTuple):
+    number: int
+    row: Row
+    text: str
+    label: str
+
+
+def answers_in(db: sqlite3.Connection, sheet: Sheet) -> tuple[list[Answer], list[int]]:
+    """Return the sheet's answers, and the numbers of the rows whose text was edited."""
+    if sheet.ids is None or sheet.labels is None:
+        raise ValueError(
+            f"{sheet.name} has no column {'id' if sheet.ids is None else 'label'!r}: its header is "
+            f"{listed_columns(sheet.table)}. A sheet needs the columns id and label. If that is a "
+            "row of data, pass --no-header."
+        )
+    texts = sheet.texts or [""] * len(sheet.ids)
+    finder, classes = RowFinder(db, sheet.ids), ClassFinder(store.classes_in(db))
+    problems = Problems(sheet.name)
+    first: dict[int, int] = {}
+    lines: list[_Line] = []
+    cells = zip(sheet.numbers, sheet.ids, texts, sheet.labels, strict=True)
+    for number, id, text, label in counted(cells, "Checking", len(texts)):
+        if not (id or plain_label(label) or classes.find(label)):
+            continue  # A note beside or below the table.
+        try:
+            row = finder.find(id, text)
+        except ValueError as error:
+            problems.add(number, str(error))
+            continue
+        if first.setdefault(row.position, number) != number:
+            problems.add(number, f"the id {id[:60]!r} is repeated from row {first[row.position]}.")
+        else:
+            lines.append(_Line(number, row, text, label))
+    if sheet.first_labels is not None:
+        lines = list(_with_corrections(db, lines, sheet.first_labels, problems))
+    answers, edited = [], []
+    for number, row, text, label in lines:
+        if (name := classes.find(label)) or folded(label) == SKIP:
+            answers.append(Answer(row, name))
+            if text and text != row.text and gist(text) != gist(row.text):
+                edited.append((number, row, gist(text)))
+        elif label and plain_label(label):
+            problems.add(number, partial(classes.why_not, label))
+    _check_not_shuffled(db, edited, first, problems)
+    problems.raise_any()
+    _check_not_foreign(edited, len(answers), problems)
+    problems.raise_any()
+    return answers, [number for number, _row, _text in edited]
+
+
+def notice_unread(db: sqlite3.Connection, sheet: Sheet, edited: list[int]) -> None:
+    """Point out what a person may have meant us to take from the sheet, and we didn't."""
+    if edited:
+        logger.warning(
+            "The text differs from the campaign's in %d of the rows of %s, first in row %d. "
+            "Their labels were taken by id, and the stored texts stay as they were.",
+            len(edited),
+            sheet.name,
+            edited[0],
+        )
+    classes, settings = ClassFinder(store.classes_in(db)), store.Settings.read(db)
+    labels = pd.Series(sheet.labels, sheet.numbers, dtype=object)
+    notice_missing(labels[labels.map(classes.find).isna()], "add it with update --add-classes")
+    ours = {*pool.exported_names(settings, sheet.predicted).values(), *settings.columns}
+    for name, cells in sheet.others.items():
+        filled = [cell for cell in cells.unique() if cell.strip()]
+        if name not in {*ours, *sheet.predicted} and filled and all(map(classes.find, filled)):
+            logger.warning("The column %r holds classes, but only the column label is read.", name)
+
+
+def _with_corrections(
+    db: sqlite3.Connection, lines: list[_Line], first_labels: pd.Series, problems: Problems
+) -> Iterator[_Line]:
+    """An export has the first labels' column beside ``label``, and people correct either."""
+    classes, settings = ClassFinder(store.classes_in(db)), store.Settings.read(db)
+    positions = [line.row.position for line in lines]
+    originals = pool.original_table(db, settings, positions)[settings.label_column].tolist()
+    known, cells = ever_given(db, positions), first_labels.to_dict()
+    for line, original in zip(lines, originals, strict=True):
+        cell = cells[line.number]
+        corrected, given = classes.find(cell) or plain_label(cell), classes.find(line.label)
+        is_label_new = (line.row.position, given) not in known if given else plain_label(line.label)
+        if not corrected or corrected in (classes.find(original), given):
+            yield line
+        elif not is_label_new:
+            yield line._replace(label=cell)
+        else:
+            problems.add(
+                line.number,
+                f"its {first_labels.name} was changed to {cell[:60]!r}, but its label is "
+                f"{line.label[:60]!r}. Make them agree.",
+            )
+
+
+def _check_not_shuffled(
+    db: sqlite3.Connection,
+    edited: list[tuple[int, Row, str]],
+    positions: dict[int, int],
+    problems: Problems,
+) -> None:
+    """Sorting some columns without the others puts each label beside another row's id."""
+    if not edited:
+        return
+    owners = {}
+    for position in positions:
+        id, text = db.execute("SELECT id, text FROM rows WHERE position = ?", [position]).fetchone()
+        owners[gist(text)] = id
+    for number, row, text in edited:
+        if text in owners:
+            problems.add(
+                number,
+                f"the id is {row.id!r}, but the text is that of {owners[text]!r}. Was one column "
+                "sorted without the others?",
+            )
+
+
+def _check_not_foreign(
+    edited: list[tuple[int, Row, str]], n_answers: int, problems: Problems
+) -> None:
+    """Numbered rows have the same ids in every campaign, so only the texts show a wrong sheet."""
+    unlike = [(number, row) for number, row, text in edited if not _is_alike(text, gist(row.text))]
+    if len(unlike) > max(n_answers / 2, 1):
+        number, row = unlike[0]
+        problems.add(
+            number,
+            f"the text is not that of the id {row.id!r}, and {len(unlike):,} of the {n_answers:,} "
+            "filled-in rows are like this. Is the sheet from another campaign? If its ids are "
+            "right, delete its text column.",
+        )
+
+
+def _is_alike(text: str, stored: str) -> bool:
+    """Allow for an edit, which keeps most words, and a wrong code page, which keeps the length."""
+    words, stored_words = set(folded(text).split()), set(folded(stored).split())
+    n_shared = len(words & stored_words)
+    return len(text) == len(stored) or n_shared > min(len(words), len(stored_words)) / 2

@@ -1,0 +1,134 @@
+"""Writing batches and exports, and never over anything that the campaign doesn't hold."""
+
+import os
+import sqlite3
+from pathlib import Path
+
+import pandas as pd
+
+from modal_bemps.campaign import pool, written
+from modal_bemps.campaign.answers import count_unknown
+from modal_bemps.campaign.ids import RowFinder, gist
+from modal_bemps.campaign.intake import answers_in
+from modal_bemps.campaign.sheets import Sheet
+from modal_bemps.campaign.store import Settings, transaction
+from modal_bemps.data.cells import as_number, as_text, folded
+from modal_bemps.data.labels import plain_label
+from modal_bemps.data.writing import check_output, could_be_ours, write_table
+
+
+class Output:
+    """A file to write. It is checked at once, so that a refusal comes before any training."""
+
+    def __init__(
+        self, folder: Path, path: str | os.PathLike[str], force: bool, formula_guard: bool
+    ) -> None:
+        self._folder, self._file = folder, check_output(path)
+        self._force, self._formula_guard = force, formula_guard
+        self._checked = self._version()
+        self._check()
+
+    def write(self, table: pd.DataFrame, *, has_predictions: bool = False) -> None:
+        """Replace the file with the table."""
+        if self._version() != self._checked:  # Somebody saved it while the model trained.
+            self._check()
+        write_table(table, self._file, formula_guard=self._formula_guard)
+        written.remember(self._folder, self._file, table if has_predictions else None)
+
+    def _version(self) -> tuple[int, int] | None:
+        found = self._file.stat() if self._file.exists() else None
+        return None if found is None else (found.st_size, found.st_mtime_ns)
+
+    def _check(self) -> None:
+        file = self._file
+        if not file.exists():
+            return
+        with transaction(self._folder) as db:
+            settings = Settings.read(db)
+            if str(file.resolve()) == settings.source:
+                raise FileExistsError(
+                    f"{file} is the campaign's original file. Name another output."
+                )
+            if self._force or not file.stat().st_size or written.is_untouched(db, file):
+                return
+        try:
+            sheet = Sheet.read(file, settings, whole=True)
+            with transaction(self._folder) as db:
+                cause = _why_keep(db, file, sheet)
+        except ValueError as error:
+            cause = str(error)
+        if cause:
+            raise FileExistsError(
+                f"{file} is left as it is. Name another output, or pass --force to replace it.\n"
+                f"{cause}"
+            )
+
+
+def _why_keep(db: sqlite3.Connection, file: Path, sheet: Sheet) -> str | None:
+    """Say what would be lost with the file, if anything."""
+    settings = Settings.read(db)
+    if sheet.table.columns.empty:
+        return None
+    if _is_original(db, settings, file, sheet):
+        return "It is the campaign's original file, or a copy of it."
+    if sheet.ids is None:
+        return "It is not a batch or an export of this campaign."
+    if sheet.labels is not None and (n_new := count_unknown(db, answers_in(db, sheet)[0])):
+        return f"It holds labels that were never added ({n_new:,}). Add it first."
+    ids, texts = sheet.ids, sheet.texts or [""] * len(sheet.ids)
+    if "" in ids:
+        return f"Row {sheet.numbers[ids.index('')]} has no id, so it was never added."
+    finder = RowFinder(db, ids)
+    positions = [finder.find(id, text).position for id, text in zip(ids, texts, strict=True)]
+    predicted = sheet.predicted
+    stored, stored_texts = pool.labelled_table(db, settings, predicted, positions)
+    if row := _first_edit(sheet.numbers, texts, stored_texts):
+        return f"The text in row {row} is not the campaign's."
+    for name, cells in sheet.others.drop(columns=predicted).items():
+        if name not in stored:
+            if not _is_row_count(name, cells):
+                return f"Its column {name!r} is not part of the campaign."
+        elif row := _first_edit(sheet.numbers, cells.tolist(), stored[name].tolist()):
+            return f"The {name!r} in row {row} is not the campaign's."
+    if predicted and not written.are_our_predictions(db, file, sheet.others.assign(at=positions)):
+        return "Its predictions are not as the campaign wrote them."
+    return None
+
+
+def _is_original(db: sqlite3.Connection, settings: Settings, file: Path, sheet: Sheet) -> bool:
+    """Know the table that the campaign was made from by its cells, wherever it is now."""
+    if list(sheet.table.columns) != settings.columns:
+        return False
+    is_in_place = settings.source is not None and Path(settings.source).exists()
+    has_its_name = file.name == Path(settings.source or "").name
+    if has_its_name and not is_in_place:  # Moved, and perhaps edited since.
+        return True
+    if len(sheet.table) != settings.n_rows:
+        return False
+    if is_in_place and not has_its_name and could_be_ours(file):
+        return False  # An export has the original's cells until a label is given.
+    original = pool.original_table(db, settings)
+    return not any(
+        _first_edit(sheet.numbers, sheet.table[name].tolist(), original[name].tolist())
+        for name in settings.columns
+    )
+
+
+def _first_edit(numbers: list[int], cells: list[str], stored: list[str]) -> int | None:
+    """Return the first row whose cell says something new. Rows are numbered from 1."""
+    for number, cell, before in zip(numbers, cells, stored, strict=True):
+        if cell != before and _value(cell) != _value(as_text(before)) and plain_label(cell):
+            return number
+    return None
+
+
+def _value(cell: str) -> str:
+    """Return what a cell keeps when a spreadsheet saves it again."""
+    text = gist(cell)
+    return as_number(text) or (folded(text) if folded(text) in ("true", "false") else text)
+
+
+def _is_row_count(name: str, cells: pd.Series) -> bool:
+    """pandas and R put one, with no name, before the columns that they save."""
+    counts = (list(map(str, range(start, start + len(cells)))) for start in (0, 1))
+    return name == "column 1" and cells.tolist() in counts

@@ -1,0 +1,85 @@
+"""The labelled rows of users' files, for experiments."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+from unicodedata import normalize
+
+import pandas as pd
+
+from modal_bemps.data.cells import as_number, folded
+from modal_bemps.data.classes import check_classes, checked_labels
+from modal_bemps.data.columns import no_such_column, read_columns
+from modal_bemps.data.guards import unguarded
+from modal_bemps.data.labels import has_several, notice_unlikely_classes, plain_label
+from modal_bemps.data.problems import Problems
+
+logger = logging.getLogger(__name__)
+
+
+def read_cells(
+    file: str | os.PathLike[str],
+    text_column: str = "text",
+    label_column: str = "label",
+    **options: Any,
+) -> pd.DataFrame:
+    """Return a file's columns text and label. The options are ``read_table``'s."""
+    names = {"text": text_column, "label": label_column}
+    wanted = {role: None if name == role else name for role, name in names.items()}
+    table, columns = read_columns(file, wanted, **options)
+    if columns.label is None and not options.get("header", True):
+        raise ValueError(f"Give the number of the labels' column in {file} to --label-column.")
+    if columns.label is None:
+        raise no_such_column(table, os.fspath(file), "label", label_column)
+    if (table[columns.text].str.strip() == "").all():
+        raise ValueError(f"{file} has no text in the column {columns.text!r}.")
+    return pd.DataFrame({"text": table[columns.text], "label": table[columns.label].str.strip()})
+
+
+def choose_classes(tables: Sequence[pd.DataFrame], classes: Iterable[str] | None) -> list[str]:
+    """Return the classes that the user named, or else those among the tables' labels."""
+    if classes is not None:
+        return check_classes(classes)
+    cells = pd.concat([table.label for table in tables])
+    spellings: dict[str, list[str]] = {}
+    for cell in cells.unique():
+        if not has_several(cell) and (name := plain_label(unguarded(cell))):
+            spellings.setdefault(" ".join(normalize("NFKC", name).split()), []).append(cell)
+    names = [_class_name(alike) for alike in spellings.values()]
+    check_spellings(names)
+    notice_unlikely_classes(names, (cells != "").sum())
+    return names
+
+
+def _class_name(spellings: list[str]) -> str:
+    """A lone 1.0 stays, because a stored experiment knows its data by the labels as spelled."""
+    first = spellings[0]
+    return first if len(spellings) == 1 and as_number(first) else plain_label(unguarded(first))
+
+
+def check_spellings(classes: Iterable[str]) -> None:
+    """Refuse two classes that may be one."""
+    seen: dict[str, str] = {}
+    for name in classes:
+        first = seen.setdefault(as_number(name) or folded(name), name)
+        if first != name:
+            raise ValueError(
+                f"The labels {first!r} and {name!r} look like one class spelled in two ways. "
+                "Spell them alike, or rename one."
+            )
+
+
+def labelled_rows(
+    table: pd.DataFrame, classes: Sequence[str], file: str | os.PathLike[str]
+) -> pd.DataFrame:
+    """Return the rows that have a label, each with its class."""
+    problems = Problems(os.fspath(file))
+    table = table.assign(label=checked_labels(table.label, classes, problems))
+    problems.raise_any()
+    if (missing := table.label == "").all():
+        raise ValueError(f"{file} has no row with a label.")
+    if missing.any():
+        notice = "Left out %d rows of %s that have no label, the first in row %s."
+        logger.warning(notice, missing.sum(), file, missing.idxmax())
+    return table[~missing]

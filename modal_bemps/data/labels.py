@@ -1,0 +1,79 @@
+"""Label cells as other programs write them: R's NA, pandas' 1.0 and labelling tools' lists."""
+
+import ast
+import json
+import logging
+import re
+from collections.abc import Collection
+from contextlib import suppress
+
+import pandas as pd
+
+from modal_bemps.data.cells import as_number, as_text, folded
+
+logger = logging.getLogger(__name__)
+
+# Not "None" or "N/A", which people choose as classes.
+_MISSING = frozenset({"NA", "<NA>", "NaN", "nan", "NULL", "null", "#N/A", "\\N"})
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(?:\.0+|,00?)")
+_MANY_CLASSES = 12
+
+
+def plain_label(cell: str) -> str:
+    """Return the label that a cell stands for, or "" for none. Several stay as they are.
+
+    >>> [plain_label(cell) for cell in ("1.0", "1.10", '["fault"]', "[]", "NA")]
+    ['1', '1.10', 'fault', '', '']
+    """
+    label = cell.strip()
+    if (items := _items(label)) is not None and len(items) < 2:
+        label = as_text(items[0]).strip() if items else ""
+    if whole := _WHOLE_NUMBER.fullmatch(label):
+        return whole[1]
+    return "" if label in _MISSING or not folded(label) else label
+
+
+def has_several(cell: str) -> bool:
+    """Tell whether a cell is a list of several labels."""
+    return len(_items(cell.strip()) or ()) > 1
+
+
+def _items(label: str) -> list[object] | None:
+    if label.startswith("[") and label.endswith("]"):
+        for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does.
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                return list(parse(label))
+    return None
+
+
+def notice_missing(unlabelled: pd.Series, remedy: str) -> None:
+    """Point out the cells such as NA among those that were read as no label."""
+    found = unlabelled[unlabelled.isin([c for c in unlabelled.unique() if c.strip() in _MISSING])]
+    if len(found):
+        logger.warning(
+            "%r is read as no label in %d of the rows, first in row %s. If it is a class, %s.",
+            found.iloc[0].strip(),
+            len(found),
+            found.index[0],
+            remedy,
+        )
+
+
+def notice_unlikely_classes(classes: Collection[str], n_labels: int) -> None:
+    """Point out a class that seems mistyped, and labels that seem to be amounts or free text."""
+    seen: dict[str, str] = {}
+    for name in classes:
+        if (first := seen.setdefault(as_number(name) or folded(name).rstrip(".,;"), name)) != name:
+            logger.warning("%r and %r are two classes, though they look like one.", first, name)
+            break
+    if len(classes) <= _MANY_CLASSES:
+        return
+    if all(map(as_number, classes)):
+        logger.warning(
+            "The labels are %d different numbers, and each is a class of its own. If they are "
+            "ratings or amounts, group them into a few classes first.",
+            len(classes),
+        )
+    elif len(classes) > n_labels / 2:
+        notice = "The %d labels make %d classes. Check that the label column is the right one."
+        logger.warning(notice, n_labels, len(classes))

@@ -1,0 +1,54 @@
+"""Telling quotes that enclose a cell from quotes that belong to two rows' texts."""
+
+import csv
+import logging
+import re
+from collections.abc import Iterator
+from itertools import islice, tee
+from typing import TextIO
+
+logger = logging.getLogger(__name__)
+
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+
+
+def is_quoted(cell: str) -> bool:
+    """Tell whether a cell is enclosed in quotes as a CSV writer would do it."""
+    return bool(_QUOTED.fullmatch(cell))
+
+
+def check_joined_lines(text: TextIO, separator: str, width: int) -> None:
+    """Point out a cell of several lines, each of which could be a whole row."""
+    first = None
+    for number, lines in enumerate(_lines_of_rows(text, separator), 1):
+        if len(lines) > 1:
+            if not _could_be_rows(lines, separator, width):
+                return
+            first = first or f"the quote in row {number} joins {len(lines)} lines into one row"
+        elif separator != "\t" and (lines[0].startswith('"') or f'{separator}"' in lines[0]):
+            return  # Outside TSV, another quoted cell is evidence enough.
+    if first is None:
+        return
+    advice = (
+        f"{first}, though each could be a row of its own. Pass --no-quotes if quotes are part of "
+        "the texts, or --quotes if they enclose cells."
+    )
+    if separator == "\t":  # A text seldom holds a tab, but often a comma.
+        raise ValueError(advice)
+    logger.warning("As in any CSV file, %s", advice)
+
+
+def _lines_of_rows(text: TextIO, separator: str) -> Iterator[list[str]]:
+    text.seek(0)
+    lines, copies = tee(text)
+    reader, n_read = csv.reader(copies, delimiter=separator), 0
+    for _row in reader:
+        yield list(islice(lines, reader.line_num - n_read))
+        n_read = reader.line_num
+
+
+def _could_be_rows(lines: list[str], separator: str, width: int) -> bool:
+    # Excel ends a row with CR LF, and a line within a cell with LF.
+    endings = {line[len(line.rstrip("\r\n")) :] for line in lines} - {""}
+    counts = {line.count(separator) for line in lines if line.strip()}
+    return len(endings) == 1 and counts == {width - 1}
