@@ -123,7 +123,7 @@ def test_the_options_for_awkward_files(tmp_path, monkeypatch):
     assert main(["add", "c", "b.xlsx", "--sheet", "Bob"]) == 0
     assert main(["export", "c", "-o", "b.xlsx"]) == 1
     assert main(["export", "c", "-o", "b.xlsx", "--force"]) == 0
-    table = pd.read_excel("b.xlsx", dtype=str)
+    table = pd.read_excel("b.xlsx", dtype=str, engine="openpyxl")
     assert table.label.tolist() == ["-1", "-2"]
     assert table.text.tolist() == ['"Best TV ever', 'I got the 55"']
 
