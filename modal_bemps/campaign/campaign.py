@@ -108,9 +108,9 @@ class Campaign:
         cells, columns = read_columns(
             table, wanted, encoding=encoding, sheet_name=sheet_name, header=header, quotes=quotes
         )
-        ids, labels, names = pool.checked_rows(cells, columns, names, name_of(table))
-        if not labels and label_column is None:
+        if label_column is None:
             pool.notice_unread_labels(cells, columns)
+        ids, labels, names = pool.checked_rows(cells, columns, names, name_of(table))
         is_file = not isinstance(table, pd.DataFrame)
         settings = Settings(
             source=str(Path(table).expanduser().resolve()) if is_file else None,

@@ -60,7 +60,9 @@ def _checked_ids(table: pd.DataFrame, column: str | None, problems: Problems) ->
 
 
 def notice_unread_labels(table: pd.DataFrame, columns: Columns) -> None:
-    """Point out a column such as "labels" that has no role. Call it when no label was found."""
+    """Point out a column such as "labels" that has no role, in a table with no labels."""
+    if columns.label and any(map(str.strip, table[columns.label].tolist())):
+        return
     for name in (name for name in table.columns if name not in columns):
         if _LIKE_LABEL.fullmatch(folded(name)) and any(map(str.strip, table[name].tolist())):
             notice = "The column %r is not read as labels. If it should be, pass --label-column."

@@ -76,6 +76,8 @@ def _layout(text: TextIO, options: ReadOptions, separators: str = _SEPARATORS) -
         body = [row for row in rows[header.at :] if row] or [[]]
         width = len(body[0])
         regularity = sum(len(row) == width for row in body) / len(body) if width > 1 else 0
+        if not options.header and separator != "\t" and regularity <= 0.5:
+            width, regularity = 1, 0  # Only some lines have it, so it is part of their texts.
         seconds = [row[1] for row in body if len(row) > 1 and row[1]]
         padded = [cell.startswith(" ") for cell in seconds]
         spaced = len(padded) > 1 and padded[0] and sum(padded) > len(padded) / 2

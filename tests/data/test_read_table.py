@@ -289,6 +289,18 @@ def test_a_cell_far_from_the_table(read, place, cell):
     assert table.shape == ((3, 3) if cell == " " else (4, 4))
 
 
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("See you, at six\nWin now\ntext", [["See you, at six"], ["Win now"], ["text"]]),
+        ("a\nb\tx\nc\ty", [["a", ""], ["b", "x"], ["c", "y"]]),
+        ('1;"a; b"\n1;"a; b"', [["1", "a; b"]] * 2),
+    ],
+)
+def test_with_no_header_every_row_is_data(read, content, rows):
+    assert read(content, header=False).to_numpy().tolist() == rows
+
+
 def test_unused_columns_may_share_a_name(read):
     table = read("note,text,note,note (2)\na,b,c,d")
     assert table.loc[2].to_dict() == {"note": "a", "text": "b", "note (3)": "c", "note (2)": "d"}
