@@ -24,7 +24,7 @@ def warm_query(folder: str, rows: int) -> tuple[float, float]:
 
     def fill() -> None:
         for start in range(0, rows, 512):
-            committee._encoder.features(texts[start : start + 512])
+            committee._mode.inputs(texts[start : start + 512])
 
     _, held = seconds_and_gb(fill)
     seconds, working = seconds_and_gb(lambda: bemps_coremse(committee, texts, 50))

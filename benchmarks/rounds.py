@@ -12,6 +12,7 @@ import argparse
 import dataclasses
 import tempfile
 from functools import partial
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -23,7 +24,7 @@ from synthetic import sentences, write_model
 from threadpoolctl import threadpool_limits
 
 from modal_bemps import TextCommittee, bemps_coremse
-from modal_bemps.networks.recipes import default_recipe
+from modal_bemps.networks.recipes import Recipe
 
 LABELS, TRAINING, MEMBERS, EPOCHS = 276, 207, 5, 8
 ON_GPU = torch.cuda.is_available()
@@ -46,10 +47,10 @@ class Task:
         return committee.fit(self.texts[:LABELS], self.labels[:LABELS])
 
     def fit_all_epochs(self, epochs: int = EPOCHS, **options: object) -> TextCommittee:
-        def patient(*arguments: object, **settings: object) -> object:
-            return dataclasses.replace(default_recipe(*arguments, **settings), patience=epochs)
+        def patient(*arguments: Any, **settings: Any) -> Recipe:
+            return Recipe(*arguments, **settings | {"patience": epochs})
 
-        with patch("modal_bemps.committees.neural.default_recipe", patient):
+        with patch("modal_bemps.networks.recipes.Recipe", patient):
             return self.fit(max_epochs=epochs, **options)
 
     def query(self, committee: TextCommittee) -> None:
@@ -94,7 +95,7 @@ def all_layers_round(task: Task) -> float:
         return median_seconds(lambda: task.query(task.fit_all_epochs(trainable_layers="all")), 1)
     # One member, one epoch, 512 texts. The fit's set-up is thus counted once per epoch.
     fitted: list[TextCommittee] = []
-    task.fit(trainable_layers=0)._encoder.model.encoder(torch.device("cpu"))
+    task.fit(trainable_layers=0)._mode.encoder.model.encoder(torch.device("cpu"))
     epoch = timed(
         lambda: fitted.append(task.fit_all_epochs(1, trainable_layers="all", n_members=1))
     )
@@ -120,7 +121,7 @@ def top_layer(task: Task, plain: float) -> None:
 
 def frozen(task: Task) -> None:
     warm(task, 0)
-    X = torch.cat([*task.fit(trainable_layers=0)._encoder.embeddings(task.texts)]).numpy()
+    X = torch.cat([*task.fit(trainable_layers=0)._mode.embeddings(task.texts)]).numpy()
     rng = np.random.default_rng(0)
     shares = [rng.permutation(LABELS)[:TRAINING] for _ in range(MEMBERS)]
 

@@ -1,4 +1,4 @@
-"""modAL's ActiveLearner, taking data as people hold it."""
+"""modAL's ActiveLearner, for rows and labels in any container."""
 
 import copy
 import inspect
@@ -13,18 +13,13 @@ from sklearn.exceptions import NotFittedError
 from skorch import NeuralNet
 from torch import Tensor, nn
 
-from modal_bemps.committees.base import BaseCommittee
-from modal_bemps.committees.image import ImageCommittee
-from modal_bemps.committees.intake import check_targets
+from modal_bemps.adapters.model import Model
+from modal_bemps.adapters.wrappers import final_step, weight_argument
 from modal_bemps.committees.splits import bootstrap_sample
-from modal_bemps.committees.token import TokenCommittee
-from modal_bemps.committees.voters import is_cold, knows_two_classes
-from modal_bemps.committees.wrappers import final_step, first_input, weight_argument
 from modal_bemps.compat.rollback import rolled_back_on_error
 from modal_bemps.inputs.labels import Labels, warn_if_blank, warn_if_misaligned
-from modal_bemps.inputs.rows import Positions, Rows, check_rows, copied, join, take
-from modal_bemps.inputs.tags import flatten, join_targets, strata
-from modal_bemps.inputs.weights import Weights, check_sample_weight
+from modal_bemps.inputs.rows import Positions, Rows, as_rows, copied, join, take
+from modal_bemps.inputs.weights import Weights, join_weights
 from modal_bemps.networks.guards import interruptible
 from modal_bemps.runtime.seeds import peek_seed
 from modal_bemps.strategies.cover import bemps_cover
@@ -97,7 +92,7 @@ class ActiveLearner(models.ActiveLearner):
             force_all_finite=force_all_finite,
         )
         self.bootstrap_init = bootstrap_init
-        self._knows_two_classes: bool | None = None  # None: the estimator is as it came.
+        self._is_trained: bool | None = None  # None: the estimator is as it came.
         if X_training is not None:
             self.fit(X_training, y_training, bootstrap_init, **fit_kwargs)
 
@@ -110,7 +105,7 @@ class ActiveLearner(models.ActiveLearner):
         self, X_pool: Rows, *query_args: Any, return_metrics: bool = False, **query_kwargs: Any
     ) -> tuple[Any, ...]:
         """Return the picked positions and their rows, and with ``return_metrics`` their scores."""
-        pool = check_rows(X_pool, "The pool")
+        pool = as_rows(X_pool, "The pool")
         self._fit_if_due()
         if return_metrics and "return_scores" in inspect.signature(self.query_strategy).parameters:
             query_kwargs["return_scores"] = True
@@ -124,7 +119,7 @@ class ActiveLearner(models.ActiveLearner):
         """Forget the labelled rows and learn these. If that fails, nothing changes."""
         with rolled_back_on_error(self):
             self.X_training = self.y_training = self._weights = None
-            self._knows_two_classes = False
+            self._is_trained = False
             self._add_training_data(X, y, self._pop_weights(fit_kwargs))
             self._fit_to_known(bootstrap, **fit_kwargs)
         return self
@@ -156,7 +151,7 @@ class ActiveLearner(models.ActiveLearner):
                 return
             if not refit:
                 self._due_fit = {"bootstrap": bootstrap, **fit_kwargs}
-            elif only_new and not is_cold(self):
+            elif only_new and not self._model.is_cold(self):
                 self._warn_if_it_forgets()
                 self._fit_on(new, bootstrap, fit_kwargs)
             else:
@@ -179,44 +174,43 @@ class ActiveLearner(models.ActiveLearner):
 
     def _add_training_data(self, X: Rows, y: Any, sample_weight: Any = None) -> None:
         warn_if_misaligned(X, y)
-        X = self._checked(X)
-        y = check_targets(self.estimator, X, y)
+        model = self._model
+        X = model.check_rows(X)
+        y = model.check_labels(X, y)
         if not (n_new := len(y)):
             return
-        warn_if_blank(flatten(y), getattr(final_step(self.estimator), "classes", None))
-        if isinstance(self.estimator, ImageCommittee | TokenCommittee):
-            X = self.estimator._as_rows(X)  # A list, since later rows may have other shapes.
+        warn_if_blank(model.target.flatten(y), model.declared_classes)
         X = copied(X)
         if self.X_training is not None:
-            X, y = join(self.X_training, X), join_targets(self.y_training, y)
-        self._weights = _joined_weights(self._weights, sample_weight, n_new, len(y))
+            X, y = join(self.X_training, X), model.target.join(self.y_training, y)
+        self._weights = join_weights(self._weights, sample_weight, n_new, len(y))
         self.X_training, self.y_training = X, y
 
     def _fit_to_known(self, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         self._due_fit = None
         if self.y_training is None:
             return self
-        came_fitted = self._knows_two_classes is None and knows_two_classes(self.estimator)
-        if len(np.unique(flatten(self.y_training))) > 1:
+        came_fitted = self._is_trained is None and self._model.is_trained
+        if self._model.target.is_learnable(self.y_training):
             if came_fitted:
                 logger.warning(
                     "The estimator came fitted, and is now fitted anew on only the %d rows that "
                     "this learner holds. To keep its earlier rows, pass them as X_training.",
                     len(self.y_training),
                 )
-            self._knows_two_classes = True
+            self._is_trained = True
         elif came_fitted:
             return self
         else:
-            self._knows_two_classes = False
+            self._is_trained = False
         if self._can_predict():
             self._restart_module()
             self._fit_on(np.arange(len(self.y_training)), bootstrap, fit_kwargs)
         return self
 
     def _fit_on_new(self, X: Rows, y: Labels, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
-        X = self._checked(X)
-        self._fit_estimator(X, check_targets(self.estimator, X, y), None, bootstrap, fit_kwargs)
+        X = self._model.check_rows(X)
+        self._fit_estimator(X, self._model.check_labels(X, y), None, bootstrap, fit_kwargs)
         return self
 
     def _fit_on(self, rows: Positions, bootstrap: bool, fit_kwargs: dict[str, Any]) -> None:
@@ -233,13 +227,14 @@ class ActiveLearner(models.ActiveLearner):
         fit_kwargs: dict[str, Any],
     ) -> None:
         if bootstrap:
-            seed = peek_seed(getattr(final_step(self.estimator), "random_state", None))
-            sample = bootstrap_sample(strata(y), np.random.default_rng([seed, len(y)]))
+            seed = peek_seed(self._model.random_state)
+            strata = self._model.target.strata(y)
+            sample = bootstrap_sample(strata, np.random.default_rng([seed, len(y)]))
             X, y, weights = take(X, sample), y[sample], None if weights is None else weights[sample]
         if weights is not None:
             fit_kwargs = fit_kwargs | {weight_argument(self.estimator): weights}
         with interruptible(final_step(self.estimator)), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* looks like a missing value")  # Said on arrival.
+            warnings.filterwarnings("ignore", ".* looks like a missing value")  # teach has warned.
             self.estimator.fit(X, y, **fit_kwargs)
 
     def _fit_if_due(self) -> None:
@@ -268,8 +263,12 @@ class ActiveLearner(models.ActiveLearner):
                 stacklevel=3,
             )
 
+    @property
+    def _model(self) -> Model:
+        return Model(self.estimator)
+
     def _checked(self, X: Rows) -> Rows:
-        return first_input(self.estimator, check_rows(X))
+        return X if self._model.is_ours else self._model.check_rows(X)  # Ours check it themselves.
 
     def _pop_weights(self, fit_kwargs: dict[str, Any]) -> Any:
         routed = fit_kwargs.pop(weight_argument(self.estimator), None)
@@ -277,10 +276,10 @@ class ActiveLearner(models.ActiveLearner):
 
     def _can_predict(self) -> bool:
         """Our committees can be fitted on one class. Other estimators wait for a second."""
-        takes_one_class = isinstance(final_step(self.estimator), BaseCommittee)
-        return self._knows_two_classes is not False or (
-            takes_one_class and self.y_training is not None and len(flatten(self.y_training)) > 0
-        )
+        if self._is_trained is not False:
+            return True
+        model, y = self._model, self.y_training
+        return model.ends_in_ours and y is not None and len(model.target.flatten(y)) > 0
 
     def _fitted_estimator(self) -> Any:
         self._fit_if_due()
@@ -291,13 +290,3 @@ class ActiveLearner(models.ActiveLearner):
 
 def _has_module_instance(model: Any) -> bool:
     return isinstance(model, NeuralNet) and isinstance(model.module, nn.Module)
-
-
-def _joined_weights(known: Weights | None, given: Any, n_new: int, n_rows: int) -> Weights | None:
-    """Return a weight per stored row. ``given`` is for the new rows or, as in modAL, for all."""
-    if given is None and known is None:
-        return None
-    if np.shape(given) == (n_rows,):
-        return check_sample_weight(given, n_rows)
-    earlier = np.ones(n_rows - n_new) if known is None else known
-    return np.concatenate([earlier, check_sample_weight(1 if given is None else given, n_new)])

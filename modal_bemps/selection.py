@@ -57,7 +57,7 @@ def nearest_to_centres(
     return ranked[taken]
 
 
-def spread_out(
+def k_means_plus_plus(
     candidates: Positions,
     squared_norms: Scores,
     products: Callable[[int], Scores],
@@ -88,7 +88,7 @@ def greedy_cover(gains: NDArray[np.float64], costs: Scores, size: int) -> tuple[
     Returns the picks and what each added per cost. Ties go to the earlier row.
     """
     covered = np.zeros_like(gains[0])
-    # What a row adds can only shrink, so an outdated value bounds it and few need a new look.
+    # A row's addition only shrinks, so an old value is an upper bound: few need recomputing.
     bounds = [(-math.inf, row) for row in range(len(gains))]
     picks: dict[int, float] = {}
     while len(picks) < size:
@@ -122,15 +122,15 @@ def _squared_distances(centres: Tensor, points: Tensor, point_norms: Tensor) -> 
 
 def _k_means(points: Tensor, k: int, rng: np.random.Generator) -> Tensor:
     """Lloyd's algorithm, in torch so that it runs on any device and adds up in a fixed order."""
-    centres = _seeds(points, k, rng)
+    centres = _first_centres(points, k, rng)
     tolerance = 1e-4 * points.var(0).mean()  # scikit-learn's criterion
     for _ in range(_MAX_ITERATIONS):
         sums, counts = torch.zeros_like(centres), centres.new_zeros(len(centres), 1)
         offsets = centres.square().sum(1, keepdim=True) / -2
         for rows in blocks(len(points), len(centres)):
-            closeness = torch.addmm(offsets, centres, points[rows].T)  # [centres, points]
+            nearness = torch.addmm(offsets, centres, points[rows].T)  # [centres, points]
             # 1 at a point's nearest centre, else 0: far faster than argmax and a scatter.
-            belongs = closeness.eq_(closeness.amax(0))
+            belongs = nearness.eq_(nearness.amax(0))
             sums += belongs @ points[rows]
             counts += belongs.sum(1, keepdim=True)
         previous, centres = centres, torch.where(counts > 0, sums / counts, centres)
@@ -139,7 +139,7 @@ def _k_means(points: Tensor, k: int, rng: np.random.Generator) -> Tensor:
     return centres
 
 
-def _seeds(points: Tensor, k: int, rng: np.random.Generator) -> Tensor:
+def _first_centres(points: Tensor, k: int, rng: np.random.Generator) -> Tensor:
     """Greedy k-means++. Returns fewer than k centres if there are fewer distinct points."""
     norms = points.square().sum(1)
     chosen = [int(rng.integers(len(points)))]

@@ -23,7 +23,7 @@ def skewed(rows, is_common, skew, size):
 def test_frozen_heads_match_a_logistic_regression_at_any_skew(minilm, reviews, skew):
     training, test = skewed(reviews[0], np.array(reviews[1]) == "negative", skew, 130)
     committee = TextCommittee(minilm, trainable_layers=0, random_state=0).fit(*training)
-    known, unseen = (torch.cat(committee._encoder.features(X)) for X, _ in (training, test))
+    known, unseen = (torch.cat(committee._mode.inputs(X)) for X, _ in (training, test))
     peer = LogisticRegression().fit(known, training[1]).score(unseen, test[1])
     assert committee.score(*test) >= max(peer - 0.02, test[1].mean())
 

@@ -13,7 +13,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 
 from modal_bemps import TextCommittee, alps_sampling, badge_sampling, random_sampling
-from modal_bemps.committees.voters import gradient_factors
+from modal_bemps.adapters.estimators import outputs_of
 from modal_bemps.networks.encoders.text import TextEncoder
 from modal_bemps.networks.surprisal import surprisals
 from modal_bemps.strategies import baselines
@@ -47,7 +47,7 @@ def test_badge_is_k_means_plus_plus_on_the_built_gradients(container, seed):
 def test_badge_reads_the_input_of_the_last_linear_layer(tiny_model, reviews, layers):
     texts = reviews[0][:40]
     committee = TextCommittee(tiny_model(), trainable_layers=layers, random_state=0, device="cpu")
-    p, h = gradient_factors(committee.fit(texts, y), texts)
+    p, h = outputs_of(committee.fit(texts, y), texts).last_layer()
     votes = committee.vote_proba(texts)
     np.testing.assert_allclose(p, votes.mean(1) if layers == 0 else votes[:, 0], atol=1e-6)
     expected = literal_badge(p, h, 6, np.random.default_rng(0))
@@ -84,7 +84,7 @@ def test_alps_reads_a_text_once_and_ignores_fine_tuning(tiny_model, reviews, mon
     )
     before = alps_sampling(committee, texts, 5, random_state=0)
     committee.fit(texts, labels)
-    monkeypatch.setattr(TextEncoder, "token_ids", None)
+    monkeypatch.setattr(TextEncoder, "inputs", None)
     assert alps_sampling(committee, texts, 5, random_state=0).tolist() == before.tolist()
 
 

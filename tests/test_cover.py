@@ -16,7 +16,7 @@ from sklearn.tree import DecisionTreeClassifier
 from skorch import NeuralNetClassifier
 
 import modal_bemps as mb
-from modal_bemps.committees import voters
+from modal_bemps.adapters.estimators import outputs_of
 from modal_bemps.selection import greedy_cover
 from modal_bemps.strategies import cover
 from modal_bemps.strategies.names import DEFAULT_STRATEGY, strategy_named
@@ -88,7 +88,7 @@ def test_without_features_rows_are_alike_if_the_members_deviate_alike():
     check(ByName(P), list(map(str, range(25))), gains(P, deviations), 5, 25)
 
 
-def test_with_neither_features_nor_members_the_most_doubtful_rows_are_picked(caplog):
+def test_with_neither_features_nor_members_the_most_uncertain_rows_are_picked(caplog):
     P = random_votes(25, members=1)
 
     class Plain:
@@ -106,7 +106,7 @@ def test_a_neural_committees_features_are_its_last_layers_input(tiny_model, revi
     texts, labels = reviews[0][:50], reviews[1][:50]
     model = mb.TextCommittee(tiny_model(), trainable_layers=layers, max_epochs=2, random_state=0)
     model.fit(texts[:25], labels[:25])
-    h = voters.gradient_factors(model, texts[25:])[1]
+    h = outputs_of(model, texts[25:]).features()
     check(model, texts[25:], gains(model.vote_proba(texts[25:]), h - h.mean(0)), 4, 25)
 
 
@@ -118,14 +118,14 @@ def test_a_sentence_gives_its_best_words_gains_for_its_cost(tiny_model, reviews,
     options = {"trainable_layers": layers, "length_penalty": penalty, "max_epochs": 2}
     model = mb.TokenCommittee(tiny_model(), random_state=0, **options).fit(rows[:15], tags[:15])
     pool, sizes = rows[15:], np.array([len(row) for row in rows[15:]])
-    h = np.concatenate([voters.gradient_factors(model, [row])[1] for row in pool])
+    h = np.concatenate([outputs_of(model, [row]).features() for row in pool])
     of_words = gains(np.concatenate(model.vote_proba(pool)), h - h.mean(0))
     table = np.array([part.max(0) for part in np.split(of_words, np.cumsum(sizes)[:-1])])
     check(model, pool, table, 4, sizes.sum(), sizes**penalty)
     assert mb.bemps_cover(model, [[], *pool], 16)[-1] == 0
 
 
-def test_only_the_most_doubtful_rows_are_candidates_and_estimation_rows(monkeypatch):
+def test_only_the_most_uncertain_rows_are_candidates_and_estimation_rows(monkeypatch):
     small = {"MIN_ESTIMATION": 20, "MIN_CANDIDATES": 8, "CANDIDATES_PER_PICK": 2}
     for name, value in small.items():
         monkeypatch.setattr(cover, name, value)
@@ -146,7 +146,7 @@ def test_the_lazy_cover_is_the_plain_one_ties_included(rows, seed):
     assert (picks.tolist(), added.tolist()) == (expected[0], expected[1].tolist())
 
 
-def test_each_doubtful_cluster_gets_a_pick_where_margin_sampling_spends_all_on_one():
+def test_each_uncertain_cluster_gets_a_pick_where_margin_sampling_spends_all_on_one():
     cluster = np.repeat(np.arange(5), 30)
     X = np.eye(5)[cluster] + np.random.default_rng(0).normal(0, 0.01, (150, 5))
     p = np.array([0.5, 0.52, 0.54, 0.56, 0.99])[cluster]
@@ -206,10 +206,10 @@ def test_a_net_that_is_fed_a_dict_has_features():
     X = np.random.default_rng(0).normal(size=(30, 4)).astype(np.float32)
     net = NeuralNetClassifier(Module(torch.nn.Linear(4, 2))).initialize()
     model = make_pipeline(FunctionTransformer(lambda rows: {"a": rows}), net)
-    np.testing.assert_array_equal(voters.gradient_factors(model, X)[1], X)
+    np.testing.assert_array_equal(outputs_of(model, X).features(), X)
 
 
-def test_a_model_without_doubt_gets_a_warning_and_a_batch():
+def test_a_model_that_is_certain_gets_a_warning_and_a_batch():
     X = np.random.default_rng(0).normal(size=(30, 4))
     with pytest.warns(UserWarning, match="certain of every row"):
         assert len(set(mb.bemps_cover(DecisionTreeClassifier().fit(X, X[:, 0] > 0), X, 5))) == 5

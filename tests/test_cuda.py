@@ -88,7 +88,7 @@ def test_features_and_idle_members_stay_on_the_gpu_only_while_they_fit(fit, monk
     committee = fit(trainable_layers=1)
     assert np.isfinite(committee.vote_proba(TEXTS)).all()
     weights = [weight for net in committee.members_ for weight in net.module_.parameters()]
-    assert {tensor.is_cuda for tensor in weights + committee._encoder.features(TEXTS)} == {room}
+    assert {tensor.is_cuda for tensor in weights + committee._mode.inputs(TEXTS)} == {room}
 
 
 def test_mixing_devices_is_an_error():

@@ -7,7 +7,7 @@ from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
 from modal_bemps.networks import bert
 from modal_bemps.networks.batches import by_length, pad, stack_batches
 from modal_bemps.networks.encoders.text import TextEncoder
-from modal_bemps.networks.pretrained import Pretrained
+from modal_bemps.networks.modes import choose_mode
 from modal_bemps.networks.surprisal import surprisals
 
 CPU = torch.device("cpu")
@@ -20,8 +20,8 @@ REAL = [
 ]
 
 
-def encoder_of(name, layers):
-    return TextEncoder(Pretrained.find(name), layers, False, CPU, 128)
+def encoder_of(name):
+    return TextEncoder.load(name, False, CPU, max_length=128)
 
 
 @pytest.fixture(params=[*REAL, "tiny xlm-roberta"])
@@ -33,12 +33,12 @@ def name(request, tiny_model):
 def test_every_mode_computes_the_models_own_output(name):
     model, tokenizer = AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     alone = [model(torch.tensor([tokenizer.encode(text)]))[0][0] for text in TEXTS]
-    means = torch.cat(encoder_of(name, 0).features(TEXTS))
+    means = torch.cat(encoder_of(name).vectors(TEXTS))
     torch.testing.assert_close(means, torch.stack([s.mean(0) for s in alone]), atol=2e-5, rtol=0)
     # Only the float16 of the cached states sets the top layers apart.
     for layers, tolerance in (("all", 2e-5), (1, 1e-2), (2, 1e-2)):
-        encoder = encoder_of(name, layers)
-        first = encoder.body()[0].eval()(**pad(encoder.features(TEXTS), CPU))
+        mode = choose_mode(encoder_of(name), layers)
+        first = mode.pretrained_layers()[0].eval()(**pad(mode.inputs(TEXTS), CPU))
         torch.testing.assert_close(
             first, torch.stack([s[0] for s in alone]), atol=tolerance, rtol=0
         )
@@ -64,7 +64,7 @@ def test_surprisals_are_the_masked_language_models(distilbert):
         AutoModelForMaskedLM.from_pretrained(distilbert),
         AutoTokenizer.from_pretrained(distilbert),
     )
-    for text, values in zip(TEXTS, surprisals(encoder_of(distilbert, 0), TEXTS), strict=True):
+    for text, values in zip(TEXTS, surprisals(encoder_of(distilbert), TEXTS), strict=True):
         ids = tokenizer.encode(text)
         with torch.no_grad():
             log_p = model(torch.tensor([ids])).logits[0].log_softmax(-1)
@@ -73,7 +73,7 @@ def test_surprisals_are_the_masked_language_models(distilbert):
 
 
 def test_surprisals_never_hold_a_whole_batch_of_logits(tiny_model):
-    encoder, sizes = encoder_of(tiny_model("roberta", 30_000), 0), []
+    encoder, sizes = encoder_of(tiny_model("roberta", 30_000)), []
     decoder = encoder.model.masked_language_model(CPU).get_output_embeddings()
     with decoder.register_forward_hook(lambda _, __, output: sizes.append(output.nbytes)):
         surprisals(encoder, [f"{number} " + "w " * 50 for number in range(30)])

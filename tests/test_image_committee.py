@@ -55,11 +55,11 @@ def test_every_mode_computes_a_real_models_own_output(name, pooled):
     inputs = AutoImageProcessor.from_pretrained(name, backend="pil")(picture, return_tensors="pt")
     expected = pooled(AutoModel.from_pretrained(name)(**inputs))
     for layers in (0, "all") if "resnet" in name else (0, 2, "all"):
-        encoder = ImageCommittee(name, trainable_layers=layers, device="cpu")._new_encoder()
-        (output,) = features = encoder.features([DIGITS[0]])
+        mode = ImageCommittee(name, trainable_layers=layers, device="cpu")._new_mode()
+        (output,) = features = mode.inputs([DIGITS[0]])
         if layers:
-            body, width = encoder.body()
-            output = body.eval()(**pad(features, encoder.device))
+            body, width = mode.pretrained_layers()
+            output = body.eval()(**pad(features, mode.encoder.device))
             assert output.shape == (1, width)
         torch.testing.assert_close(output, expected, atol=0.05 if layers else 1e-4, rtol=0)
 

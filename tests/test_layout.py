@@ -10,10 +10,10 @@ import modal_bemps
 LAYERS = [
     {"runtime"},
     {"inputs"},
-    {"scoring", "selection"},
+    {"scoring", "selection", "targets"},
     {"networks", "compat"},
-    {"committees"},
-    {"strategies"},
+    {"adapters"},
+    {"committees", "strategies"},  # Neither knows the other.
     {"learner"},
     {"data"},
     {"experiments", "campaign"},
@@ -41,7 +41,7 @@ def test_imports_point_upwards(module):
     for package, *path in imports(module):
         if package == "modal_bemps":
             assert path, "a bare import would escape this check"
-            part = modal_bemps._HOMES.get(path[0], path[0]).split(".")[0]
+            part = path[0]
             assert part == own or DEPTH[part] < DEPTH[own]
         elif DEPTH[own] <= DEPTH["scoring"]:
             assert package not in ("modAL", "skorch", "transformers")

@@ -48,9 +48,9 @@ def data(reviews):
 @pytest.fixture
 def encoded(monkeypatch):
     """Every text that goes through a tokenizer, and so through the encoder."""
-    texts, token_ids = [], TextEncoder.token_ids
+    texts, inputs = [], TextEncoder.inputs
     monkeypatch.setattr(
-        TextEncoder, "token_ids", lambda self, rows: texts.extend(rows) or token_ids(self, rows)
+        TextEncoder, "inputs", lambda self, rows: texts.extend(rows) or inputs(self, rows)
     )
     return texts
 

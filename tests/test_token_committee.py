@@ -13,9 +13,9 @@ from transformers import AutoModel, AutoTokenizer
 
 import modal_bemps as mb
 from modal_bemps import ActiveLearner, TokenCommittee
+from modal_bemps.adapters import pooling
 from modal_bemps.networks.batches import pad
 from modal_bemps.networks.encoders import token
-from modal_bemps.strategies import pooling
 
 MODES = [0, 1, "all"]
 PEOPLE = ["Maria", "Okonkwo", "John", "Li", "Svetlana", "Ahmed", "Grace", "Takeshi"]
@@ -44,10 +44,10 @@ def test_a_word_is_the_real_models_state_at_its_first_token(name):
     firsts = [inputs.word_ids().index(at) for at in range(len(words))]
     states = AutoModel.from_pretrained(name)(inputs["input_ids"])[0][0, firsts]
     for layers in MODES:
-        encoder = TokenCommittee(name, trainable_layers=layers, device="cpu")._new_encoder()
-        (output,) = features = encoder.features([words])
+        mode = TokenCommittee(name, trainable_layers=layers, device="cpu")._new_mode()
+        (output,) = features = mode.inputs(mode.encoder.first_examples([words]))
         if layers:
-            output = encoder.body()[0].eval()(**pad(features, encoder.device))
+            output = mode.pretrained_layers()[0].eval()(**pad(features, mode.encoder.device))
         torch.testing.assert_close(output.float(), states, atol=2e-2, rtol=0)
 
 
@@ -56,7 +56,7 @@ def test_windows_tag_each_word_once_with_context_on_both_sides(sizes, room):
     starts = np.cumsum([0, *sizes])
     words = [list(range(start, start + size)) for start, size in zip(starts, sizes, strict=False)]
     tagged = []
-    for window in token._cut(words, room):
+    for window in token._into_windows(words, room):
         ids, marked = window[:, 0], window[window[:, 1] == 1, 0]
         assert ids.tolist() == list(range(ids[0], ids[0] + min(room, starts[-1])))
         assert marked[0] - ids[0] >= min(room // 4, marked[0])
@@ -90,12 +90,12 @@ def test_every_word_gets_a_tag_whatever_its_batch(quick, layers, n_dropout):
 
 @pytest.mark.parametrize("validation", ["dynamic", "constant", "none", "fixed"])
 def test_a_sentence_stays_on_one_side_and_a_lone_tag_trains(quick, validation, monkeypatch):
-    lessons, fit = [], TokenCommittee._fit_members
-    monkeypatch.setattr(TokenCommittee, "_fit_members", lambda *a: lessons.append(a[1]) or fit(*a))
+    fits, fit = [], TokenCommittee._fit_members
+    monkeypatch.setattr(TokenCommittee, "_fit_members", lambda *a: fits.append(a[1]) or fit(*a))
     held = (X[:2], [Y[0], ["NEW", *Y[1][1:]]]) if validation == "fixed" else None
     quick(validation=validation, validation_data=held).fit([["Acme"], [], *X], [["ORG"], [], *Y])
-    owner = np.repeat(np.arange(len(lessons[0].X)), list(map(len, lessons[0].X)))
-    for training, checking in lessons[0].splits:
+    owner = np.repeat(np.arange(len(fits[0].X)), list(map(len, fits[0].X)))
+    for training, checking in fits[0].splits:
         assert 0 in training
         assert not set(owner[training]) & set(owner[checking])
         assert bool(len(checking)) == (validation != "none")
@@ -215,24 +215,24 @@ def test_from_the_second_round_on_the_encoder_rests(quick, tmp_path, monkeypatch
     for _ in range(3):
         positions, batch = learner.query(X, n_instances=6)
         learner.teach(batch, [Y[at] for at in positions])
-        monkeypatch.setattr(token.TokenEncoder, "_states", None)
+        monkeypatch.setattr(token.TokenEncoder, "_token_states", None)
     assert learner.estimator.members_
 
 
 def test_one_huge_sentence_is_encoded_in_bounded_parts(quick, monkeypatch):
     monkeypatch.setattr(token, "_CHUNK_TOKENS", 500)
     encoder = quick(trainable_layers=1)._new_encoder()
-    chunks = list(encoder.feature_chunks([list(map(str, range(1000)))], "Encoding"))
+    chunks = list(encoder.example_chunks([list(map(str, range(1000)))], "Encoding"))
     assert max(sum(map(len, chunk)) for chunk in chunks) < 500 + 128
-    assert sum(encoder.n_labels(window) for chunk in chunks for window in chunk) == 1000
+    assert sum(encoder.n_items(window) for chunk in chunks for window in chunk) == 1000
 
 
 @pytest.mark.parametrize("layers", MODES)
 def test_the_features_of_some_words_are_gathered_across_parts(quick, monkeypatch, layers):
     committee, words = quick(trainable_layers=layers).fit(X, Y), np.array([40, 41, 77, 99])
-    expected = np.concatenate([committee._last_layer([row])[1] for row in X])[words]
+    expected = np.concatenate([committee.outputs([row]).features() for row in X])[words]
     monkeypatch.setattr(token, "_CHUNK_TOKENS", 20)
-    np.testing.assert_allclose(committee._last_layer(X, words)[1], expected, atol=1e-3)
+    np.testing.assert_allclose(committee.outputs(X).features(words), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("layers", MODES)

@@ -4,50 +4,55 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.parallel import delayed
 from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
 
+from modal_bemps.adapters.outputs import Outputs
+from modal_bemps.adapters.pooling import Pooling
+from modal_bemps.adapters.votes import Floats
 from modal_bemps.committees import VALIDATIONS, splits
+from modal_bemps.committees.outputs import CommitteeOutputs
 from modal_bemps.inputs.arguments import check_choice, check_count
 from modal_bemps.inputs.keys import Keys, content_keys
 from modal_bemps.inputs.labels import (
     Labels,
+    check_classes,
     check_labels,
     encode,
-    join_labels,
     warn_if_blank,
     warn_if_misaligned,
 )
-from modal_bemps.inputs.rows import Rows, check_rows, count, join, take
+from modal_bemps.inputs.rows import Rows, count, join, take
 from modal_bemps.inputs.weights import ClassWeight, Weights, check_sample_weight, class_weights
 from modal_bemps.runtime.parallel import streaming
 from modal_bemps.runtime.progress import progress
 from modal_bemps.runtime.seeds import Seed, draw_seed, peek_seed
-
-Floats = NDArray[np.floating[Any]]
+from modal_bemps.targets.base import Target
+from modal_bemps.targets.classes import ClassTarget
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingSet:
     """The labelled rows, followed by any fixed validation rows, and each member's share."""
 
     X: Rows
-    y: splits.Codes
-    """Positions in ``classes_``: one per row, or one per word."""
+    y: Labels
+    """A label per item."""
     weights: Weights | None
-    """One for each of ``y``, or None if all are equal."""
+    """A weight per item, or None if all are 1."""
     splits: list[splits.Split]
     """Positions in ``y``."""
     seeds: list[int]
 
 
 class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
-    """A classifier whose members vote. Subclasses say how members are trained and asked."""
+    """A classifier whose members vote. Subclasses say how members are trained and how they vote."""
 
     n_members: int
     validation: str
@@ -57,6 +62,8 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
     n_dropout: int
     random_state: Seed
     n_jobs: int | None
+
+    target: ClassVar[Target] = ClassTarget()
     _replaces_members = True
 
     def fit(self, X: Rows, y: Any, sample_weight: Any = None) -> Self:
@@ -67,118 +74,101 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         """
         warn_if_misaligned(X, y)
         draft = copy.copy(self)
-        draft._fit(X, y, sample_weight)
+        draft._fit(*self._check_labelled(X, y), sample_weight)
         self.__dict__ = draft.__dict__
         return self
 
-    def vote_proba(self, X: Rows) -> Floats:
+    def vote_proba(self, X: Rows) -> Any:
         """Return each member's probabilities, of shape (rows, members, classes)."""
         check_is_fitted(self, "members_")
-        X = self._check_rows(X)
-        if self.members_:
-            return self._vote(X)
-        votes = np.zeros((self._n_labels(X), self._n_votes, len(self.classes_)))
-        votes[..., self._seen] = 1
-        return votes
+        X = _not_empty(self.check_rows(X), "X")
+        votes = self._votes(X)
+        return self.target.group(votes.cpu().numpy() if isinstance(votes, Tensor) else votes, X)
 
-    def predict_proba(self, X: Rows) -> NDArray[np.float64]:
+    def predict_proba(self, X: Rows) -> Any:
         """Return the mean vote, with a column for each of ``classes_``."""
-        return self._mean(self.vote_proba(X))
+        return self.target.map(_mean, self.vote_proba(X))
 
-    def predict(self, X: Rows) -> Labels:
+    def predict(self, X: Rows) -> Any:
         """Return the class with the largest mean vote."""
-        best = self.predict_proba(X).argmax(1)
-        return self.classes_[best]
+        probabilities = self.predict_proba(X)
+        return self.target.map(lambda P: self.target.decode(P, self.classes_), probabilities)
 
     @abstractmethod
-    def _fit_members(self, lesson: Lesson) -> list[Any]:
-        """Return the trained members. There are at least two classes."""
+    def check_rows(self, X: Rows, name: str = "X") -> Rows:
+        """Return the rows as the members take them, or raise."""
+
+    def outputs(self, rows: Rows) -> Outputs:
+        """Return the votes and features of checked rows, each computed when it is asked for."""
+        return CommitteeOutputs(self, rows)
 
     @abstractmethod
-    def _vote(self, X: Rows) -> Floats:
-        """Return the members' votes on checked rows."""
+    def _prepare(self) -> None:
+        """Check the subclass's parameters, and set what it derives from them."""
 
     @abstractmethod
     def _is_stochastic(self) -> bool:
         """Tell whether members that train on the same rows still differ, by their seeds."""
 
-    def _prepare(self) -> None:
-        """Check the subclass's parameters, and set what it derives from them."""
+    @abstractmethod
+    def _fit_members(self, data: TrainingSet) -> list[Any]:
+        """Return the trained members. There are at least two classes."""
 
-    def _check_rows(self, X: Rows, name: str = "X") -> Rows:
-        X = check_rows(X, name)
-        if not count(X):
-            raise ValueError(f"{name} is empty: it has 0 samples, and at least 1 is required.")
-        return X
-
-    def _check_labels(self, X: Rows, y: Any, name: str = "y") -> Labels:
-        """Return all labels of checked rows, end to end."""
-        return check_labels(y, count(X), name)
-
-    def _n_labels(self, X: Rows) -> int:
-        return count(X)
-
-    def _per_label(self, X: Rows, values: Weights) -> Weights:
-        """Repeat each row's value for each of its labels."""
-        return values
+    @abstractmethod
+    def _member_votes(self, X: Rows) -> Floats | Tensor:
+        """Return the trained members' votes on checked rows, [items, votes, classes]."""
 
     def _keys(self, X: Rows) -> Keys:
         """Return a number per row that only its copies share."""
         return content_keys(X)
 
-    @staticmethod
-    def _mean(votes: Floats) -> NDArray[np.float64]:
-        mean = votes.mean(1, dtype=np.float64)
-        return mean / mean.sum(1, keepdims=True)
+    def _pooling(self, X: Rows) -> Pooling | None:
+        """Return each row's items and cost, where a row is not one item."""
+        return None
 
-    def _fit(self, X: Rows, y: Any, sample_weight: Any) -> None:
+    def _votes(self, X: Rows) -> Floats | Tensor:
+        if self.members_:
+            return self._member_votes(X)
+        votes = np.zeros((self.target.spans(X).total, self._n_votes, len(self.classes_)))
+        votes[..., self._seen] = 1
+        return votes
+
+    def _check_labelled(self, X: Rows, y: Any, prefix: str = "") -> tuple[Rows, Labels]:
+        X = _not_empty(self.check_rows(X, f"{prefix}X"), f"{prefix}X")
+        y = self.target.check(y, count(X), f"{prefix}y", self.classes)
+        self.target.check_items(X, y, f"{prefix}y")
+        if not self.target.spans(X).total:
+            raise ValueError(f"{prefix}y has no tag: every sentence is empty.")
+        return X, y
+
+    def _fit(self, X: Rows, y: Labels, sample_weight: Any) -> None:
         n_members = check_count("n_members", self.n_members)
         n_dropout = check_count("n_dropout", self.n_dropout, minimum=0)
         check_choice("validation", self.validation, VALIDATIONS)
         rng = np.random.default_rng(peek_seed(self.random_state))
-        X = self._check_rows(X)
-        y = self._check_labels(X, y)
-        warn_if_blank(y, self.classes)
-        shown = y
-        X, y, weights = self._weighted(X, y, sample_weight)
-        n_rows, n_labels = count(X), len(y)
+        warn_if_blank(given := self.target.flatten(y), self.classes)
+        X, y, weights = _without_zero_weights(X, y, sample_weight)
+        n_rows, trained_on = len(y), self.target.flatten(y)
         X, y = self._with_validation_data(X, y)
-        declared = self.classes if self.classes is not None else np.concatenate([shown, y])
-        self.classes_ = np.unique(check_labels(declared, name="classes"))
-        codes = encode(y, self.classes_)
-        if self.classes is not None and isinstance(self.class_weight, Mapping):
-            encode(check_labels(list(self.class_weight)), self.classes_, "class_weight")
-        self._seen = np.unique(codes[:n_labels])
+        labels = self.target.flatten(y)
+        declared = np.concatenate([given, labels]) if self.classes is None else self.classes
+        self.classes_ = check_classes(declared)
+        self._seen = np.unique(encode(trained_on, self.classes_))
         self._n_votes = n_members * max(1, n_dropout)
         self._mask_seeds = [
             [draw_seed(rng) if n_dropout else None for _ in range(max(1, n_dropout))]
             for _ in range(n_members)
         ]
         self._prepare()
+        spans, is_seen = self.target.spans(X), np.isin(labels, trained_on)
         shares = [
-            splits.Split(training, held[np.isin(codes[held], self._seen)])
-            for training, held in self._splits(X, codes, n_rows, rng)
+            splits.Split(spans.items(training), (held := spans.items(rows))[is_seen[held]])
+            for training, rows in self._split_rows(X, self.target.strata(y), n_rows, rng)
         ]
+        weights = np.repeat(np.pad(weights, (0, len(y) - n_rows), constant_values=1), spans.sizes)
         seeds = [draw_seed(rng) for _ in shares]
-        lesson = Lesson(X, codes, self._with_class_weight(weights, y, n_labels), shares, seeds)
-        self.members_ = self._fit_members(lesson) if len(self._seen) > 1 else []
-
-    def _weighted(self, X: Rows, y: Labels, sample_weight: Any) -> tuple[Rows, Labels, Weights]:
-        """Return the rows whose weight is above 0, their labels, and a weight per label."""
-        if sample_weight is None:
-            return X, y, np.ones(len(y))
-        of_rows = check_sample_weight(sample_weight, count(X))
-        weights = self._per_label(X, of_rows)
-        if not weights.any():
-            raise ValueError("Every sample weight is zero, so there is nothing to learn from.")
-        return take(X, np.flatnonzero(of_rows)), y[weights > 0], weights[weights > 0]
-
-    def _with_class_weight(self, weights: Weights, y: Labels, n_labels: int) -> Weights | None:
-        """Return a weight for each of ``y``, which may go on with validation labels."""
-        weights = np.pad(weights, (0, len(y) - n_labels), constant_values=1)
-        if self.class_weight is not None:
-            weights = weights * class_weights(self.class_weight, y)
-        return None if (weights == 1).all() else weights
+        data = TrainingSet(X, labels, self._with_class_weight(weights, labels), shares, seeds)
+        self.members_ = self._fit_members(data) if self.target.is_learnable(y[:n_rows]) else []
 
     def _with_validation_data(self, X: Rows, y: Labels) -> tuple[Rows, Labels]:
         data = self.validation_data
@@ -191,25 +181,31 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
             return X, y
         if not isinstance(data, tuple | list) or len(data) != 2:
             raise ValueError("validation='fixed' needs validation_data=(X, y).")
-        rows = self._check_rows(data[0], "validation_data's X")
-        labels = self._check_labels(rows, data[1], "validation_data's y")
-        return join(X, rows), join_labels(y, labels)
+        rows, labels = self._check_labelled(*data, "validation_data's ")
+        return join(X, rows), self.target.join(y, labels)
 
-    def _splits(
-        self, X: Rows, y: splits.Codes, n_rows: int, rng: np.random.Generator
+    def _with_class_weight(self, weights: Weights, labels: Labels) -> Weights | None:
+        if self.classes is not None and isinstance(self.class_weight, Mapping):
+            encode(check_labels(list(self.class_weight)), self.classes_, "class_weight")
+        if self.class_weight is not None:
+            weights = weights * class_weights(self.class_weight, labels)
+        return None if (weights == 1).all() else weights
+
+    def _split_rows(
+        self, X: Rows, strata: Labels, n_rows: int, rng: np.random.Generator
     ) -> list[splits.Split]:
         members = range(self.n_members)
         if self.validation == "dynamic":
-            return [splits.dynamic_split(y, rng) for _ in members]
+            return [splits.dynamic_split(strata, rng) for _ in members]
         if self.validation == "constant":
             # Even unseeded, a row must keep its side from one fit to the next.
             seed = peek_seed(0 if self.random_state is None else self.random_state)
-            shared = splits.constant_split(y, self._keys(X), seed)
+            shared = splits.constant_split(strata, self._keys(X), seed)
         else:
-            shared = splits.Split(np.arange(n_rows), np.arange(n_rows, len(y)))
+            shared = splits.Split(np.arange(n_rows), np.arange(n_rows, len(strata)))
         if self.n_members == 1 or self._is_stochastic():
             return [shared for _ in members]
-        return [splits.resampled(shared, y, rng) for _ in members]
+        return [splits.resampled(shared, strata, rng) for _ in members]
 
     def _in_parallel(self, train: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]) -> list[Any]:
         run = streaming(self.n_jobs, "generator")
@@ -219,3 +215,23 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
                 members.append(member)
                 bar.update()
         return members
+
+
+def _not_empty(X: Rows, name: str) -> Rows:
+    if not count(X):
+        raise ValueError(f"{name} is empty: it has 0 samples, and at least 1 is required.")
+    return X
+
+
+def _mean(votes: Floats) -> NDArray[np.float64]:
+    mean = votes.mean(1, dtype=np.float64)
+    return mean / mean.sum(1, keepdims=True)
+
+
+def _without_zero_weights(X: Rows, y: Labels, sample_weight: Any) -> tuple[Rows, Labels, Weights]:
+    if sample_weight is None:
+        return X, y, np.ones(len(y))
+    weights = check_sample_weight(sample_weight, len(y))
+    if not len(kept := np.flatnonzero(weights)):
+        raise ValueError("Every sample weight is zero, so there is nothing to learn from.")
+    return take(X, kept), y[kept], weights[kept]

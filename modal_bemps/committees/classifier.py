@@ -9,11 +9,11 @@ from sklearn.utils import Tags, get_tags
 from skorch import NeuralNet
 from torch import nn
 
-from modal_bemps.committees.base import BaseCommittee, Floats, Lesson
-from modal_bemps.committees.members import fit_member, probabilities, takes_codes
-from modal_bemps.committees.wrappers import final_step, first_input
-from modal_bemps.inputs.labels import encode
-from modal_bemps.inputs.rows import Rows, count
+from modal_bemps.adapters.votes import Floats, probabilities, stack_votes
+from modal_bemps.adapters.wrappers import final_step, first_input
+from modal_bemps.committees.base import BaseCommittee, TrainingSet
+from modal_bemps.committees.members import fit_member, takes_codes
+from modal_bemps.inputs.rows import Rows, check_rows, count
 from modal_bemps.inputs.weights import ClassWeight
 from modal_bemps.networks.dropout import dropout_layers, fixed_masks
 from modal_bemps.runtime.seeds import Seed
@@ -99,13 +99,14 @@ class ClassifierCommittee(BaseCommittee):
             tags.input_tags = get_tags(self.estimator).input_tags
         return tags
 
+    def check_rows(self, X: Rows, name: str = "X") -> Rows:
+        """Return the rows as the estimator takes them, or raise."""
+        return first_input(self.estimator, check_rows(X, name), name)
+
     def _first_member(self) -> Any:
         if not getattr(self, "members_", None):
             raise AttributeError("The committee has no fitted member.")
         return self.members_[0]
-
-    def _check_rows(self, X: Rows, name: str = "X") -> Rows:
-        return first_input(self.estimator, super()._check_rows(X, name), name)
 
     def _prepare(self) -> None:
         estimator = self.estimator
@@ -130,9 +131,9 @@ class ClassifierCommittee(BaseCommittee):
         net = final_step(self.estimator)
         return isinstance(net, NeuralNet) and not isinstance(net.module, nn.Module)
 
-    def _fit_members(self, lesson: Lesson) -> list[Any]:
-        shares = zip(lesson.splits, lesson.seeds, strict=True)
-        jobs = [(self.estimator, lesson, self.classes_, split, seed) for split, seed in shares]
+    def _fit_members(self, data: TrainingSet) -> list[Any]:
+        shares = zip(data.splits, data.seeds, strict=True)
+        jobs = [(self.estimator, data, self.classes_, split, seed) for split, seed in shares]
         members = self._in_parallel(fit_member, jobs)
         if self.n_dropout and not dropout_layers(final_step(members[0]).module_):
             raise ValueError(
@@ -141,24 +142,20 @@ class ClassifierCommittee(BaseCommittee):
             )
         return members
 
-    def _vote(self, X: Rows) -> Floats:
-        votes = np.zeros((count(X), self._n_votes, len(self.classes_)))
-        asked = (
-            (member, seed)
+    def _member_votes(self, X: Rows) -> Floats:
+        votes = (
+            self._vote_of(member, X, seed)
             for member, seeds in zip(self.members_, self._mask_seeds, strict=True)
             for seed in seeds
         )
-        for voter, (member, seed) in enumerate(asked):
-            votes[:, voter] = self._member_vote(member, X, seed)
-        return votes
+        return stack_votes(votes, (count(X), self._n_votes), self.classes_, np.float64)
 
-    def _member_vote(self, member: Any, X: Rows, mask_seed: int | None = None) -> Floats:
-        vote = np.zeros((count(X), len(self.classes_)))
+    def _vote_of(self, member: Any, X: Rows, mask_seed: int | None) -> tuple[Floats, Any]:
+        """Return a member's probabilities, and the classes of their columns."""
         net = final_step(member)
         if not isinstance(net, NeuralNet):
             known = self.classes_[self._seen] if takes_codes(member) else member.classes_
-            vote[:, encode(np.asarray(known), self.classes_)] = probabilities(member, X)
-            return vote
+            return probabilities(member, X), known
         with fixed_masks(net.module_, mask_seed):
             outputs = probabilities(member, X)
         if outputs.min() < 0 or not np.allclose(outputs.sum(1), 1, atol=1e-2):
@@ -166,7 +163,6 @@ class ClassifierCommittee(BaseCommittee):
                 "The skorch net's predict_proba does not give probabilities. If its module "
                 "returns logits, pass criterion=torch.nn.CrossEntropyLoss."
             )
-        # A module may have outputs to spare until every class has been seen.
-        width = min(outputs.shape[1], vote.shape[1])
-        vote[:, :width] = outputs[:, :width]
-        return vote / vote.sum(1, keepdims=True)
+        # A module may have more outputs than there are classes so far.
+        vote = outputs[:, : len(self.classes_)].astype(np.float64)
+        return vote / vote.sum(1, keepdims=True), self.classes_[: vote.shape[1]]

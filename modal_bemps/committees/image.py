@@ -11,7 +11,9 @@ from modal_bemps.inputs.keys import Keys
 from modal_bemps.inputs.rows import Rows
 from modal_bemps.inputs.weights import ClassWeight
 from modal_bemps.networks.cache import CacheDir
+from modal_bemps.networks.encoders.base import Encoder
 from modal_bemps.networks.encoders.image import ImageEncoder
+from modal_bemps.networks.modes import Layers
 from modal_bemps.runtime.devices import Device
 from modal_bemps.runtime.progress import progress
 from modal_bemps.runtime.seeds import Seed
@@ -35,7 +37,6 @@ class ImageCommittee(NeuralCommittee):
     """
 
     _encoder_type = ImageEncoder
-    _as_rows = staticmethod(check_images)
 
     def __init__(
         self,
@@ -72,12 +73,18 @@ class ImageCommittee(NeuralCommittee):
         self.random_state = random_state
         self.n_jobs = n_jobs
 
+    def check_rows(self, X: Rows, name: str = "X") -> list[Any]:
+        """Return the images as a list, or raise."""
+        return check_images(X, name)
+
+    def _auto_layers(self, encoder: Encoder) -> Layers:
+        return 0  # An image encoder's frozen features already separate most classes.
+
     def _keys(self, X: Rows) -> Keys:
         """By content, so that two files with the same bytes are copies."""
-        pictures = check_images(X)
-        keys = np.empty(len(pictures), dtype=np.uint64)
-        with progress("Reading", len(pictures), "image") as bar:
-            for position, picture in enumerate(pictures):
+        keys = np.empty(len(X), dtype=np.uint64)
+        with progress("Reading", len(X), "image") as bar:
+            for position, picture in enumerate(X):
                 keys[position] = int.from_bytes(digest(picture)[:8])
                 bar.update()
         return keys

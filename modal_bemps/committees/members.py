@@ -1,46 +1,44 @@
-"""Seeding, fitting and asking one scikit-learn classifier, which may be or end in a skorch net."""
+"""Seeding and fitting one scikit-learn classifier, which may be or end in a skorch net."""
 
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-import torch
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils.validation import has_fit_parameter
 from skorch import NeuralNet, NeuralNetBinaryClassifier
 from skorch.callbacks import EarlyStopping
 from skorch.helper import predefined_split
-from torch import nn
 
-from modal_bemps.committees.base import Floats, Lesson
+from modal_bemps.adapters.wrappers import final_input, final_step, weight_argument
+from modal_bemps.committees.base import TrainingSet
 from modal_bemps.committees.splits import Split, weighted_sample
-from modal_bemps.committees.wrappers import final_input, final_step, weight_argument
-from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.rows import Rows, count, take
+from modal_bemps.inputs.labels import Labels, encode
+from modal_bemps.inputs.rows import Rows, take
 from modal_bemps.networks.guards import FiniteLoss, interruptible, release
 from modal_bemps.runtime.seeds import draw_seed, torch_seed
 
 
-def fit_member(estimator: Any, lesson: Lesson, classes: Labels, split: Split, seed: int) -> Any:
+def fit_member(estimator: Any, data: TrainingSet, classes: Labels, split: Split, seed: int) -> Any:
     """Return a seeded clone of ``estimator``, fitted on the split's training rows."""
     member, rng = clone(estimator), np.random.default_rng(seed)
     member.set_params(**{name: draw_seed(rng) for name in _parameters(member, "random_state")})
     rows, options, net = split.training, {}, final_step(member)
-    if lesson.weights is not None and has_fit_parameter(net, "sample_weight"):
-        options[weight_argument(member)] = lesson.weights[rows]
-    elif lesson.weights is not None:
-        rows = rows[weighted_sample(lesson.y[rows], lesson.weights[rows], rng)]
+    if data.weights is not None and has_fit_parameter(net, "sample_weight"):
+        options[weight_argument(member)] = data.weights[rows]
+    elif data.weights is not None:
+        rows = rows[weighted_sample(data.y[rows], data.weights[rows], rng)]
     if not isinstance(net, NeuralNet):
-        return _fit_classifier(member, take(lesson.X, rows), classes[lesson.y[rows]], options)
-    targets = lesson.y.astype(
+        return _fit_classifier(member, take(data.X, rows), data.y[rows], options)
+    targets = encode(data.y, classes).astype(
         np.float32 if isinstance(net, NeuralNetBinaryClassifier) else np.int64
     )
     with torch_seed(seed, net.device or "cpu"):
-        X, y = _fit_transformers(member, take(lesson.X, rows), targets[rows])
+        X, y = _fit_transformers(member, take(data.X, rows), targets[rows])
         held = None
         if len(split.validation):
-            held_X = final_input(member, take(lesson.X, split.validation))
+            held_X = final_input(member, take(data.X, split.validation))
             held = net.get_dataset(held_X, targets[split.validation])
         _fit_net(net, X, y, held, len(classes))
     return member
@@ -50,44 +48,6 @@ def takes_codes(estimator: Any) -> bool:
     """Tell whether the estimator holds an XGBoost model, whose labels must be 0, 1, 2, ..."""
     parts = [estimator, *estimator.get_params().values()]
     return any(hasattr(part, "get_xgb_params") for part in parts)
-
-
-def probabilities(estimator: Any, X: Rows) -> Floats:
-    """Return ``predict_proba(X)``, or a classifier's certain vote where it has none."""
-    if not hasattr(estimator, "predict_proba"):
-        P = (np.asarray(estimator.predict(X))[:, None] == estimator.classes_).astype(float)
-    elif isinstance(final_step(estimator), NeuralNet):
-        with torch_seed(0):  # Its data loader draws from torch's global generator.
-            P = np.asarray(estimator.predict_proba(X))
-    else:
-        P = np.asarray(estimator.predict_proba(X))
-    if len(P) != count(X):  # Or NumPy would give one row's vote to all.
-        raise ValueError(
-            f"The model gave votes for {len(P)} rows, but got {count(X)}. If it reads texts, pass "
-            "the column of texts and not a table."
-        )
-    return P
-
-
-def last_linear_input(net: NeuralNet, X: Rows) -> Floats | None:
-    """Return the input of the last ``nn.Linear`` that the net's forward pass calls, if any."""
-    latest: list[torch.Tensor] = []
-    batches: list[torch.Tensor] = []
-
-    def note(_: nn.Module, inputs: tuple[torch.Tensor]) -> None:
-        latest[:] = inputs[:1]
-
-    linears = [layer for layer in net.module_.modules() if isinstance(layer, nn.Linear)]
-    hooks = [layer.register_forward_pre_hook(note) for layer in linears]
-    try:
-        with torch_seed(0):
-            for _ in net.forward_iter(X):
-                batches.extend(features.flatten(1).float().cpu() for features in latest)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    one_per_row = sum(map(len, batches)) == len(net.get_dataset(X))
-    return torch.cat(batches).numpy() if one_per_row else None
 
 
 def _parameters(estimator: Any, name: str) -> dict[str, Any]:

@@ -1,32 +1,31 @@
-"""What the committees of pretrained encoders share. A subclass names its rows and its encoder."""
+"""What the committees of pretrained encoders share. A subclass names its encoder."""
 
 import logging
 import os
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
-from torch import Tensor, nn
+from torch import Tensor
 
+from modal_bemps.adapters.outputs import Outputs
 from modal_bemps.committees import saving
-from modal_bemps.committees.base import BaseCommittee, Floats, Lesson
+from modal_bemps.committees.base import BaseCommittee, TrainingSet
+from modal_bemps.committees.outputs import NeuralOutputs
 from modal_bemps.inputs.arguments import check_count, check_positive
-from modal_bemps.inputs.rows import Positions, Rows
-from modal_bemps.inputs.spans import Spans
+from modal_bemps.inputs.rows import Rows
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.encoders.base import Encoder
-from modal_bemps.networks.inference import ask, last_layer
-from modal_bemps.networks.modules import FineTuned, Heads
+from modal_bemps.networks.inference import member_logits
+from modal_bemps.networks.modes import Layers, Mode, choose_mode
 from modal_bemps.networks.pretrained import Pretrained
-from modal_bemps.networks.recipes import Recipe, default_recipe
+from modal_bemps.networks.recipes import Recipes
 from modal_bemps.networks.training import Examples, train
 from modal_bemps.runtime.devices import Device, resolve_device
 
@@ -43,6 +42,7 @@ class NeuralCommittee(BaseCommittee):
     _encoder_type: ClassVar[type[Encoder]]
     _encoder_options: ClassVar[tuple[str, ...]] = ()
     """The subclass's parameters that its encoder takes."""
+    _recipes: ClassVar[type[Recipes]] = Recipes
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the fitted committee, with its pretrained model, as safetensors and JSON.
@@ -67,38 +67,37 @@ class NeuralCommittee(BaseCommittee):
         tags.input_tags.string, tags.input_tags.two_d_array = True, False
         return tags
 
-    @staticmethod
-    @abstractmethod
-    def _as_rows(X: Rows, name: str = "X") -> list[Any]:
-        """Return the rows as the encoder takes them, or raise."""
+    def outputs(self, rows: Rows) -> Outputs:
+        """Return the votes and features of checked rows, each computed when it is asked for."""
+        return NeuralOutputs(self, rows)
 
-    def _check_rows(self, X: Rows, name: str = "X") -> list[Any]:
-        return list(super()._check_rows(self._as_rows(X, name), name))
+    @abstractmethod
+    def _auto_layers(self, encoder: Encoder) -> Layers:
+        """Return what ``trainable_layers="auto"`` means for this model and device."""
 
     def _new_encoder(self, other_model: str | os.PathLike[str] | None = None) -> Encoder:
         """Return the encoder that the parameters describe. It loads no weights yet."""
-        kind, device = self._encoder_type, resolve_device(self.device)
         name = self.model if other_model is None else other_model
         # A loaded committee goes on with the copy of the model that it was saved with.
-        model: Pretrained | None = getattr(self, "_saved_model", None)
-        if model is None or model.name != name or not model.folder.is_dir():
-            model = Pretrained.find(name, kind.modality)
-        layers = kind.resolve_layers(
-            self.trainable_layers if other_model is None else 0, model, device
-        )
+        saved: Pretrained | None = getattr(self, "_saved_model", None)
+        model = saved if saved and saved.name == name and saved.folder.is_dir() else name
         options = {option: getattr(self, option) for option in self._encoder_options}
-        return kind(model, layers, self.cache_dir, device, **options)
+        return self._encoder_type.load(model, self.cache_dir, self.device, **options)
+
+    def _new_mode(self) -> Mode:
+        encoder, layers = self._new_encoder(), self.trainable_layers
+        return choose_mode(encoder, self._auto_layers(encoder) if layers == "auto" else layers)
 
     def _prepare(self) -> None:
         self._overrides()
-        self._encoder = self._new_encoder()
-        self.trainable_layers_ = self._encoder.trainable_layers
+        self._mode = self._new_mode()
+        self.trainable_layers_ = self._mode.layers
         logger.info(
             "trainable_layers=%r is %r for %s on %s.",
             self.trainable_layers,
             self.trainable_layers_,
             self.model,
-            self._encoder.device,
+            self._mode.encoder.device,
         )
 
     def _overrides(self) -> dict[str, Any]:
@@ -111,50 +110,32 @@ class NeuralCommittee(BaseCommittee):
         return {name: checks[name](name, v) for name, v in values.items() if v is not None}
 
     def _is_stochastic(self) -> bool:
-        return self.trainable_layers_ != 0
+        return not self._mode.shares_one_net
 
-    def _recipe(self, n_inputs: int, stops_early: bool) -> Recipe:
-        return default_recipe(
-            self.trainable_layers_, n_inputs, len(self._seen), stops_early=stops_early
-        )
-
-    def _fit_members(self, lesson: Lesson) -> list[NeuralNet]:
-        encoder, n_classes = self._encoder, len(self._seen)
-        rows = [row for chunk in encoder.feature_chunks(lesson.X, "Encoding") for row in chunk]
-        module: Callable[[], nn.Module] = partial(FineTuned, encoder, n_classes)
-        groups = [[split] for split in lesson.splits]
-        if encoder.trainable_layers == 0:  # Heads read each label's vector alone.
-            rows, groups = [vector for row in rows for vector in row.split(1)], [lesson.splits]
-            used = np.unique(np.concatenate([split.training for split in lesson.splits]))
-            scaling = Heads.standardisation(torch.cat([rows[position].cpu() for position in used]))
-            module = partial(Heads, *scaling, self.n_members, n_classes)
-        targets = torch.from_numpy(lesson.y[:, None, None] == self._seen).float()
-        if lesson.weights is not None:
-            targets *= torch.from_numpy(lesson.weights / lesson.weights.mean())[:, None, None]
-        examples = Examples(rows, Spans(map(encoder.n_labels, rows)), targets)
-        training = [examples.shared_by([split.training for split in group]) for group in groups]
-        held = [examples.shared_by([split.validation for split in group]) for group in groups]
-        recipe = replace(self._recipe(len(training[0]), len(held[0]) > 0), **self._overrides())
-        jobs = zip(training, held, lesson.seeds, strict=False)
+    def _fit_members(self, data: TrainingSet) -> list[NeuralNet]:
+        mode, classes = self._mode, self.classes_[self._seen]
+        inputs, spans = mode.training_inputs(data.X)
+        module = mode.new_module(inputs, [split.training for split in data.splits], len(classes))
+        targets = self.target.encode(data.y, classes)[:, None]
+        if data.weights is not None:
+            targets *= torch.from_numpy(data.weights / data.weights.mean())[:, None, None]
+        examples = Examples(inputs, spans, targets)
+        nets = [data.splits] if mode.shares_one_net else [[split] for split in data.splits]
+        training = [examples.for_members([split.training for split in net]) for net in nets]
+        held = [examples.for_members([split.validation for split in net]) for net in nets]
+        recipes = self._recipes(len(training[0]), len(classes), stops_early=len(held[0]) > 0)
+        settings = self.target, replace(mode.recipe(recipes), **self._overrides())
+        jobs = zip(training, held, data.seeds, strict=False)
         return self._in_parallel(
-            train, [(module, *data, recipe, encoder.device, seed) for *data, seed in jobs]
+            train, [(module, *sets, *settings, mode.encoder.device, seed) for *sets, seed in jobs]
         )
 
-    def _vote(self, X: list[Any]) -> Floats:
-        return self._vote_on_device(X).cpu().numpy()
-
-    def _last_layer(self, X: Rows, labels: Positions | None = None) -> tuple[Floats, Floats]:
-        """Return the first net's vote and features, at all labels or at the sorted ones given."""
-        X = self._check_rows(X)
-        labels = np.arange(self._n_labels(X)) if labels is None else labels
-        vote, features = last_layer(self.members_[0], self._encoder, X, labels)
-        return vote.numpy(), features.numpy()
-
-    def _vote_on_device(self, X: list[Any]) -> Tensor:
-        shape = self._n_labels(X), self._n_votes, len(self.classes_)
-        votes, start = torch.zeros(shape, dtype=torch.float32, device=self._encoder.device), 0
+    def _member_votes(self, X: Rows) -> Tensor:
+        shape = self.target.spans(X).total, self._n_votes, len(self.classes_)
+        votes, start = torch.zeros(shape, dtype=torch.float32, device=self._mode.encoder.device), 0
         seeds = self._mask_seeds[: len(self.members_)]  # Heads in one net share their masks.
-        for part in ask(self.members_, seeds, self._encoder, X):
+        for logits in member_logits(self.members_, seeds, self._mode, X):
+            part = self.target.probabilities(logits)
             votes[start : start + len(part), :, self._seen.tolist()] = part
             start += len(part)
         return votes

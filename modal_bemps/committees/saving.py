@@ -15,9 +15,8 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -27,14 +26,13 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from skorch import NeuralNet
-from torch import Tensor, nn
+from torch import Tensor
 
 from modal_bemps.inputs import images
 from modal_bemps.inputs.labels import check_labels
-from modal_bemps.inputs.tags import check_tags
 from modal_bemps.networks.encoders.base import Encoder
 from modal_bemps.networks.model_files import revision_of
-from modal_bemps.networks.modules import FineTuned, Heads
+from modal_bemps.networks.modes import choose_mode
 from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.networks.training import new_net
 from modal_bemps.runtime.seeds import peek_seed, torch_seed
@@ -43,12 +41,12 @@ FORMAT_VERSION = 1
 
 _MANIFEST = "committee.json"
 _OUR_NAMES = re.compile(r"members-[0-9a-f]{32}\.safetensors|(model|partial)-[0-9a-f]{24,32}")
-_OF_THIS_MACHINE = ("device", "cache_dir", "n_jobs")
+_NOT_SAVED = ("device", "cache_dir", "n_jobs")
 
 
 def save(committee: Any, folder: Path) -> None:
     """Write a fitted committee into ``folder``."""
-    encoder: Encoder = committee._encoder
+    encoder: Encoder = committee._mode.encoder
     weights = {
         f"{index}.{name}": weight.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for index, net in enumerate(committee.members_)
@@ -61,7 +59,7 @@ def save(committee: Any, folder: Path) -> None:
         "classes": committee.classes_.tolist(),
         "seen": committee._seen.tolist(),
         "mask_seeds": committee._mask_seeds,
-        "trainable_layers": encoder.trainable_layers,
+        "trainable_layers": committee._mode.layers,
         **{name: getattr(encoder, name) for name in committee._encoder_options},
     }
     scratch = folder / f"partial-{uuid.uuid4().hex}"
@@ -154,30 +152,25 @@ def _restore(committee: Any, folder: Path, manifest: dict[str, Any], device: tor
     model = replace(
         Pretrained.find(folder / manifest["model"], kind.modality), name=committee.model
     )
-    layers = kind.resolve_layers(manifest["trainable_layers"], model, device)
     options = {name: manifest[name] for name in committee._encoder_options}
-    encoder = kind(model, layers, committee.cache_dir, device, **options)
-    committee._saved_model, committee._encoder = model, encoder
-    committee.trainable_layers_ = layers
+    encoder = kind(model, committee.cache_dir, device, **options)
+    mode = choose_mode(encoder, manifest["trainable_layers"])
+    committee._saved_model, committee._mode, committee.trainable_layers_ = model, mode, mode.layers
     committee.classes_ = check_labels(manifest["classes"])
     committee._seen = np.arange(len(committee.classes_))[manifest["seen"]]
     committee._mask_seeds = manifest["mask_seeds"]
     committee._n_votes = sum(map(len, manifest["mask_seeds"]))
-    n_members, n_classes = len(manifest["mask_seeds"]), len(manifest["seen"])
-    module: Callable[[], nn.Module] = partial(FineTuned, encoder, n_classes)
-    if n_classes == 1:
-        n_members = 0
-    elif layers == 0:
-        scaling = weights["0.centre"].clone(), weights["0.scale"].clone()
-        module, n_members = partial(Heads, *scaling, n_members, n_classes), 1
-    committee.members_ = [_net(module, weights, f"{index}.") for index in range(n_members)]
+    n_nets = 1 if mode.shares_one_net else len(manifest["mask_seeds"])
+    is_trained = len(manifest["seen"]) > 1
+    committee.members_ = [_net(committee, weights, f"{at}.") for at in range(n_nets * is_trained)]
 
 
-def _net(module: Callable[[], nn.Module], weights: dict[str, Tensor], prefix: str) -> NeuralNet:
+def _net(committee: Any, weights: dict[str, Tensor], prefix: str) -> NeuralNet:
     """Load on the CPU: a GPU's errors then come at the first vote, and don't look like damage."""
-    with torch_seed(0):
-        net = new_net(module, torch.device("cpu")).initialize()
     own = {name[len(prefix) :]: value for name, value in weights.items() if name.startswith(prefix)}
+    module = committee._mode.saved_module(own, len(committee._seen))
+    with torch_seed(0):
+        net = new_net(module, committee.target, torch.device("cpu")).initialize()
     net.module_.eval().load_state_dict(own)
     return net
 
@@ -190,8 +183,8 @@ def _kind(committee: Any) -> str:
 
 def _parameters(committee: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
     """Return the parameters for JSON. Pixels go into ``tensors``, and leave None in their place."""
-    parameters = {k: v for k, v in committee.get_params().items() if k not in _OF_THIS_MACHINE}
-    parameters["model"] = committee._encoder.model.name
+    parameters = {k: v for k, v in committee.get_params().items() if k not in _NOT_SAVED}
+    parameters["model"] = committee._mode.encoder.model.name
     if not isinstance(committee.random_state, Integral | None):
         parameters["random_state"] = peek_seed(committee.random_state)
     if committee.classes is not None:
@@ -200,16 +193,14 @@ def _parameters(committee: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
         parameters["class_weight"] = list(committee.class_weight.items())
     if committee.validation_data is not None:
         rows, labels = committee.validation_data
-        rows = committee._check_rows(rows)
+        rows = committee.check_rows(rows)
         for at, row in enumerate(rows):
             if isinstance(row, Path):
                 rows[at] = str(row)
             elif not isinstance(row, str | list):
                 tensors[f"validation.{at}"] = torch.from_numpy(np.array(images.load(row)))
                 rows[at] = None
-        tagged = isinstance(rows[0], list)
-        labels = check_tags(labels, len(rows)) if tagged else check_labels(labels)
-        parameters["validation_data"] = rows, labels
+        parameters["validation_data"] = rows, committee.target.check(labels, len(rows))
     return parameters
 
 

@@ -12,8 +12,6 @@ from modal_bemps.inputs.weights import Weights
 
 HELD_OUT = 0.25
 
-Codes = NDArray[np.int64]
-
 
 class Split(NamedTuple):
     """One member's rows. A training position may repeat."""
@@ -22,28 +20,28 @@ class Split(NamedTuple):
     validation: Positions
 
 
-def dynamic_split(y: Codes, rng: np.random.Generator) -> Split:
+def dynamic_split(y: Labels, rng: np.random.Generator) -> Split:
     """Hold out a random quarter, stratified. Every class keeps a row to train on."""
-    turn, classes = stratified_turns(y, rng)
-    turn[[rows[-1] for rows in classes]] = np.inf
+    rank, classes = stratified_order(y, rng)
+    rank[[rows[-1] for rows in classes]] = np.inf
     held = np.zeros(len(y), dtype=bool)
-    held[np.argsort(turn)[: round(HELD_OUT * len(y))]] = True
-    return _split(held & np.isfinite(turn))
+    held[np.argsort(rank)[: round(HELD_OUT * len(y))]] = True
+    return _split(held & np.isfinite(rank))
 
 
-def constant_split(y: Codes, keys: Keys, seed: int) -> Split:
+def constant_split(y: Labels, keys: Keys, seed: int) -> Split:
     """Hold out about a quarter by a hash of the row, so it keeps its side as labels arrive.
 
     The exception is a class whose rows are all held out: it gets one back.
     """
-    turn = scramble(keys ^ np.uint64(seed)) / 2.0**64
-    held = turn < HELD_OUT
+    rank = scramble(keys ^ np.uint64(seed)) / 2.0**64
+    held = rank < HELD_OUT
     for rows in _by_class(y):
-        held[rows[turn[rows].argmax()]] = False
+        held[rows[rank[rows].argmax()]] = False
     return _split(held)
 
 
-def resampled(split: Split, y: Codes, rng: np.random.Generator) -> Split:
+def resampled(split: Split, y: Labels, rng: np.random.Generator) -> Split:
     """Return the split with a bootstrap sample of its training rows."""
     return split._replace(training=split.training[bootstrap_sample(y[split.training], rng)])
 
@@ -53,7 +51,7 @@ def bootstrap_sample(y: Labels, rng: np.random.Generator) -> Positions:
     return rng.permutation(np.concatenate([rng.choice(rows, len(rows)) for rows in _by_class(y)]))
 
 
-def weighted_sample(y: Codes, weights: Weights, rng: np.random.Generator) -> Positions:
+def weighted_sample(y: Labels, weights: Weights, rng: np.random.Generator) -> Positions:
     """Draw rows in proportion to their weights, and each class at least once."""
     drawn = []
     for rows in _by_class(y):
@@ -62,18 +60,18 @@ def weighted_sample(y: Codes, weights: Weights, rng: np.random.Generator) -> Pos
     return rng.permutation(np.concatenate(drawn))
 
 
-def stratified_turns(
+def stratified_order(
     y: Labels, rng: np.random.Generator
 ) -> tuple[NDArray[np.float64], list[Positions]]:
-    """Return a random turn in (0, 1) per row, and each class's rows in the order of their turns.
+    """Return a random rank in (0, 1) per row, and each class's rows sorted by rank.
 
-    Each class is spread evenly, so any first share of the rows is stratified.
+    Each class is spread evenly, so the rows below any rank are a stratified sample.
     """
-    turn, classes = np.empty(len(y)), []
+    rank, classes = np.empty(len(y)), []
     for rows in _by_class(y):
         classes.append(rng.permutation(rows))
-        turn[classes[-1]] = (np.arange(len(rows)) + rng.random()) / len(rows)
-    return turn, classes
+        rank[classes[-1]] = (np.arange(len(rows)) + rng.random()) / len(rows)
+    return rank, classes
 
 
 def _by_class(y: Labels) -> list[Positions]:

@@ -7,7 +7,9 @@ from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.inputs.rows import Rows, check_texts
 from modal_bemps.inputs.weights import ClassWeight
 from modal_bemps.networks.cache import CacheDir
+from modal_bemps.networks.encoders.base import Encoder
 from modal_bemps.networks.encoders.text import TextEncoder
+from modal_bemps.networks.modes import Layers
 from modal_bemps.networks.pretrained import DEFAULT_TEXT_MODEL
 from modal_bemps.runtime.devices import Device
 from modal_bemps.runtime.seeds import Seed
@@ -57,7 +59,6 @@ class TextCommittee(NeuralCommittee):
     """
 
     _encoder_type, _encoder_options = TextEncoder, ("max_length",)
-    _as_rows = staticmethod(check_texts)
 
     def __init__(
         self,
@@ -95,3 +96,10 @@ class TextCommittee(NeuralCommittee):
         self.device = device
         self.random_state = random_state
         self.n_jobs = n_jobs
+
+    def check_rows(self, X: Rows, name: str = "X") -> list[Any]:
+        """Return the texts as a list, or raise."""
+        return check_texts(X, name)
+
+    def _auto_layers(self, encoder: Encoder) -> Layers:
+        return "all" if encoder.device.type == "cuda" else int(encoder.is_separable)

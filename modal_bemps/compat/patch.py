@@ -63,9 +63,9 @@ def _check_X_y(
 
 def _data_vstack(stack: Callable[..., Any], blocks: Sequence[Any]) -> Any:
     """modAL calls ``DataFrame.append``, which pandas 2 removed, and can't stack a Series."""
-    from modal_bemps.inputs.rows import check_rows, join
+    from modal_bemps.inputs.rows import as_rows, join
 
     try:
         return stack(blocks)
     except (AttributeError, TypeError):
-        return join(*map(check_rows, blocks))
+        return join(*map(as_rows, blocks))

@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from modal_bemps.experiments.metrics import metrics_in
+from modal_bemps.targets.metrics import metrics_in
 
 LEVEL = 0.05
 

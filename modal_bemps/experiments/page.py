@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from modal_bemps.experiments.metrics import METRICS, metrics_in
 from modal_bemps.experiments.store import Settings
+from modal_bemps.targets.metrics import METRICS, metrics_in
 
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">

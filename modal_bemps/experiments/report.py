@@ -14,10 +14,10 @@ import pandas as pd
 from modal_bemps.committees import VALIDATIONS
 from modal_bemps.data.writing import write_table
 from modal_bemps.experiments import comparison, page
-from modal_bemps.experiments.metrics import METRICS, metrics_in
 from modal_bemps.experiments.rounds import Run
 from modal_bemps.experiments.store import ALL_LABELS, VERSION, Store, read_results
 from modal_bemps.strategies.names import STRATEGIES
+from modal_bemps.targets.metrics import METRICS, metrics_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -13,14 +13,11 @@ import numpy as np
 import torch
 from sklearn.base import clone
 
-from modal_bemps.committees.splits import stratified_turns
+from modal_bemps.adapters.model import Model
+from modal_bemps.committees.splits import stratified_order
 from modal_bemps.data.datasets import Dataset
-from modal_bemps.experiments.entities import OUTSIDE, entity_f1
-from modal_bemps.experiments.metrics import measure
-from modal_bemps.inputs.labels import Labels, encode
+from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Positions, take
-from modal_bemps.inputs.spans import Spans
-from modal_bemps.inputs.tags import are_tags, flatten, strata
 from modal_bemps.runtime.devices import use_own_gpu
 from modal_bemps.runtime.seeds import draw_seed
 
@@ -56,7 +53,7 @@ class Round:
     Dask would keep a large bare argument on a single worker, and lose it when that worker dies.
     """
 
-    run: Run
+    curve: Run
     number: int
     earlier_picks: list[int]
     data: Dataset
@@ -65,7 +62,7 @@ class Round:
     """None trains on the whole pool."""
     protocol: Protocol
 
-    def play(self) -> dict[str, Any]:
+    def run(self) -> dict[str, Any]:
         """Return the round's record."""
         use_own_gpu()
         start, held = self._first_rows()
@@ -73,41 +70,42 @@ class Round:
         used = np.concatenate([labelled, held])
         if len(np.intersect1d(used, np.arange(len(self.data.y_pool)))) != len(used):
             raise ValueError(
-                f"The stored picks of {self.run} are not distinct pool rows. Delete its file."
+                f"The stored picks of {self.curve} are not distinct pool rows. Delete its file."
             )
         began = time.perf_counter()
         model = self._fit(labelled, held)
         fitted = time.perf_counter()
-        metrics = self._test(model)
+        answer, target = model.predict_proba(self.data.X_test), Model(model).target
+        metrics = target.metrics(self.data.y_test, answer, np.asarray(model.classes_))
         tested = time.perf_counter()
         picks = self._pick(model, used)
-        opens = self.number == 0 and self.strategy is not None
+        is_first = self.number == 0 and self.strategy is not None
         return {
-            **self.run._asdict(),
+            **self.curve._asdict(),
             "round": self.number,
-            "n_labels": len(flatten(self.data.y_pool[labelled])),
-            "n_extra_labels": len(flatten(self.data.y_pool[held])),
+            "n_labels": len(target.flatten(self.data.y_pool[labelled])),
+            "n_extra_labels": len(target.flatten(self.data.y_pool[held])),
             **metrics,
             "fit_seconds": round(fitted - began, 4),
             "test_seconds": round(tested - fitted, 4),
             "query_seconds": round(time.perf_counter() - tested, 4),
             "threads": torch.get_num_threads(),
-            "start_rows": start.tolist() if opens else [],
-            "validation_rows": held.tolist() if opens else [],
+            "start_rows": start.tolist() if is_first else [],
+            "validation_rows": held.tolist() if is_first else [],
             "picks": picks,
         }
 
     def _rng(self, stream: int, number: int = 0) -> np.random.Generator:
-        return np.random.default_rng([self.run.seed, stream, number])
+        return np.random.default_rng([self.curve.seed, stream, number])
 
     def _first_rows(self) -> tuple[Positions, Positions]:
         """Return the rows labelled at the start, and those of the fixed validation set."""
-        y = strata(self.data.y_pool)
+        y = Model(self.committee).target.strata(self.data.y_pool)
         everything = np.arange(len(y))
         if self.strategy is None:
             return everything, everything[:0]
         start = _stratified(y, self.protocol.n_start, self._rng(_START))
-        if self.run.validation != "fixed":
+        if self.curve.validation != "fixed":
             return start, everything[:0]
         rest = np.setdiff1d(everything, start)
         return start, rest[_stratified(y[rest], self.protocol.n_validation, self._rng(_VALIDATION))]
@@ -115,27 +113,15 @@ class Round:
     def _fit(self, labelled: Positions, held: Positions) -> Any:
         X, y, model = self.data.X_pool, self.data.y_pool, clone(self.committee)
         # The seed decides a row's side of the constant split, so there it must not change.
-        number = 0 if self.run.validation == "constant" else self.number
+        number = 0 if self.curve.validation == "constant" else self.number
         values = {
             "random_state": draw_seed(self._rng(_FIT, number)),
-            "validation": self.run.validation,
+            "validation": self.curve.validation,
             "validation_data": (take(X, held), y[held]) if len(held) else None,
         }
         names = {name: name.split("__")[-1] for name in model.get_params()}
         model.set_params(**{name: values[last] for name, last in names.items() if last in values})
         return model.fit(take(X, labelled), y[labelled])
-
-    def _test(self, model: Any) -> dict[str, float]:
-        y, known = self.data.y_test, np.asarray(model.classes_)
-        truth, answer = flatten(y), model.predict_proba(self.data.X_test)
-        classes = np.union1d(known, truth)
-        P = np.zeros((len(truth), len(classes)))
-        P[:, encode(known, classes)] = np.concatenate(answer) if are_tags(y) else answer
-        metrics = measure(P, encode(truth, classes))
-        if are_tags(y) and OUTSIDE in truth.tolist():
-            tags = Spans(map(len, y)).split(classes[P.argmax(1)])
-            metrics["entity_f1"] = entity_f1(y, map(list, tags))
-        return metrics
 
     def _pick(self, model: Any, used: Positions) -> list[int]:
         if self.strategy is None or self.number == self.protocol.n_rounds:
@@ -146,7 +132,7 @@ class Round:
             answer = self.strategy(model, take(self.data.X_pool, free), size, random_state=seed)
         except TypeError as error:
             error.add_note(
-                f"The strategy {self.run.strategy!r} was called as "
+                f"The strategy {self.curve.strategy!r} was called as "
                 "strategy(committee, X, n_instances, random_state=seed)."
             )
             raise
@@ -157,14 +143,14 @@ class Round:
             and len(np.intersect1d(picks, np.arange(len(free)))) == size
         ):
             raise ValueError(
-                f"The strategy {self.run.strategy!r} must return {size} distinct positions from 0 "
-                f"to {len(free) - 1}, but returned {answer!r:.200}."
+                f"The strategy {self.curve.strategy!r} must return {size} distinct positions "
+                f"from 0 to {len(free) - 1}, but returned {answer!r:.200}."
             )
         return list(free[picks].tolist())
 
 
 def _stratified(y: Labels, size: int, rng: np.random.Generator) -> Positions:
     """Draw rows in proportion to their classes, but one of each class first."""
-    turn, classes = stratified_turns(y, rng)
-    turn[[rows[0] for rows in classes]] -= 1
-    return np.sort(np.argsort(turn)[:size])
+    rank, classes = stratified_order(y, rng)
+    rank[[rows[0] for rows in classes]] -= 1
+    return np.sort(np.argsort(rank)[:size])

@@ -12,17 +12,15 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.utils.parallel import delayed
 
+from modal_bemps.adapters.model import Model
+from modal_bemps.adapters.wrappers import final_step
 from modal_bemps.committees import VALIDATIONS
-from modal_bemps.committees.intake import check_targets
 from modal_bemps.committees.neural import NeuralCommittee
-from modal_bemps.committees.wrappers import final_step, first_input
 from modal_bemps.data.datasets import Dataset
 from modal_bemps.experiments.rounds import Protocol, Round, Run, Strategy
 from modal_bemps.experiments.settings import describe, describe_dataset
 from modal_bemps.experiments.store import ALL_LABELS, Settings, Store, read_results
 from modal_bemps.inputs.arguments import check_choice, check_count
-from modal_bemps.inputs.rows import check_rows
-from modal_bemps.inputs.tags import flatten, join_targets
 from modal_bemps.networks.recipes import RECIPES_VERSION
 from modal_bemps.runtime.parallel import streaming
 from modal_bemps.runtime.progress import progress
@@ -94,7 +92,7 @@ def run_experiment(
         raise TypeError(f"datasets must be a dict of name to Dataset, got {datasets!r:.60}.")
     plan = _Plan(
         {
-            name: _check_dataset(name, datasets[name], committee, needed)
+            name: _check_dataset(name, datasets[name], Model(committee), needed)
             for name in _names("datasets", datasets)
         },
         committee,
@@ -134,8 +132,8 @@ class _Plan:
         logger.info("%d rounds to compute in %s.", left, self.store.folder)
         parallel = streaming(n_jobs, "generator_unordered")
         with progress("Experiment", left, "round") as bar, parallel:
-            for wave in self._waves(runs):
-                for record in parallel(delayed(Round.play)(work) for work in wave):
+            for rounds in self._next_rounds(runs):
+                for record in parallel(delayed(Round.run)(work) for work in rounds):
                     self.store.add(record, settings[Run(*(record[key] for key in Run._fields))])
                     bar.update()
 
@@ -153,13 +151,13 @@ class _Plan:
         is_neural = isinstance(final_step(self.committee), NeuralCommittee)
         return {"training": {"recipes": RECIPES_VERSION}} if is_neural else {}
 
-    def _waves(self, runs: list[Run]) -> Iterator[list[Round]]:
+    def _next_rounds(self, runs: list[Run]) -> Iterator[list[Round]]:
         """Yield the next round of each run. One data set at a time, whose features stay cached."""
         for dataset in self.datasets:
             for to_go in range(self.protocol.n_rounds + 1, 0, -1):
                 due = (self._due(run, to_go) for run in runs if run.dataset == dataset)
-                if wave := [work for work in due if work]:
-                    yield wave
+                if rounds := [work for work in due if work]:
+                    yield rounds
 
     def _due(self, run: Run, to_go: int) -> Round | None:
         done = self.store.rounds(run)
@@ -177,7 +175,8 @@ class _Plan:
         protocol, committee = asdict(self.protocol), describe(self.committee)
         fixed = {"n_validation": protocol.pop("n_validation")}
         datasets = {
-            name: describe_dataset(data, self.committee) for name, data in self.datasets.items()
+            name: describe_dataset(data, Model(self.committee))
+            for name, data in self.datasets.items()
         }
         strategies = {name: describe(strategy) for name, strategy in self.strategies.items()}
         settings = {}
@@ -233,7 +232,7 @@ def _check_committee(committee: Any) -> Any:
         )
     if isinstance(committee, NeuralCommittee) and committee.trainable_layers == "auto":
         # It means another model on a GPU than on a CPU, and one folder must not hold both.
-        committee.set_params(trainable_layers=committee._new_encoder().trainable_layers)
+        committee.set_params(trainable_layers=committee._new_mode().layers)
     return committee
 
 
@@ -253,22 +252,23 @@ def _check_validations(validations: Any, committee: Any) -> list[str]:
     return [check_choice("validation", setup, VALIDATIONS) for setup in setups]
 
 
-def _check_dataset(name: str, data: Dataset, committee: Any, needed: int) -> Dataset:
+def _check_dataset(name: str, data: Dataset, model: Model, needed: int) -> Dataset:
     if not isinstance(data, Dataset):
         raise TypeError(f"datasets[{name!r}] must be a Dataset, got {type(data).__name__}.")
-    X_pool = first_input(committee, check_rows(data.X_pool, "X_pool"), "X_pool")
-    X_test = first_input(committee, check_rows(data.X_test, "X_test"), "X_test")
-    y_pool = check_targets(committee, X_pool, data.y_pool, "y_pool")
-    y_test = check_targets(committee, X_test, data.y_test, "y_test")
+    X_pool = model.check_rows(data.X_pool, "X_pool")
+    X_test = model.check_rows(data.X_test, "X_test")
+    y_pool = model.check_labels(X_pool, data.y_pool, "y_pool")
+    y_test = model.check_labels(X_test, data.y_test, "y_test")
     if len(y_pool) < needed:
         raise ValueError(
             f"The pool of {name!r} has {len(y_pool)} rows, but the experiment labels {needed}. "
             "Use fewer rounds, smaller batches or a larger pool."
         )
-    if not len(truth := flatten(y_test)):
+    if not len(truth := model.target.flatten(y_test)):
         raise ValueError(f"The test set of {name!r} is empty.")
-    join_targets(y_pool, y_test)  # Raises if one holds 1 and the other "1".
-    if len(classes := np.unique(flatten(y_pool))) < 2:
+    model.target.join(y_pool, y_test)  # Raises if one holds 1 and the other "1".
+    classes = np.unique(model.target.flatten(y_pool))
+    if not model.target.is_learnable(y_pool):
         raise ValueError(f"The pool of {name!r} has only the class {classes.tolist()[0]!r}.")
     if not np.isin(truth, classes).any():
         raise ValueError(

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from modal_bemps.committees.intake import row_keys
+from modal_bemps.adapters.model import Model
+from modal_bemps.adapters.pool import Pool
 from modal_bemps.data.datasets import Dataset
 from modal_bemps.inputs.keys import Keys, content_keys
 from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.tags import are_tags, flatten
 from modal_bemps.strategies.names import public_name
 
 _SET_BY_RUNNER = {"random_state", "validation", "validation_data"}
@@ -35,16 +35,17 @@ class Parameters(dict[str, Any]):
     at_default: set[str]
 
 
-def describe_dataset(data: Dataset, committee: Any) -> dict[str, Any]:
+def describe_dataset(data: Dataset, model: Model) -> dict[str, Any]:
     """Return the sizes, and digests of the rows and labels in their order."""
+    labels = model.target.flatten(data.y_pool)
     return {
         "pool_size": len(data.y_pool),
         "test_size": len(data.y_test),
-        **({"pool_words": sum(map(len, data.y_pool))} if are_tags(data.y_pool) else {}),
-        "classes": np.unique(flatten(data.y_pool)).tolist(),
+        **({"pool_words": len(labels)} if model.target.item == "word" else {}),
+        "classes": np.unique(labels).tolist(),
         **({"credit": data.credit} if data.credit else {}),
-        "pool_digest": _digest(row_keys(committee, data.X_pool), data.y_pool),
-        "test_digest": _digest(row_keys(committee, data.X_test), data.y_test),
+        "pool_digest": _digest(Pool(model, data.X_pool).keys(), data.y_pool),
+        "test_digest": _digest(Pool(model, data.X_test).keys(), data.y_test),
     }
 
 

@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from modal_bemps.inputs.rows import Rows, check_rows
+from modal_bemps.inputs.rows import Rows, as_rows
 
 Picture: TypeAlias = Path | Image.Image | NDArray[Any]
 """An array is [height, width] or [height, width, channels]."""
@@ -50,7 +50,7 @@ def check_images(X: Rows, name: str = "X") -> list[Picture]:
             f"{name} is one path or image, not a list. Wrap it: [image]. For a folder, pass "
             "sorted(Path(folder).glob('*.jpg'))."
         )
-    X = check_rows(X, name)
+    X = as_rows(X, name)
     shape = tuple(getattr(X, "shape", ()))
     if shape[1:] == (1,):
         X = np.asarray(X, dtype=object)[:, 0]

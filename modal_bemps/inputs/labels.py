@@ -44,6 +44,11 @@ def check_labels(y: Any, n_rows: int | None = None, name: str = "y") -> Labels:
     return values
 
 
+def check_classes(classes: Any) -> Labels:
+    """Return the distinct classes, sorted."""
+    return np.unique(check_labels(classes, name="classes"))
+
+
 def warn_if_misaligned(X: Any, y: Any) -> None:
     """Warn when pandas would pair these rows and labels otherwise than their positions do."""
     if not (isinstance(X, pd.Series | pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame)):

@@ -17,7 +17,7 @@ Rows: TypeAlias = Any
 Positions: TypeAlias = NDArray[np.intp]
 
 
-def check_rows(X: Rows, name: str = "X") -> Rows:
+def as_rows(X: Rows, name: str = "X") -> Rows:
     """Return ``X`` in a form that ``take`` and estimators accept, without copying the rows."""
     if isinstance(X, str | bytes):
         raise TypeError(f"{name} is one string, not a list of rows. Put it in a list.")
@@ -32,6 +32,12 @@ def check_rows(X: Rows, name: str = "X") -> Rows:
             f"{name} must hold rows in order, as a list, array, Series, DataFrame, sparse matrix "
             f"or tensor does; got {type(X).__name__}."
         )
+    return X
+
+
+def check_rows(X: Rows, name: str = "X") -> Rows:
+    """Return ``as_rows(X)``, unless it has a missing value or a number among its texts."""
+    X = as_rows(X, name)
     if holds_text(X):
         for position, row in enumerate(X):
             if not isinstance(row, str) and (row is None or row is pd.NA or _is_number(row)):
@@ -41,7 +47,7 @@ def check_rows(X: Rows, name: str = "X") -> Rows:
 
 def check_texts(X: Rows, name: str = "X") -> list[str]:
     """Return the texts in ``X``, which may be a table of one column."""
-    X = check_rows(X, name)
+    X = as_rows(X, name)
     shape = tuple(getattr(X, "shape", ()))
     if shape[1:] == (1,) and not sparse.issparse(X):
         X = np.asarray(X, dtype=object)[:, 0]

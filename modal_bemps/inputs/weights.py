@@ -31,6 +31,16 @@ def check_sample_weight(sample_weight: Any, n_rows: int) -> Weights:
     return weights
 
 
+def join_weights(known: Weights | None, given: Any, n_new: int, n_rows: int) -> Weights | None:
+    """Return a weight per stored row. ``given`` is for the new rows or, as in modAL, for all."""
+    if given is None and known is None:
+        return None
+    if np.shape(given) == (n_rows,):
+        return check_sample_weight(given, n_rows)
+    earlier = np.ones(n_rows - n_new) if known is None else known
+    return np.concatenate([earlier, check_sample_weight(1 if given is None else given, n_new)])
+
+
 def class_weights(class_weight: ClassWeight, y: Labels) -> Weights:
     """Return each label's weight. A class that ``class_weight`` doesn't name has weight 1."""
     classes, codes = np.unique(y, return_inverse=True)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from modal_bemps.runtime.devices import batch_tokens, halving_on_oom
+from modal_bemps.runtime.devices import batch_tokens, retry_on_oom
 
 T = TypeVar("T")
 
 
-def joined(parts: Iterable[Tensor], length: int) -> Tensor:
+def concatenate(parts: Iterable[Tensor], length: int) -> Tensor:
     """Return ``torch.cat(parts)``, which has ``length`` rows, without holding the parts twice."""
     result, start = torch.empty(0), 0
     for part in parts:
@@ -91,4 +91,4 @@ def _run(
         outputs = [function(**pad([rows[at] for at in batch], device)) for batch in batches]
         return outputs, torch.tensor([at for batch in batches for at in batch])
 
-    return halving_on_oom(attempt, batch_tokens(device))
+    return retry_on_oom(attempt, batch_tokens(device))

@@ -1,4 +1,4 @@
-"""Asking trained nets about many rows."""
+"""Running trained nets on many rows."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,46 +9,50 @@ from skorch import NeuralNet
 from torch import Tensor
 
 from modal_bemps.inputs.rows import Positions
-from modal_bemps.networks.batches import joined, stack_batches
+from modal_bemps.networks.batches import concatenate, stack_batches
 from modal_bemps.networks.dropout import fixed_masks
-from modal_bemps.networks.encoders.base import Encoder
-from modal_bemps.runtime.devices import park
+from modal_bemps.networks.modes import Mode
+from modal_bemps.runtime.devices import offload_to_cpu
 
 
-def ask(
+def member_logits(
     nets: Sequence[NeuralNet],
     mask_seeds: Sequence[Sequence[int | None]],
-    encoder: Encoder,
+    mode: Mode,
     rows: Sequence[Any],
 ) -> Iterator[Tensor]:
-    """Yield [labels, votes, classes] in parts: each net's members, under each of its masks."""
-    for inputs in encoder.feature_chunks(rows, "Voting"):
-        sizes, logits = list(map(encoder.n_labels, inputs)), []
+    """Yield [items, votes, outputs] in parts: each net's members, under each of its masks."""
+    device = mode.encoder.device
+    for inputs, sizes in mode.input_chunks(rows, "Voting"):
+        logits = []
         for net, seeds in zip(nets, mask_seeds, strict=True):
-            with _on_device(net, encoder.device) as module:
+            with _on_device(net, device) as module:
                 for seed in seeds:
                     with fixed_masks(module, seed):
-                        logits.append(stack_batches(module, inputs, encoder.device, sizes))
-        yield torch.cat(logits, 1).softmax(-1)
+                        logits.append(stack_batches(module, inputs, device, sizes))
+        yield torch.cat(logits, 1)
 
 
-def last_layer(
-    net: NeuralNet, encoder: Encoder, rows: Sequence[Any], labels: Positions
-) -> tuple[Tensor, Tensor]:
-    """Return a net's mean vote and its last linear layer's input at sorted labels, on the CPU."""
+def last_layer_input(net: NeuralNet, mode: Mode, rows: Sequence[Any], items: Positions) -> Tensor:
+    """Return the input of a net's last linear layer at the sorted positions ``items``."""
+    device = mode.encoder.device
 
     def parts(module: Any) -> Iterator[Tensor]:
         start = 0
-        for inputs in encoder.feature_chunks(rows, "Voting"):
-            sizes = list(map(encoder.n_labels, inputs))
-            first, last = labels.searchsorted([start, start + sum(sizes)])
-            part = stack_batches(module.features, inputs, encoder.device, sizes)
-            yield part[labels[first:last] - start]
-            start += len(part)
+        for inputs, sizes in mode.input_chunks(rows, "Voting"):
+            first, last = items.searchsorted([start, start + sum(sizes)])
+            yield stack_batches(module.features, inputs, device, sizes)[items[first:last] - start]
+            start += sum(sizes)
 
-    with _on_device(net, encoder.device) as module, torch.no_grad():
-        features = joined(parts(module), len(labels))
-        return module.logits(features).softmax(-1).mean(1).cpu(), features.cpu()
+    with _on_device(net, device) as module:
+        return concatenate(parts(module), len(items))
+
+
+@torch.no_grad()
+def last_layer_output(net: NeuralNet, features: Tensor) -> Tensor:
+    """Return the logits for that input, [items, members, outputs]."""
+    with _on_device(net, features.device) as module:
+        return module.logits(features)
 
 
 @contextmanager
@@ -56,4 +60,4 @@ def _on_device(net: NeuralNet, device: torch.device) -> Iterator[Any]:
     try:
         yield net.module_.to(device).eval()
     finally:
-        park(net.module_, device)
+        offload_to_cpu(net.module_, device)

@@ -1,11 +1,10 @@
-"""The networks that members are. Each returns logits of shape [labels, members, classes]."""
+"""The members' networks. Each returns logits of shape [items, members, classes]."""
 
 from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
 
-from modal_bemps.networks.encoders.base import Encoder
 from modal_bemps.runtime.devices import autocast
 
 
@@ -33,9 +32,9 @@ class Member(nn.Module, ABC):
 class FineTuned(Member):
     """One member: its own copy of the encoder's trainable layers, under DistilBERT's head."""
 
-    def __init__(self, encoder: Encoder, n_classes: int) -> None:
+    def __init__(self, body: nn.Module, width: int, n_classes: int) -> None:
         super().__init__()
-        self.body, width = encoder.body()
+        self.body = body
         hidden, self.output = nn.Linear(width, width), nn.Linear(width, n_classes)
         self.head = nn.Sequential(hidden, nn.ReLU(), nn.Dropout(0.2))
         for linear in (hidden, self.output):
@@ -49,7 +48,7 @@ class FineTuned(Member):
         return self.head(pooled.float())
 
     def logits(self, features: Tensor) -> Tensor:
-        """Return [labels, 1, classes]."""
+        """Return [items, 1, classes]."""
         return self.output(features)[:, None]
 
     @property
@@ -85,7 +84,7 @@ class Heads(Member):
         return self.dropout((vectors - self.centre) * self.scale)
 
     def logits(self, features: Tensor) -> Tensor:
-        """Return [labels, members, classes]."""
+        """Return [items, members, classes]."""
         return (features @ self.weight.flatten(0, 1).T).unflatten(1, self.bias.shape) + self.bias
 
     @property

@@ -23,7 +23,6 @@ from modal_bemps.networks.model_files import (
     read_config,
     revision_of,
 )
-from modal_bemps.networks.model_files import check_model as check_model
 from modal_bemps.runtime.seeds import torch_seed
 
 DEFAULT_TEXT_MODEL = "distilbert/distilbert-base-uncased"

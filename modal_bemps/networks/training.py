@@ -1,6 +1,6 @@
 """Training a module with skorch.
 
-Targets are an array [labels, members, classes]: the label's weight for that member, at its class.
+Targets are an array [items, members, outputs]: the encoded label, times its weight for that member.
 That lets one net train several members, each on its own rows.
 """
 
@@ -23,29 +23,30 @@ from modal_bemps.inputs.spans import Spans
 from modal_bemps.networks.batches import pad
 from modal_bemps.networks.guards import FiniteLoss, interruptible, release
 from modal_bemps.networks.recipes import Recipe
-from modal_bemps.runtime.devices import halving_on_oom, park
+from modal_bemps.runtime.devices import offload_to_cpu, retry_on_oom
 from modal_bemps.runtime.seeds import torch_seed
+from modal_bemps.targets.base import Target
 
 Batch = tuple[dict[str, Tensor], Tensor]
 
 
 @dataclass
 class Examples(Dataset[Batch]):
-    """Rows of features, and the targets of their labels."""
+    """The members' inputs, and the targets of their items."""
 
     rows: Sequence[Tensor]
-    labels: Spans
+    spans: Spans
     targets: Tensor
 
-    def shared_by(self, shares: Sequence[Positions]) -> "Examples":
-        """Gather the rows in any member's share of the labels, weighted by how often they are."""
-        counts = np.stack([np.bincount(s, minlength=self.labels.total) for s in shares], axis=1)
-        rows = np.flatnonzero(np.add.reduceat(counts, self.labels.starts).any(1))
-        used = self.labels.items(rows)
+    def for_members(self, shares: Sequence[Positions]) -> "Examples":
+        """Return the inputs that any member uses, weighted by how often each one does."""
+        counts = np.stack([np.bincount(s, minlength=self.spans.total) for s in shares], axis=1)
+        rows = np.flatnonzero(np.add.reduceat(counts, self.spans.starts).any(1))
+        used = self.spans.items(rows)
         weights = torch.from_numpy(counts[used] * len(used) / counts.sum(0).clip(min=1)).float()
         return Examples(
             [self.rows[position] for position in rows.tolist()],
-            Spans(self.labels.sizes[rows]),
+            Spans(self.spans.sizes[rows]),
             weights[..., None] * self.targets[used],
         )
 
@@ -54,15 +55,20 @@ class Examples(Dataset[Batch]):
         return len(self.rows)
 
 
-def new_net(module: Callable[[], nn.Module], device: torch.device, **settings: Any) -> NeuralNet:
+def new_net(
+    module: Callable[[], nn.Module], target: Target, device: torch.device, **settings: Any
+) -> NeuralNet:
     """Return a net that builds its module afresh: given an instance, skorch would train it on."""
-    return _Net(module, criterion=_Loss, device=device, verbose=0, **settings)
+    return _Net(
+        module, criterion=_Loss, criterion__target=target, device=device, verbose=0, **settings
+    )
 
 
 def train(
     module: Callable[[], nn.Module],
     training: Examples,
     validation: Examples,
+    target: Target,
     recipe: Recipe,
     device: torch.device,
     seed: int,
@@ -96,6 +102,7 @@ def train(
             callbacks.append(_KeepBest(recipe.patience))
         net = new_net(
             module,
+            target,
             device,
             optimizer=torch.optim.AdamW,
             optimizer__fused=True,
@@ -116,26 +123,25 @@ def train(
         with torch_seed(seed, device), torch.inference_mode(False), interruptible(net):
             net.fit(training)
         release(net)
-        park(net.module_, device)
+        offload_to_cpu(net.module_, device)
         return net
 
-    return halving_on_oom(attempt, min(recipe.batch_size, len(training)))
-
-
-def member_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return each member's weighted cross-entropy, summed over the labels."""
-    return -(logits.log_softmax(-1) * targets).sum((0, 2))
+    return retry_on_oom(attempt, min(recipe.batch_size, len(training)))
 
 
 class _Net(NeuralNet):
     def get_default_callbacks(self) -> list[Any]:
-        """None: skorch's time and print each epoch, which outlasts an epoch of the heads."""
+        """None: skorch's would time and print each epoch, which is slower than the heads' epoch."""
         return []
 
 
 class _Loss(nn.Module):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return member_losses(logits, targets).sum() / len(logits)
+        return self.target.losses(logits, targets).sum() / len(logits)
 
 
 class _Batches:
@@ -162,7 +168,7 @@ class _Batches:
 
     def _batch(self, positions: list[int]) -> Batch:
         rows = [self.examples.rows[position] for position in positions]
-        targets = self.examples.targets[self.examples.labels.items(positions)]
+        targets = self.examples.targets[self.examples.spans.items(positions)]
         return pad(rows, self.device), targets.to(self.device)
 
 
@@ -170,8 +176,7 @@ class _StartAtPrior(Callback):
     """Make the untrained net predict each class's share of the training labels."""
 
     def on_train_begin(self, net: NeuralNet, X: Any = None, **_: Any) -> None:
-        log_counts = X.targets.sum(0).log()
-        net.module_.output_bias.detach().copy_(log_counts - log_counts.mean(1, keepdim=True))
+        net.module_.output_bias.detach().copy_(net.criterion_.target.prior_logits(X.targets))
 
 
 class _KeepBest(Callback):
@@ -194,7 +199,7 @@ class _KeepBest(Callback):
         self, net: NeuralNet, batch: Any = None, training: Any = None, **step: Any
     ) -> None:
         if not training:
-            self._losses.append(member_losses(step["y_pred"], batch[1]))
+            self._losses.append(net.criterion_.target.losses(step["y_pred"], batch[1]))
             self._rows += len(batch[1])
 
     def on_epoch_end(self, net: NeuralNet, **_: Any) -> None:

@@ -53,7 +53,7 @@ def batch_tokens(device: torch.device) -> int:
 
 
 def block_size(device: torch.device) -> int:
-    """Return the numbers per block: a CPU wants its cache, a GPU wants few, large kernels."""
+    """Return the numbers per block: small for a CPU's cache, and large on a GPU."""
     return BLOCK if device.type == "cpu" else 32 * BLOCK
 
 
@@ -66,8 +66,8 @@ def has_room(device: torch.device, n_bytes: int) -> bool:
     return free + reusable - n_bytes > total / 2
 
 
-def park(module: torch.nn.Module, device: torch.device) -> None:
-    """Move an idle module off a GPU that is short of memory."""
+def offload_to_cpu(module: torch.nn.Module, device: torch.device) -> None:
+    """Move an idle module to the CPU if its GPU is short of memory."""
     if not has_room(device, 0):
         module.cpu()
 
@@ -86,7 +86,7 @@ def autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(device))
 
 
-def halving_on_oom(work: Callable[[int], T], size: int) -> T:
+def retry_on_oom(work: Callable[[int], T], size: int) -> T:
     """Return ``work(size)``, halving the batch size after each out-of-memory error."""
     while True:
         try:

@@ -14,7 +14,7 @@ def entropy(P: Tensor) -> Tensor:
     return torch.special.entr(P.mean(1)).sum(-1)
 
 
-def closeness(P: Tensor) -> Tensor:
+def one_minus_margin(P: Tensor) -> Tensor:
     """One minus the margin between the two likeliest classes, so that larger is better."""
     first, second = P.mean(1).topk(2).values.T
     return 1 - (first - second)

@@ -8,26 +8,28 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from modal_bemps.committees import voters
-from modal_bemps.committees.neural import NeuralCommittee
-from modal_bemps.committees.text import TextCommittee
-from modal_bemps.committees.token import TokenCommittee
-from modal_bemps.committees.wrappers import final_step
-from modal_bemps.inputs.rows import Rows, check_texts, count
-from modal_bemps.networks.batches import joined
+from modal_bemps.inputs.rows import Rows, check_texts
+from modal_bemps.networks.batches import concatenate
 from modal_bemps.networks.encoders.text import TextEncoder
+from modal_bemps.networks.pretrained import DEFAULT_TEXT_MODEL
 from modal_bemps.networks.surprisal import surprisals
 from modal_bemps.runtime.seeds import Seed
-from modal_bemps.scoring.uncertainty import closeness, entropy, mutual_information, row_scores
-from modal_bemps.selection import Scores, spread_out
-from modal_bemps.strategies.query import Batch, Picks, Query, ranked_batch, run
+from modal_bemps.scoring.uncertainty import (
+    entropy,
+    mutual_information,
+    one_minus_margin,
+    row_scores,
+)
+from modal_bemps.selection import Scores, k_means_plus_plus
+from modal_bemps.strategies.query import Batch, Query, with_rank_scores
+from modal_bemps.strategies.run import Picks, run
 
 _ALPS_LENGTH = 128
 _ALPS_SHARE = 0.15
@@ -44,7 +46,7 @@ def random_sampling(
     """Pick rows uniformly, without replacement. Copies of a row count as separate rows."""
 
     def choose(query: Query) -> Batch:
-        return ranked_batch(query.rng.choice(count(query.X), query.size, replace=False))
+        return with_rank_scores(query.rng.choice(len(query.pool), query.size, replace=False))
 
     return run(choose, learner, X, n_instances, random_state, return_scores, needs="nothing")
 
@@ -60,9 +62,9 @@ def max_entropy_sampling(
     """Pick the rows whose predicted probabilities have the most entropy (Holub et al. 2008)."""
 
     def choose(query: Query) -> Batch:
-        return query.by_score(row_scores(entropy, query.mean_vote()))
+        return query.by_score(row_scores(entropy, query.pool.mean_vote))
 
-    return run(choose, learner, X, n_instances, random_state, return_scores, needs="classifier")
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs="probabilities")
 
 
 def margin_sampling(
@@ -76,9 +78,9 @@ def margin_sampling(
     """Pick the rows whose two likeliest classes are closest. The score is 1 minus that margin."""
 
     def choose(query: Query) -> Batch:
-        return query.by_score(row_scores(closeness, query.mean_vote()))
+        return query.by_score(row_scores(one_minus_margin, query.pool.mean_vote))
 
-    return run(choose, learner, X, n_instances, random_state, return_scores, needs="classifier")
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs="probabilities")
 
 
 def bald_sampling(
@@ -92,7 +94,7 @@ def bald_sampling(
     """Pick the rows that members disagree on most, ``H(m) - mean_e H(P)`` (Houlsby et al. 2011)."""
 
     def choose(query: Query) -> Batch:
-        return query.by_score(row_scores(mutual_information, query.votes()))
+        return query.by_score(row_scores(mutual_information, query.pool.votes))
 
     return run(choose, learner, X, n_instances, random_state, return_scores, needs="committee")
 
@@ -111,12 +113,7 @@ def badge_sampling(
     network's last linear layer or a plain estimator's feature row. It is never built:
     the inner product of two gradients is ``(a . a') (h . h')``.
     """
-    if isinstance(final_step(voters.model_of(learner)), TokenCommittee):
-        raise TypeError(
-            "BADGE needs one gradient per row, and a TokenCommittee has one per word. Use BEMPS, "
-            "which also gives a diverse batch, or margin, entropy or BALD."
-        )
-    return run(_badge, learner, X, n_instances, random_state, return_scores, needs="classifier")
+    return run(_badge, learner, X, n_instances, random_state, return_scores, needs="gradients")
 
 
 def alps_sampling(
@@ -138,14 +135,14 @@ def alps_sampling(
 
 
 def _badge(query: Query) -> Batch:
-    vote, h = voters.gradient_factors(query.model, query.X)
+    vote, h = query.pool.last_layer()
     if h is None:
         raise TypeError(
-            f"BADGE needs numeric features, and {type(final_step(query.model)).__name__} exposes "
+            f"BADGE needs numeric features, and {query.pool.model.name} exposes "
             "none. Use a TextCommittee, a Pipeline whose earlier steps make the features, or a "
             "skorch module that ends in an nn.Linear layer."
         )
-    a = query.checked(vote[:, None], query.X)[:, 0].cpu().double().numpy().copy()
+    a = vote[:, 0].cpu().double().numpy().copy()
     a[np.arange(len(a)), a.argmax(1)] -= 1
     is_sparse = sparse.issparse(h)
     h_norms = np.ravel(h.multiply(h).sum(1)) if is_sparse else np.einsum("nd,nd->n", h, h)
@@ -160,30 +157,21 @@ def _badge(query: Query) -> Batch:
 
     norms = np.square(a).sum(1) * h_norms
     return query.in_pick_order(
-        lambda rows: spread_out(rows, norms, products, query.size, query.rng)
+        lambda rows: k_means_plus_plus(rows, norms, products, query.size, query.rng)
     )
 
 
 def _alps(model: str | os.PathLike[str] | None, query: Query) -> Batch:
-    committee, rows = final_step(query.model), query.X
-    if isinstance(committee, TextCommittee):
-        rows = rows if (transformed := query.final_rows()) is None else transformed
-    elif isinstance(committee, NeuralCommittee):
-        raise TypeError(
-            f"ALPS is for text only, and for whole texts: it can't serve this "
-            f"{type(committee).__name__}. Use BEMPS or margin sampling."
-        )
-    else:
-        committee = TextCommittee()
+    encoder, rows = query.pool.text_encoder(model)
     try:
         texts = check_texts(rows, "The pool")
     except ValueError as error:
         raise TypeError(f"ALPS is for text only. {error}") from error
-    encoder = cast(TextEncoder, committee._new_encoder(model))
+    encoder = encoder or TextEncoder.load(model or DEFAULT_TEXT_MODEL, max_length=_ALPS_LENGTH)
     encoder = replace(encoder, max_length=min(encoder.max_length, _ALPS_LENGTH))
-    chunks = encoder.chunks(texts, "Reading surprisals")
+    chunks = encoder.row_chunks(texts, "Reading surprisals")
     vectors = (_alps_vectors(encoder, query.rng, chunk) for chunk in chunks)
-    return query.near_centres(joined(vectors, len(texts)))
+    return query.near_centres(concatenate(vectors, len(texts)))
 
 
 def _alps_vectors(encoder: TextEncoder, rng: np.random.Generator, texts: Sequence[str]) -> Tensor:

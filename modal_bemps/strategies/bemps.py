@@ -12,20 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modal_bemps.committees.neural import NeuralCommittee
-from modal_bemps.committees.wrappers import final_step
+from modal_bemps.adapters.pool import Pool
 from modal_bemps.inputs.arguments import check_count, check_positive
-from modal_bemps.inputs.rows import Positions, Rows, check_rows, count, take
+from modal_bemps.inputs.rows import Positions, Rows, as_rows, count, take
 from modal_bemps.runtime.blocks import BLOCK, blocks
 from modal_bemps.runtime.devices import Device, has_room, resolve_device
 from modal_bemps.runtime.seeds import Seed
 from modal_bemps.scoring import brier, rules
 from modal_bemps.scoring.gain import gain_scores, gain_vectors, resolve_rule
 from modal_bemps.selection import Vectors, nearest_to_centres
-from modal_bemps.strategies.query import Batch, Picks, Query, run
+from modal_bemps.strategies.query import Batch, Query
+from modal_bemps.strategies.run import Picks, run
 
 N_ESTIMATION = 800
-"""Estimation rows where each costs a pass over the pool, and the longest vector clustered."""
+"""The default size of a sampled estimation pool, and so the length of a gain vector."""
 
 
 def bemps_sampling(
@@ -184,25 +184,20 @@ class _Bemps:
             raise ValueError(f"diversify must be True or False, got {self.diversify!r}.")
         if self.n_estimation is not None:
             check_count("n_estimation", self.n_estimation)
-        if self.X_estimation is not None and not count(
-            check_rows(self.X_estimation, "X_estimation")
-        ):
+        if self.X_estimation is not None and not count(as_rows(self.X_estimation, "X_estimation")):
             raise ValueError("X_estimation is empty. Pass None to estimate on the pool.")
         resolve_device(self.device)
 
     def __call__(self, query: Query) -> Batch:
-        committee = final_step(query.model)
-        follows = self.device == "auto" and isinstance(committee, NeuralCommittee)
-        device = committee._encoder.device if follows else resolve_device(self.device)
-        P = query.votes()
+        pool = query.pool
+        device = (self.device == "auto" and pool.device) or resolve_device(self.device)
+        P = pool.votes
         P = P.to(device) if has_room(device, P.nbytes) else P
         R = self._estimation_votes(query, P)
         scores = gain_scores(self.rule, P, R, device)
         if query.size == 1 or not self.diversify:
             return query.by_score(scores)
-        vectors = self._vectors(query, P, R, device)
-        if query.sentences:
-            vectors = query.sentences.vectors(vectors)
+        vectors = pool.pooling.vectors(self._vectors(query, P, R, device))
 
         def diverse(ranked: Positions) -> Positions:
             kept = ranked[: max(query.size, int(self.top_fraction * len(ranked)))]
@@ -213,7 +208,9 @@ class _Bemps:
     def _estimation_votes(self, query: Query, P: Tensor) -> Tensor:
         size = self.n_estimation or (None if self.rule is rules.brier_gain else N_ESTIMATION)
         if self.X_estimation is not None:
-            P = query.votes(_sample(check_rows(self.X_estimation), size, query.rng))
+            model = query.pool.model
+            rows = model.check_rows(self.X_estimation, "X_estimation")
+            P = Pool(model, _sample(rows, size, query.rng)).votes
         return _sample(P, size, query.rng)
 
     def _vectors(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Vectors:

@@ -65,10 +65,10 @@ def positions(rows):
 class Watched(ClassifierCommittee):
     """Notes which rows each step was given."""
 
-    def _fit_members(self, lesson):
-        first = lesson.splits[0]
-        SEEN.append(("fit", positions(lesson.X), positions(take(lesson.X, first.validation))))
-        return super()._fit_members(lesson)
+    def _fit_members(self, data):
+        first = data.splits[0]
+        SEEN.append(("fit", positions(data.X), positions(take(data.X, first.validation))))
+        return super()._fit_members(data)
 
     def vote_proba(self, X):
         SEEN.append(("vote", positions(X), None))

@@ -1,7 +1,6 @@
 """Encoding images."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from modal_bemps.inputs import images
 from modal_bemps.networks.batches import pad
-from modal_bemps.networks.encoders.base import CPU, Encoder, Layers
+from modal_bemps.networks.encoders.base import CPU, Encoder
 from modal_bemps.networks.model_files import IMAGES
 from modal_bemps.runtime.devices import autocast
 
@@ -22,7 +21,7 @@ class ImageEncoder(Encoder):
     """An image is its class token's output, or the mean output of a model without that token."""
 
     modality = IMAGES
-    separable = "a ViT or DINOv2"
+    separable_models = "a ViT or DINOv2"
     chunk_size = 128
 
     def __post_init__(self) -> None:
@@ -33,34 +32,67 @@ class ImageEncoder(Encoder):
                 "it with mask_ratio=0, and pass that folder."
             )
 
-    @staticmethod
-    def is_separable(config: dict[str, Any]) -> bool:
-        """Tell whether the model is embeddings, a list of layers and a norm."""
-        return config.get("model_type") in ("vit", "dinov2")
+    @property
+    def is_separable(self) -> bool:
+        """Whether the model is embeddings, a list of layers and a norm."""
+        return self.model.config().get("model_type") in ("vit", "dinov2")
 
-    @classmethod
-    def auto_layers(cls, config: dict[str, Any], device: torch.device) -> Layers:
-        """Return 0: an image encoder's frozen features already separate most classes."""
-        return 0
+    def inputs(self, examples: Sequence[Any]) -> list[Tensor]:
+        """Return each image's pixels, in half precision to save memory."""
+        return [pixels.half() for pixels in self._pixels(examples)]
 
-    def features(self, rows: Sequence[Any]) -> list[Tensor]:
-        """Return the members' input for each image."""
-        if self.trainable_layers == "all":
-            return [pixels.half() for pixels in self.pixels(rows)]
+    def states(self, examples: Sequence[Any], n_top: int) -> list[Tensor]:
+        """Return each image's patch states below the top layers."""
 
+        def compute(inputs: Tensor, mask: Tensor) -> list[Tensor]:
+            model = self._vision_model(self.device)
+            with autocast(self.device):
+                states = model.embeddings(inputs)
+                for layer in _layers(model)[:-n_top]:
+                    states = layer(states)
+            return [row.half().clone() for row in states]
+
+        return self._cached_by_content(examples, compute, f"images below {n_top}")
+
+    def vectors(self, examples: Sequence[Any]) -> list[Tensor]:
+        """Return each image's output."""
+
+        def compute(inputs: Tensor, mask: Tensor) -> list[Tensor]:
+            with autocast(self.device):
+                output = WholeModel(self._vision_model(self.device))(inputs, mask)
+            return [row.clone() for row in output.float().split(1)]
+
+        return self._cached_by_content(examples, compute, "images below 0")
+
+    def whole_model(self) -> tuple[nn.Module, int]:
+        """Return the model, and its width from a trial: configurations share no name for it."""
+        model = WholeModel(self._vision_model(CPU))
+        blank = pad(self._pixels([np.zeros((32, 32), dtype=np.uint8)]), CPU)
+        return model, model(**blank).shape[1]
+
+    def top_layers(self, n_top: int) -> tuple[nn.Module, int]:
+        """Return the class token's output of the top layers."""
+        model = self._vision_model(CPU)
+        return ClassToken(*_layers(model)[-n_top:], model.layernorm), model.config.hidden_size
+
+    def _cached_by_content(
+        self,
+        pictures: Sequence[images.Picture],
+        compute: Callable[[Tensor, Tensor], list[Tensor]],
+        name: str,
+    ) -> list[Tensor]:
         def prepare(unseen: list[tuple[images.Picture, bytes]]) -> list[Tensor]:
-            pixels = self.pixels([picture for picture, _ in unseen])
+            pixels = self._pixels([picture for picture, _ in unseen])
             for picture, digest in unseen:
                 # Or the old content's entry would hold the new content's features for good.
                 if isinstance(picture, Path) and images.digest(picture) != digest:
                     raise OSError(f"The image {str(picture)!r} changed while it was being read.")
             return pixels
 
-        keyed = [(picture, images.digest(picture)) for picture in rows]
-        name = f"images below {self.trainable_layers}"
-        return self._cached(keyed, lambda pair: pair[1], prepare, self._frozen, name)
+        keyed = [(picture, images.digest(picture)) for picture in pictures]
+        return self._cached(keyed, lambda pair: pair[1], prepare, compute, name)
 
-    def pixels(self, pictures: Sequence[images.Picture]) -> list[Tensor]:
+    def _pixels(self, pictures: Sequence[images.Picture]) -> list[Tensor]:
         """Return [channels, height, width] for each image, holding one at full size at a time."""
         process = self.model.preprocessor()
         rows = [
@@ -74,33 +106,9 @@ class ImageEncoder(Encoder):
             )
         return rows
 
-    def body(self) -> tuple[nn.Module, int]:
-        """Return a fresh copy of the trainable layers, and the width of their output."""
-        model = self._tower(CPU)
-        body: nn.Module
-        if self.trainable_layers == "all":
-            body = WholeModel(model)
-            # Configurations have no common name for it.
-            blank = pad(self.pixels([np.zeros((32, 32), dtype=np.uint8)]), CPU)
-            width = body(**blank).shape[1]
-        else:
-            body = TopLayers(*_layers(model)[-self.trainable_layers :], model.layernorm)
-            width = model.config.hidden_size
-        return copy.deepcopy(body).requires_grad_(), width
-
-    def _tower(self, device: torch.device) -> Any:
+    def _vision_model(self, device: torch.device) -> Any:
         model = self.model.encoder(device)
         return getattr(model, "vision_model", model)  # CLIP has one for text too.
-
-    def _frozen(self, inputs: Tensor, mask: Tensor) -> list[Tensor]:
-        model = self._tower(self.device)
-        with autocast(self.device):
-            if self.trainable_layers == 0:
-                return [row.clone() for row in WholeModel(model)(inputs, mask).float().split(1)]
-            states = model.embeddings(inputs)
-            for layer in _layers(model)[: -int(self.trainable_layers)]:
-                states = layer(states)
-        return [row.half().clone() for row in states]
 
 
 class WholeModel(nn.Module):
@@ -128,7 +136,7 @@ class WholeModel(nn.Module):
         return self
 
 
-class TopLayers(nn.ModuleList):
+class ClassToken(nn.ModuleList):
     """The class token's output of a vision transformer's last layers."""
 
     def __init__(self, *layers: nn.Module) -> None:

@@ -1,6 +1,5 @@
 """Encoding whole texts."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from modal_bemps.inputs.arguments import check_count
 from modal_bemps.networks import bert
 from modal_bemps.networks.batches import unpad
-from modal_bemps.networks.encoders.base import CPU, Encoder, Layers
+from modal_bemps.networks.encoders.base import CPU, Encoder
 from modal_bemps.networks.encoders.notices import TextNotices
 from modal_bemps.networks.model_files import TEXT
 from modal_bemps.runtime.devices import autocast
@@ -25,43 +24,52 @@ class TextEncoder(Encoder):
     notices: TextNotices = field(default_factory=TextNotices, init=False, compare=False)
 
     modality = TEXT
-    separable = "a BERT, DistilBERT, MiniLM or RoBERTa"
-    is_separable = staticmethod(bert.is_bert)
+    separable_models = "a BERT, DistilBERT, MiniLM or RoBERTa"
 
     def __post_init__(self) -> None:
         """Check what the user set."""
         check_count("max_length", self.max_length, minimum=3)
 
-    @classmethod
-    def auto_layers(cls, config: dict[str, Any], device: torch.device) -> Layers:
-        """Return all layers on a GPU, and otherwise one if that can be."""
-        return "all" if device.type == "cuda" else int(cls.is_separable(config))
+    @property
+    def is_separable(self) -> bool:
+        """Whether this is one of the BERT family."""
+        return bert.is_bert(self.model.config())
 
-    def features(self, rows: Sequence[Any]) -> list[Tensor]:
-        """Return the members' input for each text."""
-        if self.trainable_layers == "all":
-            return self.token_ids(rows)
-        if self.trainable_layers == 0:
-            return self.cached(rows, self._mean_states, "mean")
-        return self.cached(rows, self._trunk_states, f"below {self.trainable_layers}")
+    def states(self, examples: Sequence[Any], n_top: int) -> list[Tensor]:
+        """Return each text's token states below the top layers."""
 
-    def body(self) -> tuple[nn.Module, int]:
-        """Return a fresh copy of the trainable layers, and the width of their output."""
+        def compute(inputs: Tensor, mask: Tensor) -> list[Tensor]:
+            # Layer norm keeps states far inside float16's range. bfloat16 rounds 8 times worse.
+            return unpad(self._token_states(inputs, mask, n_top).half(), mask)
+
+        return self.cached(examples, compute, f"below {n_top}")
+
+    def vectors(self, examples: Sequence[Any]) -> list[Tensor]:
+        """Return each text's mean token state."""
+
+        def compute(inputs: Tensor, mask: Tensor) -> list[Tensor]:
+            return [row.clone() for row in _mean(self._token_states(inputs, mask), mask).split(1)]
+
+        return self.cached(examples, compute, "mean")
+
+    def whole_model(self) -> tuple[nn.Module, int]:
+        """Return a BERT's first token, and any other model's mean token."""
         model = self.model.encoder(CPU)
-        body: nn.Module
-        if self.trainable_layers != "all":
-            body = bert.FirstToken(bert.layers_of(model)[-self.trainable_layers :])
-        elif bert.is_bert(model.config.to_dict()):
-            body = bert.FirstToken(bert.layers_of(model), model.embeddings)
-        else:
-            body = MeanToken(model)
-        return copy.deepcopy(body).requires_grad_(), model.config.hidden_size
+        if not self.is_separable:
+            return MeanToken(model), model.config.hidden_size
+        return bert.FirstToken(bert.layers_of(model), model.embeddings), model.config.hidden_size
 
-    def token_ids(self, texts: Sequence[str]) -> list[Tensor]:
+    def top_layers(self, n_top: int) -> tuple[nn.Module, int]:
+        """Return the first token's output of the top layers."""
+        model = self.model.encoder(CPU)
+        return bert.FirstToken(bert.layers_of(model)[-n_top:]), model.config.hidden_size
+
+    def inputs(self, examples: Sequence[Any]) -> list[Tensor]:
         """Tokenize, truncating to ``max_length`` or to the most that the model can read."""
         tokenizer = self.model.preprocessor()
-        limit = self._limit()
-        rows = tokenizer(list(map(legible, texts)), truncation=True, max_length=limit)["input_ids"]
+        limit = self._max_tokens()
+        texts = list(map(without_surrogates, examples))
+        rows = tokenizer(texts, truncation=True, max_length=limit)["input_ids"]
         self.notices.check_vocabulary(rows, tokenizer, self.model.name)
         self.notices.check_lengths(rows, limit)
         return [torch.tensor(row or [tokenizer.unk_token_id or 0]) for row in rows]
@@ -74,9 +82,9 @@ class TextEncoder(Encoder):
         def content(text: str) -> bytes:
             return text.encode(errors="surrogatepass")
 
-        return self._cached(texts, content, self.token_ids, function, name, int(self.max_length))
+        return self._cached(texts, content, self.inputs, function, name, int(self.max_length))
 
-    def _limit(self) -> int:
+    def _max_tokens(self) -> int:
         config = self.model.config()
         positions = config.get("max_position_embeddings") or config.get("n_positions") or 2**30
         # These number their tokens from 2.
@@ -84,20 +92,13 @@ class TextEncoder(Encoder):
         most = self.model.preprocessor().model_max_length
         return int(min(self.max_length, most, positions - 2 * offset))
 
-    def _mean_states(self, inputs: Tensor, mask: Tensor) -> list[Tensor]:
-        return [row.clone() for row in _mean(self._states(inputs, mask), mask).split(1)]
-
-    def _trunk_states(self, inputs: Tensor, mask: Tensor) -> list[Tensor]:
-        # Layer norm keeps states far inside float16's range; bfloat16 would round 8 times worse.
-        return unpad(self._states(inputs, mask).half(), mask)
-
-    def _states(self, inputs: Tensor, mask: Tensor) -> Tensor:
+    def _token_states(self, inputs: Tensor, mask: Tensor, n_top: int = 0) -> Tensor:
         model = self.model.encoder(self.device)
         with autocast(self.device):
             if not bert.is_bert(model.config.to_dict()):
                 return last_states(model, inputs, mask)
             states, layers = model.embeddings(inputs), bert.layers_of(model)
-            for layer in layers[: len(layers) - int(self.trainable_layers)]:
+            for layer in layers[: len(layers) - n_top]:
                 states = layer.eval()(states, mask)
         return states.float()
 
@@ -114,7 +115,7 @@ class MeanToken(nn.Module):
         return _mean(last_states(self.model, inputs, mask), mask)
 
 
-def legible(text: str) -> str:
+def without_surrogates(text: str) -> str:
     """Replace the lone surrogates that broken encodings leave behind: tokenizers reject them."""
     return text.encode(errors="replace").decode()
 

@@ -4,7 +4,7 @@ from collections.abc import Container
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.metrics import f1_score
+from sklearn.metrics import accuracy_score, f1_score, log_loss, mean_squared_error
 
 METRICS = {
     "entity_f1": "Entity F1",
@@ -28,13 +28,16 @@ def metrics_in(columns: Container[str]) -> list[str]:
 
 def measure(P: NDArray[np.float64], y: NDArray[np.int64]) -> dict[str, float]:
     """Return every metric that takes the labels one by one."""
-    predicted, given_to_truth = P.argmax(1), P[np.arange(len(y)), y]
+    predicted, one_hot = P.argmax(1), y[:, None] == np.arange(P.shape[1])
+    # Clipped, since a class that the model has never seen has probability 0.
+    clipped = P.clip(min=_LEAST_PROBABILITY)
+    clipped /= clipped.sum(1, keepdims=True)
     return {
-        "accuracy": float(np.mean(predicted == y)),
+        "accuracy": float(accuracy_score(y, predicted)),
         "f1_weighted": float(f1_score(y, predicted, average="weighted", zero_division=0)),
         "f1_macro": float(f1_score(y, predicted, average="macro", zero_division=0)),
-        "brier": float(np.mean(np.square(P).sum(1) - 2 * given_to_truth + 1)),
-        "log_loss": float(-np.log(given_to_truth.clip(min=_LEAST_PROBABILITY)).mean()),
+        "brier": float(mean_squared_error(one_hot, P) * P.shape[1]),
+        "log_loss": float(log_loss(y, clipped, labels=np.arange(P.shape[1]))),
         "calibration_error": _calibration_error(P.max(1), predicted == y),
     }
 

@@ -1,9 +1,11 @@
-"""The Brier gain when a label informs the rows that are like its own. Ours, not the paper's.
+"""The Brier gain when a label informs the rows that are similar to its own. Not the paper's.
 
-Let rho in [0, 1] be the likeness of rows n and j. The label at n moves the prediction r at j that
+Let rho in [0, 1] be the similarity of rows n and j. The label at n moves the prediction r at j that
 share of the way to j's own label y, to ``q = r + rho (onehot(y) - r)``. With G the Brier score,
 
-    gain[n, j] = sum_y r[y] G(q) - G(r) = rho[n, j]^2 stake[j]        stake[j] = 1 - sum_c r[c]^2
+    gain[n, j] = sum_y r[y] G(q) - G(r) = rho[n, j]^2 u[j]        u[j] = 1 - sum_c r[c]^2
+
+where u is the row's Brier uncertainty.
 """
 
 from typing import Any
@@ -17,17 +19,17 @@ from torch import Tensor
 from modal_bemps.runtime.blocks import blocks
 
 SHARPNESS = 4
-"""r is the mean vote to this power, renormalised, so that only close contests have a stake."""
+"""r is the mean vote to this power, renormalised, so that only near-ties count as uncertain."""
 
 
-def stakes(P: Tensor) -> Tensor:
-    """Return the gain at each row from its own label: P [n, e, c] to [n]."""
+def brier_uncertainty(P: Tensor) -> Tensor:
+    """Return u, the gain at each row from its own label: P [n, e, c] to [n]."""
     r = P.mean(1) ** SHARPNESS
     r /= r.sum(-1, keepdim=True)
     return (r * (1 - r)).sum(-1)
 
 
-def likeness(vectors: Any, rows: NDArray[np.intp]) -> NDArray[np.floating[Any]]:
+def cosine_similarity(vectors: Any, rows: NDArray[np.intp]) -> NDArray[np.floating[Any]]:
     """Return ``rho[rows, :]``: the cosines between the centred vectors, or 0 if negative."""
     # Sparse vectors must stay sparse: (u - m) . (v - m) = u . v - shift[u] - shift[v].
     mean = vectors.mean(0)
@@ -41,7 +43,7 @@ def likeness(vectors: Any, rows: NDArray[np.intp]) -> NDArray[np.floating[Any]]:
     return rho.clip(0, 1, out=rho)
 
 
-def without_units(features: Any) -> Any:
+def scale_by_range(features: Any) -> Any:
     """Divide each column by its range. What is not finite becomes the column's mean."""
     if not sparse.issparse(features):
         result = np.empty(features.shape, dtype=np.float32)
@@ -56,5 +58,5 @@ def without_units(features: Any) -> Any:
     around_zero = np.isfinite(low) & np.isfinite(high) & (low <= 0) & (high >= 0)
     used = around_zero & (low < high)
     scaled = X[:, used].multiply(1 / (high[used] - low[used]))
-    others = sparse.csr_array(without_units(X[:, ~around_zero].toarray()))
+    others = sparse.csr_array(scale_by_range(X[:, ~around_zero].toarray()))
     return sparse.hstack([scaled, others], format="csr")

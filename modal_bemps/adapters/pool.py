@@ -1,0 +1,110 @@
+"""A model's answers about one set of rows: checked, and computed at most once."""
+
+import os
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.exceptions import NotFittedError
+from torch import Tensor
+
+from modal_bemps.adapters.estimators import outputs_of
+from modal_bemps.adapters.model import Model
+from modal_bemps.adapters.outputs import Outputs
+from modal_bemps.adapters.pooling import Pooling
+from modal_bemps.adapters.votes import check_vote_count
+from modal_bemps.inputs.keys import Keys, content_keys
+from modal_bemps.inputs.rows import Positions, Rows, count, take
+from modal_bemps.networks.encoders.text import TextEncoder
+from modal_bemps.scoring.similarity import scale_by_range
+from modal_bemps.scoring.votes import check_votes
+
+
+class Pool:
+    """The rows ``X``, which ``model.check_rows`` has returned, as the model sees them."""
+
+    def __init__(self, model: Model, X: Rows) -> None:
+        self.model, self.X = model, X
+
+    def __len__(self) -> int:
+        """Return the number of rows."""
+        return count(self.X)
+
+    def subset(self, rows: Positions) -> "Pool":
+        """Return the pool of some of these rows."""
+        return Pool(self.model, take(self.X, rows))
+
+    @cached_property
+    def votes(self) -> Tensor:
+        """A committee's votes, [items, members, classes]."""
+        return self._checked(self._outputs.votes())
+
+    @cached_property
+    def mean_vote(self) -> Tensor:
+        """The model's probabilities as the votes of one member, [items, 1, classes]."""
+        if self._outputs.mean_needs_votes:
+            return self.votes.mean(1, keepdim=True, dtype=torch.float64)
+        return self._checked(self._outputs.mean_vote()[:, None])
+
+    @cached_property
+    def pooling(self) -> Pooling:
+        """Each row's items, and what it costs to label."""
+        return self._outputs.pooling() or Pooling(len(self))
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where the model runs, if that is known."""
+        return self._outputs.device
+
+    @property
+    def has_features(self) -> bool:
+        """Whether ``features`` may give any. Our committees are not asked: they'd run a member."""
+        return self.model.ends_in_ours or self.subset(np.arange(1)).features() is not None
+
+    def features(self, items: Positions | None = None) -> Any:
+        """Return vectors whose cosines say how similar the items are, or None if there are none."""
+        features = self._outputs.features(items)
+        if features is None:
+            return None
+        if self._outputs.features_have_units:
+            return scale_by_range(features)
+        return features - features.mean(0)  # In float32 a large mean would swamp the cosines.
+
+    def last_layer(self) -> tuple[Tensor, Any]:
+        """Return the last linear layer's probabilities, [items, 1, classes], and its input."""
+        vote, features = self._outputs.last_layer()
+        return self.mean_vote if vote is None else self._checked(vote[:, None]), features
+
+    def keys(self) -> Keys:
+        """Return a number per row that only its copies share."""
+        return self._outputs.keys() if self.model.is_ours else content_keys(self.X)
+
+    def embeddings(self) -> Tensor | None:
+        """Return a vector per row that needs no labels, if the model has one."""
+        outputs = self._outputs_before_fit()
+        return outputs.embeddings() if outputs else None
+
+    def text_encoder(self, name: str | os.PathLike[str] | None) -> tuple[TextEncoder | None, Rows]:
+        """Return the model's own text encoder, or the named one in its place, and its input."""
+        outputs = self._outputs_before_fit()
+        if outputs and (encoder := outputs.text_encoder(name)):
+            return encoder, outputs.rows
+        return None, self.X
+
+    @cached_property
+    def _outputs(self) -> Outputs:
+        estimator = self.model.estimator
+        return estimator.outputs(self.X) if self.model.is_ours else outputs_of(estimator, self.X)
+
+    def _outputs_before_fit(self) -> Outputs | None:
+        """Return our committee's outputs, unless a Pipeline's step before it needs a fit first."""
+        try:
+            return self._outputs if self.model.ends_in_ours else None
+        except NotFittedError:
+            return None
+
+    def _checked(self, votes: Any) -> Tensor:
+        P = check_votes(votes, "The model's votes")
+        check_vote_count(len(P), self.pooling.n_items)
+        return P

@@ -1,0 +1,87 @@
+"""Our committees' votes and features, as strategies get them."""
+
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modal_bemps.adapters.estimators import MemberOutputs
+from modal_bemps.adapters.pooling import Pooling
+from modal_bemps.inputs.keys import Keys
+from modal_bemps.inputs.rows import Positions
+from modal_bemps.networks.batches import concatenate
+from modal_bemps.networks.encoders.text import TextEncoder
+from modal_bemps.networks.inference import last_layer_input, last_layer_output
+
+
+class CommitteeOutputs(MemberOutputs):
+    """They skip the committee's public methods, which would check the rows again."""
+
+    @property
+    def mean_needs_votes(self) -> bool:
+        """Whether ``predict_proba`` is the mean of the votes, as it is unless a user changed it."""
+        return not self._is_overridden("predict_proba")
+
+    def votes(self) -> Any:
+        """Return the votes, on the device that they were computed on."""
+        if self._is_overridden("vote_proba"):
+            return self.estimator.target.ungroup(self.estimator.vote_proba(self.rows))
+        return self.estimator._votes(self.rows)
+
+    def mean_vote(self) -> Any:
+        """Return ``predict_proba`` for the items."""
+        return self.estimator.target.ungroup(self.estimator.predict_proba(self.rows))
+
+    def keys(self) -> Keys:
+        """Return a number per row that only its copies share."""
+        return self.estimator._keys(self.rows)
+
+    def pooling(self) -> Pooling | None:
+        """Return each row's items and cost, where a row is not one item."""
+        return self.estimator._pooling(self.rows)
+
+    def _is_overridden(self, method: str) -> bool:
+        module = getattr(getattr(self.estimator, method), "__module__", None)
+        return module != "modal_bemps.committees.base"
+
+
+class NeuralOutputs(CommitteeOutputs):
+    """The features are the input of the first net's last linear layer."""
+
+    features_have_units = False
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        """Where the members run."""
+        return self.estimator._mode.encoder.device
+
+    def features(self, items: Positions | None = None) -> Any:
+        """Return the features of all items, or of some."""
+        return self._features(items).cpu().numpy()
+
+    def last_layer(self) -> tuple[Any, Any]:
+        """Return the first net's mean vote, and its features."""
+        features = self._features(None)
+        logits = last_layer_output(self.first_member(), features)
+        vote = self.estimator.target.probabilities(logits).mean(1)
+        return vote.cpu().numpy(), features.cpu().numpy()
+
+    def embeddings(self) -> Tensor:
+        """Return the pretrained encoder's mean state for each row."""
+        return concatenate(self.estimator._new_mode().embeddings(self.rows), len(self.rows))
+
+    def text_encoder(self, name: str | os.PathLike[str] | None) -> TextEncoder:
+        """Return the pretrained encoder, or the named one with the same settings."""
+        if self.estimator._encoder_type is not TextEncoder:
+            raise TypeError(
+                "ALPS is for text only, and for whole texts: it can't serve this "
+                f"{type(self.estimator).__name__}. Use BEMPS or margin sampling."
+            )
+        return self.estimator._new_encoder(name)
+
+    def _features(self, items: Positions | None) -> Tensor:
+        if items is None:
+            items = np.arange(self.estimator.target.spans(self.rows).total)
+        return last_layer_input(self.first_member(), self.estimator._mode, self.rows, items)

@@ -1,0 +1,177 @@
+"""The three meanings of ``trainable_layers``: what members are made of, and what they read."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from modal_bemps.inputs.rows import Positions
+from modal_bemps.inputs.spans import Spans
+from modal_bemps.networks.encoders.base import Encoder
+from modal_bemps.networks.modules import FineTuned, Heads
+from modal_bemps.networks.recipes import Recipe, Recipes
+
+Layers: TypeAlias = int | Literal["all"]
+Factory: TypeAlias = Callable[[], nn.Module]
+
+
+@dataclass(frozen=True)
+class Mode(ABC):
+    """How members are built on an encoder."""
+
+    encoder: Encoder
+    layers: Layers
+
+    shares_one_net: ClassVar[bool] = False
+    """Whether all members lie in one net. They then differ only by their training rows."""
+
+    @abstractmethod
+    def inputs(self, examples: Sequence[Any]) -> list[Tensor]:
+        """Return the members' input for each example."""
+
+    @abstractmethod
+    def recipe(self, recipes: Recipes) -> Recipe:
+        """Return this mode's training settings."""
+
+    @abstractmethod
+    def new_module(self, inputs: list[Tensor], shares: list[Positions], n_outputs: int) -> Factory:
+        """Return what builds an untrained net, given the items that each member will train on."""
+
+    @abstractmethod
+    def saved_module(self, weights: dict[str, Tensor], n_outputs: int) -> Factory:
+        """Return what builds a net that these weights fit."""
+
+    def input_chunks(
+        self, rows: Sequence[Any], activity: str
+    ) -> Iterator[tuple[list[Tensor], list[int]]]:
+        """Yield the rows' inputs, and their numbers of items, in parts that fit in memory."""
+        for examples in self.encoder.example_chunks(rows, activity):
+            yield self.inputs(examples), list(map(self.encoder.n_items, examples))
+
+    def training_inputs(self, rows: Sequence[Any]) -> tuple[list[Tensor], Spans]:
+        """Return all the inputs of labelled rows, and where each one's items lie."""
+        chunks = list(self.input_chunks(rows, "Encoding"))
+        inputs = [each for chunk, _ in chunks for each in chunk]
+        return inputs, Spans(size for _, sizes in chunks for size in sizes)
+
+    def embeddings(self, rows: Sequence[Any]) -> Iterator[Tensor]:
+        """Yield a vector per row that needs no labels, from features that later rounds reuse."""
+        for chunk in self.encoder.row_chunks(rows, "Encoding"):
+            features = self._frozen_features(self.encoder.first_examples(chunk))
+            yield torch.stack([each.float().mean(0).cpu() for each in features])
+
+    def _frozen_features(self, examples: Sequence[Any]) -> list[Tensor]:
+        return self.inputs(examples)
+
+
+class HeadsOnly(Mode):
+    """Each member is a linear head on the frozen encoder's output."""
+
+    shares_one_net = True
+
+    def inputs(self, examples: Sequence[Any]) -> list[Tensor]:
+        """Return a vector per item."""
+        return self.encoder.vectors(examples)
+
+    def training_inputs(self, rows: Sequence[Any]) -> tuple[list[Tensor], Spans]:
+        """Return each item's vector apart, since a head needs no context."""
+        inputs = [vector for each in super().training_inputs(rows)[0] for vector in each.split(1)]
+        return inputs, Spans([1] * len(inputs))
+
+    def recipe(self, recipes: Recipes) -> Recipe:
+        """Return the settings for heads."""
+        return recipes.heads()
+
+    def new_module(self, inputs: list[Tensor], shares: list[Positions], n_outputs: int) -> Factory:
+        """Standardise the features on the items that any member trains on."""
+        used = torch.cat([inputs[item].cpu() for item in np.unique(np.concatenate(shares))])
+        return partial(Heads, *Heads.standardisation(used), len(shares), n_outputs)
+
+    def saved_module(self, weights: dict[str, Tensor], n_outputs: int) -> Factory:
+        """Return what builds a net that these weights fit."""
+        scaling = weights["centre"].clone(), weights["scale"].clone()
+        return partial(Heads, *scaling, len(weights["bias"]), n_outputs)
+
+
+class FineTuning(Mode):
+    """Each member trains its own copy of some of the encoder's layers."""
+
+    @abstractmethod
+    def pretrained_layers(self) -> tuple[nn.Module, int]:
+        """Return the layers that members copy, and the width of their output."""
+
+    def new_module(self, inputs: list[Tensor], shares: list[Positions], n_outputs: int) -> Factory:
+        """Return what builds one member."""
+        return partial(self._member, n_outputs)
+
+    def saved_module(self, weights: dict[str, Tensor], n_outputs: int) -> Factory:
+        """Return what builds one member."""
+        return partial(self._member, n_outputs)
+
+    def _member(self, n_outputs: int) -> FineTuned:
+        layers, width = self.pretrained_layers()
+        return FineTuned(copy.deepcopy(layers).requires_grad_(), width, n_outputs)
+
+
+class TopLayers(FineTuning):
+    """Members train the top layers, and share the frozen ones below."""
+
+    def inputs(self, examples: Sequence[Any]) -> list[Tensor]:
+        """Return the states below the top layers."""
+        return self.encoder.states(examples, int(self.layers))
+
+    def recipe(self, recipes: Recipes) -> Recipe:
+        """Return the settings for top layers."""
+        return recipes.top_layers()
+
+    def pretrained_layers(self) -> tuple[nn.Module, int]:
+        """Return the top layers."""
+        return self.encoder.top_layers(int(self.layers))
+
+
+class AllLayers(FineTuning):
+    """Members train the whole encoder, as in the paper."""
+
+    def inputs(self, examples: Sequence[Any]) -> list[Tensor]:
+        """Return token ids or pixels."""
+        return self.encoder.inputs(examples)
+
+    def recipe(self, recipes: Recipes) -> Recipe:
+        """Return the settings for all layers."""
+        return recipes.all_layers()
+
+    def pretrained_layers(self) -> tuple[nn.Module, int]:
+        """Return the whole model."""
+        return self.encoder.whole_model()
+
+    def _frozen_features(self, examples: Sequence[Any]) -> list[Tensor]:
+        return self.encoder.vectors(examples)
+
+
+def choose_mode(encoder: Encoder, layers: object) -> Mode:
+    """Return the mode for ``trainable_layers=layers``, if the model allows it."""
+    if layers == "all":
+        return AllLayers(encoder, "all")
+    if isinstance(layers, bool) or not isinstance(layers, Integral) or int(layers) < 0:
+        raise ValueError(
+            f"trainable_layers must be 'auto', 'all' or a number of layers, got {layers!r}."
+        )
+    if layers == 0:
+        return HeadsOnly(encoder, 0)
+    name, config = encoder.model.name, encoder.model.config()
+    if not encoder.is_separable:
+        raise ValueError(
+            f"trainable_layers={layers} needs {encoder.separable_models}, but model={name!r} is of "
+            f"type {config.get('model_type')}. Use 0 or 'all' with it."
+        )
+    depth = config.get("num_hidden_layers") or config.get("n_layers")
+    if depth and int(layers) > depth:
+        raise ValueError(f"trainable_layers={layers}, but model={name!r} has only {depth} layers.")
+    return TopLayers(encoder, int(layers))

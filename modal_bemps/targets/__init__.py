@@ -1,0 +1,1 @@
+"""The kinds of label. Each is one class that checks, encodes, decodes and scores its labels."""

@@ -1,0 +1,86 @@
+"""What the rest of the package needs to know about a kind of label."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from modal_bemps.inputs.labels import Labels
+from modal_bemps.inputs.rows import Rows, count
+from modal_bemps.inputs.spans import Spans
+
+
+class Target(ABC):
+    """A kind of label.
+
+    Checked labels, ``y``, are an array with an entry per row. Models vote on *items*. An item is
+    a row, unless a subclass says otherwise, as tags do with words.
+    """
+
+    item = "row"
+
+    @abstractmethod
+    def check(self, y: Any, n_rows: int, name: str = "y", classes: Any = None) -> Labels:
+        """Return checked labels for so many rows. ``classes`` are the declared ones, if any."""
+
+    @abstractmethod
+    def join(self, known: Labels, new: Labels) -> Labels:
+        """Return ``known`` followed by ``new``, if they are of one type."""
+
+    @abstractmethod
+    def strata(self, y: Labels) -> Labels:
+        """Return a value per row to stratify samples by."""
+
+    @abstractmethod
+    def is_learnable(self, y: Labels) -> bool:
+        """Tell whether these labels give a model anything to learn."""
+
+    @abstractmethod
+    def encode(self, labels: Labels, classes: Labels) -> Tensor:
+        """Return what a network should output for the items' labels, [items, outputs]."""
+
+    @abstractmethod
+    def decode(self, probabilities: NDArray[np.float64], classes: Labels) -> Labels:
+        """Return a label for each item."""
+
+    @abstractmethod
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Return the votes for a network's outputs, [items, members, outputs]."""
+
+    @abstractmethod
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return each member's loss, summed over the items. ``targets`` include their weights."""
+
+    @abstractmethod
+    def prior_logits(self, targets: Tensor) -> Tensor:
+        """Return the best outputs that ignore the rows, [members, outputs]."""
+
+    @abstractmethod
+    def metrics(self, y: Labels, probabilities: Any, classes: Labels) -> dict[str, float]:
+        """Return how good a model's ``predict_proba`` is on a test set."""
+
+    def check_items(self, X: Rows, y: Labels, name: str = "y") -> None:  # noqa: B027
+        """Raise unless each item of the checked rows has a label."""
+
+    def spans(self, X: Rows) -> Spans:
+        """Return where each row's items lie."""
+        return Spans(np.ones(count(X), dtype=np.intp))
+
+    def flatten(self, y: Labels) -> Labels:
+        """Return a label per item."""
+        return y
+
+    def group(self, values: NDArray[Any], X: Rows) -> Any:
+        """Return the items' values as users get them, row by row."""
+        return values
+
+    def map(self, function: Callable[[Any], Any], values: Any) -> Any:
+        """Apply a function of the items' values to grouped values."""
+        return function(values)
+
+    def ungroup(self, values: Any) -> Any:
+        """Undo ``group``."""
+        return values

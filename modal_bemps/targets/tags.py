@@ -1,0 +1,108 @@
+"""A tag for each word of a sentence."""
+
+from collections.abc import Callable
+from itertools import chain
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from modal_bemps.inputs.labels import Labels, check_classes, check_labels, encode, join_labels
+from modal_bemps.inputs.rows import Rows
+from modal_bemps.inputs.sentences import as_lists
+from modal_bemps.inputs.spans import Spans
+from modal_bemps.targets.classes import ClassTarget
+from modal_bemps.targets.entities import OUTSIDE, entity_f1
+
+
+class TagTarget(ClassTarget):
+    """Checked tags are an array of lists, and each word is an item with a class."""
+
+    item = "word"
+
+    def check(self, y: Any, n_rows: int, name: str = "y", classes: Any = None) -> Labels:
+        """Return a list of tags per sentence, all of one type."""
+        rows = as_lists(y, name, "tags")
+        if len(rows) != n_rows:
+            raise ValueError(
+                f"There are {n_rows} sentences, but {name} has {len(rows)} lists of tags."
+            )
+        tags = np.fromiter(rows, dtype=object, count=len(rows))
+        try:
+            self.flatten(tags)
+        except ValueError:
+            _raise_with_position(rows, name)
+            raise
+        if classes is not None:
+            _check_declared(rows, check_classes(classes), name)
+        return tags
+
+    def check_items(self, X: Rows, y: Labels, name: str = "y") -> None:
+        """Raise unless every word has one tag."""
+        for position, (words, row) in enumerate(zip(X, y, strict=True)):
+            if len(words) != len(row):
+                raise ValueError(
+                    f"The sentence at position {position} has {len(words)} words, but {name} "
+                    f"gives it {len(row)} tags. Give one tag per word: {words!r:.200}"
+                )
+
+    def join(self, known: Labels, new: Labels) -> Labels:
+        """Refuse to mix 1 with "1"."""
+        join_labels(self.flatten(known), self.flatten(new))
+        return np.concatenate([known, new])
+
+    def strata(self, y: Labels) -> Labels:
+        """Return a number for each sentence's rarest tag."""
+        classes, codes = np.unique(self.flatten(y), return_inverse=True)
+        # Sentences with no word get the last column, and so a stratum of their own.
+        has_tag = np.zeros((len(y), len(classes) + 1), dtype=bool)
+        has_tag[self.spans(y).owners(), codes] = True
+        has_tag[:, -1] = ~has_tag.any(1)
+        return np.where(has_tag, has_tag.sum(0), np.inf).argmin(1)
+
+    def metrics(self, y: Labels, probabilities: Any, classes: Labels) -> dict[str, float]:
+        """Add entity F1 where the tags mark entities."""
+        metrics = super().metrics(y, probabilities, classes)
+        if OUTSIDE in self.flatten(y).tolist():
+            predicted = self.map(lambda P: self.decode(P, classes), probabilities)
+            metrics["entity_f1"] = entity_f1(y, predicted)
+        return metrics
+
+    def spans(self, X: Rows) -> Spans:
+        """Return where each sentence's words lie."""
+        return Spans(map(len, X))
+
+    def flatten(self, y: Labels) -> Labels:
+        """Return all tags end to end."""
+        return check_labels(list(chain.from_iterable(y)))
+
+    def group(self, values: NDArray[Any], X: Rows) -> list[Any]:
+        """Return a list of tags, or an array of probabilities, for each sentence."""
+        return [part.tolist() if part.ndim == 1 else part for part in self.spans(X).split(values)]
+
+    def map(self, function: Callable[[Any], Any], values: Any) -> list[Any]:
+        """Apply a function of the words' values to each sentence's."""
+        return self.group(function(self.ungroup(values)), values)
+
+    def ungroup(self, values: Any) -> Any:
+        """Return the words' values end to end."""
+        return np.concatenate(values)
+
+
+def _raise_with_position(rows: list[list[Any]], name: str) -> None:
+    first = next(row for row in rows if row)[:1]
+    for position, row in filter(itemgetter(1), enumerate(rows)):
+        try:
+            join_labels(check_labels(first, name="it"), check_labels(row, name="it"))
+        except ValueError as error:
+            raise ValueError(
+                f"{name} has a bad tag in the sentence at position {position}: {error}"
+            ) from None
+
+
+def _check_declared(rows: list[list[Any]], classes: Labels, name: str) -> None:
+    known = set(classes.tolist())
+    for position, row in enumerate(rows):
+        if not known.issuperset(row):
+            encode(np.array(row), classes, f"{name}[{position}]")  # Raises.
