@@ -5,22 +5,25 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NEWER_MODAL := $(VENV)/modal-0.4.2.1
 FLOORS := $(VENV)/floors
+# The tests' models are small, so a process per core beats threads within one.
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-floors lint format bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/quickstart.py
 
+test test-floors: export OMP_NUM_THREADS = 1
 test: lint $(NEWER_MODAL)
-	$(BIN)/python -m pytest
-	PYTHONPATH=$(abspath $(NEWER_MODAL)) $(BIN)/python -m pytest -m modal
+	$(BIN)/python $(PYTEST)
+	PYTHONPATH=$(abspath $(NEWER_MODAL)) $(BIN)/python $(PYTEST) -m modal
 
 # The tests again, with the oldest release of each dependency that setup.cfg allows.
 test-floors:
 	$(PYTHON) -m venv $(FLOORS)
 	sed -n 's/^    \([A-Za-z_-]*\)>=\([0-9.]*\)$$/\1==\2/p' setup.cfg > $(FLOORS)/floors.txt
 	$(FLOORS)/bin/pip install --quiet --no-compile -c $(FLOORS)/floors.txt --editable ".[test]"
-	$(FLOORS)/bin/python -m pytest
+	$(FLOORS)/bin/python $(PYTEST)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """BADGE, ALPS and random against their definitions. The scored baselines are in test_scoring."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,6 @@ from modal_bemps import TextCommittee, alps_sampling, badge_sampling, random_sam
 from modal_bemps.adapters.estimators import outputs_of
 from modal_bemps.networks.encoders.text import TextEncoder
 from modal_bemps.networks.surprisal import surprisals
-from modal_bemps.strategies import baselines
 from modal_bemps.strategies.query import Query
 
 X, y = make_blobs(40, 5, centers=3, cluster_std=8, random_state=0)
@@ -41,6 +41,17 @@ def literal_badge(probabilities, features, size, rng):
 def test_badge_is_k_means_plus_plus_on_the_built_gradients(container, seed):
     expected = literal_badge(MODEL.predict_proba(X), X, 12, np.random.default_rng(seed))
     assert badge_sampling(MODEL, container(X), 12, random_state=seed).tolist() == expected
+
+
+def test_badge_draws_in_proportion_to_squared_distances_worked_by_hand():
+    # a = (-0.5, 0.5), (-0.25, 0.25), (0.25, -0.25) and h = (4, 0), (0, 4), (4, 0). The first
+    # gradient is the longest, with a squared length of 8, and the others are 10 and 18 from it.
+    p, rows = np.array([0.5, 0.75, 0.25]), np.array([[4.0, 0], [0, 4], [4, 1e-9]])
+    model = SimpleNamespace(classes_=[0, 1], predict_proba=lambda _: np.c_[p, 1 - p])
+    rng = np.random.default_rng(0)
+    batches = Counter(tuple(badge_sampling(model, rows, 2, random_state=rng)) for _ in range(700))
+    assert set(batches) == {(0, 1), (0, 2)}
+    assert batches[0, 2] / 700 == pytest.approx(18 / 28, abs=0.04)
 
 
 @pytest.mark.parametrize("layers", [0, 1])
@@ -71,7 +82,7 @@ def test_alps_clusters_a_sample_of_each_texts_surprisals(tiny_model, reviews, mo
     for vector, values in zip(
         clustered[0], surprisals(committee._new_encoder(), texts), strict=True
     ):
-        assert vector.shape == (baselines._ALPS_LENGTH,)
+        assert vector.shape == (128,)
         assert torch.equal(vector[vector > 0], values[vector[: len(values)] > 0].cpu())
         kept, ordinary = kept + (vector > 0).sum(), ordinary + len(values) - 2
     assert kept / ordinary == pytest.approx(0.15, abs=0.02)

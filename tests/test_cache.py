@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from modal_bemps import clear_cache
 from modal_bemps.networks import cache
-from modal_bemps.networks.shards import all_shards
+from modal_bemps.networks.shards import Shards, all_shards
 
 TEXTS = [str(number) for number in range(100)]
 
@@ -157,3 +157,21 @@ def test_a_bad_limit_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("MODAL_BEMPS_CACHE_GB", "lots")
     with pytest.raises(ValueError, match=r"MODAL_BEMPS_CACHE_GB.*'lots'"):
         scan(tmp_path)
+
+
+def test_many_small_calls_leave_few_files(tmp_path):
+    for text in TEXTS:
+        scan(tmp_path, [text])
+        if int(text) % 2:
+            restart()
+        assert len(all_shards(tmp_path)) <= 8
+    assert scan(tmp_path) == []
+    assert size(tmp_path) < 1.05 * sum(feature(text).nbytes for text in TEXTS)
+
+
+def test_entries_that_another_process_has_merged_are_still_found(tmp_path):
+    reader, writer = Shards(tmp_path, "a"), Shards(tmp_path, "a")
+    for text in TEXTS[:20]:
+        writer.write({text.encode().ljust(16): feature(text)}, limit=10**9)
+        (value,) = reader.read([b"0".ljust(16)]).values()
+        assert torch.equal(value, feature("0"))

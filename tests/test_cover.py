@@ -81,6 +81,18 @@ def test_the_batch_is_the_greedy_cover_of_the_expected_brier_gains(seed, classes
         check(Ready(P), pool, gains(P, (X - X.mean(0)) / np.ptp(X, axis=0)), size, 20)
 
 
+def test_a_batch_worked_by_hand():
+    # Cosines: 0.6 between rows 0 and 1 and between 2 and 3, and the rest are not positive.
+    X = np.array([[3, 1], [1, 3], [-3, -1], [-1, -3]])
+    # To the fourth power the odds are 1, 16, 81 and 256, so the uncertainties 2 r (1 - r) are
+    # 0.5, 32 / 289 = 0.110727, 162 / 6724 = 0.024093 and 512 / 66049 = 0.007752.
+    p = np.array([1 / 2, 2 / 3, 3 / 4, 4 / 5])
+    positions, scores = mb.bemps_cover(Ready(np.c_[p, 1 - p][:, None]), X, 4, return_scores=True)
+    assert positions.tolist() == [0, 1, 2, 3]
+    # 0.5 + 0.36 * 0.110727, then 0.64 * 0.110727, 0.024093 + 0.36 * 0.007752, 0.64 * 0.007752.
+    np.testing.assert_allclose(4 * scores, [0.539862, 0.070865, 0.026884, 0.004961], atol=1e-5)
+
+
 def test_without_features_rows_are_alike_if_the_members_deviate_alike():
     P = random_votes(25)
     deviations = (P - P.mean(1, keepdims=True)).reshape(25, -1)

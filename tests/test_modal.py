@@ -126,13 +126,15 @@ def test_a_list_that_modal_would_blow_up_gets_a_warning():
 
 
 @pytest.mark.parametrize("imports", ["modal_bemps, modAL", "modAL, modal_bemps"])
-def test_importing_mends_modal_in_either_order(imports):
+def test_importing_patches_modal_in_either_order(imports):
     code = f"""
 import {imports}
 from sklearn.naive_bayes import GaussianNB
-modAL.ActiveLearner(GaussianNB()).fit([[0], [1]], [0, 1]).teach([[2]], [1])
+learner = modAL.ActiveLearner(GaussianNB()).fit([[0], [1]], [0, 0])
+learner.teach([[8], [9]], [1, 1])
+print(learner.estimator.theta_.tolist())
 """
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[[0.5], [8.5]]\n"
 
 
 def test_scikit_learn_is_not_patched():

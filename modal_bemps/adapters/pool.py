@@ -105,6 +105,7 @@ class Pool:
             return None
 
     def _checked(self, votes: Any) -> Tensor:
+        n_items = self.pooling.n_items
         P = check_votes(votes, "The model's votes")
-        check_vote_count(len(P), self.pooling.n_items)
+        check_vote_count(len(P), n_items)
         return P

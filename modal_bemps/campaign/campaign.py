@@ -1,7 +1,6 @@
 """A resumable campaign to label one table."""
 
 import os
-import sqlite3
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -10,15 +9,20 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from modal_bemps.campaign import pool, rounds, store
-from modal_bemps.campaign.answers import Answer, Report, record, withdraw
-from modal_bemps.campaign.ids import Row, row_with
+from modal_bemps.campaign import database, rounds, rows
+from modal_bemps.campaign.answers import Answer, Report, record
 from modal_bemps.campaign.intake import answers_in, notice_unread
-from modal_bemps.campaign.model import check_device, checked_model, committee_for
+from modal_bemps.campaign.model import (
+    ModelInputs,
+    check_device,
+    checked_model,
+    committee_for,
+    locked_model_folder,
+)
 from modal_bemps.campaign.outputs import Output
 from modal_bemps.campaign.sheets import PREDICTED, Sheet
 from modal_bemps.campaign.status import Status, status_in
-from modal_bemps.campaign.store import Settings, transaction
+from modal_bemps.campaign.store import Row, Settings, Store, new_store, open_store
 from modal_bemps.data.cells import as_text, folded
 from modal_bemps.data.classes import ClassFinder, check_classes
 from modal_bemps.data.columns import read_columns
@@ -99,7 +103,7 @@ class Campaign:
         random_state : int
         """
         home = Path(folder).expanduser().absolute()
-        store.check_absent(home)
+        database.check_absent(home)
         strategy = check_choice("strategy", strategy, list(STRATEGIES))
         batch_size = check_count("batch_size", batch_size)
         random_state = check_count("random_state", random_state, minimum=0)
@@ -109,8 +113,8 @@ class Campaign:
             table, wanted, encoding=encoding, sheet_name=sheet_name, header=header, quotes=quotes
         )
         if label_column is None:
-            pool.notice_unread_labels(cells, columns)
-        ids, labels, names = pool.checked_rows(cells, columns, names, name_of(table))
+            rows.notice_unread_labels(cells, columns)
+        ids, labels, names = rows.checked_rows(cells, columns, names, name_of(table))
         is_file = not isinstance(table, pd.DataFrame)
         settings = Settings(
             source=str(Path(table).expanduser().resolve()) if is_file else None,
@@ -124,24 +128,24 @@ class Campaign:
             batch_size=batch_size,
             random_state=random_state,
         )
-        with store.creating(home) as db:
-            settings.write(db)
-            store.add_classes(db, names)
-            pool.store_rows(db, cells, ids, settings)
-            db.executemany("INSERT INTO answers VALUES (?, ?)", labels)
+        with new_store(home) as store:
+            store.set_settings(settings)
+            store.add_classes(names)
+            rows.store_rows(store, cells, ids, settings)
+            store.add_answers(labels)
         return cls(home)
 
     @property
     def classes(self) -> list[str]:
         """The classes, in the order that they were named."""
-        with transaction(self.folder) as db:
-            return store.classes_in(db)
+        with open_store(self.folder) as store:
+            return store.classes()
 
     def pending(self) -> pd.DataFrame:
         """Return the offered rows that have no answer yet, as id, text and an empty label."""
-        with transaction(self.folder) as db:
-            rows = [(row.id, row.text, "") for row in rounds.pending_in(db)]
-        return pd.DataFrame(rows, columns=["id", "text", "label"], dtype=object)
+        with open_store(self.folder) as store:
+            cells = [(row.id, row.text, "") for row in store.pending_rows()]
+        return pd.DataFrame(cells, columns=["id", "text", "label"], dtype=object)
 
     def next(
         self,
@@ -186,34 +190,34 @@ class Campaign:
             header=header,
             quotes=quotes,
         )
-        with transaction(self.folder, writes=True) as db:
-            answers, edited = answers_in(db, cells)
-            report = record(db, answers)
-            notice_unread(db, cells, edited)
+        with open_store(self.folder, writes=True) as store:
+            answers, edited = answers_in(store, cells)
+            report = record(store, answers)
+            notice_unread(store, cells, edited)
         return report._replace(blank=len(cells.numbers) - len(answers))
 
     def text(self, id: str | int) -> str:
         """Return one row's text."""
-        with transaction(self.folder) as db:
-            return _row(db, id).text
+        with open_store(self.folder) as store:
+            return _row(store, id).text
 
     def label(self, id: str | int, label: str) -> Report:
         """Give one row a label, or correct it."""
-        with transaction(self.folder, writes=True) as db:
-            finder = ClassFinder(store.classes_in(db))
+        with open_store(self.folder, writes=True) as store:
+            finder = ClassFinder(store.classes())
             if (name := finder.find(as_text(label))) is None:
                 raise ValueError(f"For id {id!r}, {finder.why_not(as_text(label))}")
-            return record(db, [Answer(_row(db, id), name)])
+            return record(store, [Answer(_row(store, id), name)])
 
     def skip(self, id: str | int) -> Report:
         """Leave one row without a label, and don't offer it again."""
-        with transaction(self.folder, writes=True) as db:
-            return record(db, [Answer(_row(db, id), None)])
+        with open_store(self.folder, writes=True) as store:
+            return record(store, [Answer(_row(store, id), None)])
 
     def clear(self, id: str | int) -> None:
         """Take back one row's label or skip. If it was in a batch, it is pending again."""
-        with transaction(self.folder, writes=True) as db:
-            withdraw(db, [_row(db, id).position])
+        with open_store(self.folder, writes=True) as store:
+            store.withdraw_answers([_row(store, id).position])
 
     def update(
         self,
@@ -226,22 +230,22 @@ class Campaign:
         """Add classes that are not there yet, or change the settings of later rounds."""
         names = check_classes(add_classes, "add_classes")
         model = None if model is None else checked_model(model)
-        with transaction(self.folder, writes=True) as db:
-            known = set(map(folded, store.classes_in(db)))
-            store.add_classes(db, [name for name in names if folded(name) not in known])
-            new = Settings.read(db)
+        with open_store(self.folder, writes=True) as store:
+            known = set(map(folded, store.classes()))
+            store.add_classes([name for name in names if folded(name) not in known])
+            new = store.settings()
             if model is not None:
                 new = replace(new, model=model)
             if strategy is not None:
                 new = replace(new, strategy=check_choice("strategy", strategy, list(STRATEGIES)))
             if batch_size is not None:
                 new = replace(new, batch_size=check_count("batch_size", batch_size))
-            new.write(db)
+            store.set_settings(new)
 
     def status(self) -> Status:
         """Return the counts, an estimate of accuracy, and how much predictions still change."""
-        with transaction(self.folder) as db:
-            return status_in(db)
+        with open_store(self.folder) as store:
+            return status_in(store)
 
     def export(
         self,
@@ -260,15 +264,15 @@ class Campaign:
         """
         check_device(device)
         file = None if output is None else Output(self.folder, output, force, formula_guard)
-        with transaction(self.folder) as db:
-            settings = Settings.read(db)
-            lesson = rounds.lesson_in(db, settings) if predict else None
-            if lesson and not lesson.has_two_classes:
+        with open_store(self.folder) as store:
+            settings = store.settings()
+            inputs = ModelInputs.read(store) if predict else None
+            if inputs and not inputs.is_learnable:
                 raise ValueError("Predicting needs labels of at least 2 classes. Label more rows.")
-            table, texts = pool.labelled_table(db, settings, PREDICTED if predict else [])
-        if lesson:
-            with rounds.model_turn(self.folder) as model_folder:
-                committee = committee_for(lesson, model_folder, device)
+            table, texts = rows.labelled_table(store, settings, PREDICTED if predict else [])
+        if inputs:
+            with locked_model_folder(self.folder) as model_folder:
+                committee = committee_for(inputs, model_folder, device)
                 probabilities = committee.predict_proba(texts)
             table["prediction"] = committee.classes_[probabilities.argmax(1)].tolist()
             table["confidence"] = np.round(probabilities.max(1), 4)
@@ -277,16 +281,15 @@ class Campaign:
         return table
 
     def _settings(self) -> Settings:
-        with transaction(self.folder) as db:
-            return Settings.read(db)
+        with open_store(self.folder) as store:
+            return store.settings()
 
     def _has_open_rows(self) -> bool:
-        with transaction(self.folder) as db:
-            (n_answered,) = db.execute("SELECT count(*) FROM answers").fetchone()
-            return bool(n_answered < Settings.read(db).n_rows)
+        with open_store(self.folder) as store:
+            return sum(store.answer_counts().values()) < store.settings().n_rows
 
 
-def _row(db: sqlite3.Connection, id: str | int) -> Row:
-    if row := row_with(db, as_text(id).strip()):
+def _row(store: Store, id: str | int) -> Row:
+    if row := store.row(as_text(id).strip()):
         return row
     raise ValueError(f"The id {id!r} is not in this campaign.")

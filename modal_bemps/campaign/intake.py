@@ -1,17 +1,17 @@
 """The answers in a returned sheet: all of them, or a list of its faults."""
 
 import logging
-import sqlite3
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 import pandas as pd
 
-from modal_bemps.campaign import pool, store
-from modal_bemps.campaign.answers import Answer, ever_given
-from modal_bemps.campaign.ids import Row, RowFinder, gist
+from modal_bemps.campaign import rows
+from modal_bemps.campaign.answers import Answer
+from modal_bemps.campaign.ids import RowFinder, normalised_text
 from modal_bemps.campaign.sheets import Sheet
+from modal_bemps.campaign.store import Row, Store
 from modal_bemps.data.cells import folded
 from modal_bemps.data.classes import ClassFinder
 from modal_bemps.data.columns import listed_columns
@@ -31,7 +31,7 @@ class _Line(NamedTuple):
     label: str
 
 
-def answers_in(db: sqlite3.Connection, sheet: Sheet) -> tuple[list[Answer], list[int]]:
+def answers_in(store: Store, sheet: Sheet) -> tuple[list[Answer], list[int]]:
     """Return the sheet's answers, and the numbers of the rows whose text was edited."""
     if sheet.ids is None or sheet.labels is None:
         raise ValueError(
@@ -40,7 +40,7 @@ def answers_in(db: sqlite3.Connection, sheet: Sheet) -> tuple[list[Answer], list
             "row of data, pass --no-header."
         )
     texts = sheet.texts or [""] * len(sheet.ids)
-    finder, classes = RowFinder(db, sheet.ids), ClassFinder(store.classes_in(db))
+    finder, classes = RowFinder(store, sheet.ids), ClassFinder(store.classes())
     problems = Problems(sheet.name)
     first: dict[int, int] = {}
     lines: list[_Line] = []
@@ -58,23 +58,23 @@ def answers_in(db: sqlite3.Connection, sheet: Sheet) -> tuple[list[Answer], list
         else:
             lines.append(_Line(number, row, text, label))
     if sheet.first_labels is not None:
-        lines = list(_with_corrections(db, lines, sheet.first_labels, problems))
+        lines = list(_with_corrections(store, lines, sheet.first_labels, problems))
     answers, edited = [], []
     for number, row, text, label in lines:
         if (name := classes.find(label)) or folded(label) == SKIP:
             answers.append(Answer(row, name))
-            if text and text != row.text and gist(text) != gist(row.text):
-                edited.append((number, row, gist(text)))
+            if text and text != row.text and normalised_text(text) != normalised_text(row.text):
+                edited.append((number, row, normalised_text(text)))
         elif label and plain_label(label):
             problems.add(number, partial(classes.why_not, label))
-    _check_not_shuffled(db, edited, first, problems)
+    _check_not_shuffled(store, edited, first, problems)
     problems.raise_any()
-    _check_not_foreign(edited, len(answers), problems)
+    _check_same_campaign(edited, len(answers), problems)
     problems.raise_any()
     return answers, [number for number, _row, _text in edited]
 
 
-def notice_unread(db: sqlite3.Connection, sheet: Sheet, edited: list[int]) -> None:
+def notice_unread(store: Store, sheet: Sheet, edited: list[int]) -> None:
     """Point out what a person may have meant us to take from the sheet, and we didn't."""
     if edited:
         logger.warning(
@@ -84,10 +84,10 @@ def notice_unread(db: sqlite3.Connection, sheet: Sheet, edited: list[int]) -> No
             sheet.name,
             edited[0],
         )
-    classes, settings = ClassFinder(store.classes_in(db)), store.Settings.read(db)
+    classes, settings = ClassFinder(store.classes()), store.settings()
     labels = pd.Series(sheet.labels, sheet.numbers, dtype=object)
     notice_missing(labels[labels.map(classes.find).isna()], "add it with update --add-classes")
-    ours = {*pool.exported_names(settings, sheet.predicted).values(), *settings.columns}
+    ours = {*rows.exported_names(settings, sheet.predicted).values(), *settings.columns}
     for name, cells in sheet.others.items():
         filled = [cell for cell in cells.unique() if cell.strip()]
         if name not in {*ours, *sheet.predicted} and filled and all(map(classes.find, filled)):
@@ -95,13 +95,13 @@ def notice_unread(db: sqlite3.Connection, sheet: Sheet, edited: list[int]) -> No
 
 
 def _with_corrections(
-    db: sqlite3.Connection, lines: list[_Line], first_labels: pd.Series, problems: Problems
+    store: Store, lines: list[_Line], first_labels: pd.Series, problems: Problems
 ) -> Iterator[_Line]:
     """An export has the first labels' column beside ``label``, and people correct either."""
-    classes, settings = ClassFinder(store.classes_in(db)), store.Settings.read(db)
+    classes, settings = ClassFinder(store.classes()), store.settings()
     positions = [line.row.position for line in lines]
-    originals = pool.original_table(db, settings, positions)[settings.label_column].tolist()
-    known, cells = ever_given(db, positions), first_labels.to_dict()
+    originals = rows.original_table(store, settings, positions)[settings.label_column].tolist()
+    known, cells = store.answers_ever_given(positions), first_labels.to_dict()
     for line, original in zip(lines, originals, strict=True):
         cell = cells[line.number]
         corrected, given = classes.find(cell) or plain_label(cell), classes.find(line.label)
@@ -119,7 +119,7 @@ def _with_corrections(
 
 
 def _check_not_shuffled(
-    db: sqlite3.Connection,
+    store: Store,
     edited: list[tuple[int, Row, str]],
     positions: dict[int, int],
     problems: Problems,
@@ -127,10 +127,7 @@ def _check_not_shuffled(
     """Sorting some columns without the others puts each label beside another row's id."""
     if not edited:
         return
-    owners = {}
-    for position in positions:
-        id, text = db.execute("SELECT id, text FROM rows WHERE position = ?", [position]).fetchone()
-        owners[gist(text)] = id
+    owners = {normalised_text(row.text): row.id for row in store.rows_at(positions)}
     for number, row, text in edited:
         if text in owners:
             problems.add(
@@ -140,11 +137,15 @@ def _check_not_shuffled(
             )
 
 
-def _check_not_foreign(
+def _check_same_campaign(
     edited: list[tuple[int, Row, str]], n_answers: int, problems: Problems
 ) -> None:
     """Numbered rows have the same ids in every campaign, so only the texts show a wrong sheet."""
-    unlike = [(number, row) for number, row, text in edited if not _is_alike(text, gist(row.text))]
+    unlike = [
+        (number, row)
+        for number, row, text in edited
+        if not _is_alike(text, normalised_text(row.text))
+    ]
     if len(unlike) > max(n_answers / 2, 1):
         number, row = unlike[0]
         problems.add(

@@ -7,9 +7,16 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from modal_bemps.campaign.store import Store
 
 if TYPE_CHECKING:
     from modal_bemps.committees.text import TextCommittee
@@ -18,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Lesson:
+class ModelInputs:
     """Everything that the trained committee depends on."""
 
     model: str | None
@@ -26,13 +33,23 @@ class Lesson:
     texts: list[str]
     labels: list[str]
 
+    @classmethod
+    def read(cls, store: Store) -> Self:
+        """Take the labelled rows in the file's order, so the order of labelling doesn't matter."""
+        settings = store.settings()
+        rows = [(text, label) for _, text, label in store.answered_texts() if label is not None]
+        texts, labels = [text for text, _ in rows], [label for _, label in rows]
+        return cls(settings.model, settings.random_state, texts, labels)
+
     @property
-    def has_two_classes(self) -> bool:
+    def is_learnable(self) -> bool:
         """Whether there is anything to learn."""
-        return len(set(self.labels)) > 1
+        from modal_bemps.targets.classes import ClassTarget
+
+        return ClassTarget().is_learnable(np.array(self.labels))
 
     def digest(self) -> str:
-        """Return a name for this lesson."""
+        """Return a digest of all fields. Campaigns store it, so their names must not change."""
         return hashlib.sha256(json.dumps(vars(self)).encode()).hexdigest()
 
 
@@ -56,28 +73,43 @@ def check_device(device: str) -> None:
         resolve_device(device)
 
 
-def committee_for(lesson: Lesson, folder: Path, device: str) -> "TextCommittee":
+@contextmanager
+def locked_model_folder(folder: Path) -> Iterator[Path]:
+    """Yield the model's folder to one command at a time. Labels can be given meanwhile."""
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        logger.warning("Waiting for another command that is using this campaign's model.")
+        lock.acquire()
+    try:
+        yield folder / "model"
+    finally:
+        lock.release()
+
+
+def committee_for(inputs: ModelInputs, folder: Path, device: str) -> "TextCommittee":
     """Return the trained committee, or an untrained one before there are two classes."""
     from modal_bemps.committees.text import TextCommittee
 
-    committee = TextCommittee(random_state=lesson.random_state, device=device)
-    if lesson.model is not None:
-        committee.set_params(model=lesson.model)
-    if not lesson.has_two_classes:
+    committee = TextCommittee(random_state=inputs.random_state, device=device)
+    if inputs.model is not None:
+        committee.set_params(model=inputs.model)
+    if not inputs.is_learnable:
         return committee
-    stamp = folder / f"trained-on-{lesson.digest()}"
-    if stamp.exists():
+    marker = folder / f"trained-on-{inputs.digest()}"
+    if marker.exists():
         try:
             return TextCommittee.load(folder, device=device)
         except (OSError, ValueError) as error:
             logger.warning("The saved model is being rebuilt. %s", error)
-    committee.fit(lesson.texts, lesson.labels)
+    committee.fit(inputs.texts, inputs.labels)
     try:
-        # In this order, a stamp never stands beside another lesson's weights.
+        # In this order, a marker never stands beside the weights of other labels.
         for old in folder.glob("trained-on-*"):
             old.unlink()
         committee.save(folder)
-        stamp.touch()
+        marker.touch()
     except OSError as error:
         logger.warning("The model was not saved, and will be trained again when needed: %s", error)
     return committee

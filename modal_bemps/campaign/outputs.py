@@ -1,17 +1,16 @@
 """Writing batches and exports, and never over anything that the campaign doesn't hold."""
 
 import os
-import sqlite3
 from pathlib import Path
 
 import pandas as pd
 
-from modal_bemps.campaign import pool, written
+from modal_bemps.campaign import rows, written
 from modal_bemps.campaign.answers import count_unknown
-from modal_bemps.campaign.ids import RowFinder, gist
+from modal_bemps.campaign.ids import RowFinder, normalised_text
 from modal_bemps.campaign.intake import answers_in
 from modal_bemps.campaign.sheets import Sheet
-from modal_bemps.campaign.store import Settings, transaction
+from modal_bemps.campaign.store import Settings, Store, open_store
 from modal_bemps.data.cells import as_number, as_text, folded
 from modal_bemps.data.labels import plain_label
 from modal_bemps.data.writing import check_output, could_be_ours, write_table
@@ -43,18 +42,18 @@ class Output:
         file = self._file
         if not file.exists():
             return
-        with transaction(self._folder) as db:
-            settings = Settings.read(db)
+        with open_store(self._folder) as store:
+            settings = store.settings()
             if str(file.resolve()) == settings.source:
                 raise FileExistsError(
                     f"{file} is the campaign's original file. Name another output."
                 )
-            if self._force or not file.stat().st_size or written.is_untouched(db, file):
+            if self._force or not file.stat().st_size or written.is_untouched(store, file):
                 return
         try:
             sheet = Sheet.read(file, settings, whole=True)
-            with transaction(self._folder) as db:
-                cause = _why_keep(db, file, sheet)
+            with open_store(self._folder) as store:
+                cause = _why_keep(store, file, sheet)
         except ValueError as error:
             cause = str(error)
         if cause:
@@ -64,24 +63,24 @@ class Output:
             )
 
 
-def _why_keep(db: sqlite3.Connection, file: Path, sheet: Sheet) -> str | None:
+def _why_keep(store: Store, file: Path, sheet: Sheet) -> str | None:
     """Say what would be lost with the file, if anything."""
-    settings = Settings.read(db)
+    settings = store.settings()
     if sheet.table.columns.empty:
         return None
-    if _is_original(db, settings, file, sheet):
+    if _is_original(store, settings, file, sheet):
         return "It is the campaign's original file, or a copy of it."
     if sheet.ids is None:
         return "It is not a batch or an export of this campaign."
-    if sheet.labels is not None and (n_new := count_unknown(db, answers_in(db, sheet)[0])):
+    if sheet.labels is not None and (n_new := count_unknown(store, answers_in(store, sheet)[0])):
         return f"It holds labels that were never added ({n_new:,}). Add it first."
     ids, texts = sheet.ids, sheet.texts or [""] * len(sheet.ids)
     if "" in ids:
         return f"Row {sheet.numbers[ids.index('')]} has no id, so it was never added."
-    finder = RowFinder(db, ids)
+    finder = RowFinder(store, ids)
     positions = [finder.find(id, text).position for id, text in zip(ids, texts, strict=True)]
     predicted = sheet.predicted
-    stored, stored_texts = pool.labelled_table(db, settings, predicted, positions)
+    stored, stored_texts = rows.labelled_table(store, settings, predicted, positions)
     if row := _first_edit(sheet.numbers, texts, stored_texts):
         return f"The text in row {row} is not the campaign's."
     for name, cells in sheet.others.drop(columns=predicted).items():
@@ -90,12 +89,14 @@ def _why_keep(db: sqlite3.Connection, file: Path, sheet: Sheet) -> str | None:
                 return f"Its column {name!r} is not part of the campaign."
         elif row := _first_edit(sheet.numbers, cells.tolist(), stored[name].tolist()):
             return f"The {name!r} in row {row} is not the campaign's."
-    if predicted and not written.are_our_predictions(db, file, sheet.others.assign(at=positions)):
+    if predicted and not written.are_our_predictions(
+        store, file, sheet.others.assign(at=positions)
+    ):
         return "Its predictions are not as the campaign wrote them."
     return None
 
 
-def _is_original(db: sqlite3.Connection, settings: Settings, file: Path, sheet: Sheet) -> bool:
+def _is_original(store: Store, settings: Settings, file: Path, sheet: Sheet) -> bool:
     """Know the table that the campaign was made from by its cells, wherever it is now."""
     if list(sheet.table.columns) != settings.columns:
         return False
@@ -107,7 +108,7 @@ def _is_original(db: sqlite3.Connection, settings: Settings, file: Path, sheet: 
         return False
     if is_in_place and not has_its_name and could_be_ours(file):
         return False  # An export has the original's cells until a label is given.
-    original = pool.original_table(db, settings)
+    original = rows.original_table(store, settings)
     return not any(
         _first_edit(sheet.numbers, sheet.table[name].tolist(), original[name].tolist())
         for name in settings.columns
@@ -123,8 +124,8 @@ def _first_edit(numbers: list[int], cells: list[str], stored: list[str]) -> int 
 
 
 def _value(cell: str) -> str:
-    """Return what a cell keeps when a spreadsheet saves it again."""
-    text = gist(cell)
+    """Return the cell without what a spreadsheet may change when it saves the file."""
+    text = normalised_text(cell)
     return as_number(text) or (folded(text) if folded(text) in ("true", "false") else text)
 
 

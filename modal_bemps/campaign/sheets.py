@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from modal_bemps.campaign import pool, store
+from modal_bemps.campaign import rows
+from modal_bemps.campaign.store import Settings
 from modal_bemps.data.cells import folded
 from modal_bemps.data.columns import find_column
 from modal_bemps.data.guards import unguarded
@@ -29,7 +30,7 @@ class Sheet(NamedTuple):
     """The other columns that ``export --predict`` added."""
 
     @classmethod
-    def read(cls, source: Source, settings: store.Settings, **options: Any) -> "Sheet":
+    def read(cls, source: Source, settings: Settings, **options: Any) -> "Sheet":
         """Read a batch, an export or the original table, with the options of ``read_table``."""
         roles = [
             (settings.id_column or "id", "id"),
@@ -47,7 +48,7 @@ class Sheet(NamedTuple):
             found[1] = find_column(table, "text")
         ids, texts, labels = (table[name].tolist() if name else None for name in found)
         predicted = _predicted_columns(table, settings)
-        first = pool.exported_names(settings, predicted).get(settings.label_column or "")
+        first = rows.exported_names(settings, predicted).get(settings.label_column or "")
         return cls(
             name=name_of(source),
             table=table,
@@ -61,9 +62,9 @@ class Sheet(NamedTuple):
         )
 
 
-def _predicted_columns(table: pd.DataFrame, settings: store.Settings) -> list[str]:
+def _predicted_columns(table: pd.DataFrame, settings: Settings) -> list[str]:
     """The user's own columns of these names would have been renamed to make room."""
-    names = pool.exported_names(settings, PREDICTED)
+    names = rows.exported_names(settings, PREDICTED)
     renamed = [new_name for name, new_name in names.items() if folded(name) in PREDICTED]
     return PREDICTED if {*PREDICTED, *renamed} <= set(table.columns) else []
 

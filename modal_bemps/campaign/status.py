@@ -1,14 +1,10 @@
 """Where a campaign stands. It is read from the stored state, and needs no model."""
 
-import json
-import math
-import sqlite3
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 
-from modal_bemps.campaign.rounds import pending_in
-from modal_bemps.campaign.store import Settings, classes_in
+from modal_bemps.campaign.store import Store
 
 _RECENT = 100
 
@@ -44,21 +40,19 @@ class Status:
     batch_size: int
 
 
-def status_in(db: sqlite3.Connection) -> Status:
+def status_in(store: Store) -> Status:
     """Return the campaign's status."""
-    settings = Settings.read(db)
-    found = dict(db.execute("SELECT label, count(*) FROM answers GROUP BY label"))
-    counts = {name: found.get(name, 0) for name in classes_in(db)}
-    rounds = (
-        json.loads(p) for (p,) in db.execute("SELECT predictions FROM rounds ORDER BY number")
-    )
+    settings = store.settings()
+    found = store.answer_counts()
+    counts = {name: found.get(name, 0) for name in store.classes()}
+    rounds = store.round_predictions()
     return Status(
         n_rows=settings.n_rows,
         n_labelled=sum(counts.values()),
         n_skipped=found.get(None, 0),
-        n_pending=len(pending_in(db)),
+        n_pending=len(store.pending_rows()),
         counts=counts,
-        accuracy=_accuracy(db),
+        accuracy=_accuracy(store),
         changes=[fmean(map(str.__ne__, before, after)) for before, after in pairwise(rounds)],
         model=settings.model,
         strategy=settings.strategy,
@@ -66,20 +60,16 @@ def status_in(db: sqlite3.Connection) -> Status:
     )
 
 
-def _accuracy(db: sqlite3.Connection) -> Accuracy | None:
-    hits = db.execute(
-        "SELECT prediction = label FROM offers JOIN answers USING (position) "
-        "WHERE prediction IS NOT NULL AND label IS NOT NULL ORDER BY turn DESC LIMIT ?",
-        [_RECENT],
-    ).fetchall()
+def _accuracy(store: Store) -> Accuracy | None:
+    hits = store.latest_hits(_RECENT)
     if not (n := len(hits)):
         return None
-    share, z = fmean(hit for (hit,) in hits), 1.96
-    centre = (share + z**2 / (2 * n)) / (1 + z**2 / n)
-    reach = z * math.sqrt(share * (1 - share) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
+    from scipy.stats import binomtest  # Slow to import, and not needed before this.
+
+    interval = binomtest(sum(hits), n).proportion_ci(method="wilson")
     method = (
         f"The model predicted each batch before it was labelled, and this compares the latest "
         f"{n} of those predictions with the labels given. Actively chosen rows bias it: they are "
         "usually harder than the rest, so accuracy on the whole file is usually higher."
     )
-    return Accuracy(share, max(0, centre - reach), min(1, centre + reach), n, method)
+    return Accuracy(fmean(hits), float(interval.low), float(interval.high), n, method)

@@ -1,57 +1,26 @@
-"""A campaign's state: one SQLite file, changed only in whole transactions."""
+"""Every query of a campaign's database. ``database`` has the tables and opens the file."""
 
 import json
-import os
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from pathlib import Path, PurePath
-from urllib.parse import quote
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from filelock import FileLock
+from modal_bemps.campaign import database
+from modal_bemps.data.limits import counted
 
-FILE = "campaign.sqlite"
-FORMAT_VERSION = 1
-LISTED = "(SELECT value FROM json_each(?))"
-"""For ``IN``, with a JSON list: one query in key order is far faster than one per row."""
+_ROWS = "SELECT position, id, text FROM rows"
+_LISTED = "(SELECT value FROM json_each(?))"  # One query is far faster than one per row.
 
-_APPLICATION_ID = int.from_bytes(b"BMPS")
-_PATIENCE = 120  # Seconds to wait for another command's transaction.
-_DURABLE = "PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON"  # The latter is for macOS.
-_SCHEMA = f"""
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
-CREATE TABLE settings (name TEXT PRIMARY KEY, json TEXT NOT NULL);
-CREATE TABLE classes (number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
-CREATE TABLE rows (
-    position INTEGER PRIMARY KEY,  -- In the file, from 0.
-    id TEXT NOT NULL,
-    number TEXT,                   -- What a spreadsheet makes of the id, where that differs.
-    text TEXT NOT NULL,
-    others TEXT NOT NULL           -- The remaining cells, as a JSON list.
-);
--- What people said, and what they said before that. A NULL label is a skip.
-CREATE TABLE answers (position INTEGER PRIMARY KEY REFERENCES rows, label TEXT);
-CREATE TABLE replaced (position INTEGER NOT NULL REFERENCES rows, label TEXT);
--- The batches, in the order offered. An offer with no answer is pending.
-CREATE TABLE offers (
-    turn INTEGER PRIMARY KEY,
-    position INTEGER NOT NULL UNIQUE REFERENCES rows,
-    prediction TEXT                -- The model's, made before anybody answered.
-);
-CREATE TABLE rounds (
-    number INTEGER PRIMARY KEY,
-    lesson TEXT NOT NULL,          -- A digest of what the round's model was trained on.
-    predictions TEXT NOT NULL      -- On the same sample of rows each round, as a JSON list.
-);
-"""
-# Built after the rows are in, which takes one sort and not a search per row.
-_INDEXES = (
-    "CREATE UNIQUE INDEX rows_by_id ON rows (id)",
-    "CREATE INDEX rows_by_number ON rows (number) WHERE number IS NOT NULL",
-    "CREATE INDEX replaced_by_position ON replaced (position)",
-)
+
+class Row(NamedTuple):
+    """A stored row."""
+
+    position: int
+    id: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -69,116 +38,177 @@ class Settings:
     batch_size: int
     random_state: int
 
-    @classmethod
-    def read(cls, db: sqlite3.Connection) -> "Settings":
-        """Return the stored settings."""
-        return cls(**{k: json.loads(v) for k, v in db.execute("SELECT name, json FROM settings")})
-
-    def write(self, db: sqlite3.Connection) -> None:
-        """Store these settings."""
-        values = [(name, json.dumps(value)) for name, value in asdict(self).items()]
-        db.executemany("REPLACE INTO settings VALUES (?, ?)", values)
-
     @property
     def other_columns(self) -> list[str]:
-        """The columns whose cells are in ``rows.others``."""
+        """The columns that are neither the id nor the text."""
         return [name for name in self.columns if name not in (self.id_column, self.text_column)]
 
 
-def classes_in(db: sqlite3.Connection) -> list[str]:
-    """Return the classes in the order that they were named."""
-    return [name for (name,) in db.execute("SELECT name FROM classes ORDER BY number")]
-
-
-def add_classes(db: sqlite3.Connection, names: list[str]) -> None:
-    """Append new classes."""
-    db.executemany("INSERT INTO classes (name) VALUES (?)", [(name,) for name in names])
-
-
-def check_absent(folder: Path) -> None:
-    """Refuse a file, or a folder that already holds a campaign."""
-    if folder.is_file():
-        raise FileExistsError(f"{folder} is a file. Name the campaign's folder, then the table.")
-    if (folder / FILE).exists():
-        raise FileExistsError(
-            f"{folder} already holds a campaign, and it is left as it is. Name another folder, "
-            "or use update to add classes or change the model."
-        )
-
-
 @contextmanager
-def creating(folder: Path) -> Iterator[sqlite3.Connection]:
-    """Yield an empty campaign to fill. It takes its name only once it is whole."""
-    folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f".partial-{FILE}"
-    with FileLock(folder / ".lock"):
-        check_absent(folder)
-        draft.unlink(missing_ok=True)
-        try:
-            with _explained(folder), closing(sqlite3.connect(draft, isolation_level=None)) as db:
-                db.executescript(f"{_DURABLE}; PRAGMA journal_mode = MEMORY; BEGIN; {_SCHEMA}")
-                yield db
-                for index in _INDEXES:
-                    db.execute(index)
-                db.execute("COMMIT")
-            # SQLite would replay a deleted campaign's journal into the new one.
-            (folder / f"{FILE}-journal").unlink(missing_ok=True)
-            draft.replace(folder / FILE)
-        finally:
-            draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def transaction(folder: Path, *, writes: bool = False) -> Iterator[sqlite3.Connection]:
+def open_store(folder: Path, *, writes: bool = False) -> Iterator["Store"]:
     """Yield one consistent view. What is written is on disk at the end, or none of it is."""
-    file = folder / FILE
-    if not file.is_file():
-        raise FileNotFoundError(
-            f"{folder} holds no campaign: it has no {FILE}. Make one with init."
-        )
-    with (
-        _explained(folder),
-        closing(sqlite3.connect(_uri(file), _PATIENCE, isolation_level=None, uri=True)) as db,
-    ):
-        # No write-ahead log: between commands the one file is everything, and can be copied.
-        db.executescript(f"{_DURABLE}; PRAGMA trusted_schema = OFF; PRAGMA cache_size = -262144")
-        db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-        _check_format(db, file)
-        yield db
-        db.execute("COMMIT")
-
-
-def _uri(file: PurePath) -> str:
-    """Escape the whole path: ``as_uri`` makes a network server a host, which SQLite refuses."""
-    return f"file:{quote(os.fsencode(file), safe='')}?mode=rw"
-
-
-def _check_format(db: sqlite3.Connection, file: Path) -> None:
-    if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-        raise ValueError(f"{file} is not a modal_bemps campaign.")
-    if (version := db.execute("PRAGMA user_version").fetchone()[0]) != FORMAT_VERSION:
-        raise ValueError(
-            f"{file} has format version {version}, and this modal_bemps reads version "
-            f"{FORMAT_VERSION}. Upgrade modal_bemps."
-        )
+    with database.transaction(folder, writes=writes) as db:
+        yield Store(db)
 
 
 @contextmanager
-def _explained(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.DatabaseError as error:
-        file, code = folder / FILE, getattr(error, "sqlite_errorcode", 0) & 0xFF
-        if code == sqlite3.SQLITE_BUSY:
-            raise TimeoutError(
-                f"Another program has kept {file} locked for {_PATIENCE} seconds, so nothing was "
-                "changed. Try again once it has finished."
-            ) from error
-        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-            raise ValueError(f"{file} is damaged or is not a campaign: {error}.") from error
-        if isinstance(error, sqlite3.OperationalError):
-            raise OSError(
-                f"Cannot use {file}: {error}. Check that the disk is not full and that the folder "
-                "is writable. This step changed nothing, and all earlier labels are kept."
-            ) from error
-        raise
+def new_store(folder: Path) -> Iterator["Store"]:
+    """Yield an empty campaign to fill. It takes its name only once it is whole."""
+    with database.creating(folder) as db:
+        yield Store(db)
+
+
+class Store:
+    """A campaign within one transaction. An answer is a label, or None for a skip."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    # Settings and classes
+
+    def settings(self) -> Settings:
+        """Return the settings."""
+        stored = self._db.execute("SELECT name, json FROM settings")
+        return Settings(**{name: json.loads(value) for name, value in stored})
+
+    def set_settings(self, settings: Settings) -> None:
+        """Replace the settings."""
+        values = [(name, json.dumps(value)) for name, value in asdict(settings).items()]
+        self._db.executemany("REPLACE INTO settings VALUES (?, ?)", values)
+
+    def classes(self) -> list[str]:
+        """Return the classes in the order that they were named."""
+        return self._column("SELECT name FROM classes ORDER BY number")
+
+    def add_classes(self, names: list[str]) -> None:
+        """Append new classes."""
+        self._db.executemany("INSERT INTO classes (name) VALUES (?)", zip(names))
+
+    # Rows
+
+    def add_rows(self, rows: Iterable[tuple[int, str, str | None, str, str]], total: int) -> None:
+        """Store each row's position, id, id as a number, text, and other cells as JSON."""
+        rows = counted(rows, "Storing", total)
+        self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", rows)
+
+    def row(self, id: str) -> Row | None:
+        """Return the row that has exactly this id."""
+        return next(self._rows("WHERE id = ?", id), None)
+
+    def rows_at(self, positions: Iterable[int]) -> Iterator[Row]:
+        """Yield these rows, reading each only when it is asked for."""
+        return (next(self._rows("WHERE position = ?", int(at))) for at in positions)
+
+    def rows_with_ids(self, ids: list[str]) -> Iterator[Row]:
+        """Yield the rows that have exactly these ids."""
+        return counted(self._rows(f"WHERE id IN {_LISTED}", json.dumps(ids)), "Finding", len(ids))
+
+    def rows_numbered(self, number: str) -> list[Row]:
+        """Return the rows whose id is this number, or becomes it in a spreadsheet."""
+        return list(self._rows("WHERE id = ?1 OR number = ?1", number))
+
+    def has_ids_that_spreadsheets_change(self) -> bool:
+        """Tell whether any id is like 007."""
+        return any(self._rows("WHERE number IS NOT NULL LIMIT 1"))
+
+    def cells(self, positions: list[int] | None, total: int) -> list[tuple[Any, ...]]:
+        """Return the id, text, label and other cells of the rows at ``positions``, or of all."""
+        query = "SELECT rows.id, text, label, others FROM {} LEFT JOIN answers USING (position) "
+        if positions is None:
+            found = self._db.execute(query.format("rows") + "ORDER BY position")
+        else:
+            listed = query.format("json_each(?) JOIN rows ON rows.position = value")
+            found = self._db.execute(listed + "ORDER BY key", [json.dumps(positions)])
+        return [(*row[:3], *json.loads(row[3])) for row in counted(found, "Reading", total)]
+
+    # Answers
+
+    def answers(self, positions: list[int]) -> dict[int, str | None]:
+        """Return the answers that these rows have."""
+        return dict(self._answers_in("answers", positions))
+
+    def answers_ever_given(self, positions: list[int]) -> set[tuple[int, str | None]]:
+        """Return the position and label of each answer that these rows have, or once had."""
+        return {*self._answers_in("answers", positions), *self._answers_in("replaced", positions)}
+
+    def add_answers(self, answers: Sequence[tuple[int, str | None]]) -> None:
+        """Store answers, by position, for rows that have none."""
+        rows = counted(answers, "Storing", len(answers))
+        self._db.executemany("INSERT INTO answers VALUES (?, ?)", rows)
+
+    def withdraw_answers(self, positions: list[int]) -> None:
+        """Leave these rows with no answer, and keep the old ones in the history."""
+        listed, chosen = [json.dumps(positions)], f"FROM answers WHERE position IN {_LISTED}"
+        self._db.execute(f"INSERT INTO replaced SELECT * {chosen}", listed)
+        self._db.execute(f"DELETE {chosen}", listed)
+
+    def answer_counts(self) -> dict[str | None, int]:
+        """Return how many rows have each answer."""
+        return dict(self._db.execute("SELECT label, count(*) FROM answers GROUP BY label"))
+
+    def answered_texts(self) -> list[tuple[int, str, str | None]]:
+        """Return each answered row's position, text and answer, in the file's order."""
+        query = "SELECT position, text, label FROM answers JOIN rows USING (position)"
+        return self._db.execute(f"{query} ORDER BY position").fetchall()
+
+    # Batches and rounds
+
+    def offered_rows(self) -> Iterator[Row]:
+        """Yield every row that was ever in a batch."""
+        return self._rows("JOIN offers USING (position)")
+
+    def pending_rows(self) -> list[Row]:
+        """Return the rows that were offered and have no answer, in the order offered."""
+        unanswered = "position NOT IN (SELECT position FROM answers)"
+        return list(self._rows(f"JOIN offers USING (position) WHERE {unanswered} ORDER BY turn"))
+
+    def add_offers(self, offers: Iterable[tuple[int, str | None]]) -> None:
+        """Store a batch's positions and predictions, except for rows answered meanwhile."""
+        self._db.executemany(
+            "INSERT INTO offers (position, prediction) SELECT ?1, ?2 "
+            "WHERE ?1 NOT IN (SELECT position FROM answers)",
+            offers,
+        )
+
+    def latest_hits(self, limit: int) -> list[int]:
+        """Return 1 or 0 for whether each of the latest predictions equals the label given later."""
+        return self._column(
+            "SELECT prediction = label FROM offers JOIN answers USING (position) "
+            "WHERE prediction IS NOT NULL AND label IS NOT NULL ORDER BY turn DESC LIMIT ?",
+            limit,
+        )
+
+    def add_round(self, digest: str, predictions: list[str | None]) -> None:
+        """Store a model's predictions on the sample, unless the last round had the same model."""
+        # After a batch of skips the model is the same one, and "no change" would be a false signal.
+        if self._column("SELECT lesson FROM rounds ORDER BY number DESC LIMIT 1") != [digest]:
+            values = [digest, json.dumps(predictions)]
+            self._db.execute("INSERT INTO rounds VALUES (NULL, ?, ?)", values)
+
+    def round_predictions(self) -> list[list[str]]:
+        """Return each round's predictions on the sample."""
+        return list(map(json.loads, self._column("SELECT predictions FROM rounds ORDER BY number")))
+
+    # Written files
+
+    def add_written(self, digests: dict[str, str], time: float) -> None:
+        """Store the digests, by kind, of a file that was written at this time."""
+        self._db.execute(database.WRITTEN_TABLE)
+        rows = [(kind, digest, time) for kind, digest in digests.items()]
+        self._db.executemany("INSERT OR IGNORE INTO written VALUES (?, ?, ?)", rows)
+
+    def written(self, kind: str) -> dict[str, float]:
+        """Return the time of each digest of this kind."""
+        if not self._column("SELECT 1 FROM sqlite_master WHERE name = 'written'"):
+            return {}
+        return dict(self._db.execute("SELECT digest, time FROM written WHERE kind = ?", [kind]))
+
+    def _rows(self, clause: str, *values: object) -> Iterator[Row]:
+        return map(Row._make, self._db.execute(f"{_ROWS} {clause}", values))
+
+    def _column(self, query: str, *values: object) -> list[Any]:
+        return [value for (value,) in self._db.execute(query, values)]
+
+    def _answers_in(self, table: str, positions: list[int]) -> sqlite3.Cursor:
+        query = f"SELECT position, label FROM {table} WHERE position IN {_LISTED}"
+        return self._db.execute(query, [json.dumps(positions)])

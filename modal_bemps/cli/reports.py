@@ -6,6 +6,7 @@ import textwrap
 from typing import TYPE_CHECKING
 
 from modal_bemps.cli.terminal import one_line
+from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL
 
 if TYPE_CHECKING:
     from modal_bemps.campaign.answers import Change, Report
@@ -32,7 +33,7 @@ def classes(state: Status) -> str:
 
 def settings(state: Status) -> str:
     """Say how batches are chosen."""
-    model = state.model or "default"
+    model = state.model or DEFAULT_TEXT_MODEL
     return f"Model: {model}. Strategy: {state.strategy}. Batch size: {state.batch_size}."
 
 

@@ -11,7 +11,6 @@ whole committee. The digests find damage at loading.
 
 import hashlib
 import json
-import os
 import re
 import shutil
 import uuid
@@ -35,6 +34,7 @@ from modal_bemps.networks.model_files import revision_of
 from modal_bemps.networks.modes import choose_mode
 from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.networks.training import new_net
+from modal_bemps.runtime.files import sync
 from modal_bemps.runtime.seeds import peek_seed, torch_seed
 
 FORMAT_VERSION = 1
@@ -71,8 +71,7 @@ def save(committee: Any, folder: Path) -> None:
         (scratch / "members").rename(scratch / manifest["members"])
         (scratch / _MANIFEST).write_text(json.dumps(manifest, indent=1, default=_plain))
         for file in filter(Path.is_file, scratch.rglob("*")):
-            with file.open("rb+") as stream:
-                os.fsync(stream.fileno())
+            sync(file)
         for name in (manifest["model"], manifest["members"], _MANIFEST):
             if (scratch / name).exists():
                 (scratch / name).replace(folder / name)

@@ -9,8 +9,8 @@ from modal_bemps.inputs.weights import ClassWeight
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.encoders.base import Encoder
 from modal_bemps.networks.encoders.text import TextEncoder
+from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL
 from modal_bemps.networks.modes import Layers
-from modal_bemps.networks.pretrained import DEFAULT_TEXT_MODEL
 from modal_bemps.runtime.devices import Device
 from modal_bemps.runtime.seeds import Seed
 

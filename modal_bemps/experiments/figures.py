@@ -19,8 +19,8 @@ Style = dict[str, Any]
 # No eleven colours stay apart for colour-blind readers, so each line also has its own marker,
 # filled or hollow, and the colours that merge for them differ in dashes.
 _COLOURS = (
-    *("#e0309a", "#bd1f01", "#3f90da", "#000000", "#ffa90e", "#832db6"),
-    *("#717581", "#a96b59", "#009db0", "#117733", "#e76300"),
+    *("#f0409a", "#d02000", "#3f90da", "#000000", "#ffa90e", "#6a1bb0"),
+    *("#909090", "#7b4a12", "#00d0c0", "#117733", "#a6d000"),
 )
 _MARKERS = "posX^DvP<*h>"
 _DASHES = ("-", "-", "-", "-", "--", "--", "-.", ":", ":", "-.", "--", (0, (6, 1, 1, 1, 1, 1)))
@@ -29,7 +29,7 @@ _LONGEST_NAME = 40
 
 
 def line_styles(strategies: Mapping[str, str]) -> dict[str, Style]:
-    """Return a style per method, given its strategy. Ours look the same in every report."""
+    """Reoffset a style per method, given its strategy. Ours look the same in every report."""
     slots: dict[str, int] = {}
     for method, strategy in strategies.items():
         if strategy in STRATEGIES and list(STRATEGIES).index(strategy) not in slots.values():
@@ -70,9 +70,9 @@ def learning_curves(
     for place, (dataset, table) in enumerate(panels, 1):
         axes = figure.add_subplot(n_rows, n_columns, place)
         shown = 100 * table[column]
-        for turn, (method, style) in reversed(list(enumerate(styles.items()))):  # First on top.
+        for offset, (method, style) in reversed(list(enumerate(styles.items()))):  # First on top.
             curve, opacity = table[table.method == method], min(0.15, 0.35 / len(styles))
-            _draw_curve(axes, curve, column, style, opacity, turn / len(styles))
+            _draw_curve(axes, curve, column, style, opacity, offset / len(styles))
         if dataset in all_labels:
             shown = np.append(shown, 100 * all_labels[dataset])
             axes.axhline(shown[-1], **_REFERENCE)
@@ -138,12 +138,12 @@ def wins_matrix(wins: pd.DataFrame, title: str) -> Figure:
 
 
 def _draw_curve(
-    axes: Axes, curve: pd.DataFrame, column: str, style: Style, opacity: float, turn: float = 0
+    axes: Axes, curve: pd.DataFrame, column: str, style: Style, opacity: float, offset: float = 0
 ) -> None:
     x, mean, margin = curve.labels, 100 * curve[column], 100 * curve[f"{column}_ci"]
     axes.fill_between(x, mean - margin, mean + margin, color=style["color"], alpha=opacity, lw=0)
-    step = max(1, len(curve) // 10)  # On long curves the methods take turns with their markers.
-    axes.plot(x, mean, markevery=(int(turn * step), step), **style)
+    step = max(1, len(curve) // 10)  # On long curves each method's markers start at another point.
+    axes.plot(x, mean, markevery=(int(offset * step), step), **style)
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     axes.grid(color="#e8e8e8")
     axes.set_axisbelow(True)

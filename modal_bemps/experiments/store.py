@@ -12,24 +12,25 @@ from filelock import FileLock
 
 from modal_bemps.experiments.rounds import Run
 from modal_bemps.experiments.settings import changes
-from modal_bemps.runtime.files import replacing
+from modal_bemps.runtime.files import replacing, sync
 
 VERSION = 1
 ALL_LABELS = "all labels"
 """The strategy name of the run that trains on the whole pool."""
 
-_CUT = "Delete from that line on, and those rounds are computed again."
+_LINE_REMEDY = "Delete from that line on, and those rounds are computed again."
 
 Record = dict[str, Any]
 Settings = dict[str, dict[str, Any]]
 
 
 class Store:
-    """Files are replaced whole and under a lock, so a kill or a second process tears none."""
+    """Rounds are appended under a lock. A line that a kill cut short is dropped."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
         self._settings_file = self.folder / "experiment.json"
+        self._run_files: dict[Run, _RunFile] = {}
 
     def settings(self) -> Settings:
         """Return what the stored rounds were computed with."""
@@ -51,7 +52,7 @@ class Store:
             change
             for part, values in settings.items()
             if part in stored
-            for change in changes(part, _with_notes_of(values, stored[part]), values)
+            for change in changes(part, _with_credit_of(values, stored[part]), values)
         ]
         if found:
             raise ValueError(
@@ -66,8 +67,7 @@ class Store:
 
     def rounds(self, run: Run) -> list[Record]:
         """Return the run's finished rounds."""
-        file = self._file(run)
-        return _read_rounds(file) if file.exists() else []
+        return self._file(run).rounds()
 
     def add(self, record: Record, settings: Settings) -> None:
         """Keep a round, unless another process finished it first.
@@ -78,20 +78,60 @@ class Store:
         with FileLock(self.folder / ".lock"):
             if (merged := self.merged(settings)) != self.settings():
                 content = {"version": VERSION, "settings": merged}
-                _replace(self._settings_file, json.dumps(content, indent=1) + "\n")
-            earlier = self.rounds(run)
-            if len(earlier) == record["round"]:
-                lines = [*earlier, {"version": VERSION, **record}]
-                _replace(self._file(run), "".join(json.dumps(line) + "\n" for line in lines))
+                with replacing(self._settings_file) as draft:
+                    draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+            if len(self.rounds(run)) == record["round"]:
+                self._file(run).append({"version": VERSION, **record})
 
-    def _file(self, run: Run) -> Path:
-        return self.folder / "runs" / _file_name(run)
+    def _file(self, run: Run) -> "_RunFile":
+        return self._run_files.setdefault(run, _RunFile(self.folder / "runs" / _file_name(run)))
+
+
+class _RunFile:
+    """One run's rounds. Each line is read once, however often they are asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._records: list[Record] = []
+        self._end = 0  # Of the last record, without its line break.
+
+    def rounds(self) -> list[Record]:
+        if not self._path.exists():
+            return []
+        with self._path.open("rb") as stream:
+            stream.seek(self._end)
+            for line in stream:
+                if not line.strip():
+                    continue
+                if not line.endswith(b"\n") and not line.rstrip().endswith(b"}"):
+                    break  # Being written, or cut short by a kill.
+                self._records.append(self._checked(line))
+                self._end = stream.tell() - (len(line) - len(line.rstrip()))
+        return self._records
+
+    def append(self, record: Record) -> None:
+        """Call ``rounds`` first, under the same lock."""
+        self._path.parent.mkdir(exist_ok=True)
+        with self._path.open("ab") as stream:
+            stream.truncate(self._end)
+            stream.write(b"\n" * bool(self._end) + json.dumps(record).encode() + b"\n")
+        sync(self._path)
+
+    def _checked(self, line: bytes) -> Record:
+        number, file = len(self._records), self._path
+        place = f"Line {number + 1} of {file}"
+        record = _parse(line, place, [*Run._fields, "round", "picks"], _LINE_REMEDY)
+        if record["round"] != number:
+            raise ValueError(f"{place} should hold round {number}. {_LINE_REMEDY}")
+        if (name := _file_name(Run(*(record[key] for key in Run._fields)))) != file.name:
+            raise ValueError(f"{place} belongs in {name}. Move copies out of {file.parent}.")
+        return record
 
 
 def read_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
     """Return an experiment's finished rounds, one per row. It may still be running."""
     store = Store(folder)
-    records = [record for file in store.run_files() for record in _read_rounds(file)]
+    records = [record for file in store.run_files() for record in _RunFile(file).rounds()]
     if not records:
         raise FileNotFoundError(f"{store.folder} holds no finished round of an experiment.")
     table = pd.DataFrame(records).drop(columns="version")
@@ -110,23 +150,10 @@ def _file_name(run: Run) -> str:
     return f"{'.'.join(slug(str(part)) for part in run)}.jsonl"
 
 
-def _with_notes_of(new: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+def _with_credit_of(new: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
     """A data set's credit changes no result."""
     notes = {"credit": new["credit"]} if "credit" in new else {}
     return {name: value for name, value in stored.items() if name != "credit"} | notes
-
-
-def _read_rounds(file: Path) -> list[Record]:
-    records = []
-    for number, line in enumerate(file.read_bytes().rstrip().splitlines()):
-        place = f"Line {number + 1} of {file}"
-        record = _parse(line, place, [*Run._fields, "round", "picks"], _CUT)
-        if record["round"] != number:
-            raise ValueError(f"{place} should hold round {number}. {_CUT}")
-        if (name := _file_name(Run(*(record[key] for key in Run._fields)))) != file.name:
-            raise ValueError(f"{place} belongs in {name}. Move copies out of {file.parent}.")
-        records.append(record)
-    return records
 
 
 def _parse(text: bytes, place: str, required: list[str], remedy: str) -> Record:
@@ -145,9 +172,3 @@ def _parse(text: bytes, place: str, required: list[str], remedy: str) -> Record:
     if missing := [name for name in required if name not in content]:
         raise ValueError(f"{place} is damaged: it has no {missing[0]!r}. {remedy}")
     return dict(content)
-
-
-def _replace(file: Path, text: str) -> None:
-    file.parent.mkdir(exist_ok=True)
-    with replacing(file) as draft:
-        draft.write_text(text, encoding="utf-8")

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 logger = logging.getLogger(__name__)
 
+DEFAULT_TEXT_MODEL = "distilbert/distilbert-base-uncased"
+
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 _SETTINGS = ("config.json", "tokenizer_config.json", "*_tokens*.json", "merges.txt", "bpe.codes")
 _IMAGE_SETTINGS = {"image_size", "num_channels", "vision_config", "pretrained_cfg"}

@@ -25,7 +25,6 @@ from modal_bemps.networks.model_files import (
 )
 from modal_bemps.runtime.seeds import torch_seed
 
-DEFAULT_TEXT_MODEL = "distilbert/distilbert-base-uncased"
 # By default transformers fetches GPU kernels from the hub, which is remote code too.
 _NO_REMOTE_CODE = {"trust_remote_code": False, "use_kernels": False}
 

@@ -2,7 +2,8 @@
 
 A shard is a safetensors file that never changes once it has its name, so processes share a
 folder without locks. It holds the rows of many entries end to end (``values``), and for each
-entry its key, its last row (``ends``) and a checksum.
+entry its key, its last row (``ends``) and a checksum. Small shards are merged, so that the number
+of files follows the amount of data and not the number of calls.
 """
 
 import logging
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = "1"
 _SUFFIX = f".v{FORMAT_VERSION}.features"
 _IDLE_SECONDS = 24 * 3600
+_SMALL_BYTES, _MAX_SMALL_SHARDS = 8_000_000, 8
 _TYPES = {"e": torch.float16, "f": torch.float32}
 _DAMAGE = (OSError, SafetensorError, ValueError, RuntimeError, LookupError, TypeError)
 
@@ -50,8 +52,26 @@ class Shards:
     def read(self, keys: Iterable[bytes]) -> dict[bytes, Tensor]:
         """Return those entries that are on disk and sound."""
         keys = list(keys)
-        if any(key not in self._index for key in keys):
-            self._index_new_shards()
+        found = self._read_indexed(keys)
+        if missing := [key for key in keys if key not in found]:
+            self._index_new_shards()  # Another process may have written or merged them.
+            found |= self._read_indexed(missing)
+        return found
+
+    def write(self, entries: Mapping[bytes, Tensor], limit: int) -> None:
+        """Add the entries, unless the disk is full or all shards would exceed ``limit`` bytes."""
+        content = _serialise(entries)
+        try:
+            if not _make_room(self._root, limit - len(content)):
+                raise OSError("it has reached MODAL_BEMPS_CACHE_GB")
+            self._write_shard(content)
+            self._merge_small_shards()
+        except OSError as error:
+            if not self._warned:
+                logger.warning("The feature cache in %s can't grow: %s.", self._root, error)
+            self._warned = True
+
+    def _read_indexed(self, keys: list[bytes]) -> dict[bytes, Tensor]:
         wanted = defaultdict(list)
         for key in keys:
             if key in self._index:
@@ -64,25 +84,36 @@ class Shards:
                 self._discard(shard)
         return found
 
-    def write(self, entries: Mapping[bytes, Tensor], limit: int) -> None:
-        """Add one shard, unless the disk is full or all shards would exceed ``limit`` bytes."""
-        content = _serialise(entries)
+    def _write_shard(self, content: bytes) -> None:
         shard = self._folder / f"{uuid.uuid4().hex}{_SUFFIX}"
         partial = shard.with_suffix(".features-partial")
         try:
-            if not _make_room(self._root, limit - len(content)):
-                raise OSError("it has reached MODAL_BEMPS_CACHE_GB")
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder.mkdir(mode=0o700, exist_ok=True)  # Features reveal their rows.
             partial.write_bytes(content)
             partial.replace(shard)
-        except OSError as error:
-            if not self._warned:
-                logger.warning("The feature cache in %s can't grow: %s.", self._root, error)
-            self._warned = True
         finally:
             with suppress(OSError):
                 partial.unlink()
+
+    def _merge_small_shards(self) -> None:
+        self._index_new_shards()
+        small = set()
+        for shard in self._known:
+            with suppress(FileNotFoundError):
+                if shard.stat().st_size < _SMALL_BYTES:
+                    small.add(shard)
+        if len(small) <= _MAX_SMALL_SHARDS:
+            return
+        small = set(sorted(small)[: 2 * _MAX_SMALL_SHARDS])  # Release 0.1 may have left thousands.
+        keys = [key for key, entry in self._index.items() if entry.shard in small]
+        if entries := self._read_indexed(keys):
+            self._write_shard(_serialise(entries))
+        for shard in small:
+            with suppress(OSError):
+                shard.unlink()
+        self._known -= small
+        self._index_new_shards()
 
     def _read_shard(self, shard: Path, keys: list[bytes]) -> Iterator[tuple[bytes, Tensor]]:
         # Mapped only while entries are copied out, so the pages never pile up in this process.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from modal_bemps.networks.batches import unpad
 from modal_bemps.networks.encoders.text import TextEncoder
-from modal_bemps.networks.pretrained import DEFAULT_TEXT_MODEL
+from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL
 from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.devices import autocast, block_size
 

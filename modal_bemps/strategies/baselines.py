@@ -18,7 +18,7 @@ from torch import Tensor
 from modal_bemps.inputs.rows import Rows, check_texts
 from modal_bemps.networks.batches import concatenate
 from modal_bemps.networks.encoders.text import TextEncoder
-from modal_bemps.networks.pretrained import DEFAULT_TEXT_MODEL
+from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL
 from modal_bemps.networks.surprisal import surprisals
 from modal_bemps.runtime.seeds import Seed
 from modal_bemps.scoring.uncertainty import (

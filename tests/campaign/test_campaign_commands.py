@@ -241,7 +241,7 @@ def test_kill_during_init_and_add(tmp_path):
     file.write_text("a\nb\nc\n")
     init = ["init", str(folder), str(file), "--classes", "a,b"]
     assert (
-        run(*init, before=killed_after("modal_bemps.campaign.pool", "store_rows")).returncode == -9
+        run(*init, before=killed_after("modal_bemps.campaign.rows", "store_rows")).returncode == -9
     )
     assert main(init) == 0
     campaign = start(tmp_path / "d", n_rows=5000)
@@ -253,7 +253,7 @@ def test_kill_during_init_and_add(tmp_path):
     # With a small cache, part of the transaction is already in the file when the kill comes.
     spill = (
         "import modal_bemps.campaign.answers as a; r = a.record\n"
-        "a.record = lambda db, rows: (db.execute('PRAGMA cache_size = 1'), r(db, rows))\n"
+        "a.record = lambda s, rows: (s._db.execute('PRAGMA cache_size = 1'), r(s, rows))\n"
     )
     size, kill = stored.stat().st_size, killed_after("modal_bemps.campaign.answers", "record")
     assert run("add", campaign.folder, sheet, before=spill + kill).returncode == -9

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from modal_bemps import Campaign
-from modal_bemps.campaign import store
+from modal_bemps.campaign import database
 from modal_bemps.data.tables import read_table
 
 CLASSES = ["billing", "card payment"]
@@ -350,11 +350,11 @@ def test_files_that_are_not_this_format(start, tmp_path):
 def test_sqlite_gets_a_windows_path_unchanged(tmp_path, monkeypatch, path):
     monkeypatch.chdir(tmp_path)
     (tmp_path / path).touch()
-    with closing(sqlite3.connect(store._uri(PureWindowsPath(path)), uri=True)) as db:
+    with closing(sqlite3.connect(database._uri(PureWindowsPath(path)), uri=True)) as db:
         db.execute("CREATE TABLE t (x)")
     assert (tmp_path / path).stat().st_size
 
 
 def test_sqlite_syncs_fully(start):
-    with store.transaction(start().folder) as db:
+    with database.transaction(start().folder) as db:
         assert db.execute("PRAGMA fullfsync").fetchone() == (1,)

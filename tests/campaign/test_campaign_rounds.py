@@ -8,6 +8,7 @@ import pytest
 
 from modal_bemps import Campaign, TextCommittee
 from modal_bemps.campaign import rounds
+from modal_bemps.campaign.store import open_store
 from modal_bemps.cli.main import main
 
 THINGS = {
@@ -46,7 +47,6 @@ def test_from_a_cold_start_to_predictions(tmp_path, minilm, caplog, capsys):
     assert seen.label.isna().all()
     assert status.accuracy.n_rows == 12
     assert status.accuracy.estimate == (seen.prediction == seen.text.map(TRUTH)).mean()
-    assert status.accuracy.low < status.accuracy.estimate <= status.accuracy.high + 1e-9
     assert status.changes == [(guesses[0].prediction != guesses[1].prediction).mean()]
 
     table = guesses[1]
@@ -59,6 +59,26 @@ def test_from_a_cold_start_to_predictions(tmp_path, minilm, caplog, capsys):
     assert "predicted each batch before it was labelled" in said
     assert "Actively chosen rows bias it" in said
     assert f"between rounds: {status.changes[0]:.1%}" in said
+
+
+@pytest.mark.parametrize(
+    ("hits", "n", "low", "high"),
+    [(8, 10, 0.4902, 0.9433), (0, 20, 0, 0.1611), (50, 100, 0.4038, 0.5962), (12, 12, 0.7575, 1)],
+)
+def test_the_interval_is_wilsons(tmp_path, hits, n, low, high):
+    table = pd.DataFrame({"text": [f"text {row}" for row in range(n)]})
+    campaign = Campaign.create(tmp_path, table, classes=["a", "b"])
+    with open_store(tmp_path, writes=True) as store:
+        store.add_offers((row, "a") for row in range(n))
+    campaign.add(pd.DataFrame({"id": range(1, n + 1), "label": ["a"] * hits + ["b"] * (n - hits)}))
+    found = campaign.status().accuracy
+    assert (found.estimate, found.low, found.high) == pytest.approx((hits / n, low, high), abs=1e-4)
+
+
+def test_status_names_the_default_model(tmp_path, capsys):
+    Campaign.create(tmp_path, pd.DataFrame({"text": ["a text"]}), classes=["a", "b"])
+    assert main(["status", str(tmp_path)]) == 0
+    assert "Model: distilbert/distilbert-base-uncased." in capsys.readouterr().out
 
 
 def test_the_model_is_only_a_cache(tmp_path, minilm, monkeypatch, caplog):

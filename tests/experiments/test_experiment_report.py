@@ -7,8 +7,11 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image, ImageColor
+from scipy.spatial.distance import pdist
 from sklearn.datasets import load_iris
 from sklearn.naive_bayes import GaussianNB
 
@@ -90,6 +93,14 @@ def test_a_stopped_experiment_is_reported_up_to_the_round_that_most_runs_reached
 def test_long_names_that_differ_in_the_middle_stay_apart():
     names = [f"{'a' * 30}{middle}{'z' * 30}" for middle in "12"]
     assert len(set(_short_names(names))) == 2
+
+
+def test_no_two_strategies_have_nearly_one_colour():
+    swatches = Image.new("RGB", (len(STRATEGIES), 1))
+    styles = line_styles({name: name for name in STRATEGIES}).values()
+    swatches.putdata([ImageColor.getrgb(style["color"]) for style in styles])
+    lab = np.asarray(swatches.convert("LAB"))[0]
+    assert pdist(np.c_[lab[:, 0] / 2.55, lab[:, 1:].astype(np.int8)]).min() > 40
 
 
 def test_ten_strategies_differ_in_colour_and_in_shape_and_keep_their_look():

@@ -262,7 +262,7 @@ def test_bad_arguments_are_named_before_any_work(tmp_path, change, message):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda text: text[:-30], "Line 4 of .* is damaged"),
+        (lambda text: text[:-30] + "\n", "Line 4 of .* is damaged"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "format version 2"),
         (lambda text: text.split("\n", 1)[1], "should hold round 0"),
         (lambda text: text.replace('"seed": 0', '"seed": 1'), "belongs in blobs.random"),
@@ -279,6 +279,28 @@ def test_a_damaged_file_is_named_and_left_alone(tmp_path, damage, message):
     with pytest.raises(ValueError, match=message):
         experiment(tmp_path)
     assert file.read_text() == text
+
+
+@pytest.mark.parametrize(("cut", "n_kept"), [(1, 4), (30, 3)])
+def test_a_line_that_a_kill_cut_short_is_computed_again(tmp_path, cut, n_kept):
+    options = {"strategies": ["random"], "seeds": [0], "all_labels": False}
+    whole = untimed(experiment(tmp_path, **options))
+    (file,) = (tmp_path / "runs").iterdir()
+    file.write_text(file.read_text()[:-cut])
+    assert len(read_results(tmp_path)) == n_kept
+    pd.testing.assert_frame_equal(untimed(experiment(tmp_path, **options)), whole)
+    assert len(pd.read_json(file, lines=True)) == 4
+
+
+def test_a_round_is_appended_to_the_file_as_it_stands(tmp_path):
+    options = {"strategies": ["random"], "seeds": [0], "all_labels": False}
+    experiment(tmp_path, **options)
+    (file,) = (tmp_path / "runs").iterdir()
+    file.write_text(first := file.read_text().splitlines()[0].replace(", ", ",  "))
+    inode = file.stat().st_ino
+    experiment(tmp_path, **options)
+    assert (file.read_text().splitlines()[0], file.stat().st_ino) == (first, inode)
+    assert read_results(tmp_path)["round"].tolist() == [0, 1, 2, 3]
 
 
 def dies_once(marker, model, X, n_instances, random_state):

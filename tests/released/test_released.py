@@ -12,6 +12,7 @@ from cases import COMMITTEES, EXPERIMENTS, TEXTS, public_interface, rows_for
 
 import modal_bemps
 from modal_bemps import Campaign, TextCommittee, bemps_coremse
+from modal_bemps.campaign import database
 from modal_bemps.experiments import read_results, write_report
 
 RELEASE = Path(__file__).parent / "0.1"
@@ -63,6 +64,23 @@ def test_the_campaign_remembers_its_correction():
     Path("old.csv").write_text("id,text,label\n003,Where is my parcel?,account\n")
     Campaign("campaign").next("old.csv")  # A label that was never taken in would stop this.
     assert "009" in Path("old.csv").read_text()
+
+
+def test_a_migration_is_whole_or_absent_and_keeps_a_backup(monkeypatch):
+    file, counts = Path("campaign/campaign.sqlite"), Campaign("campaign").status().counts
+    before, rename = file.read_bytes(), "UPDATE classes SET name = 'post' WHERE name = 'delivery'"
+    monkeypatch.setattr(database, "MIGRATIONS", ((rename,), ("UPDATE nowhere SET x = 1",)))
+    with pytest.raises(OSError, match="no such table"):
+        Campaign("campaign")
+    assert file.read_bytes() == before
+    relabel = "UPDATE answers SET label = 'post' WHERE label = 'delivery'"
+    monkeypatch.setattr(database, "MIGRATIONS", ((rename,), (relabel,)))
+    assert Campaign("campaign").status().counts == {"billing": 3, "account": 1, "post": 1}
+    monkeypatch.setattr(database, "MIGRATIONS", ())
+    with pytest.raises(ValueError, match="format version 3"):
+        Campaign("campaign")
+    file.with_name("campaign.version-1.sqlite").replace(file)
+    assert Campaign("campaign").status().counts == counts
 
 
 def test_the_campaign_goes_on():

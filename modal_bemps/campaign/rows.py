@@ -3,17 +3,15 @@
 import json
 import logging
 import re
-import sqlite3
 from itertools import repeat
 
 import pandas as pd
 
-from modal_bemps.campaign.store import Settings
+from modal_bemps.campaign.store import Settings, Store
 from modal_bemps.data.cells import as_number, folded
 from modal_bemps.data.classes import checked_labels, classes_among
 from modal_bemps.data.columns import Columns
 from modal_bemps.data.labels import notice_unlikely_classes
-from modal_bemps.data.limits import counted
 from modal_bemps.data.problems import Problems
 
 logger = logging.getLogger(__name__)
@@ -80,9 +78,7 @@ def _notice_empty_texts(table: pd.DataFrame, column: str) -> None:
         )
 
 
-def store_rows(
-    db: sqlite3.Connection, table: pd.DataFrame, ids: list[str], settings: Settings
-) -> None:
+def store_rows(store: Store, table: pd.DataFrame, ids: list[str], settings: Settings) -> None:
     """Store every cell of the table."""
     numbers = (None if (number := as_number(id)) == id else number for id in ids)
     columns = [table[name].tolist() for name in settings.other_columns]
@@ -91,26 +87,26 @@ def store_rows(
     others = (f"[{','.join(row)}]" for row in cells) if columns else repeat("[]", len(ids))
     texts = table[settings.text_column].tolist()
     rows = zip(range(len(ids)), ids, numbers, texts, others, strict=True)
-    db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", counted(rows, "Storing", len(ids)))
+    store.add_rows(rows, len(ids))
 
 
 def original_table(
-    db: sqlite3.Connection, settings: Settings, positions: list[int] | None = None
+    store: Store, settings: Settings, positions: list[int] | None = None
 ) -> pd.DataFrame:
     """Return the table as it was stored, or only its rows at ``positions``."""
-    places = _places(settings)
-    stored = _stored(db, settings, positions)[[places[name] for name in settings.columns]]
+    positions_of = _column_positions(settings)
+    stored = _stored(store, settings, positions)[[positions_of[name] for name in settings.columns]]
     return stored.set_axis(settings.columns, axis="columns")
 
 
 def labelled_table(
-    db: sqlite3.Connection, settings: Settings, added: list[str], positions: list[int] | None = None
+    store: Store, settings: Settings, added: list[str], positions: list[int] | None = None
 ) -> tuple[pd.DataFrame, list[str]]:
     """Return the table with ids and labels, and its texts. The names ``added`` are left free."""
-    stored, places = _stored(db, settings, positions), _places(settings)
+    stored, positions_of = _stored(store, settings, positions), _column_positions(settings)
     columns = {} if settings.id_column else {"id": _ID}
     for name, new_name in exported_names(settings, added).items():
-        columns[new_name] = _LABEL if new_name == "label" else places[name]
+        columns[new_name] = _LABEL if new_name == "label" else positions_of[name]
     columns.setdefault("label", _LABEL)
     table = stored[list(columns.values())].set_axis(list(columns), axis="columns")
     return table, stored[_TEXT].tolist()
@@ -129,23 +125,12 @@ def exported_names(settings: Settings, added: list[str]) -> dict[str, str]:
     return names
 
 
-def _places(settings: Settings) -> dict[str | None, int]:
-    places = {settings.id_column: _ID, settings.text_column: _TEXT}
-    return places | {name: at for at, name in enumerate(settings.other_columns, _LABEL + 1)}
+def _column_positions(settings: Settings) -> dict[str | None, int]:
+    positions_of = {settings.id_column: _ID, settings.text_column: _TEXT}
+    return positions_of | {name: at for at, name in enumerate(settings.other_columns, _LABEL + 1)}
 
 
-def _stored(
-    db: sqlite3.Connection, settings: Settings, positions: list[int] | None
-) -> pd.DataFrame:
+def _stored(store: Store, settings: Settings, positions: list[int] | None) -> pd.DataFrame:
     """Return the id, text, label and other cells of the rows at ``positions``, or of all."""
-    columns = "SELECT rows.id, text, label, others FROM"
-    if positions is None:
-        found = db.execute(f"{columns} rows LEFT JOIN answers USING (position) ORDER BY position")
-    else:
-        found = db.execute(
-            f"{columns} json_each(?) JOIN rows ON rows.position = value "
-            "LEFT JOIN answers USING (position) ORDER BY key",
-            [json.dumps(positions)],
-        )
-    rows = [(*row[:3], *json.loads(row[3])) for row in counted(found, "Reading", settings.n_rows)]
+    rows = store.cells(positions, settings.n_rows)
     return pd.DataFrame(rows, columns=range(3 + len(settings.other_columns)), dtype=object)
