@@ -1,9 +1,13 @@
 """Test accuracy of each mode at its default settings, on randomly chosen labels.
 
     python benchmarks/accuracy.py DATA --modes 0 1 all --labels 526
+    python benchmarks/accuracy.py DATA --datasets trec:number:0.98 --modes 0 1 logistic
 
 DATA holds NAME/train.csv.gz and NAME/test.csv.gz, with columns text and label. Finished fits
 are kept in --results, so a stopped run goes on where it was.
+
+NAME:CLASS:SHARE sets one class against the rest, which get that share of the labels and of the
+score. The mode "logistic" is a LogisticRegression on the features of mode 0.
 """
 
 import argparse
@@ -11,9 +15,15 @@ import itertools
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from modal_bemps import TextCommittee
+from modal_bemps.networks.encoders.text import TextEncoder
 
 MODES = {
     "0": {"trainable_layers": 0},
@@ -24,20 +34,39 @@ MODES = {
 }
 
 
-def accuracy(folder: Path, mode: str, labels: int, seed: int) -> float:
-    train, test = (
-        pd.read_csv(folder / f"{part}.csv.gz", keep_default_na=False) for part in ("train", "test")
+def model(mode: str, seed: int) -> object:
+    if mode != "logistic":
+        return TextCommittee(**MODES[mode], random_state=seed)
+    encoder = TextEncoder.load(TextCommittee().model, max_length=128)
+    encode = FunctionTransformer(
+        lambda texts: torch.cat(encoder.vectors(list(texts))).cpu().numpy()
     )
-    known = train[:3000].sample(labels, random_state=seed)
-    committee = TextCommittee(**MODES[mode], random_state=seed).fit(known.text, known.label)
-    return 100 * committee.score(test.text, test.label)
+    return make_pipeline(encode, LogisticRegression(max_iter=1000))
+
+
+def accuracy(data: Path, task: str, mode: str, labels: int, seed: int) -> float:
+    name, *skew = task.split(":")
+    train, test = (
+        pd.read_csv(data / name / f"{part}.csv.gz", keep_default_na=False)
+        for part in ("train", "test")
+    )
+    known, weights = train[:3000].sample(labels, random_state=seed), None
+    if skew:
+        rare, share = skew[0], float(skew[1])
+        train, test = (table.assign(label=table.label == rare) for table in (train[:3000], test))
+        sizes = {False: round(share * labels), True: labels - round(share * labels)}
+        parts = [train[train.label == key].sample(n, random_state=seed) for key, n in sizes.items()]
+        known = pd.concat(parts)
+        weights = np.where(test.label, (1 - share) / test.label.sum(), share / (~test.label).sum())
+    fitted = model(mode, seed).fit(known.text, known.label)
+    return 100 * np.average(fitted.predict(test.text) == test.label, weights=weights)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--datasets", nargs="+", default=["trec", "sst5"])
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--modes", nargs="+", choices=[*MODES, "logistic"], default=list(MODES))
     parser.add_argument("--labels", nargs="+", type=int, default=[526])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--results", type=Path, default=Path("runs/accuracy.jsonl"))
@@ -47,7 +76,7 @@ def main() -> None:
     done = {tuple(json.loads(line)[:4]) for line in args.results.read_text().splitlines()}
     for job in itertools.product(args.datasets, args.modes, args.labels, args.seeds):
         if job not in done:
-            result = accuracy(args.data / job[0], *job[1:])
+            result = accuracy(args.data, *job)
             with args.results.open("a") as results:
                 print(json.dumps([*job, result]), file=results)
     rows = map(json.loads, args.results.read_text().splitlines())

@@ -40,4 +40,4 @@ if __name__ == "__main__":
         large, gb = in_new_process(warm_query, folder, LARGE)
     report(f"{SMALL:,} texts", f"{small:.1f} s, {small_gb:.2f} GB")
     result = f"{large:.1f} s: {large / small:.1f}x; {gb:.2f} GB with a budget of {BUDGET_GB} GB"
-    report(f"{LARGE:,} texts", result, "12x")
+    report(f"{LARGE:,} texts", result)

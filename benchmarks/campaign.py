@@ -63,5 +63,5 @@ if __name__ == "__main__":
         print(
             f"{command:<7} {SIZES[0]} rows {start:.2f} s, {SIZES[1]:,} rows {small:.2f} s, "
             f"{SIZES[2]:,} rows {large:.2f} s and {gb:.1f} GB: {large / small:.1f} times, or "
-            f"{(large - start) / (small - start):.1f} without start-up   [target: at most 12]"
+            f"{(large - start) / (small - start):.1f} without start-up"
         )

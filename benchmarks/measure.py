@@ -81,5 +81,5 @@ def print_machine() -> None:
     )
 
 
-def report(name: str, result: str, target: str = "") -> None:
-    print(f"{name:<44} {result}" + (f"   [target: {target}]" if target else ""), flush=True)
+def report(name: str, result: str) -> None:
+    print(f"{name:<44} {result}", flush=True)

@@ -112,11 +112,11 @@ def top_layer(task: Task, plain: float) -> None:
     fitted: list[TextCommittee] = []
     training = timed(lambda: fitted.append(task.fit_all_epochs(trainable_layers=1)))
     ours = training + timed(lambda: task.query(fitted[0]))
-    report("One layer", f"{ours:.1f} s ({training:.1f} s training): {plain / ours:.0f}x", "200x")
+    report("One layer", f"{ours:.1f} s ({training:.1f} s training): {plain / ours:.0f}x")
     options = {"trainable_layers": 1, "n_members": 1, "n_dropout": MEMBERS}
     one = timed(lambda: fitted.append(task.fit_all_epochs(**options)))
     ours = one + timed(lambda: task.query(fitted[1]))
-    report("One layer, MC dropout", f"{ours:.1f} s; {training / one:.1f}x less training", "3x")
+    report("One layer, MC dropout", f"{ours:.1f} s; {training / one:.1f}x less training")
 
 
 def frozen(task: Task) -> None:
@@ -137,7 +137,7 @@ def frozen(task: Task) -> None:
     result = (
         f"{ours:.2f} s, five logistic regressions {peer:.2f} s: {ours / peer:.1f} of their time"
     )
-    report("Frozen", result, "3")
+    report("Frozen", result)
 
 
 def memory(task: Task, layers: int | str) -> float:
@@ -168,7 +168,7 @@ def main() -> None:
         report(f"The plain recipe, scaled from {SLICE} texts", f"{plain:.0f} s")
         ours = all_layers_round(task)
         name = "All layers" if ON_GPU else "All layers, scaled from 1 epoch, 512 texts"
-        report(name, f"{ours:.0f} s: {plain / ours:.1f}x", "3x")
+        report(name, f"{ours:.0f} s: {plain / ours:.1f}x")
         top_layer(task, plain)
         frozen(task)
         for layers in (0, 1, "all"):

@@ -53,18 +53,18 @@ def speed() -> None:
 
     plain = median_seconds(lambda: plain_coremse_batch(P, R), 3)
     ours = median_seconds(lambda: bemps_coremse(committee, pool, 50, random_state=0), 15)
-    report("CoreMSE batch of 50", f"{ours:.3f} s, plain {plain:.2f} s: {plain / ours:.1f}x", "20x")
+    report("CoreMSE batch of 50", f"{ours:.3f} s, plain {plain:.2f} s: {plain / ours:.1f}x")
 
     np.testing.assert_allclose(expected_gain(P, "log", R), plain_corelog_scores(P, R), atol=1e-5)
     plain = median_seconds(lambda: plain_corelog_scores(P, R), 3)
     ours = median_seconds(lambda: expected_gain(P, "log", R))
-    report("CoreLog scores", f"{ours:.3f} s, plain {plain:.2f} s: {plain / ours:.1f}x", "3x")
+    report("CoreLog scores", f"{ours:.3f} s, plain {plain:.2f} s: {plain / ours:.1f}x")
 
     corelog = median_seconds(lambda: bemps_corelog(committee, pool, 50, random_state=0), 3)
     report("CoreLog batch of 50", f"{corelog:.3f} s")
     for name, strategy in (("MOCU", mocu_sampling), ("Weighted MOCU", wmocu_sampling)):
         ours = median_seconds(lambda s=strategy: s(committee, pool, 50, random_state=0), 3)
-        report(f"{name} batch of 50", f"{ours:.3f} s: {ours / corelog:.2f} of CoreLog's", "2")
+        report(f"{name} batch of 50", f"{ours:.3f} s: {ours / corelog:.2f} of CoreLog's")
 
 
 def batch_cost(strategy: str, rows: int, classes: int, repeats: int) -> tuple[float, float]:
@@ -87,12 +87,12 @@ def scale() -> None:
     small, _ = in_new_process(batch_cost, "coremse", 100_000, 5, 5)
     large, gb = in_new_process(batch_cost, "coremse", 1_000_000, 5, 3)
     result = f"{large:.2f} s, {large / small:.1f}x the time of 100,000; {gb:.2f} GB"
-    report("CoreMSE, a million rows", result, "12x, 1 GB")
+    report("CoreMSE, a million rows", result)
     for strategy in ("coremse", "corelog"):
         seconds, gb = in_new_process(batch_cost, strategy, 10_000, 77, 1)
-        report(f"{strategy}, 10,000 rows, 77 classes", f"{seconds:.2f} s, {gb:.2f} GB", "1 GB")
+        report(f"{strategy}, 10,000 rows, 77 classes", f"{seconds:.2f} s, {gb:.2f} GB")
         seconds, gb = in_new_process(forest_cost, strategy)
-        report(f"{strategy}, 10,000 rows, 300 trees", f"{seconds:.2f} s, {gb:.2f} GB", "1 GB")
+        report(f"{strategy}, 10,000 rows, 300 trees", f"{seconds:.2f} s, {gb:.2f} GB")
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def badge() -> None:
     query = partial(Badge(random_state=0).query, X, known, classifier, fit_clf=False)
     peer = median_seconds(lambda: query(batch_size=50), 3)
     result = f"{ours:.3f} s, scikit-activeml {peer:.2f} s: {peer / ours:.1f}x"
-    report("BADGE, 50 of 5,000 x 768", result, "15x")
+    report("BADGE, 50 of 5,000 x 768", result)
 
 
 def cost(name: str, rows: int, folder: str) -> tuple[float, float]:
@@ -73,7 +73,7 @@ def growth(names: list[str]) -> None:
         for name in names:
             small, large, gb = in_new_process(both_costs, name, folder)
             result = f"{large:.3f} s, {large / small:.1f}x the time of 12,000; {gb:.2f} GB"
-            report(f"{name}, 120,000 rows", result, "12x, 1 GB")
+            report(f"{name}, 120,000 rows", result)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from modal_bemps.compat.rollback import rolled_back_on_error
 from modal_bemps.inputs.labels import Labels, warn_if_blank, warn_if_misaligned
 from modal_bemps.inputs.rows import Positions, Rows, as_rows, copied, join, take
 from modal_bemps.inputs.weights import Weights, join_weights
-from modal_bemps.networks.guards import interruptible
+from modal_bemps.networks.skorch_fit import interruptible
 from modal_bemps.runtime.seeds import peek_seed
 from modal_bemps.strategies.cover import bemps_cover
 
@@ -92,7 +92,7 @@ class ActiveLearner(models.ActiveLearner):
             force_all_finite=force_all_finite,
         )
         self.bootstrap_init = bootstrap_init
-        self._is_trained: bool | None = None  # None: the estimator is as it came.
+        self._is_trained: bool | None = None  # None until this learner first fits it.
         if X_training is not None:
             self.fit(X_training, y_training, bootstrap_init, **fit_kwargs)
 
@@ -268,7 +268,7 @@ class ActiveLearner(models.ActiveLearner):
         return Model(self.estimator)
 
     def _checked(self, X: Rows) -> Rows:
-        return X if self._model.is_ours else self._model.check_rows(X)  # Ours check it themselves.
+        return X if self._model.is_ours else self._model.check_rows(X)  # Our committees check.
 
     def _pop_weights(self, fit_kwargs: dict[str, Any]) -> Any:
         routed = fit_kwargs.pop(weight_argument(self.estimator), None)

@@ -39,18 +39,20 @@ def nearest_to_centres(
     """
     if size >= len(ranked):
         return ranked
-    # k-means amplifies noise, and the ranking of near-equal scores is noise: fit in row order.
+    # Fit in row order: near-equal scores rank arbitrarily, and k-means would amplify that.
     order = np.argsort(ranked)
     n_fit = max(MAX_FIT_ROWS, 4 * size)
     if len(ranked) > n_fit:
         centres = _k_means(
-            _unit(vectors(ranked[order[np.sort(rng.choice(len(order), n_fit, replace=False))]])),
+            _unit_length(
+                vectors(ranked[order[np.sort(rng.choice(len(order), n_fit, replace=False))]])
+            ),
             size,
             rng,
         )
-        taken = _nearest(centres, lambda rows: _unit(vectors(ranked[rows])), len(ranked))
+        taken = _nearest(centres, lambda rows: _unit_length(vectors(ranked[rows])), len(ranked))
     else:
-        points = _unit(vectors(ranked[order]))
+        points = _unit_length(vectors(ranked[order]))
         centres, rank_to_row = _k_means(points, size, rng), np.argsort(order)
         taken = _nearest(centres, lambda rows: points[rank_to_row[rows]], len(ranked))
     taken[np.flatnonzero(~taken)[: size - len(centres)]] = True
@@ -106,9 +108,9 @@ def _draw(weights: NDArray[np.generic], size: int, rng: np.random.Generator) -> 
     return np.searchsorted(totals, rng.random(size) * totals[-1], side="right")
 
 
-def _unit(vectors: Tensor) -> Tensor:
+def _unit_length(vectors: Tensor) -> Tensor:
     """Scale to unit length, in float32. A zero vector stays zero."""
-    # By the largest entry first: the squares of small gains would underflow.
+    # Divide by the largest entry first: the squares of small gains would underflow.
     largest = vectors.abs().amax(1, keepdim=True)
     scaled = (vectors / torch.where(largest > 0, largest, 1)).float()
     return scaled.div_(scaled.norm(dim=1, keepdim=True).clamp_(min=1))
@@ -156,7 +158,7 @@ def _first_centres(points: Tensor, k: int, rng: np.random.Generator) -> Tensor:
 def _nearest(centres: Tensor, points: Callable[[slice], Tensor], n: int) -> NDArray[np.bool_]:
     """Mark one row per centre. Equally near rows go by their order."""
     taken = np.zeros(n, dtype=bool)
-    while len(centres):  # Rarely more than once: only centres that lost their row go again.
+    while len(centres):  # Repeats only for centres whose nearest row was taken.
         best = centres.new_full((len(centres),), torch.inf)
         rows_found = torch.zeros_like(best, dtype=torch.int64)
         for rows in blocks(n, max(centres.shape), 1 << 21):

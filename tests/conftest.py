@@ -1,5 +1,6 @@
 """Fixtures for the whole suite. Tests download real models, and never touch the user's cache."""
 
+import gc
 import os
 import string
 from functools import cache
@@ -11,6 +12,9 @@ from hypothesis import settings
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+# With torch and transformers loaded, each full garbage collection takes half a second.
+gc.set_threshold(100_000)
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

@@ -32,7 +32,7 @@ def test_frozen_heads_match_a_logistic_regression_at_any_skew(minilm, reviews, s
 @pytest.mark.parametrize("layers", [1, "all"])
 def test_fine_tuning_reaches_the_majority_rate(minilm, tiny_model, reviews, layers, skew):
     training, test = skewed(reviews[0], np.array(reviews[1]) == "negative", skew, 50)
-    options = {"trainable_layers": layers, "n_members": 1, "random_state": 0}
+    options = {"trainable_layers": layers, "random_state": 0}
     model = minilm if layers == 1 else tiny_model()  # All of MiniLM would train for minutes.
     assert TextCommittee(model, **options).fit(*training).score(*test) >= test[1].mean()
 

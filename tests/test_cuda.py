@@ -84,7 +84,7 @@ def test_auto_trains_all_layers_and_leaves_the_gpus_generator_alone(fit):
 def test_features_and_idle_members_stay_on_the_gpu_only_while_they_fit(fit, monkeypatch, room):
     clear_cache(False)
     for module in (devices, cache):
-        monkeypatch.setattr(module, "has_room", lambda *_: room)
+        monkeypatch.setattr(module, "has_free_memory", lambda *_: room)
     committee = fit(trainable_layers=1)
     assert np.isfinite(committee.vote_proba(TEXTS)).all()
     weights = [weight for net in committee.members_ for weight in net.module_.parameters()]

@@ -129,10 +129,11 @@ def test_the_readme_snippet_runs_from_a_wheel_outside_the_checkout(tmp_path):
     shutil.copytree(ROOT / "modal_bemps", source / "modal_bemps")
     for file in ("setup.cfg", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, source)
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
-    subprocess.run([*pip, site, source], check=True)  # pip builds the wheel and unpacks it.
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", site, source], check=True)  # Builds and unpacks a wheel.
     code = python_in("README.md") + "\nimport modal_bemps; print(modal_bemps.__file__)"
     environment = os.environ | {"PYTHONPATH": str(site)}
     output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment)
     assert str(site) in output.decode()
-    assert (site / "modal_bemps" / "py.typed").exists()
+    for file in ("py.typed", "experiments/report.html"):
+        assert (site / "modal_bemps" / file).exists()

@@ -11,7 +11,6 @@ import pandas as pd
 
 from modal_bemps.campaign import database, rounds, rows
 from modal_bemps.campaign.answers import Answer, Report, record
-from modal_bemps.campaign.intake import answers_in, notice_unread
 from modal_bemps.campaign.model import (
     ModelInputs,
     check_device,
@@ -20,6 +19,7 @@ from modal_bemps.campaign.model import (
     locked_model_folder,
 )
 from modal_bemps.campaign.outputs import Output
+from modal_bemps.campaign.sheet_answers import answers_in, notice_unread
 from modal_bemps.campaign.sheets import PREDICTED, Sheet
 from modal_bemps.campaign.status import Status, status_in
 from modal_bemps.campaign.store import Row, Settings, Store, new_store, open_store

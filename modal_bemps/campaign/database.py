@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
-from modal_bemps.runtime.files import replacing
+from modal_bemps.runtime.files import atomic_write
 
 FILE = "campaign.sqlite"
 MIGRATIONS: tuple[tuple[str, ...], ...] = ()
@@ -137,7 +137,7 @@ def _migrate(db: sqlite3.Connection, file: Path) -> None:
     db.execute("BEGIN IMMEDIATE")
     if (version := _version(db, file)) <= len(MIGRATIONS):  # Or another command was quicker.
         with (
-            replacing(file.with_name(f"{file.stem}.version-{version}{file.suffix}")) as draft,
+            atomic_write(file.with_name(f"{file.stem}.version-{version}{file.suffix}")) as draft,
             closing(sqlite3.connect(_uri(file), uri=True)) as source,
             closing(sqlite3.connect(draft)) as backup,
         ):

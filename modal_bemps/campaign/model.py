@@ -105,7 +105,7 @@ def committee_for(inputs: ModelInputs, folder: Path, device: str) -> "TextCommit
             logger.warning("The saved model is being rebuilt. %s", error)
     committee.fit(inputs.texts, inputs.labels)
     try:
-        # In this order, a marker never stands beside the weights of other labels.
+        # The old marker goes first, so that a crash can't leave it beside new weights.
         for old in folder.glob("trained-on-*"):
             old.unlink()
         committee.save(folder)

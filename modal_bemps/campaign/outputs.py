@@ -8,7 +8,7 @@ import pandas as pd
 from modal_bemps.campaign import rows, written
 from modal_bemps.campaign.answers import count_unknown
 from modal_bemps.campaign.ids import RowFinder, normalised_text
-from modal_bemps.campaign.intake import answers_in
+from modal_bemps.campaign.sheet_answers import answers_in
 from modal_bemps.campaign.sheets import Sheet
 from modal_bemps.campaign.store import Settings, Store, open_store
 from modal_bemps.data.cells import as_number, as_text, folded

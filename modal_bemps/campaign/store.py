@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from modal_bemps.campaign import database
-from modal_bemps.data.limits import counted
+from modal_bemps.data.limits import with_progress
 
 _ROWS = "SELECT position, id, text FROM rows"
 _LISTED = "(SELECT value FROM json_each(?))"  # One query is far faster than one per row.
@@ -88,7 +88,7 @@ class Store:
 
     def add_rows(self, rows: Iterable[tuple[int, str, str | None, str, str]], total: int) -> None:
         """Store each row's position, id, id as a number, text, and other cells as JSON."""
-        rows = counted(rows, "Storing", total)
+        rows = with_progress(rows, "Storing", total)
         self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", rows)
 
     def row(self, id: str) -> Row | None:
@@ -101,7 +101,9 @@ class Store:
 
     def rows_with_ids(self, ids: list[str]) -> Iterator[Row]:
         """Yield the rows that have exactly these ids."""
-        return counted(self._rows(f"WHERE id IN {_LISTED}", json.dumps(ids)), "Finding", len(ids))
+        return with_progress(
+            self._rows(f"WHERE id IN {_LISTED}", json.dumps(ids)), "Finding", len(ids)
+        )
 
     def rows_numbered(self, number: str) -> list[Row]:
         """Return the rows whose id is this number, or becomes it in a spreadsheet."""
@@ -119,7 +121,7 @@ class Store:
         else:
             listed = query.format("json_each(?) JOIN rows ON rows.position = value")
             found = self._db.execute(listed + "ORDER BY key", [json.dumps(positions)])
-        return [(*row[:3], *json.loads(row[3])) for row in counted(found, "Reading", total)]
+        return [(*row[:3], *json.loads(row[3])) for row in with_progress(found, "Reading", total)]
 
     # Answers
 
@@ -133,7 +135,7 @@ class Store:
 
     def add_answers(self, answers: Sequence[tuple[int, str | None]]) -> None:
         """Store answers, by position, for rows that have none."""
-        rows = counted(answers, "Storing", len(answers))
+        rows = with_progress(answers, "Storing", len(answers))
         self._db.executemany("INSERT INTO answers VALUES (?, ?)", rows)
 
     def withdraw_answers(self, positions: list[int]) -> None:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from wcwidth import clip, ljust, width, wrap
 
 from modal_bemps.cli.session import Session
-from modal_bemps.cli.terminal import inert, one_line
+from modal_bemps.cli.terminal import escape_controls, one_line
 
 _LONGEST_SHOWN = 20_000
 
@@ -19,7 +19,9 @@ def draw(session: Session, columns: int, lines: int) -> list[tuple[str, str]]:
     text = _wrapped(session.row.text, columns)
     menu = _in_columns([f"{k} {one_line(name)}" for k, name in keypad.matches().items()], columns)
     text_room = max(room - len(menu), min(max(len(text), 3), room // 2), 1)
-    text_room = min(text_room, max(len(text), 6))  # Short texts leave the classes where they were.
+    text_room = min(
+        text_room, max(len(text), 6)
+    )  # So that the menu doesn't move between short texts.
     menu_room = max(room - text_room, 1)
     n_screens, n_pages = math.ceil(len(text) / text_room), math.ceil(len(menu) / menu_room) or 1
     session.scroll = min(max(session.scroll, 0), n_screens - 1)
@@ -52,7 +54,7 @@ def draw(session: Session, columns: int, lines: int) -> list[tuple[str, str]]:
 def _wrapped(text: str, columns: int) -> list[str]:
     if len(text) > _LONGEST_SHOWN:
         text = f"{text[:_LONGEST_SHOWN]}\n(and {len(text) - _LONGEST_SHOWN:,} more characters)"
-    paragraphs = (inert(text).strip() or "(empty text)").split("\n")
+    paragraphs = (escape_controls(text).strip() or "(empty text)").split("\n")
     return [line for paragraph in paragraphs for line in wrap(paragraph, columns) or [""]]
 
 

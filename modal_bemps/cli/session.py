@@ -1,4 +1,4 @@
-"""One sitting at the keyboard: what each key does to the campaign."""
+"""A labelling session in the terminal: what each key does to the campaign."""
 
 from typing import NamedTuple
 

@@ -198,7 +198,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         if self.validation == "dynamic":
             return [splits.dynamic_split(strata, rng) for _ in members]
         if self.validation == "constant":
-            # Even unseeded, a row must keep its side from one fit to the next.
+            # Even with no seed, a held-out row must stay held out in later fits.
             seed = peek_seed(0 if self.random_state is None else self.random_state)
             shared = splits.constant_split(strata, self._keys(X), seed)
         else:

@@ -16,7 +16,7 @@ from modal_bemps.committees.base import TrainingSet
 from modal_bemps.committees.splits import Split, weighted_sample
 from modal_bemps.inputs.labels import Labels, encode
 from modal_bemps.inputs.rows import Rows, take
-from modal_bemps.networks.guards import FiniteLoss, interruptible, release
+from modal_bemps.networks.skorch_fit import FiniteLoss, free_training_state, interruptible
 from modal_bemps.runtime.seeds import draw_seed, torch_seed
 
 
@@ -114,4 +114,4 @@ def _fit_net(net: NeuralNet, X: Rows, y: Labels, held: Any, n_classes: int) -> N
         raise ValueError(
             f"The skorch module needs an output for each of the {n_classes} classes: {error}"
         ) from error
-    release(net)
+    free_training_state(net)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from modal_bemps.inputs.keys import Keys, scramble
+from modal_bemps.inputs.keys import Keys, hash_keys
 from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Positions
 from modal_bemps.inputs.weights import Weights
@@ -34,7 +34,7 @@ def constant_split(y: Labels, keys: Keys, seed: int) -> Split:
 
     The exception is a class whose rows are all held out: it gets one back.
     """
-    rank = scramble(keys ^ np.uint64(seed)) / 2.0**64
+    rank = hash_keys(keys ^ np.uint64(seed)) / 2.0**64
     held = rank < HELD_OUT
     for rows in _by_class(y):
         held[rows[rank[rows].argmax()]] = False

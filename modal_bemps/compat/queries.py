@@ -1,4 +1,4 @@
-"""Living with the two modAL releases, 0.4.1 and 0.4.2.1, as they are."""
+"""Making a strategy work inside the ``query`` of modAL 0.4.1 and 0.4.2.1."""
 
 import inspect
 import sys
@@ -30,7 +30,7 @@ def wants_scores(learner: object) -> bool:
 
 
 @contextmanager
-def only_once() -> Iterator[None]:
+def no_second_attempt() -> Iterator[None]:
     """Keep modAL 0.4.2.1 from running a strategy again when it raises, Ctrl-C included.
 
     Its ``query`` makes the second call from a bare ``except``, while still handling our error.
@@ -51,7 +51,7 @@ def check_retrievable(X: Rows, n_instances: int) -> None:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if _is_query(frame))
     if next((frame.f_locals.get("X_pool") for frame in frames), None) is not X:
         return
-    if fault := _list_fault(X) if isinstance(X, list) else _container_fault(X, n_instances):
+    if fault := _list_problem(X) if isinstance(X, list) else _container_problem(X, n_instances):
         raise TypeError(
             f"modAL's own learner {fault}. Use modal_bemps.ActiveLearner, which takes rows by "
             "position, or, for texts and tables, pass a NumPy array (of dtype object for texts)."
@@ -62,7 +62,7 @@ def _is_query(frame: Any) -> bool:
     return frame.f_globals is vars(base) and frame.f_code.co_name == "query"
 
 
-def _container_fault(X: Rows, n_instances: int) -> str | None:
+def _container_problem(X: Rows, n_instances: int) -> str | None:
     if _WANTS_SCORES:  # That release tries X[positions] first.
         if isinstance(X, pd.Series) and not X.index.equals(pd.RangeIndex(len(X))):
             return "would fetch this Series' rows by index label, not by position"
@@ -77,7 +77,7 @@ def _container_fault(X: Rows, n_instances: int) -> str | None:
     return None
 
 
-def _list_fault(X: list[Any]) -> str | None:
+def _list_problem(X: list[Any]) -> str | None:
     """modAL copies a list into one array to fetch rows from it."""
     if all(isinstance(row, str) for row in X):
         if (size := 4 * len(X) * max(map(len, X))) > 1e9:

@@ -19,7 +19,7 @@ def rolled_back_on_error(estimator: object) -> Iterator[None]:
     parts: dict[int, Any] = {}
     _find_parts(estimator, parts)
     states = [
-        (part, {name: _shallow(value) for name, value in vars(part).items()})
+        (part, {name: _shallow_copy(value) for name, value in vars(part).items()})
         for part in parts.values()
         if not isinstance(part, torch.nn.Module)
     ]
@@ -56,5 +56,5 @@ def _find_parts(value: Any, parts: dict[int, Any]) -> None:
             _find_parts(list(vars(value).values()), parts)
 
 
-def _shallow(value: object) -> object:
+def _shallow_copy(value: object) -> object:
     return copy.copy(value) if isinstance(value, list | dict | set | np.ndarray) else value

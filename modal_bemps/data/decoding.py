@@ -78,7 +78,7 @@ def _notice_code_page(path: Path, text: io.TextIOWrapper) -> None:
 def _unpacked(path: Path) -> bytes:
     try:
         with gzip.open(path) as stream:
-            limits.check_bytes(stream.seek(limits.MAX_BYTES + 1))  # Measured without being held.
+            limits.check_bytes(stream.seek(limits.MAX_BYTES + 1))  # Without keeping it in memory.
             stream.seek(0)
             return stream.read()
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:

@@ -49,7 +49,7 @@ def read_lines(text: TextIO, options: ReadOptions) -> pd.DataFrame:
         if _has_tabbed_lines(text):
             return _read(text, _layout(text, options, "\t"), options)
     text.seek(0)
-    lines = limits.counted(islice(text, limits.MAX_ROWS + 1), "Reading")
+    lines = limits.with_progress(islice(text, limits.MAX_ROWS + 1), "Reading")
     texts = [line.rstrip("\r\n") for line in lines]
     return pd.DataFrame({"text": texts}, index=range(1, len(texts) + 1), dtype=object)
 
@@ -136,7 +136,9 @@ def _grid(text: TextIO, layout: _Layout, quotes: bool) -> Grid:
     # Strict, because an unclosed quote would otherwise swallow the rows after it.
     reader = csv.reader(text, strict=True, **dialect)
     try:
-        grid.extend(map(tuple, limits.counted(islice(reader, limits.MAX_ROWS + 2), "Reading")))
+        grid.extend(
+            map(tuple, limits.with_progress(islice(reader, limits.MAX_ROWS + 2), "Reading"))
+        )
     except csv.Error as error:
         if "field limit" in str(error):
             raise limits.long_cell(len(grid) + 1) from None

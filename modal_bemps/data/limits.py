@@ -38,7 +38,7 @@ def long_cell(row: int) -> ValueError:
     )
 
 
-def counted(rows: Iterable[T], activity: str, total: int = 0) -> Iterator[T]:
+def with_progress(rows: Iterable[T], activity: str, total: int = 0) -> Iterator[T]:
     """Yield the rows, with a progress bar once that takes long. A total of 0 is unknown."""
     with progress(activity, total, "row") as bar:
         for count, row in enumerate(rows, 1):

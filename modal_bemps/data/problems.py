@@ -1,4 +1,4 @@
-"""Reporting a table's faulty rows together, so that one pass can mend them all."""
+"""Reporting a table's faulty rows together, so that the user can fix them all at once."""
 
 from collections.abc import Callable
 

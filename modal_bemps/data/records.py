@@ -65,7 +65,7 @@ def _from_records(numbered: Iterable[tuple[int, Any]]) -> pd.DataFrame:
     """A key that an object lacks is an empty cell."""
     records: dict[int, dict[str, str]] = {}
     names: dict[str, str] = {}
-    for number, record in limits.counted(numbered, "Reading"):
+    for number, record in limits.with_progress(numbered, "Reading"):
         if not isinstance(record, dict):
             raise ValueError(f'row {number} is not a JSON object such as {{"text": "..."}}.')
         records[number] = {names.setdefault(k, k): as_text(v) for k, v in record.items()}
@@ -94,7 +94,7 @@ def from_frame(frame: pd.DataFrame) -> pd.DataFrame:
     if named := [name for name in frame.index.names if name is not None and name not in frame]:
         frame = frame.reset_index(named)
     columns = [map(as_text, column.tolist()) for _, column in frame.items()]
-    rows = list(limits.counted(zip(*columns, strict=True), "Reading", len(frame)))
+    rows = list(limits.with_progress(zip(*columns, strict=True), "Reading", len(frame)))
     return _table(rows, list(range(1, len(rows) + 1)), list(map(as_text, frame.columns)))
 
 

@@ -30,8 +30,8 @@ def read_table(source: Source, **options: Any) -> pd.DataFrame:
     how = ReadOptions(**options)
     try:
         if isinstance(source, pd.DataFrame):
-            return _tidy(from_frame(source), how)
-        return _tidy(_read(Path(source).expanduser(), how), how)
+            return _cleaned(from_frame(source), how)
+        return _cleaned(_read(Path(source).expanduser(), how), how)
     except ValueError as error:
         raise ValueError(f"Cannot read {name_of(source)}: {error}") from error
 
@@ -72,7 +72,7 @@ def _read(path: Path, options: ReadOptions) -> pd.DataFrame:
     )
 
 
-def _tidy(table: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
+def _cleaned(table: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
     """Check the cells, name the columns, and drop the rows and unnamed columns that are empty."""
     limits.check_shape(*table.shape)
     kept: dict[str, pd.Series] = {}

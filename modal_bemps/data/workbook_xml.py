@@ -21,7 +21,7 @@ _ODS_TAG = re.compile(rb"<table:(table|table-row|(?:covered-)?table-cell)(?=[\s/
 _ODS_REPEATS = re.compile(rb'-repeated="([0-9]+)"')
 
 
-class Survey(NamedTuple):
+class XmlScan(NamedTuple):
     """What the search found."""
 
     has_gaps: bool = False
@@ -34,7 +34,7 @@ class Survey(NamedTuple):
     """Comments, drawings or coloured cells."""
 
 
-def survey(path: Path) -> Survey:
+def scan_xml(path: Path) -> XmlScan:
     """Search an xlsx file. Refuse any workbook that is too large, and a sparse ods file."""
     with zipfile.ZipFile(path) as archive:
         limits.check_bytes(sum(part.file_size for part in archive.infolist()))
@@ -44,7 +44,7 @@ def survey(path: Path) -> Survey:
 
         for xml in parts("content.xml"):
             _check_ods(xml)
-        return Survey(
+        return XmlScan(
             any(map(_NO_VALUE.search, parts("worksheets/"))),
             any(map(_UNCOMPUTED.search, parts("workbook.xml"))),
             any(map(_is_sparse_xlsx, parts("worksheets/"))),

@@ -18,7 +18,7 @@ from modal_bemps.data import limits
 from modal_bemps.data.cells import as_text, folded
 from modal_bemps.data.headers import Grid, Header, find_header, table_below
 from modal_bemps.data.options import ReadOptions
-from modal_bemps.data.workbook_xml import Survey, survey
+from modal_bemps.data.workbook_xml import XmlScan, scan_xml
 from modal_bemps.data.xlsx_cells import with_missing_cells
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def _choose(grids: dict[str, Grid], headers: dict[str, Header], options: ReadOpt
 
 
 def _grids(path: Path, options: ReadOptions) -> dict[str, Grid]:
-    found = survey(path) if zipfile.is_zipfile(path) else Survey()
+    found = scan_xml(path) if zipfile.is_zipfile(path) else XmlScan()
     if options.whole and found.has_annotations:
         raise ValueError("it has comments, drawings or coloured cells.")
     # As a stream, since the content tells the format more reliably than the extension does.
@@ -89,7 +89,7 @@ def _grid(sheet: CalamineSheet) -> Grid:
         return []
     limits.check_shape(sheet.end[0], sheet.end[1] + 1)
     margin, empty = ("",) * sheet.start[1], [""] * sheet.width
-    rows = limits.counted(sheet.iter_rows(), "Reading", sheet.end[0] + 1)
+    rows = limits.with_progress(sheet.iter_rows(), "Reading", sheet.end[0] + 1)
     return [() if row == empty else (*margin, *map(as_text, row)) for row in rows]
 
 

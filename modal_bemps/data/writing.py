@@ -16,9 +16,9 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from modal_bemps.data.guards import guarded
-from modal_bemps.data.limits import counted
+from modal_bemps.data.limits import with_progress
 from modal_bemps.data.xlsx_writing import write_workbook
-from modal_bemps.runtime.files import replacing
+from modal_bemps.runtime.files import atomic_write
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 
@@ -46,7 +46,7 @@ def write_table(
     """Write columns of floats, or of strings and None. An earlier file goes only on success."""
     file = check_output(path)
     suffix = file.suffix.lower()
-    with _explained(file), replacing(file) as draft:
+    with _explained(file), atomic_write(file) as draft:
         if suffix == ".parquet":
             _write_parquet(table, draft)
         elif suffix == ".xlsx":
@@ -82,7 +82,7 @@ def _explained(file: Path) -> Iterator[None]:
 
 def _rows(table: pd.DataFrame) -> Iterator[Sequence[Any]]:
     columns = [column.tolist() for _, column in table.items()]
-    return counted(zip(*columns, strict=True), "Writing", len(table))
+    return with_progress(zip(*columns, strict=True), "Writing", len(table))
 
 
 def _write_delimited(table: pd.DataFrame, path: Path, separator: str, guard: bool) -> None:

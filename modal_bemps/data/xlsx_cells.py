@@ -10,10 +10,10 @@ from typing import Any
 from modal_bemps.data import limits
 from modal_bemps.data.cells import as_text
 from modal_bemps.data.headers import Grid
-from modal_bemps.data.workbook_xml import Survey
+from modal_bemps.data.workbook_xml import XmlScan
 
 
-def with_missing_cells(grids: dict[str, Grid], path: Path, found: Survey) -> dict[str, Grid]:
+def with_missing_cells(grids: dict[str, Grid], path: Path, found: XmlScan) -> dict[str, Grid]:
     """Add every cell of a sparse workbook, or else those that calamine reads as empty or as 0.
 
     That is an error such as #N/A, or a formula that was never computed, which is how pandas
@@ -32,7 +32,7 @@ def with_missing_cells(grids: dict[str, Grid], path: Path, found: Survey) -> dic
         }
 
 
-def _missing(values: Any, formulas: Any, found: Survey) -> Iterator[tuple[tuple[int, int], str]]:
+def _missing(values: Any, formulas: Any, found: XmlScan) -> Iterator[tuple[tuple[int, int], str]]:
     no_value = (None, 0) if found.is_uncomputed else (None,)
     for sheet in (values, formulas):
         sheet.reset_dimensions()  # The size that a sheet declares may be wrong.

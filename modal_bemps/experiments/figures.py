@@ -16,8 +16,8 @@ from modal_bemps.strategies.names import STRATEGIES
 
 Style = dict[str, Any]
 
-# No eleven colours stay apart for colour-blind readers, so each line also has its own marker,
-# filled or hollow, and the colours that merge for them differ in dashes.
+# Colour-blind readers can't tell eleven colours apart, so each line also has its own marker,
+# filled or hollow, and similar colours have different dashes.
 _COLOURS = (
     *("#f0409a", "#d02000", "#3f90da", "#000000", "#ffa90e", "#6a1bb0"),
     *("#909090", "#7b4a12", "#00d0c0", "#117733", "#a6d000"),

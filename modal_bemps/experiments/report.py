@@ -59,7 +59,7 @@ def write_report(
     rounds = results[results.strategy != ALL_LABELS]
     rounds = _chosen(rounds, dataset=datasets, strategy=strategies, validation=validations)
     rounds, notes = _comparable(_with_methods(rounds), settings["protocol"]["n_rounds"])
-    if rounds.get("entity_f1", pd.Series()).hasnans:  # Some data set's tags are no entities.
+    if rounds.get("entity_f1", pd.Series()).hasnans:  # Some data set has no entity tags.
         rounds = rounds.drop(columns="entity_f1")
     unit = "Labels"
     if any("pool_words" in part for part in settings.values()):
@@ -83,7 +83,7 @@ def write_report(
     pictures = _as_png(_figures(rounds, curves, wins, whole_pool, unit))
     target = store.folder / "report" if output is None else Path(output).expanduser()
     target.mkdir(parents=True, exist_ok=True)
-    for name in set(_OPTIONAL) - set(pictures):  # An earlier report's would mislead.
+    for name in set(_OPTIONAL) - set(pictures):  # Remove an earlier report's figures.
         (target / name).unlink(missing_ok=True)
     for name, (_, content) in pictures.items():
         (target / name).write_bytes(content)

@@ -112,7 +112,7 @@ class Round:
 
     def _fit(self, labelled: Positions, held: Positions) -> Any:
         X, y, model = self.data.X_pool, self.data.y_pool, clone(self.committee)
-        # The seed decides a row's side of the constant split, so there it must not change.
+        # Under the constant split the seed decides which rows are held out, so it stays fixed.
         number = 0 if self.curve.validation == "constant" else self.number
         values = {
             "random_state": draw_seed(self._rng(_FIT, number)),

@@ -105,7 +105,7 @@ def run_experiment(
         for dataset, seed, strategy, setup in product(plan.datasets, seeds, plan.strategies, setups)
     ]
     if all_labels:
-        # With every label in hand there is none left over for a fixed set.
+        # This run trains on the whole pool, so no rows are left for a fixed validation set.
         setup = "dynamic" if _own_validation(committee) else "none"
         runs += [Run(dataset, ALL_LABELS, setup, 0) for dataset in plan.datasets]
     plan.execute(runs, n_jobs)
@@ -231,7 +231,7 @@ def _check_committee(committee: Any) -> Any:
             "validation_data, and pass validations=['fixed'] and n_validation."
         )
     if isinstance(committee, NeuralCommittee) and committee.trainable_layers == "auto":
-        # It means another model on a GPU than on a CPU, and one folder must not hold both.
+        # "auto" differs between a GPU and a CPU, and one folder must not mix the two.
         committee.set_params(trainable_layers=committee._new_mode().layers)
     return committee
 

@@ -1,4 +1,4 @@
-"""Plain descriptions of data, committees and strategies, by which a changed one is noticed."""
+"""Describing data, committees and strategies as JSON, to notice changes when a run resumes."""
 
 import hashlib
 import inspect

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from modal_bemps.experiments.rounds import Run
 from modal_bemps.experiments.settings import changes
-from modal_bemps.runtime.files import replacing, sync
+from modal_bemps.runtime.files import atomic_write, sync
 
 VERSION = 1
 ALL_LABELS = "all labels"
@@ -78,7 +78,7 @@ class Store:
         with FileLock(self.folder / ".lock"):
             if (merged := self.merged(settings)) != self.settings():
                 content = {"version": VERSION, "settings": merged}
-                with replacing(self._settings_file) as draft:
+                with atomic_write(self._settings_file) as draft:
                     draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
             if len(self.rounds(run)) == record["round"]:
                 self._file(run).append({"version": VERSION, **record})

@@ -30,7 +30,7 @@ MAX_ASPECT = 200
 # Not all that Pillow reads: it hands EPS to Ghostscript, which runs the program in the file.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
 # By EXIF orientation. Pillow's exif_transpose also rewrites the other tags, and fails on odd ones.
-_TURNS = {
+_ROTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -72,7 +72,7 @@ def check_images(X: Rows, name: str = "X") -> list[Picture]:
 
 def load(picture: Picture) -> Image.Image:
     """Return the image upright and in RGB, with white behind what is transparent."""
-    with _naming(picture):
+    with _errors_with_name(picture):
         if isinstance(picture, np.ndarray):
             return _rgb(_from_array(picture))
         if isinstance(picture, Image.Image):
@@ -91,7 +91,7 @@ def digest(picture: Picture) -> bytes:
     if not isinstance(picture, Path):
         image = load(picture)
         return hashlib.sha256(b"%d,%d:%b" % (*image.size, image.tobytes())).digest()
-    with _naming(picture):
+    with _errors_with_name(picture):
         about = _checked_stat(picture)
         times = about.st_mtime_ns, about.st_ctime_ns
         # A file that was just written can change again without its times changing.
@@ -125,7 +125,7 @@ def _picture(row: object) -> Picture:
         if first and (is_tensor or not last):
             array = np.moveaxis(array, 0, -1)
     _check_size(array.shape[1], array.shape[0])
-    _white(array)
+    _white_level(array)
     return array
 
 
@@ -150,7 +150,7 @@ def _checked_stat(file: Path) -> os.stat_result:
     return about
 
 
-def _white(array: NDArray[Any]) -> int:
+def _white_level(array: NDArray[Any]) -> int:
     """Return the brightest value, by type. Guessing it from the values would brighten the dark."""
     wide = array.dtype.kind == "u" and array.dtype.itemsize == 2
     white = 1 if array.dtype.kind in "bf" else 65535 if wide else 255
@@ -165,21 +165,23 @@ def _white(array: NDArray[Any]) -> int:
 
 def _from_array(array: NDArray[Any]) -> Image.Image:
     if array.dtype != np.uint8:
-        array = (array * np.float32(255 / _white(array))).round().clip(0, 255).astype(np.uint8)
+        array = (
+            (array * np.float32(255 / _white_level(array))).round().clip(0, 255).astype(np.uint8)
+        )
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
 def _rgb(image: Image.Image) -> Image.Image:
-    image.load()  # First, because a TIFF turns itself as it loads.
-    turn = None
-    with suppress(Exception):  # Cameras write all sorts of EXIF. The pixels are sound without.
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    image.load()  # First, because Pillow rotates a TIFF as it loads.
+    rotation = None
+    with suppress(Exception):  # Broken EXIF data is common, and the pixels are still usable.
+        rotation = _ROTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     if image.mode[0] in "IF":  # Pillow would clip deep greys to white.
         array = np.asarray(image)
         is_16_bit = image.mode == "I" and image.format == "PPM"
         image = _from_array(array.astype(np.uint16) if is_16_bit else array)
-    if turn is not None:
-        image = image.transpose(turn)
+    if rotation is not None:
+        image = image.transpose(rotation)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -187,7 +189,7 @@ def _rgb(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _naming(picture: Picture) -> Iterator[None]:
+def _errors_with_name(picture: Picture) -> Iterator[None]:
     file = picture if isinstance(picture, Path) else getattr(picture, "filename", None)
     name = repr(str(file)) if file else f"{picture!r:.80}"
     try:

@@ -28,7 +28,7 @@ def content_keys(X: Rows) -> Keys:
     return np.concatenate([_dense_keys(sliceable[rows]) for rows in blocks(count(X), 8 * width)])
 
 
-def scramble(keys: Keys) -> Keys:
+def hash_keys(keys: Keys) -> Keys:
     """Return a hash of each key, 0 for 0."""
     return np.asarray(pd.util.hash_array(keys.ravel(), categorize=False)).reshape(keys.shape)
 
@@ -38,12 +38,12 @@ def _size(row: object) -> int:
 
 
 def _column_weights(width: int) -> Keys:
-    return scramble(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
+    return hash_keys(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
 
 
 def _value_keys(values: NDArray[np.generic]) -> Keys:
     # Adding zero turns -0.0 into 0.0. Zeros add nothing to a key, so sparse and dense rows agree.
-    return scramble(np.add(values, 0.0, dtype=np.float64, order="C").view(np.uint64))
+    return hash_keys(np.add(values, 0.0, dtype=np.float64, order="C").view(np.uint64))
 
 
 def _sparse_keys(X: sparse.csr_matrix, weights: Keys) -> Keys:
@@ -79,7 +79,7 @@ def _is_numeric_table(rows: list[object]) -> bool:
 
 def _content(value: object) -> bytes:
     if isinstance(value, np.ndarray) and value.ndim > 1 and value.dtype.kind in "biuf":
-        return repr(value.shape).encode() + value.astype("<f8").tobytes()  # Too many to list.
+        return repr(value.shape).encode() + value.astype("<f8").tobytes()  # Faster than a list.
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         value = value.tolist()
     if isinstance(value, float) and value.is_integer():
@@ -91,6 +91,6 @@ def _content(value: object) -> bytes:
     if isinstance(value, list | tuple):
         return b"".join(b"%d:%b" % (len(part), part) for part in map(_content, value))
     try:
-        return pickle.dumps(value)  # Only ever hashed.
+        return pickle.dumps(value)  # Hashed, never loaded.
     except (pickle.PicklingError, TypeError, AttributeError):
         return repr(value).encode()

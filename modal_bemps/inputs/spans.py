@@ -1,4 +1,4 @@
-"""Rows that each own a run of consecutive items, as sentences own their words."""
+"""The positions of each row's items in a flat array, such as each sentence's words."""
 
 from collections.abc import Iterable
 from typing import Any

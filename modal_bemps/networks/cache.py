@@ -13,7 +13,7 @@ from platformdirs import user_cache_path
 from torch import Tensor
 
 from modal_bemps.networks.shards import Shards, all_shards
-from modal_bemps.runtime.devices import has_room
+from modal_bemps.runtime.devices import has_free_memory
 
 CacheDir: TypeAlias = str | os.PathLike[str] | Literal[False] | None
 T = TypeVar("T")
@@ -57,7 +57,7 @@ def clear_cache(cache_dir: CacheDir = None) -> None:
 
 
 class _Cache:
-    """One kind of feature. What enters memory first stays, so repeated scans keep hitting."""
+    """One kind of feature. Entries are not evicted, or a pool over the budget would never hit."""
 
     def __init__(self, shards: Shards | None) -> None:
         self.shards = shards
@@ -88,10 +88,10 @@ class _Cache:
     ) -> dict[bytes, Tensor]:
         size = sum(value.nbytes + _ENTRY_OVERHEAD for value in entries.values())
         others = [other for other in _CACHES.values() if other is not self]
-        if not has_room(device, size):  # Features that this work doesn't use give way.
+        if not has_free_memory(device, size):  # Free other kinds of feature first.
             for other in others:
                 other.memory, other.host_bytes = {}, 0
-        if device.type == "cpu" or not has_room(device, size):
+        if device.type == "cpu" or not has_free_memory(device, size):
             if self.host_bytes + size > budget:
                 return entries
             self.host_bytes += size

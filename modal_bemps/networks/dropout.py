@@ -32,7 +32,7 @@ def fixed_masks(module: nn.Module, seed: int | None) -> Iterator[None]:
 
 def _mask(seed: tuple[int, int], layer: nn.Dropout, _: object, output: Tensor) -> Tensor:
     axis = output.ndim - 1 if isinstance(layer, nn.Dropout) else 1
-    # A longer draw starts with the shorter one, in case this axis grows with the padding.
+    # The same seed gives the same first values, even if padding makes this axis longer.
     kept = np.random.default_rng(seed).random(output.shape[axis]) >= layer.p
     mask = torch.from_numpy(kept / (1 - layer.p)).to(output)
     return output * mask.view(-1, *[1] * (output.ndim - 1 - axis))

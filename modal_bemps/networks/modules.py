@@ -75,7 +75,7 @@ class Heads(Member):
     def standardisation(rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the centre and scale that let one learning rate suit any encoder."""
         variance, centre = torch.var_mean(rows.float(), 0, correction=0)
-        # Shrunk towards the typical variance, which few rows estimate better than each one.
+        # With few rows each variance is noisy, so shrink it towards the mean variance.
         return centre, ((variance + variance.mean()) / 2 + 1e-8).rsqrt()
 
     def features(self, inputs: Tensor, mask: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ class Shards:
         self._warned = False
 
     def read(self, keys: Iterable[bytes]) -> dict[bytes, Tensor]:
-        """Return those entries that are on disk and sound."""
+        """Return those entries that are on disk and undamaged."""
         keys = list(keys)
         found = self._read_indexed(keys)
         if missing := [key for key in keys if key not in found]:
@@ -89,7 +89,7 @@ class Shards:
         partial = shard.with_suffix(".features-partial")
         try:
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._folder.mkdir(mode=0o700, exist_ok=True)  # Features reveal their rows.
+            self._folder.mkdir(mode=0o700, exist_ok=True)  # Private: features reveal their rows.
             partial.write_bytes(content)
             partial.replace(shard)
         finally:

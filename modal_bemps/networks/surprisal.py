@@ -30,7 +30,7 @@ def _surprisals(encoder: TextEncoder, inputs: Tensor, mask: Tensor) -> list[Tens
     captured: list[Tensor] = []
 
     def intercept(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
-        # A batch's logits are 40 times the size of its states: decode no token here.
+        # A batch's logits are 40 times the size of its states, so they are made later, in blocks.
         captured.append(arguments[0])
         return arguments[0][:, :0]
 

@@ -21,8 +21,8 @@ from torch.utils.data import Dataset
 from modal_bemps.inputs.rows import Positions
 from modal_bemps.inputs.spans import Spans
 from modal_bemps.networks.batches import pad
-from modal_bemps.networks.guards import FiniteLoss, interruptible, release
 from modal_bemps.networks.recipes import Recipe
+from modal_bemps.networks.skorch_fit import FiniteLoss, free_training_state, interruptible
 from modal_bemps.runtime.devices import offload_to_cpu, retry_on_oom
 from modal_bemps.runtime.seeds import torch_seed
 from modal_bemps.targets.base import Target
@@ -122,7 +122,7 @@ def train(
         )
         with torch_seed(seed, device), torch.inference_mode(False), interruptible(net):
             net.fit(training)
-        release(net)
+        free_training_state(net)
         offload_to_cpu(net.module_, device)
         return net
 
@@ -215,7 +215,7 @@ class _KeepBest(Callback):
         for best, weight in zip(self._best, net.module_.parameters(), strict=True):
             if everyone:
                 best.copy_(weight.detach())
-            elif len(losses) > 1:  # Members that share a net lie along its weights' first axis.
+            elif len(losses) > 1:  # In a shared net, the weights' first axis is the member.
                 best[improved] = weight.detach()[improved]
         if self.misses_ >= self.patience:
             raise KeyboardInterrupt  # skorch's signal to stop.

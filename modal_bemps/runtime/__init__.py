@@ -1,1 +1,1 @@
-"""The machine around the maths: devices, seeds, memory blocks and progress bars."""
+"""Devices, seeds, memory blocks, atomic writes, parallel jobs and progress bars."""

@@ -57,7 +57,7 @@ def block_size(device: torch.device) -> int:
     return BLOCK if device.type == "cpu" else 32 * BLOCK
 
 
-def has_room(device: torch.device, n_bytes: int) -> bool:
+def has_free_memory(device: torch.device, n_bytes: int) -> bool:
     """Tell whether ``n_bytes`` more would leave half of a GPU's memory free for working."""
     if device.type == "cpu":
         return True
@@ -68,7 +68,7 @@ def has_room(device: torch.device, n_bytes: int) -> bool:
 
 def offload_to_cpu(module: torch.nn.Module, device: torch.device) -> None:
     """Move an idle module to the CPU if its GPU is short of memory."""
-    if not has_room(device, 0):
+    if not has_free_memory(device, 0):
         module.cpu()
 
 

@@ -17,7 +17,7 @@ _RETRY_WAITS = (0.05, 0.2, 0.75)  # Seconds.
 
 
 @contextmanager
-def replacing(file: Path) -> Iterator[Path]:
+def atomic_write(file: Path) -> Iterator[Path]:
     """Yield a draft to fill. It takes the file's place and permissions once it is on disk."""
     target = file.resolve()
     _remove_abandoned_drafts(target.parent)

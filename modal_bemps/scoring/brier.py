@@ -36,7 +36,7 @@ def short_length(members: int) -> int:
     return members * (members - 1) // 2
 
 
-def shortener(R: Tensor, device: torch.device) -> Callable[[Tensor], Tensor]:
+def short_vector_map(R: Tensor, device: torch.device) -> Callable[[Tensor], Tensor]:
     """Return a map from votes to short vectors with the gain vectors' lengths and distances.
 
     With a and b the flattened A and B, and ``L L^T = sum_j b[j] b[j]^T``, these are

@@ -30,9 +30,9 @@ def log_gain(P: Tensor, R: Tensor) -> Tensor:
         gain[n, j] = sum_{y, c} m[n, y] r[j, c] ((1 + rho) log1p(rho) - rho)
     """
     (m, D), (r, V) = centred(P), centred(R)
-    left = _single(D * reciprocal(m) / P.shape[1]).mT  # [n, y, e]
+    left = _to_float32(D * reciprocal(m) / P.shape[1]).mT  # [n, y, e]
     right = _columns(V * reciprocal(r))  # [e, c j]
-    mass, weight = _single(m), _single(r[:, 0].T)  # [n, 1, y], [c, j]
+    mass, weight = _to_float32(m), _to_float32(r[:, 0].T)  # [n, 1, y], [c, j]
     # For small rho the closed form cancels to rho^2 / 2, and its series is exact in float32.
     small = left.norm(dim=-1).max() * right.norm(dim=0).max() < 0.02
     if not small:  # One more member, all ones, makes the product 1 + rho.
@@ -62,7 +62,7 @@ def brier_gain(P: Tensor, R: Tensor) -> Tensor:
     """
     m, D = centred(P)
     _, members, classes = P.shape
-    U, V = _single(D * reciprocal(m).sqrt() / members), _single(centred(R)[1])
+    U, V = _to_float32(D * reciprocal(m).sqrt() / members), _to_float32(centred(R)[1])
     if members <= classes**2 and members**2 * len(R) <= 64 * block_size(P.device):
         B = (V @ V.mT).flatten(1).T
         tiles = blocks(len(U), members**2, 16 * block_size(P.device))
@@ -80,7 +80,7 @@ def mocu_gain(P: Tensor, R: Tensor) -> Tensor:
     predicted = R.mean(1, keepdim=True).argmax(-1, keepdim=True)
     right = _columns(R - R.take_along_dim(predicted, -1))
     gain = _tiled(
-        lambda left: _by_class(left @ right, R).amax(2).sum(1), R, _single(P / P.shape[1]).mT
+        lambda left: _by_class(left @ right, R).amax(2).sum(1), R, _to_float32(P / P.shape[1]).mT
     )
     # Two classes that tie at j leave rounding error where the gain is zero.
     return gain.masked_fill_(gain <= 2 * _EPSILON * _by_class(right, R).abs().amax((0, 1)), 0)
@@ -97,14 +97,14 @@ def weighted_mocu_gain(P: Tensor, R: Tensor) -> Tensor:
     predicted = R.take_along_dim(R.mean(1, keepdim=True).argmax(-1, keepdim=True), -1)  # [j, e, 1]
     regret, regret_deviation = centred(R.amax(-1, keepdim=True) - predicted)
     lead, lead_deviation = map(_columns, centred(R - predicted))  # [1, c j], [e, c j]
-    slope, regret_deviation = _single(1 - 2 * regret.flatten()), _columns(regret_deviation)
+    slope, regret_deviation = _to_float32(1 - 2 * regret.flatten()), _columns(regret_deviation)
 
     def tile(left: Tensor, mass: Tensor) -> Tensor:
         saving = _by_class((left @ lead_deviation).add_(lead), R).amax(2)  # [n, y, j]
         drift = left @ regret_deviation
         return (mass @ drift.sub_(saving).square_().addcmul_(saving, slope))[:, 0]
 
-    return _tiled(tile, R, _single(D * reciprocal(m) / P.shape[1]).mT, _single(m))
+    return _tiled(tile, R, _to_float32(D * reciprocal(m) / P.shape[1]).mT, _to_float32(m))
 
 
 def convex_gain(G: Convex, P: Tensor, R: Tensor) -> Tensor:
@@ -144,14 +144,14 @@ def _evaluate(G: Convex, p: Tensor) -> Tensor:
     return values
 
 
-def _single(x: Tensor) -> Tensor:
+def _to_float32(x: Tensor) -> Tensor:
     # Products of tinier numbers are denormal, and CPUs take a hundred times longer over those.
     return x.masked_fill(x.abs() < 1e-17, 0).float()
 
 
 def _columns(x: Tensor) -> Tensor:
     """[j, e, c] as float32 [e, c j]. With j innermost, reductions over classes vectorise."""
-    return _single(x.permute(1, 2, 0).flatten(1))
+    return _to_float32(x.permute(1, 2, 0).flatten(1))
 
 
 def _by_class(x: Tensor, R: Tensor) -> Tensor:

@@ -24,8 +24,8 @@ def check_votes(votes: Any, name: str = "votes") -> Tensor:
         sums = block @ block.new_ones(block.shape[-1])
         if block.min() >= 0 and (sums - 1).abs().max() <= tolerance:  # NaN fails both.
             continue
-        sound = (block >= 0).all(-1) & ((sums - 1).abs() <= tolerance)
-        row, member = (~sound).nonzero()[0].tolist()
+        is_valid = (block >= 0).all(-1) & ((sums - 1).abs() <= tolerance)
+        row, member = (~is_valid).nonzero()[0].tolist()
         where = f"member {member} at row {rows.start + row}"
         if not block[row, member].isfinite().all():
             raise ValueError(f"{name} must be finite, but {where} has NaN or infinity.")
@@ -50,7 +50,7 @@ def normalised(P: Tensor, device: torch.device) -> Tensor:
 
 def centred(P: Tensor) -> tuple[Tensor, Tensor]:
     """Return the mean over members, [n, 1, c], and the deviations from it, [n, e, c]."""
-    # Measured from one member first, equal votes deviate by exactly zero.
+    # Subtracting one member first makes equal votes deviate by exactly zero.
     offsets = P - P[:, :1]
     shift = offsets.mean(1, keepdim=True)
     return P[:, :1] + shift, offsets.sub_(shift)
@@ -75,5 +75,7 @@ def _as_tensor(votes: Any, name: str) -> Tensor:
     if any(stride < 0 for stride in array.strides):
         array = array.copy()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # Only read.
+        warnings.filterwarnings(
+            "ignore", "The given NumPy array is not writable"
+        )  # We only read it.
         return torch.from_numpy(array)

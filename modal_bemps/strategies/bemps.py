@@ -16,7 +16,7 @@ from modal_bemps.adapters.pool import Pool
 from modal_bemps.inputs.arguments import check_count, check_positive
 from modal_bemps.inputs.rows import Positions, Rows, as_rows, count, take
 from modal_bemps.runtime.blocks import BLOCK, blocks
-from modal_bemps.runtime.devices import Device, has_room, resolve_device
+from modal_bemps.runtime.devices import Device, has_free_memory, resolve_device
 from modal_bemps.runtime.seeds import Seed
 from modal_bemps.scoring import brier, rules
 from modal_bemps.scoring.gain import gain_scores, gain_vectors, resolve_rule
@@ -192,7 +192,7 @@ class _Bemps:
         pool = query.pool
         device = (self.device == "auto" and pool.device) or resolve_device(self.device)
         P = pool.votes
-        P = P.to(device) if has_room(device, P.nbytes) else P
+        P = P.to(device) if has_free_memory(device, P.nbytes) else P
         R = self._estimation_votes(query, P)
         scores = gain_scores(self.rule, P, R, device)
         if query.size == 1 or not self.diversify:
@@ -218,7 +218,7 @@ class _Bemps:
         if self.rule is rules.brier_gain and brier.short_length(R.shape[1]) <= min(
             length, N_ESTIMATION
         ):
-            vectors = brier.shortener(R, device)
+            vectors = brier.short_vector_map(R, device)
         else:
             vectors = partial(gain_vectors, self.rule, _sample(R, length, query.rng), device)
         # In parts, so that a forest's votes are never copied whole.

@@ -34,7 +34,7 @@ def run(
     needs: Needs,
 ) -> Picks:
     """Check a strategy's arguments, let ``choose`` pick, and answer in the caller's form."""
-    with queries.only_once():
+    with queries.no_second_attempt():
         size = check_count("n_instances", n_instances)
         model = Model(estimator_of(learner))
         pool = Pool(model, model.check_rows(X, "The pool"))

@@ -273,8 +273,8 @@ def test_kill_during_export(tmp_path):
 
 
 @posix
-def test_kill_during_training(tmp_path, minilm):
-    campaign = start(tmp_path / "c", model=minilm, strategy="cover")
+def test_kill_during_training(tmp_path, tiny_model):
+    campaign = start(tmp_path / "c", model=tiny_model(), strategy="cover")
     campaign.add(pd.DataFrame({"id": [1, 2], "label": ["a", "b"]}))
     kill = killed_after("modal_bemps.committees.neural", "train")
     assert run("next", campaign.folder, "-o", tmp_path / "b.csv", before=kill).returncode == -9
@@ -309,15 +309,16 @@ def test_a_full_disk(tmp_path):
 
 
 @posix
-def test_a_model_that_cannot_be_saved_still_gives_a_batch(tmp_path, minilm, caplog):
+def test_a_model_that_cannot_be_saved_still_gives_a_batch(tmp_path, tiny_model, caplog):
     import resource
 
-    campaign = start(tmp_path, model=minilm)
+    campaign = start(tmp_path, model=tiny_model(vocabulary=30_000))
     campaign.add(pd.DataFrame({"id": [1, 2], "label": ["a", "b"]}))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    Campaign(tmp_path).export(predict=True)  # Downloads the model, if no other test has.
+    campaign.export(predict=True)
+    next(tmp_path.glob("model/model-*/*.safetensors")).unlink()  # So that it is copied again.
     campaign.label(3, "c")
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000_000, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
     try:
         assert len(campaign.next()) == 5
     finally:

@@ -18,11 +18,11 @@ THINGS = {
 TRUTH = {form.format(t): c for c in THINGS for t in THINGS[c] for form in ("a {}", "the {}")}
 
 
-def start(folder, minilm, n_seeds=0, **options):
+def start(folder, model, n_seeds=0, **options):
     table = pd.DataFrame({"text": list(TRUTH), "label": "", "prediction": "old"})
     seeds = [*range(n_seeds), *range(16, 16 + n_seeds)]
     table.loc[seeds, "label"] = table.text[seeds].map(TRUTH)
-    return Campaign.create(folder, table, classes=THINGS, model=minilm, batch_size=6, **options)
+    return Campaign.create(folder, table, classes=THINGS, model=model, batch_size=6, **options)
 
 
 def answer(campaign):
@@ -81,8 +81,8 @@ def test_status_names_the_default_model(tmp_path, capsys):
     assert "Model: distilbert/distilbert-base-uncased." in capsys.readouterr().out
 
 
-def test_the_model_is_only_a_cache(tmp_path, minilm, monkeypatch, caplog):
-    campaign, fits, fit = start(tmp_path, minilm, n_seeds=3), [], TextCommittee.fit
+def test_the_model_is_only_a_cache(tmp_path, tiny_model, monkeypatch, caplog):
+    campaign, fits, fit = start(tmp_path, tiny_model(), n_seeds=3), [], TextCommittee.fit
     monkeypatch.setattr(TextCommittee, "fit", lambda *a: fits.append(1) or fit(*a))
     with ThreadPoolExecutor(2) as threads:
         one, other = threads.map(lambda _: Campaign(tmp_path).next(), range(2))

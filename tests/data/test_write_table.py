@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from modal_bemps.data.guards import guarded, unguarded
 from modal_bemps.data.tables import read_table
 from modal_bemps.data.writing import write_table
-from modal_bemps.runtime.files import replacing, sync
+from modal_bemps.runtime.files import atomic_write, sync
 
 FORMULAS = ["=1+1", "+1", "-1+2", "@SUM(A1)", " =1", "\t=1", "{=1}"]
 PIECES = [*"\r\n\t\0\x1b\"',;=_ <&\u2028\ufeff\uffff", "_x0041", "_x005F", "<r>", "</r>", "NA"]
@@ -73,7 +73,7 @@ def test_the_guard_can_be_undone(text):
 
 def test_abandoned_drafts_go_and_a_live_one_stays(tmp_path):
     abandoned = [f".partial-{'a' * 32}", f".partial-{'b' * 32}", f".partial-{'b' * 32}.lock"]
-    with replacing(tmp_path / "slow.csv") as draft:
+    with atomic_write(tmp_path / "slow.csv") as draft:
         draft.write_text("still writing")
         for name in [*abandoned, f".partial-{'c' * 32}.lock", ".partial-notes"]:
             (tmp_path / name).write_text("half")

@@ -159,12 +159,11 @@ def test_one_command_goes_from_a_users_file_to_a_report(tmp_path, data_dir, mini
     [("batch_50", 80, 11, {76}), ("batch_1", 30, 8, {27}), ("validation", 280, 4, {76, 276})],
 )
 def test_the_studys_scripts_run_small(
-    script, pool_size, n_curves, last_labels, tmp_path, data_dir, minilm, distilbert, monkeypatch
+    script, pool_size, n_curves, last_labels, tmp_path, data_dir, tiny_model, monkeypatch
 ):
-    model = distilbert if script == "batch_50" else minilm  # ALPS needs a masked language model.
     arguments = (
         f"{script} --folder {tmp_path}/out --datasets reviews --data-dir {data_dir} --seeds 0 "
-        f"--pool-size {pool_size} --model {model} --trainable-layers 0 --rounds 1"
+        f"--pool-size {pool_size} --model {tiny_model()} --trainable-layers 0 --rounds 1"
     )
     monkeypatch.setattr(sys, "argv", arguments.split())
     monkeypatch.syspath_prepend(ROOT / "examples" / "study")

@@ -1,4 +1,4 @@
-"""A pretrained model as a source of features. How much of it is trained is a mode's business."""
+"""A pretrained model as a source of features. A mode decides how much of it is trained."""
 
 import os
 from abc import ABC, abstractmethod

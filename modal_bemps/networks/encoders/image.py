@@ -84,7 +84,7 @@ class ImageEncoder(Encoder):
         def prepare(unseen: list[tuple[images.Picture, bytes]]) -> list[Tensor]:
             pixels = self._pixels([picture for picture, _ in unseen])
             for picture, digest in unseen:
-                # Or the old content's entry would hold the new content's features for good.
+                # Otherwise the new image's features would be cached under the old digest.
                 if isinstance(picture, Path) and images.digest(picture) != digest:
                     raise OSError(f"The image {str(picture)!r} changed while it was being read.")
             return pixels
@@ -108,7 +108,7 @@ class ImageEncoder(Encoder):
 
     def _vision_model(self, device: torch.device) -> Any:
         model = self.model.encoder(device)
-        return getattr(model, "vision_model", model)  # CLIP has one for text too.
+        return getattr(model, "vision_model", model)  # CLIP also has a text model.
 
 
 class WholeModel(nn.Module):

@@ -87,7 +87,7 @@ class TextEncoder(Encoder):
     def _max_tokens(self) -> int:
         config = self.model.config()
         positions = config.get("max_position_embeddings") or config.get("n_positions") or 2**30
-        # These number their tokens from 2.
+        # These models' position ids start at 2.
         offset = config.get("model_type") in ("roberta", "xlm-roberta", "camembert", "mpnet")
         most = self.model.preprocessor().model_max_length
         return int(min(self.max_length, most, positions - 2 * offset))

@@ -16,7 +16,7 @@ from modal_bemps.data.cells import folded
 from modal_bemps.data.classes import ClassFinder
 from modal_bemps.data.columns import listed_columns
 from modal_bemps.data.labels import notice_missing, plain_label
-from modal_bemps.data.limits import counted
+from modal_bemps.data.limits import with_progress
 from modal_bemps.data.problems import Problems
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def answers_in(store: Store, sheet: Sheet) -> tuple[list[Answer], list[int]]:
     first: dict[int, int] = {}
     lines: list[_Line] = []
     cells = zip(sheet.numbers, sheet.ids, texts, sheet.labels, strict=True)
-    for number, id, text, label in counted(cells, "Checking", len(texts)):
+    for number, id, text, label in with_progress(cells, "Checking", len(texts)):
         if not (id or plain_label(label) or classes.find(label)):
             continue  # A note beside or below the table.
         try:

@@ -1,4 +1,4 @@
-"""What skorch's ``fit`` needs around it, for our nets and for users' own."""
+"""Checks and clean-up around skorch's ``fit``, for our nets and for users' own."""
 
 import math
 from collections.abc import Iterator
@@ -51,14 +51,14 @@ def interruptible(estimator: object) -> Iterator[None]:
         raise interrupts[0]
 
 
-def release(net: NeuralNet) -> None:
+def free_training_state(net: NeuralNet) -> None:
     """Drop what only training needed, which is four times the size of the weights."""
     net.optimizer_.state.clear()
     net.module_.zero_grad(set_to_none=True)
     net.module_.eval()
     net.train_split = None
     for _, callback in net.callbacks_:
-        # Each holds the weights, and a pickle would hold them once more for each.
+        # These keep a reference to the weights, which a pickle would store again.
         for name in {"best_model_weights_", "lr_scheduler_"} & vars(callback).keys():
             setattr(callback, name, None)
 
