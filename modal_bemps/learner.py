@@ -8,19 +8,21 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from modAL import models
 from sklearn.exceptions import NotFittedError
 from skorch import NeuralNet
 from torch import Tensor, nn
 
 from modal_bemps.adapters.model import Model
+from modal_bemps.adapters.votes import check_vote_count
 from modal_bemps.adapters.wrappers import final_step, weight_argument
 from modal_bemps.committees.splits import bootstrap_sample
 from modal_bemps.compat.rollback import rolled_back_on_error
 from modal_bemps.inputs.labels import Labels, warn_if_blank, warn_if_misaligned
 from modal_bemps.inputs.rows import Positions, Rows, as_rows, copied, join, take
 from modal_bemps.inputs.weights import Weights, join_weights
-from modal_bemps.networks.skorch_fit import interruptible
+from modal_bemps.networks.guards import interruptible
 from modal_bemps.runtime.seeds import peek_seed
 from modal_bemps.strategies.cover import bemps_cover
 
@@ -59,10 +61,10 @@ class ActiveLearner(models.ActiveLearner):
 
     X_training: Rows
     y_training: Any
-    _asks_for_scores_itself = True
+    _handles_return_metrics = True
     _weights: Weights | None = None
     """One per stored row, once any row has come with a ``sample_weight``."""
-    _due_fit: dict[str, Any] | None = None
+    _deferred_fit: dict[str, Any] | None = None
     """The arguments of the fit that ``refit=False`` has put off."""
     _first_state: tuple[nn.Module, dict[str, Tensor]] | None = None
     """A skorch net's module instance, and its weights before this learner's first fit."""
@@ -92,7 +94,7 @@ class ActiveLearner(models.ActiveLearner):
             force_all_finite=force_all_finite,
         )
         self.bootstrap_init = bootstrap_init
-        self._is_trained: bool | None = None  # None until this learner first fits it.
+        self._knows_two_classes: bool | None = None  # None until this learner first fits it.
         if X_training is not None:
             self.fit(X_training, y_training, bootstrap_init, **fit_kwargs)
 
@@ -106,7 +108,7 @@ class ActiveLearner(models.ActiveLearner):
     ) -> tuple[Any, ...]:
         """Return the picked positions and their rows, and with ``return_metrics`` their scores."""
         pool = as_rows(X_pool, "The pool")
-        self._fit_if_due()
+        self._run_deferred_fit()
         if return_metrics and "return_scores" in inspect.signature(self.query_strategy).parameters:
             query_kwargs["return_scores"] = True
         result = self.query_strategy(self, pool, *query_args, **query_kwargs)
@@ -119,7 +121,7 @@ class ActiveLearner(models.ActiveLearner):
         """Forget the labelled rows and learn these. If that fails, nothing changes."""
         with rolled_back_on_error(self):
             self.X_training = self.y_training = self._weights = None
-            self._is_trained = False
+            self._knows_two_classes = False
             self._add_training_data(X, y, self._pop_weights(fit_kwargs))
             self._fit_to_known(bootstrap, **fit_kwargs)
         return self
@@ -143,27 +145,27 @@ class ActiveLearner(models.ActiveLearner):
             raise ValueError("only_new=True fits at once, so it can't go with refit=False.")
         with rolled_back_on_error(self):
             if only_new:
-                self._fit_if_due()
+                self._run_deferred_fit()
             n_known = 0 if self.y_training is None else len(self.y_training)
             self._add_training_data(X, y, self._pop_weights(fit_kwargs))
             new = np.arange(n_known, 0 if self.y_training is None else len(self.y_training))
             if not len(new):
                 return
             if not refit:
-                self._due_fit = {"bootstrap": bootstrap, **fit_kwargs}
+                self._deferred_fit = {"bootstrap": bootstrap, **fit_kwargs}
             elif only_new and not self._model.is_cold(self):
-                self._warn_if_it_forgets()
+                self._warn_if_it_forgets(self.y_training[new])
                 self._fit_on(new, bootstrap, fit_kwargs)
             else:
                 self._fit_to_known(bootstrap, **fit_kwargs)
 
     def predict(self, X: Rows, **predict_kwargs: Any) -> Any:
         """Return the estimator's predictions."""
-        return self._fitted_estimator().predict(self._checked(X), **predict_kwargs)
+        return self._call(self._fitted_estimator().predict, X, predict_kwargs)
 
     def predict_proba(self, X: Rows, **predict_proba_kwargs: Any) -> Any:
         """Return the estimator's probabilities."""
-        return self._fitted_estimator().predict_proba(self._checked(X), **predict_proba_kwargs)
+        return self._call(self._fitted_estimator().predict_proba, X, predict_proba_kwargs)
 
     def score(self, X: Rows, y: Any, **score_kwargs: Any) -> Any:
         """Return the estimator's score."""
@@ -174,6 +176,7 @@ class ActiveLearner(models.ActiveLearner):
 
     def _add_training_data(self, X: Rows, y: Any, sample_weight: Any = None) -> None:
         warn_if_misaligned(X, y)
+        warn_if_misaligned(X, sample_weight, "sample_weight")
         model = self._model
         X = model.check_rows(X)
         y = model.check_labels(X, y)
@@ -187,10 +190,10 @@ class ActiveLearner(models.ActiveLearner):
         self.X_training, self.y_training = X, y
 
     def _fit_to_known(self, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
-        self._due_fit = None
+        self._deferred_fit = None
         if self.y_training is None:
             return self
-        came_fitted = self._is_trained is None and self._model.is_trained
+        came_fitted = self._knows_two_classes is None and self._model.is_trained
         if self._model.target.is_learnable(self.y_training):
             if came_fitted:
                 logger.warning(
@@ -198,11 +201,11 @@ class ActiveLearner(models.ActiveLearner):
                     "this learner holds. To keep its earlier rows, pass them as X_training.",
                     len(self.y_training),
                 )
-            self._is_trained = True
+            self._knows_two_classes = True
         elif came_fitted:
             return self
         else:
-            self._is_trained = False
+            self._knows_two_classes = False
         if self._can_predict():
             self._restart_module()
             self._fit_on(np.arange(len(self.y_training)), bootstrap, fit_kwargs)
@@ -237,10 +240,17 @@ class ActiveLearner(models.ActiveLearner):
             warnings.filterwarnings("ignore", ".* looks like a missing value")  # teach has warned.
             self.estimator.fit(X, y, **fit_kwargs)
 
-    def _fit_if_due(self) -> None:
-        if self._due_fit is not None:
-            with rolled_back_on_error(self):
-                self._fit_to_known(**self._due_fit)
+    def _run_deferred_fit(self) -> None:
+        if self._deferred_fit is not None:
+            try:
+                with rolled_back_on_error(self):
+                    self._fit_to_known(**self._deferred_fit)
+            except Exception as error:
+                error.add_note(
+                    "This is the fit that teach(refit=False) put off. All rows are kept: correct "
+                    "learner.X_training or learner.y_training, and pass them to learner.fit."
+                )
+                raise
 
     def _restart_module(self) -> None:
         """Given a module instance, skorch would go on from the last fit's weights."""
@@ -252,14 +262,16 @@ class ActiveLearner(models.ActiveLearner):
         else:
             self._first_state = net.module, copy.deepcopy(net.module.state_dict())
 
-    def _warn_if_it_forgets(self) -> None:
+    def _warn_if_it_forgets(self, y: Labels) -> None:
         model = final_step(self.estimator)
-        goes_on = getattr(model, "warm_start", False) or _has_module_instance(model)
-        if hasattr(model, "get_params") and not goes_on:
+        continues = getattr(model, "warm_start", False) or _has_module_instance(model)
+        if continues and not isinstance(model, NeuralNet):  # It still resets its classes.
+            continues = np.isin(getattr(model, "classes_", []), y).all()
+        if hasattr(model, "get_params") and not continues:
             warnings.warn(
-                f"With only_new=True, this {type(model).__name__} is fitted from scratch on the "
-                "new rows alone, and forgets all earlier rows and their classes. To store rows "
-                "now and fit later, pass refit=False instead.",
+                f"With only_new=True, this {type(model).__name__} is fitted on the new rows alone, "
+                "and forgets all earlier rows or their classes. To store rows now and fit later, "
+                "pass refit=False instead.",
                 stacklevel=3,
             )
 
@@ -268,7 +280,15 @@ class ActiveLearner(models.ActiveLearner):
         return Model(self.estimator)
 
     def _checked(self, X: Rows) -> Rows:
-        return X if self._model.is_ours else self._model.check_rows(X)  # Our committees check.
+        return (
+            X if self._model.is_our_committee else self._model.check_rows(X)
+        )  # Our committees check.
+
+    def _call(self, predict: Callable[..., Any], X: Rows, options: dict[str, Any]) -> Any:
+        result = predict(self._checked(X), **options)
+        if isinstance(X, pd.DataFrame):  # A vectorizer deep inside would read the column names.
+            check_vote_count(len(result), len(X))
+        return result
 
     def _pop_weights(self, fit_kwargs: dict[str, Any]) -> Any:
         routed = fit_kwargs.pop(weight_argument(self.estimator), None)
@@ -276,13 +296,13 @@ class ActiveLearner(models.ActiveLearner):
 
     def _can_predict(self) -> bool:
         """Our committees can be fitted on one class. Other estimators wait for a second."""
-        if self._is_trained is not False:
+        if self._knows_two_classes is not False:
             return True
         model, y = self._model, self.y_training
-        return model.ends_in_ours and y is not None and len(model.target.flatten(y)) > 0
+        return model.ends_in_our_committee and y is not None and len(model.target.flatten(y)) > 0
 
     def _fitted_estimator(self) -> Any:
-        self._fit_if_due()
+        self._run_deferred_fit()
         if not self._can_predict():
             raise NotFittedError("The learner needs labels of two classes before it can predict.")
         return self.estimator

@@ -137,6 +137,15 @@ def test_a_sentence_gives_its_best_words_gains_for_its_cost(tiny_model, reviews,
     assert mb.bemps_cover(model, [[], *pool], 16)[-1] == 0
 
 
+def test_only_the_most_uncertain_words_are_estimation_points(tiny_model, monkeypatch):
+    monkeypatch.setattr(cover, "MIN_ESTIMATION", 4)
+    pool = [list("abcdefghij")]
+    model = mb.TokenCommittee(tiny_model(), max_epochs=3, random_state=0).fit(pool, [[0, 1] * 5])
+    own_gains = sorted(gain(votes, None, None, True) for votes in model.vote_proba(pool)[0])
+    _, scores = mb.bemps_cover(model, pool, return_scores=True)
+    assert scores[0] == pytest.approx(sum(own_gains[-4:]) / 10 / 10, rel=1e-3)  # Per word and cost.
+
+
 def test_only_the_most_uncertain_rows_are_candidates_and_estimation_rows(monkeypatch):
     small = {"MIN_ESTIMATION": 20, "MIN_CANDIDATES": 8, "CANDIDATES_PER_PICK": 2}
     for name, value in small.items():

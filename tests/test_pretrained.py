@@ -100,15 +100,15 @@ def test_texts_that_the_tokenizer_does_not_know_get_one_notice(minilm, caplog):
     committee.predict([*THAI, "an english text"])
     committee.predict([text * 2 for text in THAI])
     assert caplog.text.count("unknown to the tokenizer") == 1
-    assert "In 4 of 5 texts" in caplog.text
+    assert "In 80% of a batch of texts" in caplog.text
     assert "paraphrase-multilingual-MiniLM-L12-v2" in caplog.text
 
 
 def test_unknown_words_get_the_notice_too(minilm, caplog):
     TokenCommittee(minilm, max_epochs=1).fit([THAI], [LABELS])
-    assert "In 4 of 4 words" in caplog.text
+    assert "In 100% of a batch of words" in caplog.text
 
 
 def test_texts_that_are_cut_off_get_a_notice(minilm, caplog):
     frozen(minilm, max_length=8).fit([*TEXTS[:2], "very " * 9, "so " * 9], LABELS)
-    assert "2 of 4 texts are cut off after 8 tokens" in caplog.text
+    assert "50% of a batch of texts are cut off after 8 tokens" in caplog.text

@@ -1,3 +1,5 @@
+from itertools import permutations
+
 import numpy as np
 import pytest
 import torch
@@ -47,6 +49,19 @@ def test_a_centre_whose_row_is_taken_gets_the_next_nearest():
     points = torch.tensor([[0.0], [1.0], [3.0], [9.0]])
     taken = selection._nearest(torch.tensor([[0.9], [1.1], [1.2]]), points.__getitem__, 4)
     assert taken.tolist() == [True, True, True, False]
+
+
+def test_the_nearest_row_is_found_beyond_the_first_block():
+    points = torch.zeros(3_000_000, 1)
+    points[2_500_000] = 7
+    taken = selection._nearest(torch.tensor([[6.0]]), points.__getitem__, len(points))
+    assert np.flatnonzero(taken).tolist() == [2_500_000]
+
+
+def test_ties_are_ranked_in_a_seeded_random_order():
+    scores = np.array([1.0, 2, 1, 1])
+    orders = {tuple(selection.ranking(scores, np.random.default_rng(seed))) for seed in range(60)}
+    assert orders == {(1, *rest) for rest in permutations([0, 2, 3])}
 
 
 def test_few_distinct_vectors_each_get_their_best_row_and_the_ranking_fills_up():

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.datasets import make_blobs
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, SGDClassifier
 from sklearn.naive_bayes import GaussianNB
@@ -51,6 +52,9 @@ def test_a_committee_never_gives_one_rows_vote_to_all():
     hidden = committee(FunctionTransformer(), TfidfVectorizer()).fit(TABLE.text, LABELS)
     with pytest.raises(ValueError, match=r"votes for 1 rows, but got 12.*column of texts"):
         hidden.predict(TABLE)
+    learner = ActiveLearner(hidden.estimator, X_training=TABLE.text, y_training=LABELS)
+    with pytest.raises(ValueError, match="votes for 1 rows, but got 12"):
+        learner.predict(TABLE)
 
 
 @pytest.mark.parametrize("container", [list, pd.Series, np.array])
@@ -92,6 +96,10 @@ def test_only_new_warns_where_the_model_forgets():
     warm = ActiveLearner(SGDClassifier(warm_start=True), X_training=X, y_training=y)
     with warnings.catch_warnings(action="error"):
         warm.teach(X[:30], y[:30], only_new=True)
+    forest = ActiveLearner(RandomForestClassifier(3, warm_start=True), X_training=X, y_training=y)
+    forest.estimator.n_estimators = 4
+    with pytest.warns(UserWarning, match="or their classes"):
+        forest.teach(X[:1], y[:1], only_new=True)
 
 
 class Counted(ClassifierCommittee):
@@ -129,6 +137,14 @@ def test_refit_false_refuses_at_once_what_the_fit_would_refuse():
     with pytest.raises(ValueError, match="refit=False"):
         learner.teach(X[:1], [0], only_new=True, refit=False)
     assert len(learner.y_training) == 60
+
+
+def test_a_deferred_fit_that_fails_keeps_the_rows_and_names_the_way_out():
+    learner = ActiveLearner(LogisticRegression(), X_training=X, y_training=y)
+    learner.teach([[np.nan] * 4], [0], refit=False)
+    with pytest.raises(ValueError, match=r"pass them to learner\.fit"):
+        learner.predict(X)
+    assert learner.fit(np.nan_to_num(learner.X_training), learner.y_training).score(X, y) == 1
 
 
 def test_a_bare_net_on_a_module_instance_is_fitted_anew():

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -106,3 +108,14 @@ def test_the_learner_keeps_each_rows_weight(wrap):
     learner.teach(X[:1], Y[:1], sample_weight=np.ones(50))  # For all rows, as modAL takes it.
     assert learner.predict_proba(X)[0, 1] == pytest.approx(10 / 50, abs=1e-3)
     assert learner.fit(X, Y).predict_proba(X)[0, 1] == pytest.approx(0.25, abs=1e-3)
+
+
+@pytest.mark.parametrize("routing", [False, True])
+def test_weights_reach_a_pipeline_in_a_search(routing):
+    with config_context(enable_metadata_routing=routing):
+        last = LogisticRegression()
+        if routing:
+            last.set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
+        search = GridSearchCV(make_pipeline(last), {"logisticregression__C": [1]}, cv=2)
+        learner = ActiveLearner(search, X_training=X, y_training=Y, sample_weight=WEIGHTS)
+        assert learner.predict_proba(X)[0, 1] == pytest.approx(0.8, abs=1e-3)

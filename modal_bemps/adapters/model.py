@@ -10,7 +10,7 @@ from skorch import NeuralNet
 
 from modal_bemps.adapters.estimators import ENSEMBLES, classes_of
 from modal_bemps.adapters.outputs import Committee
-from modal_bemps.adapters.wrappers import final_step, first_input
+from modal_bemps.adapters.wrappers import final_step, first_input, is_search
 from modal_bemps.compat.learners import estimator_of
 from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Rows, check_rows, count
@@ -25,18 +25,20 @@ class Model:
         self.estimator, self.final_step = estimator, final_step(estimator)
         self.name = type(self.final_step).__name__
         self.random_state = getattr(self.final_step, "random_state", None)
-        self.ends_in_ours = isinstance(self.final_step, Committee)
-        self.is_ours = self.ends_in_ours and self.final_step is estimator
-        self.target: Target = self.final_step.target if self.ends_in_ours else ClassTarget()
+        self.ends_in_our_committee = isinstance(self.final_step, Committee)
+        self.is_our_committee = self.ends_in_our_committee and self.final_step is estimator
+        self.target: Target = (
+            self.final_step.target if self.ends_in_our_committee else ClassTarget()
+        )
         self.declared_classes = (
-            getattr(self.final_step, "classes", None) if self.ends_in_ours else None
+            getattr(self.final_step, "classes", None) if self.ends_in_our_committee else None
         )
 
     @property
     def is_committee(self) -> bool:
         """Whether it has members that vote, or will once its parameter search is fitted."""
         step = self.final_step
-        if hasattr(step, "param_grid") or hasattr(step, "param_distributions"):
+        if is_search(step):
             return Model(step.estimator).is_committee
         return hasattr(step, "vote_proba") or isinstance(step, ENSEMBLES)
 
@@ -44,7 +46,7 @@ class Model:
     def is_trained(self) -> bool:
         """Whether it shows a fit on labels that it could learn from."""
         step = self.final_step
-        if self.ends_in_ours:
+        if self.ends_in_our_committee:
             return bool(getattr(step, "members_", None))
         if isinstance(step, models.Committee):
             members = list(map(estimator_of, step))
@@ -64,7 +66,7 @@ class Model:
 
     def is_cold(self, learner: Any) -> bool:
         """Tell whether the model can't vote yet. ``learner`` holds it, or is the bare estimator."""
-        if (is_trained := getattr(learner, "_is_trained", None)) is not None:
+        if (is_trained := getattr(learner, "_knows_two_classes", None)) is not None:
             return not is_trained
         if self.is_trained:
             return False
@@ -77,13 +79,13 @@ class Model:
 
     def check_rows(self, X: Rows, name: str = "X") -> Rows:
         """Return the rows as the estimator takes them, or raise."""
-        if self.is_ours:
+        if self.is_our_committee:
             return self.estimator.check_rows(X, name)
         return first_input(self.estimator, check_rows(X, name), name)
 
     def check_labels(self, X: Rows, y: Any, name: str = "y") -> Labels:
         """Return the labels of checked rows, or raise."""
         labels = self.target.check(y, count(X), name, self.declared_classes)
-        if self.is_ours:  # In a Pipeline, only the fit will show the committee's rows.
+        if self.is_our_committee:  # In a Pipeline, only the fit will show the committee's rows.
             self.target.check_items(X, labels, name)
         return labels

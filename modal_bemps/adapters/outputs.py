@@ -22,7 +22,7 @@ class Outputs:
 
     device: torch.device | None = None
     """Where the model runs, if that is known."""
-    features_have_units = True
+    features_need_scaling = True
     """Whether the features' columns need scaling before they can be compared."""
 
     def __init__(self, estimator: Any, rows: Rows) -> None:

@@ -59,15 +59,15 @@ class Pool:
 
     @property
     def has_features(self) -> bool:
-        """Whether ``features`` may give any. Our committees are not asked: they'd run a member."""
-        return self.model.ends_in_ours or self.subset(np.arange(1)).features() is not None
+        """Whether there are features. Assumed for our committees, to save a forward pass."""
+        return self.model.ends_in_our_committee or self.subset(np.arange(1)).features() is not None
 
     def features(self, items: Positions | None = None) -> Any:
         """Return vectors whose cosines say how similar the items are, or None if there are none."""
         features = self._outputs.features(items)
         if features is None:
             return None
-        if self._outputs.features_have_units:
+        if self._outputs.features_need_scaling:
             return scale_by_range(features)
         return features - features.mean(0)  # In float32 a large mean would swamp the cosines.
 
@@ -78,7 +78,7 @@ class Pool:
 
     def keys(self) -> Keys:
         """Return a number per row that only its copies share."""
-        return self._outputs.keys() if self.model.is_ours else content_keys(self.X)
+        return self._outputs.keys() if self.model.is_our_committee else content_keys(self.X)
 
     def embeddings(self) -> Tensor | None:
         """Return a vector per row that needs no labels, if the model has one."""
@@ -95,12 +95,16 @@ class Pool:
     @cached_property
     def _outputs(self) -> Outputs:
         estimator = self.model.estimator
-        return estimator.outputs(self.X) if self.model.is_ours else outputs_of(estimator, self.X)
+        return (
+            estimator.outputs(self.X)
+            if self.model.is_our_committee
+            else outputs_of(estimator, self.X)
+        )
 
     def _outputs_before_fit(self) -> Outputs | None:
         """Return our committee's outputs, unless a Pipeline's step before it needs a fit first."""
         try:
-            return self._outputs if self.model.ends_in_ours else None
+            return self._outputs if self.model.ends_in_our_committee else None
         except NotFittedError:
             return None
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import pandas as pd
+from sklearn import get_config
 from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import FeatureUnion, Pipeline
@@ -32,9 +33,18 @@ def first_input(estimator: Any, X: Rows, name: str = "X") -> Rows:
 
 def weight_argument(estimator: Any) -> str:
     """Return the argument of ``fit`` that takes sample weights to the final step."""
+    if get_config()["enable_metadata_routing"]:
+        return "sample_weight"
+    if is_search(estimator):
+        return weight_argument(estimator.estimator)
     if isinstance(estimator, Pipeline):
         return f"{estimator.steps[-1][0]}__{weight_argument(estimator[-1])}"
     return "sample_weight"
+
+
+def is_search(estimator: Any) -> bool:
+    """Tell whether this is a parameter search, such as ``GridSearchCV``."""
+    return hasattr(estimator, "param_grid") or hasattr(estimator, "param_distributions")
 
 
 def _inner(estimator: Any) -> Any:

@@ -73,7 +73,7 @@ def check_absent(folder: Path) -> None:
 
 @contextmanager
 def creating(folder: Path) -> Iterator[sqlite3.Connection]:
-    """Yield an empty campaign to fill. It takes its name only once it is whole."""
+    """Yield an empty campaign to fill. It is a temporary file, renamed on success."""
     folder.mkdir(parents=True, exist_ok=True)
     draft = folder / f".partial-{FILE}"
     with FileLock(folder / ".lock"):

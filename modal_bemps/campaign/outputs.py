@@ -118,7 +118,8 @@ def _is_original(store: Store, settings: Settings, file: Path, sheet: Sheet) -> 
 def _first_edit(numbers: list[int], cells: list[str], stored: list[str]) -> int | None:
     """Return the first row whose cell says something new. Rows are numbered from 1."""
     for number, cell, before in zip(numbers, cells, stored, strict=True):
-        if cell != before and _value(cell) != _value(as_text(before)) and plain_label(cell):
+        is_new = cell.strip() if before else plain_label(cell)  # R saves an empty cell as NA.
+        if cell != before and is_new and _value(cell) != _value(as_text(before)):
             return number
     return None
 

@@ -61,7 +61,7 @@ def status_in(store: Store) -> Status:
 
 
 def _accuracy(store: Store) -> Accuracy | None:
-    hits = store.latest_hits(_RECENT)
+    hits = store.recent_matches(_RECENT)
     if not (n := len(hits)):
         return None
     from scipy.stats import binomtest  # Slow to import, and not needed before this.

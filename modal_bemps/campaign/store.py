@@ -53,7 +53,7 @@ def open_store(folder: Path, *, writes: bool = False) -> Iterator["Store"]:
 
 @contextmanager
 def new_store(folder: Path) -> Iterator["Store"]:
-    """Yield an empty campaign to fill. It takes its name only once it is whole."""
+    """Yield an empty campaign to fill. It is a temporary file, renamed on success."""
     with database.creating(folder) as db:
         yield Store(db)
 
@@ -172,7 +172,7 @@ class Store:
             offers,
         )
 
-    def latest_hits(self, limit: int) -> list[int]:
+    def recent_matches(self, limit: int) -> list[int]:
         """Return 1 or 0 for whether each of the latest predictions equals the label given later."""
         return self._column(
             "SELECT prediction = label FROM offers JOIN answers USING (position) "

@@ -58,7 +58,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
     validation: str
     validation_data: tuple[Rows, Any] | None
     classes: Any
-    class_weight: ClassWeight
+    class_weight: ClassWeight = None  # The default is for pickles made by release 0.1.
     n_dropout: int
     random_state: Seed
     n_jobs: int | None
@@ -73,6 +73,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         ``sample_weight`` has a weight per row, which ``class_weight`` multiplies.
         """
         warn_if_misaligned(X, y)
+        warn_if_misaligned(X, sample_weight, "sample_weight")
         draft = copy.copy(self)
         draft._fit(*self._check_labelled(X, y), sample_weight)
         self.__dict__ = draft.__dict__
@@ -161,13 +162,13 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         ]
         self._prepare()
         spans, is_seen = self.target.spans(X), np.isin(labels, trained_on)
-        shares = [
+        of_members = [
             splits.Split(spans.items(training), (held := spans.items(rows))[is_seen[held]])
             for training, rows in self._split_rows(X, self.target.strata(y), n_rows, rng)
         ]
         weights = np.repeat(np.pad(weights, (0, len(y) - n_rows), constant_values=1), spans.sizes)
-        seeds = [draw_seed(rng) for _ in shares]
-        data = TrainingSet(X, labels, self._with_class_weight(weights, labels), shares, seeds)
+        seeds = [draw_seed(rng) for _ in of_members]
+        data = TrainingSet(X, labels, self._with_class_weight(weights, labels), of_members, seeds)
         self.members_ = self._fit_members(data) if self.target.is_learnable(y[:n_rows]) else []
 
     def _with_validation_data(self, X: Rows, y: Labels) -> tuple[Rows, Labels]:

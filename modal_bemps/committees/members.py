@@ -16,7 +16,7 @@ from modal_bemps.committees.base import TrainingSet
 from modal_bemps.committees.splits import Split, weighted_sample
 from modal_bemps.inputs.labels import Labels, encode
 from modal_bemps.inputs.rows import Rows, take
-from modal_bemps.networks.skorch_fit import FiniteLoss, free_training_state, interruptible
+from modal_bemps.networks.guards import FiniteLoss, free_training_state, interruptible
 from modal_bemps.runtime.seeds import draw_seed, torch_seed
 
 
@@ -61,7 +61,7 @@ def _fit_classifier(member: Any, X: Rows, y: Labels, options: dict[str, Any]) ->
     _, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
     # The first rounds have fewer rows and classes than the estimator was set up for.
     for path, n_neighbors in _parameters(member, "n_neighbors").items():
-        if isinstance(n_neighbors, Integral) and int(n_neighbors) >= len(y):
+        if isinstance(n_neighbors, Integral) and int(n_neighbors) > len(y):
             member.set_params(**{path: max(1, len(y) // 2)})
     for path, objective in _parameters(member, "objective").items():
         if isinstance(objective, str) and objective.startswith("multi"):

@@ -50,7 +50,7 @@ class CommitteeOutputs(MemberOutputs):
 class NeuralOutputs(CommitteeOutputs):
     """The features are the input of the first net's last linear layer."""
 
-    features_have_units = False
+    features_need_scaling = False
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]

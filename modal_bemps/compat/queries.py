@@ -26,7 +26,7 @@ def wants_scores(learner: object) -> bool:
     Given positions alone it would run the strategy again, or read two positions as that pair.
     """
     is_modal = isinstance(learner, base.BaseLearner | base.BaseCommittee)
-    return _WANTS_SCORES and is_modal and not getattr(learner, "_asks_for_scores_itself", False)
+    return _WANTS_SCORES and is_modal and not getattr(learner, "_handles_return_metrics", False)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import pandas as pd
 
 from modal_bemps.data.cells import as_number, as_text, folded
 from modal_bemps.data.guards import unguarded
-from modal_bemps.data.labels import has_several, notice_missing, plain_label
+from modal_bemps.data.labels import has_several, is_missing, notice_missing, plain_label
 from modal_bemps.data.problems import Problems
 
 
@@ -83,8 +83,12 @@ class ClassFinder:
 
     def _search(self, label: str) -> str | None:
         key = folded(label)
+        if is_missing(label):  # NA is not the class Na.
+            return label.strip() if self._by_name.get(key) == label.strip() else None
         if name := self._by_name.get(key) or self._by_name.get(unguarded(key)):
             return name
+        if (plain := plain_label(label)) in self._by_name.values():
+            return plain
         fits = self._by_value.get(_value(unguarded(label.strip())), [])
         return fits[0] if len(fits) == 1 else None
 

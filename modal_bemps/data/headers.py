@@ -53,6 +53,9 @@ def table_below(grid: Grid, header: Header, options: ReadOptions) -> pd.DataFram
         names, start = ("",) * len(names), 0
     if options.whole and any(map(_width, grid[: header.at])):
         raise ValueError("it has text above its header.")
+    if options.header and len(names) == 1 and (n_above := sum(map(_width, grid[: header.at]))):
+        notice = "Row %d is read as the header, and the %d above it are left out. %s"
+        logger.warning(notice, start, n_above, "If they are data, pass --no-header.")
     numbers = [number for number, row in enumerate(grid[start:], start + 1) if row]
     limits.check_shape(len(grid) - start)
     limits.check_shape(len(numbers), len(names))

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 # Not "None" or "N/A", which people choose as classes.
 _MISSING = frozenset({"NA", "<NA>", "NaN", "nan", "NULL", "null", "#N/A", "\\N"})
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(?:\.0+|,00?)")
+_CHOICES = re.compile(r"""\{["']choices["']: ?(\[.*\])\}""")  # Label Studio's form.
 _MANY_CLASSES = 12
 
 
@@ -29,8 +30,13 @@ def plain_label(cell: str) -> str:
     if (items := _items(label)) is not None and len(items) < 2:
         label = as_text(items[0]).strip() if items else ""
     if whole := _WHOLE_NUMBER.fullmatch(label):
-        return whole[1]
+        return "0" if whole[1] == "-0" else whole[1]
     return "" if label in _MISSING or not folded(label) else label
+
+
+def is_missing(cell: str) -> bool:
+    """Tell whether a cell is some program's word for a missing value."""
+    return cell.strip() in _MISSING
 
 
 def has_several(cell: str) -> bool:
@@ -39,7 +45,10 @@ def has_several(cell: str) -> bool:
 
 
 def _items(label: str) -> list[object] | None:
+    if choices := _CHOICES.fullmatch(label):
+        label = choices[1]
     if label.startswith("[") and label.endswith("]"):
+        label = label.replace("' '", "', '")  # NumPy writes no commas.
         for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does.
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 return list(parse(label))
@@ -48,7 +57,7 @@ def _items(label: str) -> list[object] | None:
 
 def notice_missing(unlabelled: pd.Series, remedy: str) -> None:
     """Point out the cells such as NA among those that were read as no label."""
-    found = unlabelled[unlabelled.isin([c for c in unlabelled.unique() if c.strip() in _MISSING])]
+    found = unlabelled[unlabelled.isin([c for c in unlabelled.unique() if is_missing(c)])]
     if len(found):
         logger.warning(
             "%r is read as no label in %d of the rows, first in row %s. If it is a class, %s.",

@@ -22,9 +22,10 @@ def check_joined_lines(text: TextIO, separator: str, width: int) -> None:
     first = None
     for number, lines in enumerate(_lines_of_rows(text, separator), 1):
         if len(lines) > 1:
-            if not _could_be_rows(lines, separator, width):
+            if _could_be_rows(lines, separator, width):
+                first = first or f"the quote in row {number} joins {len(lines)} lines into one row"
+            elif separator != "\t":
                 return
-            first = first or f"the quote in row {number} joins {len(lines)} lines into one row"
         elif separator != "\t" and (lines[0].startswith('"') or f'{separator}"' in lines[0]):
             return  # Outside TSV, another quoted cell is evidence enough.
     if first is None:
@@ -35,7 +36,7 @@ def check_joined_lines(text: TextIO, separator: str, width: int) -> None:
     )
     if separator == "\t":  # A text seldom holds a tab, but often a comma.
         raise ValueError(advice)
-    logger.warning("As in any CSV file, %s", advice)
+    logger.warning("Quotes are read as enclosing cells, so %s", advice)
 
 
 def _lines_of_rows(text: TextIO, separator: str) -> Iterator[list[str]]:
@@ -50,5 +51,7 @@ def _lines_of_rows(text: TextIO, separator: str) -> Iterator[list[str]]:
 def _could_be_rows(lines: list[str], separator: str, width: int) -> bool:
     # Excel ends a row with CR LF, and a line within a cell with LF.
     endings = {line[len(line.rstrip("\r\n")) :] for line in lines} - {""}
-    counts = {line.count(separator) for line in lines if line.strip()}
-    return len(endings) == 1 and counts == {width - 1}
+    counts = [line.count(separator) for line in lines if line.strip()]
+    # In TSV a row may lack its last, empty cells. A tab within the quotes is suspicious enough.
+    holds_tabs = separator == "\t" and sum(counts) > max(counts) == width - 1
+    return len(endings) == 1 and (set(counts) == {width - 1} or holds_tabs)

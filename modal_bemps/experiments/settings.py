@@ -82,9 +82,8 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
         # Users edit their own functions between runs, and every lambda has the same name.
         closure = inspect.getclosurevars(value).nonlocals
         parts = [value.__code__, value.__defaults__, value.__kwdefaults__, closure]
-        return (
-            f"{value.__qualname__} ({_hash(json.dumps(_as_first_released(inner(parts))).encode())})"
-        )
+        content = json.dumps(_without_newer_defaults(inner(parts)))
+        return f"{value.__qualname__} ({_hash(content.encode())})"
     if inspect.iscode(value):
         return [value.co_code.hex(), inner(value.co_consts), inner(value.co_names)]
     if hasattr(value, "__qualname__"):
@@ -112,6 +111,9 @@ def changes(place: str, old: Any, new: Any) -> Iterator[str]:
                 yield from changes(f"{place}.{name}", old[name], new[name])
             elif name not in new.at_default:
                 yield f"{place}.{name} was not set and is now {new[name]!r:.300}"
+        for name in old.keys() - new.keys():
+            if old[name] != "deprecated":  # scikit-learn's default for one that it will remove.
+                yield f"{place}.{name} was {old[name]!r:.300} and is now not set"
     elif isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
         for name in old:
             yield from changes(f"{place}.{name}", old[name], new[name])
@@ -122,16 +124,18 @@ def changes(place: str, old: Any, new: Any) -> Iterator[str]:
         yield f"{place} was {old!r:.300} and is now {new!r:.300}"
 
 
-def _as_first_released(value: Any) -> Any:
+def _without_newer_defaults(value: Any) -> Any:
     """Drop our committees' later parameters where they are at their defaults."""
     if isinstance(value, list):
-        return list(map(_as_first_released, value))
+        return list(map(_without_newer_defaults, value))
     if not isinstance(value, dict):
         return value
     later = set()
     if isinstance(value, Parameters) and value["class"].endswith("Committee"):
         later = value.at_default - _FIRST_PARAMETERS
-    return {name: _as_first_released(item) for name, item in value.items() if name not in later}
+    return {
+        name: _without_newer_defaults(item) for name, item in value.items() if name not in later
+    }
 
 
 def _state(value: Any) -> Mapping[str, Any]:

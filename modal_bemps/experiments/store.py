@@ -52,7 +52,7 @@ class Store:
             change
             for part, values in settings.items()
             if part in stored
-            for change in changes(part, _with_credit_of(values, stored[part]), values)
+            for change in changes(part, _ignoring_credit(values, stored[part]), values)
         ]
         if found:
             raise ValueError(
@@ -72,7 +72,7 @@ class Store:
     def add(self, record: Record, settings: Settings) -> None:
         """Keep a round, unless another process finished it first.
 
-        Settings bind only from here on: a run that fails at once can be corrected.
+        Settings are saved with the first finished round, so a run that fails can be corrected.
         """
         run = Run(*(record[name] for name in Run._fields))
         with FileLock(self.folder / ".lock"):
@@ -150,8 +150,8 @@ def _file_name(run: Run) -> str:
     return f"{'.'.join(slug(str(part)) for part in run)}.jsonl"
 
 
-def _with_credit_of(new: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    """A data set's credit changes no result."""
+def _ignoring_credit(new: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the stored settings with today's credit line, which changes no result."""
     notes = {"credit": new["credit"]} if "credit" in new else {}
     return {name: value for name, value in stored.items() if name != "credit"} | notes
 

@@ -49,14 +49,14 @@ def check_classes(classes: Any) -> Labels:
     return np.unique(check_labels(classes, name="classes"))
 
 
-def warn_if_misaligned(X: Any, y: Any) -> None:
+def warn_if_misaligned(X: Any, y: Any, name: str = "y") -> None:
     """Warn when pandas would pair these rows and labels otherwise than their positions do."""
     if not (isinstance(X, pd.Series | pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame)):
         return
     if len(X) == len(y) and X.index.tolist() != y.index.tolist() and set(X.index) == set(y.index):
         warnings.warn(
-            "The labels have the same index as the rows, but in another order. They are paired by "
-            "position, not by index. To pair them by index, pass y.loc[X.index].",
+            f"{name} has the same index as the rows, but in another order. They are paired by "
+            f"position, not by index. To pair them by index, pass {name}.loc[X.index].",
             stacklevel=3,
         )
 

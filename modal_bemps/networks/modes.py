@@ -41,7 +41,9 @@ class Mode(ABC):
         """Return this mode's training settings."""
 
     @abstractmethod
-    def new_module(self, inputs: list[Tensor], shares: list[Positions], n_outputs: int) -> Factory:
+    def new_module(
+        self, inputs: list[Tensor], training: list[Positions], n_outputs: int
+    ) -> Factory:
         """Return what builds an untrained net, given the items that each member will train on."""
 
     @abstractmethod
@@ -89,10 +91,12 @@ class HeadsOnly(Mode):
         """Return the settings for heads."""
         return recipes.heads()
 
-    def new_module(self, inputs: list[Tensor], shares: list[Positions], n_outputs: int) -> Factory:
+    def new_module(
+        self, inputs: list[Tensor], training: list[Positions], n_outputs: int
+    ) -> Factory:
         """Standardise the features on the items that any member trains on."""
-        used = torch.cat([inputs[item].cpu() for item in np.unique(np.concatenate(shares))])
-        return partial(Heads, *Heads.standardisation(used), len(shares), n_outputs)
+        used = torch.cat([inputs[item].cpu() for item in np.unique(np.concatenate(training))])
+        return partial(Heads, *Heads.standardisation(used), len(training), n_outputs)
 
     def saved_module(self, weights: dict[str, Tensor], n_outputs: int) -> Factory:
         """Return what builds a net that these weights fit."""
@@ -107,7 +111,9 @@ class FineTuning(Mode):
     def pretrained_layers(self) -> tuple[nn.Module, int]:
         """Return the layers that members copy, and the width of their output."""
 
-    def new_module(self, inputs: list[Tensor], shares: list[Positions], n_outputs: int) -> Factory:
+    def new_module(
+        self, inputs: list[Tensor], training: list[Positions], n_outputs: int
+    ) -> Factory:
         """Return what builds one member."""
         return partial(self._member, n_outputs)
 

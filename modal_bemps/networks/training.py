@@ -21,8 +21,8 @@ from torch.utils.data import Dataset
 from modal_bemps.inputs.rows import Positions
 from modal_bemps.inputs.spans import Spans
 from modal_bemps.networks.batches import pad
+from modal_bemps.networks.guards import FiniteLoss, free_training_state, interruptible
 from modal_bemps.networks.recipes import Recipe
-from modal_bemps.networks.skorch_fit import FiniteLoss, free_training_state, interruptible
 from modal_bemps.runtime.devices import offload_to_cpu, retry_on_oom
 from modal_bemps.runtime.seeds import torch_seed
 from modal_bemps.targets.base import Target

@@ -59,7 +59,7 @@ def run(
 def _check_model(model: Model, needs: Needs) -> None:
     if needs == "gradients" and model.target.item != "row":
         raise TypeError(
-            f"This strategy needs one gradient per row, and a {model.name} has one per "
+            f"BADGE needs one gradient per row, and a {model.name} has one per "
             f"{model.target.item}. Use BEMPS, which also gives a diverse batch, or margin, entropy "
             "or BALD."
         )

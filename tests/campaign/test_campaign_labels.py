@@ -358,3 +358,30 @@ def test_sqlite_gets_a_windows_path_unchanged(tmp_path, monkeypatch, path):
 def test_sqlite_syncs_fully(start):
     with database.transaction(start().folder) as db:
         assert db.execute("PRAGMA fullfsync").fetchone() == (1,)
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["Na", "K", "NA"], ["Na", "K", None]),
+        (["0.0", "-0.0", "1.0"], ["0", "0", "1"]),
+        (["1", "1.0", "01"], ["1", "1", "01"]),
+        (['{"choices": ["a"]}', "b", '{"choices": []}'], ["a", "b", None]),
+    ],
+)
+def test_labels_that_are_easily_confused(tmp_path, cells, expected):
+    table = pd.DataFrame({"text": ["x", "y", "z"], "label": cells})
+    assert labels(Campaign.create(tmp_path, table)) == expected
+
+
+def test_numpys_list_of_several_labels_is_not_one_label(tmp_path):
+    table = pd.DataFrame({"text": ["x", "y", "z"], "label": ["a", "b", "['a' 'b']"]})
+    with pytest.raises(ValueError, match="is several labels"):
+        Campaign.create(tmp_path, table)
+
+
+def test_a_text_that_was_typed_over_with_na_is_kept(start, tmp_path):
+    campaign = start()
+    (tmp_path / "batch.csv").write_text("id,text,label\n007,NA,\n")
+    with pytest.raises(FileExistsError, match="text in row 2"):
+        campaign.export(tmp_path / "batch.csv")

@@ -251,6 +251,17 @@ def test_quotes_that_may_join_rows_of_a_tsv_need_an_option(read, line):
     assert len(read(content, "t.tsv", quotes=True)) == 2
 
 
+@pytest.mark.parametrize("first", ["", '"two\nlines"\tp\n'])
+def test_short_rows_and_real_line_breaks_do_not_hide_joined_rows(read, first):
+    with pytest.raises(ValueError, match="joins 3 lines"):
+        read(f'text\tlabel\n{first}"Best TV ever\tp\nok\nI got the 55"\tn\nlast\tp\n', "t.tsv")
+
+
+def test_rows_above_the_header_of_one_column_get_a_notice(read, caplog):
+    assert read("See you\nWin cash\ntext\nHello\n").text.tolist() == ["Hello"]
+    assert "the 2 above it are left out" in caplog.text
+
+
 @pytest.mark.parametrize("line", ["{}", "x,{}"])
 def test_quotes_that_may_join_rows_of_a_csv_get_a_notice(read, caplog, line):
     content = "\n".join(map(line.format, ["text", *TV]))

@@ -21,9 +21,11 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
+from xgboost import XGBClassifier
 
 from modal_bemps import ClassifierCommittee, bemps_coremse, margin_sampling
 from modal_bemps.experiments import Dataset, read_results, run_experiment
+from modal_bemps.experiments.settings import changes as changes_between
 from modal_bemps.experiments.settings import describe
 from modal_bemps.inputs.rows import take
 
@@ -331,6 +333,13 @@ def test_a_change_is_found_and_named_at_any_depth(tmp_path):
     experiment(tmp_path, committee=nested(True), **options)
     with pytest.raises(ValueError, match="with_std was True and is now False"):
         experiment(tmp_path, committee=nested(False), **options)
+
+
+def test_a_parameter_that_is_no_longer_set_is_a_change():
+    before, after = (describe(XGBClassifier(**extra)) for extra in ({"eta": 0.01}, {}))
+    assert list(changes_between("model", before, after)) == [
+        "model.eta was 0.01 and is now not set"
+    ]
 
 
 def test_a_callable_or_a_wrapper_is_known_by_its_code():

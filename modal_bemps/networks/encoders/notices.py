@@ -28,18 +28,19 @@ class TextNotices:
         )
         if n_unreadable > len(rows) / 10:
             self._give(
-                "In %d of %d %s, much is unknown to the tokenizer of %s, so the model can't tell "
-                "them apart. For other languages use a multilingual model, such as %s.",
-                *(n_unreadable, len(rows), unit, model, MULTILINGUAL_MODEL),
+                "In %.0f%% of a batch of %s, much is unknown to the tokenizer of %s, so the model "
+                "can't tell them apart. For other languages use a multilingual model, such as "
+                "%s.",
+                *(100 * n_unreadable / len(rows), unit, model, MULTILINGUAL_MODEL),
             )
 
     def check_lengths(self, rows: Sequence[list[int]], limit: int) -> None:
         """Give a notice if a quarter of the rows reach the limit."""
         if (n_cut := sum(len(row) >= limit for row in rows)) > len(rows) / 4:
             self._give(
-                "%d of %d texts are cut off after %d tokens, and the model never sees the rest. "
-                "Put what matters first, or raise the committee's max_length if the model allows.",
-                *(n_cut, len(rows), limit),
+                "%.0f%% of a batch of texts are cut off after %d tokens, and the model never sees "
+                "the rest. Put what matters first, or raise the committee's max_length.",
+                *(100 * n_cut / len(rows), limit),
             )
 
     def _give(self, message: str, *values: object) -> None:
