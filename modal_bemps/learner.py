@@ -1,6 +1,5 @@
 """modAL's ActiveLearner, for rows and labels in any container."""
 
-import copy
 import inspect
 import logging
 import warnings
@@ -11,13 +10,12 @@ import numpy as np
 import pandas as pd
 from modAL import models
 from sklearn.exceptions import NotFittedError
-from skorch import NeuralNet
-from torch import Tensor, nn
 
 from modal_bemps.adapters.model import Model
 from modal_bemps.adapters.votes import check_vote_count
 from modal_bemps.adapters.wrappers import final_step, weight_argument
 from modal_bemps.committees.splits import bootstrap_sample
+from modal_bemps.compat.refits import InitialWeights, restart_module, warn_if_it_forgets
 from modal_bemps.compat.rollback import rolled_back_on_error
 from modal_bemps.inputs.labels import Labels, warn_if_blank, warn_if_misaligned
 from modal_bemps.inputs.rows import Positions, Rows, as_rows, copied, join, take
@@ -66,8 +64,7 @@ class ActiveLearner(models.ActiveLearner):
     """One per stored row, once any row has come with a ``sample_weight``."""
     _deferred_fit: dict[str, Any] | None = None
     """The arguments of the fit that ``refit=False`` has put off."""
-    _first_state: tuple[nn.Module, dict[str, Tensor]] | None = None
-    """A skorch net's module instance, and its weights before this learner's first fit."""
+    _initial_weights: InitialWeights = None
 
     def __init__(
         self,
@@ -154,7 +151,7 @@ class ActiveLearner(models.ActiveLearner):
             if not refit:
                 self._deferred_fit = {"bootstrap": bootstrap, **fit_kwargs}
             elif only_new and not self._model.is_cold(self):
-                self._warn_if_it_forgets(self.y_training[new])
+                warn_if_it_forgets(final_step(self.estimator), self.y_training[new])
                 self._fit_on(new, bootstrap, fit_kwargs)
             else:
                 self._fit_to_known(bootstrap, **fit_kwargs)
@@ -207,7 +204,8 @@ class ActiveLearner(models.ActiveLearner):
         else:
             self._knows_two_classes = False
         if self._can_predict():
-            self._restart_module()
+            estimator = final_step(self.estimator)
+            self._initial_weights = restart_module(estimator, self._initial_weights)
             self._fit_on(np.arange(len(self.y_training)), bootstrap, fit_kwargs)
         return self
 
@@ -252,37 +250,13 @@ class ActiveLearner(models.ActiveLearner):
                 )
                 raise
 
-    def _restart_module(self) -> None:
-        """Given a module instance, skorch would go on from the last fit's weights."""
-        net = final_step(self.estimator)
-        if not _has_module_instance(net) or net.warm_start:
-            return
-        if self._first_state and self._first_state[0] is net.module:
-            net.module.load_state_dict(self._first_state[1])
-        else:
-            self._first_state = net.module, copy.deepcopy(net.module.state_dict())
-
-    def _warn_if_it_forgets(self, y: Labels) -> None:
-        model = final_step(self.estimator)
-        continues = getattr(model, "warm_start", False) or _has_module_instance(model)
-        if continues and not isinstance(model, NeuralNet):  # It still resets its classes.
-            continues = np.isin(getattr(model, "classes_", []), y).all()
-        if hasattr(model, "get_params") and not continues:
-            warnings.warn(
-                f"With only_new=True, this {type(model).__name__} is fitted on the new rows alone, "
-                "and forgets all earlier rows or their classes. To store rows now and fit later, "
-                "pass refit=False instead.",
-                stacklevel=3,
-            )
-
     @property
     def _model(self) -> Model:
         return Model(self.estimator)
 
     def _checked(self, X: Rows) -> Rows:
-        return (
-            X if self._model.is_our_committee else self._model.check_rows(X)
-        )  # Our committees check.
+        model = self._model
+        return X if model.is_our_committee else model.check_rows(X)  # Ours check it themselves.
 
     def _call(self, predict: Callable[..., Any], X: Rows, options: dict[str, Any]) -> Any:
         result = predict(self._checked(X), **options)
@@ -306,7 +280,3 @@ class ActiveLearner(models.ActiveLearner):
         if not self._can_predict():
             raise NotFittedError("The learner needs labels of two classes before it can predict.")
         return self.estimator
-
-
-def _has_module_instance(model: Any) -> bool:
-    return isinstance(model, NeuralNet) and isinstance(model.module, nn.Module)
