@@ -110,12 +110,14 @@ def test_the_learner_keeps_each_rows_weight(wrap):
     assert learner.fit(X, Y).predict_proba(X)[0, 1] == pytest.approx(0.25, abs=1e-3)
 
 
-@pytest.mark.parametrize("routing", [False, True])
-def test_weights_reach_a_pipeline_in_a_search(routing):
-    with config_context(enable_metadata_routing=routing):
-        last = LogisticRegression()
-        if routing:
-            last.set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
-        search = GridSearchCV(make_pipeline(last), {"logisticregression__C": [1]}, cv=2)
-        learner = ActiveLearner(search, X_training=X, y_training=Y, sample_weight=WEIGHTS)
+def test_weights_reach_a_pipeline_in_a_search():
+    search = GridSearchCV(make_pipeline(LogisticRegression()), {"logisticregression__C": [1]}, cv=2)
+    learner = ActiveLearner(search, X_training=X, y_training=Y, sample_weight=WEIGHTS)
+    assert learner.predict_proba(X)[0, 1] == pytest.approx(0.8, abs=1e-3)
+
+
+def test_weights_follow_metadata_routing():
+    with config_context(enable_metadata_routing=True):
+        model = make_pipeline(LogisticRegression().set_fit_request(sample_weight=True))
+        learner = ActiveLearner(model, X_training=X, y_training=Y, sample_weight=WEIGHTS)
         assert learner.predict_proba(X)[0, 1] == pytest.approx(0.8, abs=1e-3)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
-from sklearn.metrics import brier_score_loss, log_loss
+from sklearn.metrics import log_loss
 
 from modal_bemps.experiments import comparison
 from modal_bemps.targets.metrics import METRICS, measure
@@ -49,7 +49,9 @@ def test_metrics_equal_their_definitions(seed, n_classes, n_rows):
             "accuracy": sum(predicted == y) / n_rows,
             "f1_weighted": sum(f1[c] for c in y) / n_rows,
             "f1_macro": sum(f1.values()) / len(f1),
-            "brier": brier_score_loss(y, P, labels=classes, scale_by_half=False),
+            "brier": np.mean(
+                [sum((p[c] - (c == t)) ** 2 for c in classes) for p, t in zip(P, y, strict=True)]
+            ),
             "log_loss": log_loss(y, P, labels=classes),
             "calibration_error": gap,
         }

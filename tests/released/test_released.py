@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from cases import COMMITTEES, EXPERIMENTS, TEXTS, public_interface, rows_for
+from sklearn.linear_model import LogisticRegression
 
 import modal_bemps
 from modal_bemps import Campaign, TextCommittee, bemps_coremse
@@ -109,6 +110,8 @@ def test_a_saved_committee_votes_as_it_did_and_learns_on(name):
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_an_experiment_resumes(name):
+    if name == "pipeline" and LogisticRegression().l1_ratio is None:
+        pytest.skip("Before scikit-learn 1.8, the stored estimator had other defaults.")
     folder = Path("experiments", name)
     stored = read_results(folder)
     stopped = folder / "runs" / "words.coremse.dynamic.0.jsonl"
