@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 NEWER_MODAL := $(VENV)/modal-0.4.2.1
 FLOORS := $(VENV)/floors
 # The tests' models are small, so a process per core beats threads within one.
