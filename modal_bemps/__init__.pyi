@@ -3,6 +3,8 @@ from .committees.classifier import ClassifierCommittee as ClassifierCommittee
 from .committees.image import ImageCommittee as ImageCommittee
 from .committees.text import TextCommittee as TextCommittee
 from .committees.token import TokenCommittee as TokenCommittee
+from .encoders import ImageEncoder as ImageEncoder
+from .encoders import TextEncoder as TextEncoder
 from .learner import ActiveLearner as ActiveLearner
 from .networks.cache import clear_cache as clear_cache
 from .scoring.gain import expected_gain as expected_gain

@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 
 from modal_bemps import TextCommittee, alps_sampling, badge_sampling, random_sampling
 from modal_bemps.adapters.estimators import outputs_of
-from modal_bemps.networks.encoders.text import TextEncoder
+from modal_bemps.networks.backbones.text import TextBackbone
 from modal_bemps.networks.surprisal import surprisals
 from modal_bemps.strategies.query import Query
 
@@ -95,7 +95,7 @@ def test_alps_reads_a_text_once_and_ignores_fine_tuning(tiny_model, reviews, mon
     )
     before = alps_sampling(committee, texts, 5, random_state=0)
     committee.fit(texts, labels)
-    monkeypatch.setattr(TextEncoder, "inputs", None)
+    monkeypatch.setattr(TextBackbone, "inputs", None)
     assert alps_sampling(committee, texts, 5, random_state=0).tolist() == before.tolist()
 
 

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
 
 from modal_bemps.networks import bert
+from modal_bemps.networks.backbones.text import TextBackbone
 from modal_bemps.networks.batches import by_length, pad, stack_batches
-from modal_bemps.networks.encoders.text import TextEncoder
 from modal_bemps.networks.modes import choose_mode
 from modal_bemps.networks.surprisal import surprisals
 
@@ -21,7 +21,7 @@ REAL = [
 
 
 def encoder_of(name):
-    return TextEncoder.load(name, False, CPU, max_length=128)
+    return TextBackbone.load(name, False, CPU, max_length=128)
 
 
 @pytest.fixture(params=[*REAL, "tiny xlm-roberta"])

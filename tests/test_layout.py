@@ -12,6 +12,8 @@ LAYERS = [
     {"inputs"},
     {"scoring", "selection", "targets"},
     {"networks", "compat"},
+    {"encoders"},
+    {"posterior"},
     {"adapters"},
     {"committees", "strategies"},  # Neither knows the other.
     {"learner"},

@@ -17,7 +17,7 @@ from skorch import NeuralNet
 
 from modal_bemps import ActiveLearner, TextCommittee, alps_sampling, bemps_coremse, clear_cache
 from modal_bemps.networks import modules, training
-from modal_bemps.networks.encoders.text import TextEncoder
+from modal_bemps.networks.backbones.text import TextBackbone
 
 MODES = [0, 1, 2, "all"]
 SPORT = ["goal", "match", "coach", "league", "striker", "tennis", "stadium", "referee", "rugby"]
@@ -48,9 +48,9 @@ def data(reviews):
 @pytest.fixture
 def encoded(monkeypatch):
     """Every text that goes through a tokenizer, and so through the encoder."""
-    texts, inputs = [], TextEncoder.inputs
+    texts, inputs = [], TextBackbone.inputs
     monkeypatch.setattr(
-        TextEncoder, "inputs", lambda self, rows: texts.extend(rows) or inputs(self, rows)
+        TextBackbone, "inputs", lambda self, rows: texts.extend(rows) or inputs(self, rows)
     )
     return texts
 

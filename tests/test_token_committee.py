@@ -14,8 +14,8 @@ from transformers import AutoModel, AutoTokenizer
 import modal_bemps as mb
 from modal_bemps import ActiveLearner, TokenCommittee
 from modal_bemps.adapters import pooling
+from modal_bemps.networks.backbones import token
 from modal_bemps.networks.batches import pad
-from modal_bemps.networks.encoders import token
 
 MODES = [0, 1, "all"]
 PEOPLE = ["Maria", "Okonkwo", "John", "Li", "Svetlana", "Ahmed", "Grace", "Takeshi"]
@@ -215,7 +215,7 @@ def test_from_the_second_round_on_the_encoder_rests(quick, tmp_path, monkeypatch
     for _ in range(3):
         positions, batch = learner.query(X, n_instances=6)
         learner.teach(batch, [Y[at] for at in positions])
-        monkeypatch.setattr(token.TokenEncoder, "_token_states", None)
+        monkeypatch.setattr(token.TokenBackbone, "_token_states", None)
     assert learner.estimator.members_
 
 

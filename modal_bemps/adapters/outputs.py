@@ -13,7 +13,7 @@ from modal_bemps.adapters.pooling import Pooling
 from modal_bemps.adapters.votes import probabilities
 from modal_bemps.inputs.keys import Keys, content_keys
 from modal_bemps.inputs.rows import Positions, Rows, as_rows, count, holds_text
-from modal_bemps.networks.encoders.text import TextEncoder
+from modal_bemps.networks.backbones.text import TextBackbone
 from modal_bemps.targets.base import Target
 
 
@@ -59,7 +59,7 @@ class Outputs:
         """Return a vector per row that needs no labels, if the model has one."""
         return None
 
-    def text_encoder(self, name: str | os.PathLike[str] | None) -> TextEncoder | None:
+    def text_encoder(self, name: str | os.PathLike[str] | None) -> TextBackbone | None:
         """Return the model's own text encoder, if it has one, or the named one in its place."""
         return None
 

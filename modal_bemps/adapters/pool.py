@@ -16,7 +16,7 @@ from modal_bemps.adapters.pooling import Pooling
 from modal_bemps.adapters.votes import check_vote_count
 from modal_bemps.inputs.keys import Keys, content_keys
 from modal_bemps.inputs.rows import Positions, Rows, count, take
-from modal_bemps.networks.encoders.text import TextEncoder
+from modal_bemps.networks.backbones.text import TextBackbone
 from modal_bemps.scoring.similarity import scale_by_range
 from modal_bemps.scoring.votes import check_votes
 
@@ -85,7 +85,7 @@ class Pool:
         outputs = self._outputs_before_fit()
         return outputs.embeddings() if outputs else None
 
-    def text_encoder(self, name: str | os.PathLike[str] | None) -> tuple[TextEncoder | None, Rows]:
+    def text_encoder(self, name: str | os.PathLike[str] | None) -> tuple[TextBackbone | None, Rows]:
         """Return the model's own text encoder, or the named one in its place, and its input."""
         outputs = self._outputs_before_fit()
         if outputs and (encoder := outputs.text_encoder(name)):

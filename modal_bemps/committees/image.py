@@ -3,19 +3,17 @@
 import os
 from typing import Any
 
-import numpy as np
-
 from modal_bemps.committees.neural import NeuralCommittee
-from modal_bemps.inputs.images import check_images, digest
+from modal_bemps.inputs.images import check_images, image_keys
 from modal_bemps.inputs.keys import Keys
 from modal_bemps.inputs.rows import Rows
 from modal_bemps.inputs.weights import ClassWeight
+from modal_bemps.networks.backbones.base import Backbone
+from modal_bemps.networks.backbones.image import ImageBackbone
 from modal_bemps.networks.cache import CacheDir
-from modal_bemps.networks.encoders.base import Encoder
-from modal_bemps.networks.encoders.image import ImageEncoder
+from modal_bemps.networks.model_files import DEFAULT_IMAGE_MODEL
 from modal_bemps.networks.modes import Layers
 from modal_bemps.runtime.devices import Device
-from modal_bemps.runtime.progress import progress
 from modal_bemps.runtime.seeds import Seed
 
 
@@ -36,11 +34,11 @@ class ImageCommittee(NeuralCommittee):
     Other parameters and the attributes are ``TextCommittee``'s.
     """
 
-    _encoder_type = ImageEncoder
+    _encoder_type = ImageBackbone
 
     def __init__(
         self,
-        model: str | os.PathLike[str] = "facebook/dinov2-small",
+        model: str | os.PathLike[str] = DEFAULT_IMAGE_MODEL,
         *,
         trainable_layers: int | str = "auto",
         n_members: int = 5,
@@ -77,14 +75,9 @@ class ImageCommittee(NeuralCommittee):
         """Return the images as a list, or raise."""
         return check_images(X, name)
 
-    def _auto_layers(self, encoder: Encoder) -> Layers:
+    def _auto_layers(self, encoder: Backbone) -> Layers:
         return 0  # An image encoder's frozen features already separate most classes.
 
     def _keys(self, X: Rows) -> Keys:
         """By content, so that two files with the same bytes are copies."""
-        keys = np.empty(len(X), dtype=np.uint64)
-        with progress("Reading", len(X), "image") as bar:
-            for position, picture in enumerate(X):
-                keys[position] = int.from_bytes(digest(picture)[:8])
-                bar.update()
-        return keys
+        return image_keys(X)

@@ -20,8 +20,8 @@ from modal_bemps.committees.base import BaseCommittee, TrainingSet
 from modal_bemps.committees.outputs import NeuralOutputs
 from modal_bemps.inputs.arguments import check_count, check_positive
 from modal_bemps.inputs.rows import Rows
+from modal_bemps.networks.backbones.base import Backbone
 from modal_bemps.networks.cache import CacheDir
-from modal_bemps.networks.encoders.base import Encoder
 from modal_bemps.networks.inference import member_logits
 from modal_bemps.networks.modes import Layers, Mode, choose_mode
 from modal_bemps.networks.pretrained import Pretrained
@@ -39,7 +39,7 @@ class NeuralCommittee(BaseCommittee):
     trainable_layers: int | str
     cache_dir: CacheDir
     device: Device
-    _encoder_type: ClassVar[type[Encoder]]
+    _encoder_type: ClassVar[type[Backbone]]
     _encoder_options: ClassVar[tuple[str, ...]] = ()
     """The subclass's parameters that its encoder takes."""
     _recipes: ClassVar[type[Recipes]] = Recipes
@@ -72,10 +72,10 @@ class NeuralCommittee(BaseCommittee):
         return NeuralOutputs(self, rows)
 
     @abstractmethod
-    def _auto_layers(self, encoder: Encoder) -> Layers:
+    def _auto_layers(self, encoder: Backbone) -> Layers:
         """Return what ``trainable_layers="auto"`` means for this model and device."""
 
-    def _new_encoder(self, other_model: str | os.PathLike[str] | None = None) -> Encoder:
+    def _new_encoder(self, other_model: str | os.PathLike[str] | None = None) -> Backbone:
         """Return the encoder that the parameters describe. It loads no weights yet."""
         name = self.model if other_model is None else other_model
         # A loaded committee goes on with the copy of the model that it was saved with.

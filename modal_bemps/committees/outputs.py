@@ -11,8 +11,8 @@ from modal_bemps.adapters.estimators import MemberOutputs
 from modal_bemps.adapters.pooling import Pooling
 from modal_bemps.inputs.keys import Keys
 from modal_bemps.inputs.rows import Positions
+from modal_bemps.networks.backbones.text import TextBackbone
 from modal_bemps.networks.batches import concatenate
-from modal_bemps.networks.encoders.text import TextEncoder
 from modal_bemps.networks.inference import last_layer_input, last_layer_output
 
 
@@ -72,9 +72,9 @@ class NeuralOutputs(CommitteeOutputs):
         """Return the pretrained encoder's mean state for each row."""
         return concatenate(self.estimator._new_mode().embeddings(self.rows), len(self.rows))
 
-    def text_encoder(self, name: str | os.PathLike[str] | None) -> TextEncoder:
+    def text_encoder(self, name: str | os.PathLike[str] | None) -> TextBackbone:
         """Return the pretrained encoder, or the named one with the same settings."""
-        if self.estimator._encoder_type is not TextEncoder:
+        if self.estimator._encoder_type is not TextBackbone:
             raise TypeError(
                 "ALPS is for text only, and for whole texts: it can't serve this "
                 f"{type(self.estimator).__name__}. Use BEMPS or margin sampling."

@@ -29,7 +29,7 @@ from torch import Tensor
 
 from modal_bemps.inputs import images
 from modal_bemps.inputs.labels import check_labels
-from modal_bemps.networks.encoders.base import Encoder
+from modal_bemps.networks.backbones.base import Backbone
 from modal_bemps.networks.model_files import revision_of
 from modal_bemps.networks.modes import choose_mode
 from modal_bemps.networks.pretrained import Pretrained
@@ -46,7 +46,7 @@ _NOT_SAVED = ("device", "cache_dir", "n_jobs")
 
 def save(committee: Any, folder: Path) -> None:
     """Write a fitted committee into ``folder``."""
-    encoder: Encoder = committee._mode.encoder
+    encoder: Backbone = committee._mode.encoder
     weights = {
         f"{index}.{name}": weight.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for index, net in enumerate(committee.members_)

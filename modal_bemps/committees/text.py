@@ -6,9 +6,9 @@ from typing import Any
 from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.inputs.rows import Rows, check_texts
 from modal_bemps.inputs.weights import ClassWeight
+from modal_bemps.networks.backbones.base import Backbone
+from modal_bemps.networks.backbones.text import TextBackbone
 from modal_bemps.networks.cache import CacheDir
-from modal_bemps.networks.encoders.base import Encoder
-from modal_bemps.networks.encoders.text import TextEncoder
 from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL
 from modal_bemps.networks.modes import Layers
 from modal_bemps.runtime.devices import Device
@@ -58,7 +58,7 @@ class TextCommittee(NeuralCommittee):
         One net per member, or one for all the heads when ``trainable_layers_`` is 0.
     """
 
-    _encoder_type, _encoder_options = TextEncoder, ("max_length",)
+    _encoder_type, _encoder_options = TextBackbone, ("max_length",)
 
     def __init__(
         self,
@@ -101,5 +101,5 @@ class TextCommittee(NeuralCommittee):
         """Return the texts as a list, or raise."""
         return check_texts(X, name)
 
-    def _auto_layers(self, encoder: Encoder) -> Layers:
+    def _auto_layers(self, encoder: Backbone) -> Layers:
         return "all" if encoder.device.type == "cuda" else int(encoder.is_separable)

@@ -13,9 +13,9 @@ from modal_bemps.inputs.arguments import check_fraction
 from modal_bemps.inputs.rows import Rows
 from modal_bemps.inputs.sentences import check_sentences
 from modal_bemps.inputs.weights import ClassWeight
+from modal_bemps.networks.backbones.base import Backbone
+from modal_bemps.networks.backbones.token import TokenBackbone
 from modal_bemps.networks.cache import CacheDir
-from modal_bemps.networks.encoders.base import Encoder
-from modal_bemps.networks.encoders.token import TokenEncoder
 from modal_bemps.networks.modes import Layers
 from modal_bemps.networks.recipes import WordRecipes
 from modal_bemps.runtime.devices import Device
@@ -46,7 +46,7 @@ class TokenCommittee(NeuralCommittee):
     """
 
     target = TagTarget()
-    _encoder_type, _encoder_options = TokenEncoder, ("max_length",)
+    _encoder_type, _encoder_options = TokenBackbone, ("max_length",)
     _recipes = WordRecipes
 
     def __init__(
@@ -92,7 +92,7 @@ class TokenCommittee(NeuralCommittee):
         """Return the sentences as a list, or raise."""
         return check_sentences(X, name)
 
-    def _auto_layers(self, encoder: Encoder) -> Layers:
+    def _auto_layers(self, encoder: Backbone) -> Layers:
         # On a CPU even one layer, run on every token, takes minutes.
         return "all" if encoder.device.type == "cuda" else 0
 

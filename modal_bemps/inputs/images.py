@@ -16,8 +16,11 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
+from scipy import sparse
 
+from modal_bemps.inputs.keys import Keys
 from modal_bemps.inputs.rows import Rows, as_rows
+from modal_bemps.runtime.progress import progress
 
 Picture: TypeAlias = Path | Image.Image | NDArray[Any]
 """An array is [height, width] or [height, width, channels]."""
@@ -98,6 +101,30 @@ def digest(picture: Picture) -> bytes:
         settled = time.time_ns() - max(times) > _CLOCK_TICK_NS
         read = _file_digest if settled else _file_digest.__wrapped__
         return read(str(picture), (about.st_ino, about.st_size, *times))
+
+
+def image_keys(pictures: list[Picture]) -> Keys:
+    """Return a number per image that only its copies share, such as files with the same bytes."""
+    keys = np.empty(len(pictures), dtype=np.uint64)
+    with progress("Reading", len(pictures), "image") as bar:
+        for position, picture in enumerate(pictures):
+            keys[position] = int.from_bytes(digest(picture)[:8])
+            bar.update()
+    return keys
+
+
+def looks_like_images(X: Rows) -> bool:
+    """Tell images from texts and from rows of numbers. A string needs an image's file ending."""
+    if (shape := getattr(X, "shape", (0,)))[1:] not in ((), (1,)):
+        return len(shape) > 2
+    endings = tuple(Image.registered_extensions())
+
+    def is_image(row: Any) -> bool:
+        if isinstance(row, str):
+            return row.lower().endswith(endings)
+        return isinstance(row, os.PathLike | Image.Image) or getattr(row, "ndim", 0) > 1
+
+    return all(map(is_image, np.ravel(X) if len(shape) == 2 and not sparse.issparse(X) else X))
 
 
 @lru_cache(maxsize=1 << 20)

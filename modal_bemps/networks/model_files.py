@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 logger = logging.getLogger(__name__)
 
 DEFAULT_TEXT_MODEL = "distilbert/distilbert-base-uncased"
+DEFAULT_SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_IMAGE_MODEL = "facebook/dinov2-small"
 
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 _SETTINGS = ("config.json", "tokenizer_config.json", "*_tokens*.json", "merges.txt", "bpe.codes")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from modal_bemps.inputs.rows import Positions
 from modal_bemps.inputs.spans import Spans
-from modal_bemps.networks.encoders.base import Encoder
+from modal_bemps.networks.backbones.base import Backbone
 from modal_bemps.networks.modules import FineTuned, Heads
 from modal_bemps.networks.recipes import Recipe, Recipes
 
@@ -26,7 +26,7 @@ Factory: TypeAlias = Callable[[], nn.Module]
 class Mode(ABC):
     """How members are built on an encoder."""
 
-    encoder: Encoder
+    encoder: Backbone
     layers: Layers
 
     shares_one_net: ClassVar[bool] = False
@@ -161,7 +161,7 @@ class AllLayers(FineTuning):
         return self.encoder.vectors(examples)
 
 
-def choose_mode(encoder: Encoder, layers: object) -> Mode:
+def choose_mode(encoder: Backbone, layers: object) -> Mode:
     """Return the mode for ``trainable_layers=layers``, if the model allows it."""
     if layers == "all":
         return AllLayers(encoder, "all")

@@ -6,19 +6,19 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from modal_bemps.networks.backbones.text import TextBackbone
 from modal_bemps.networks.batches import unpad
-from modal_bemps.networks.encoders.text import TextEncoder
 from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL
 from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.devices import autocast, block_size
 
 
-def surprisals(encoder: TextEncoder, texts: Sequence[str]) -> list[Tensor]:
+def surprisals(encoder: TextBackbone, texts: Sequence[str]) -> list[Tensor]:
     """Return each token's negative log-likelihood in its unmasked text; 0 for special tokens."""
     return encoder.cached(texts, partial(_surprisals, encoder), "surprisal")
 
 
-def _surprisals(encoder: TextEncoder, inputs: Tensor, mask: Tensor) -> list[Tensor]:
+def _surprisals(encoder: TextBackbone, inputs: Tensor, mask: Tensor) -> list[Tensor]:
     try:
         model = encoder.model.masked_language_model(encoder.device)
     except OSError as error:

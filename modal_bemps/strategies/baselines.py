@@ -16,8 +16,8 @@ from scipy import sparse
 from torch import Tensor
 
 from modal_bemps.inputs.rows import Rows, check_texts
+from modal_bemps.networks.backbones.text import TextBackbone
 from modal_bemps.networks.batches import concatenate
-from modal_bemps.networks.encoders.text import TextEncoder
 from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL
 from modal_bemps.networks.surprisal import surprisals
 from modal_bemps.runtime.seeds import Seed
@@ -167,14 +167,14 @@ def _alps(model: str | os.PathLike[str] | None, query: Query) -> Batch:
         texts = check_texts(rows, "The pool")
     except ValueError as error:
         raise TypeError(f"ALPS is for text only. {error}") from error
-    encoder = encoder or TextEncoder.load(model or DEFAULT_TEXT_MODEL, max_length=_ALPS_LENGTH)
+    encoder = encoder or TextBackbone.load(model or DEFAULT_TEXT_MODEL, max_length=_ALPS_LENGTH)
     encoder = replace(encoder, max_length=min(encoder.max_length, _ALPS_LENGTH))
     chunks = encoder.row_chunks(texts, "Reading surprisals")
     vectors = (_alps_vectors(encoder, query.rng, chunk) for chunk in chunks)
     return query.near_centres(concatenate(vectors, len(texts)))
 
 
-def _alps_vectors(encoder: TextEncoder, rng: np.random.Generator, texts: Sequence[str]) -> Tensor:
+def _alps_vectors(encoder: TextBackbone, rng: np.random.Generator, texts: Sequence[str]) -> Tensor:
     vectors = torch.zeros(len(texts), _ALPS_LENGTH)
     for vector, values in zip(vectors, surprisals(encoder, texts), strict=True):
         vector[: len(values)] = values.cpu()

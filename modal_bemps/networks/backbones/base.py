@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from modal_bemps.networks.batches import map_batches
+from modal_bemps.networks.batches import concatenate, map_batches, pad
 from modal_bemps.networks.cache import CacheDir, cached
 from modal_bemps.networks.model_files import Modality
 from modal_bemps.networks.pretrained import Pretrained
@@ -23,7 +23,7 @@ CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Encoder(ABC):
+class Backbone(ABC):
     """Gives a model's input, its states at any depth or its output, and the layers after each.
 
     It works on *examples*, each of which the model reads at once. A text or an image is one
@@ -76,6 +76,12 @@ class Encoder(ABC):
     @abstractmethod
     def top_layers(self, n_top: int) -> tuple[nn.Module, int]:
         """Return the module from ``states`` to a vector per item, and their width. Copy it."""
+
+    def matrix(self, rows: Sequence[Any]) -> Tensor:
+        """Return the ``vectors`` of one or more rows of one item each, [rows, width]."""
+        chunks = (self.vectors(chunk) for chunk in self.row_chunks(rows, "Encoding"))
+        parts = (pad(chunk, self.device)["inputs"][:, 0] for chunk in chunks)
+        return concatenate(parts, len(rows))
 
     def n_items(self, example: Any) -> int:
         """Return how many items an example has."""

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from modal_bemps.inputs import images
+from modal_bemps.networks.backbones.base import CPU, Backbone
 from modal_bemps.networks.batches import pad
-from modal_bemps.networks.encoders.base import CPU, Encoder
 from modal_bemps.networks.model_files import IMAGES
 from modal_bemps.runtime.devices import autocast
 
 
 @dataclass(frozen=True)
-class ImageEncoder(Encoder):
+class ImageBackbone(Backbone):
     """An image is its class token's output, or the mean output of a model without that token."""
 
     modality = IMAGES

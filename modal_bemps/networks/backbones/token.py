@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from modal_bemps.networks import bert
+from modal_bemps.networks.backbones.base import CPU
+from modal_bemps.networks.backbones.text import TextBackbone, last_states, without_surrogates
 from modal_bemps.networks.batches import unpad
-from modal_bemps.networks.encoders.base import CPU
-from modal_bemps.networks.encoders.text import TextEncoder, last_states, without_surrogates
 
 Window = NDArray[np.int64]
 
@@ -25,7 +25,7 @@ _CHUNK_TOKENS = 1 << 14
 
 
 @dataclass(frozen=True)
-class TokenEncoder(TextEncoder):
+class TokenBackbone(TextBackbone):
     """A word is the state of its first token."""
 
     def inputs(self, examples: Sequence[Any]) -> list[Tensor]:

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from modal_bemps.inputs.arguments import check_count
 from modal_bemps.networks import bert
+from modal_bemps.networks.backbones.base import CPU, Backbone
+from modal_bemps.networks.backbones.notices import TextNotices
 from modal_bemps.networks.batches import unpad
-from modal_bemps.networks.encoders.base import CPU, Encoder
-from modal_bemps.networks.encoders.notices import TextNotices
 from modal_bemps.networks.model_files import TEXT
 from modal_bemps.runtime.devices import autocast
 
 
 @dataclass(frozen=True)
-class TextEncoder(Encoder):
+class TextBackbone(Backbone):
     """Frozen, a text is its mean token state. Fine-tuned, it is its first token's output."""
 
     max_length: int
@@ -71,18 +71,14 @@ class TextEncoder(Encoder):
         texts = list(map(without_surrogates, examples))
         rows = tokenizer(texts, truncation=True, max_length=limit)["input_ids"]
         self.notices.check_vocabulary(rows, tokenizer, self.model.name)
-        self.notices.check_lengths(rows, limit)
+        self.notices.check_lengths(rows, limit, "committee")
         return [torch.tensor(row or [tokenizer.unk_token_id or 0]) for row in rows]
 
     def cached(
         self, texts: Sequence[str], function: Callable[[Tensor, Tensor], list[Tensor]], name: str
     ) -> list[Tensor]:
         """Return ``function(token ids, mask)``'s result for each text, computed once."""
-
-        def content(text: str) -> bytes:
-            return text.encode(errors="surrogatepass")
-
-        return self._cached(texts, content, self.inputs, function, name, int(self.max_length))
+        return self._cached(texts, text_bytes, self.inputs, function, name, int(self.max_length))
 
     def _max_tokens(self) -> int:
         config = self.model.config()
@@ -113,6 +109,11 @@ class MeanToken(nn.Module):
     def forward(self, inputs: Tensor, mask: Tensor) -> Tensor:
         """Return [rows, width]."""
         return _mean(last_states(self.model, inputs, mask), mask)
+
+
+def text_bytes(text: str) -> bytes:
+    """Return what identifies a text in the cache."""
+    return text.encode(errors="surrogatepass")
 
 
 def without_surrogates(text: str) -> str:

@@ -34,13 +34,13 @@ class TextNotices:
                 *(100 * n_unreadable / len(rows), unit, model, MULTILINGUAL_MODEL),
             )
 
-    def check_lengths(self, rows: Sequence[list[int]], limit: int) -> None:
+    def check_lengths(self, rows: Sequence[list[int]], limit: int, owner: str) -> None:
         """Give a notice if a quarter of the rows reach the limit."""
         if (n_cut := sum(len(row) >= limit for row in rows)) > len(rows) / 4:
             self._give(
                 "%.0f%% of a batch of texts are cut off after %d tokens, and the model never sees "
-                "the rest. Put what matters first, or raise the committee's max_length.",
-                *(100 * n_cut / len(rows), limit),
+                "the rest. Put what matters first, or raise the %s's max_length.",
+                *(100 * n_cut / len(rows), limit, owner),
             )
 
     def _give(self, message: str, *values: object) -> None:

@@ -1,0 +1,187 @@
+"""What a sentence-transformers model does around its transformer, read from that library's files.
+
+Only data is read. No class that the files name is ever imported.
+"""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.nn import functional
+
+from modal_bemps.networks.pretrained import Pretrained
+
+logger = logging.getLogger(__name__)
+
+
+def _weighted_mean(states: Tensor, weights: Tensor) -> Tensor:
+    return (weights[:, None] @ states)[:, 0] / weights.sum(1, keepdim=True).clamp(min=1)
+
+
+def _positions(mask: Tensor) -> Tensor:
+    return mask * torch.arange(1, mask.shape[1] + 1, device=mask.device, dtype=torch.float32)
+
+
+def _token(states: Tensor, position: Tensor) -> Tensor:
+    return states.take_along_dim(position[:, None, None], 1)[:, 0]
+
+
+POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cls": lambda x, mask: _token(x, mask.int().argmax(1)),
+    "max": lambda x, mask: x.masked_fill(~mask[..., None], -1e9).amax(1),
+    "mean": lambda x, mask: _weighted_mean(x, mask.float()),
+    "mean_sqrt_len_tokens": lambda x, mask: (
+        _weighted_mean(x, mask.float()) * mask.sum(1, keepdim=True).sqrt()
+    ),
+    "weightedmean": lambda x, mask: _weighted_mean(x, _positions(mask)),
+    "lasttoken": lambda x, mask: _token(x, _positions(mask).argmax(1)),
+}
+"""From token states and their mask to [rows, width], in the order that the library joins them."""
+
+_OLDER_NAMES = {"cls": "cls_token", "max": "max_tokens", "mean": "mean_tokens"}
+_OLDER_NAMES |= {"weightedmean": "weightedmean_tokens"}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Identity": lambda x: x,
+    "Tanh": torch.tanh,
+    "Sigmoid": torch.sigmoid,
+    "ReLU": functional.relu,
+    "GELU": functional.gelu,
+    "SiLU": functional.silu,
+}
+_SETTINGS_FILES = [
+    *("config.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("[0-9]*_*/config.json", "[0-9]*_Dense/*"),
+]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A dense layer, or without weights a scaling to unit length."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    activation: str = "Identity"
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Apply it to [rows, width]."""
+        if self.weight is None:
+            return functional.normalize(x)
+        bias = None if self.bias is None else self.bias.to(x.device)
+        return _ACTIVATIONS[self.activation](functional.linear(x, self.weight.to(x.device), bias))
+
+
+@dataclass(frozen=True)
+class SentenceHead:
+    """The defaults are for a plain language model: the mean of its token states."""
+
+    is_trained: bool = False
+    """Whether the model was trained to embed sentences."""
+    prompt: str = ""
+    pools_prompt: bool = True
+    lower_case: bool = False
+    window: int = 512
+    """The most tokens that the model reads at once."""
+    poolings: list[str] = field(default_factory=lambda: ["mean"])
+    steps: list[Step] = field(default_factory=list)
+
+    @cached_property
+    def digest(self) -> str:
+        """A digest of all that the embeddings depend on, the same on every device."""
+        text = self.prompt, self.pools_prompt, self.lower_case, self.window, self.poolings
+        digest = hashlib.sha256(repr(text).encode())
+        for step in self.steps:
+            digest.update(step.activation.encode())
+            for values in (step.weight, step.bias):
+                digest.update(b"-" if values is None else values.cpu().numpy().tobytes())
+        return digest.hexdigest()
+
+
+def read_head(model: Pretrained) -> SentenceHead:
+    """Return the model's own pooling, dense layers, prompt and length."""
+    if not Path(model.name).expanduser().is_dir():
+        _download_settings(model.name, commit=model.folder.name)
+    if not (model.folder / "modules.json").is_file():
+        return SentenceHead()
+    try:
+        return _read_head(model.folder)
+    except (OSError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"model={model.name!r} has sentence-transformers settings that can't be followed: "
+            f"{error}. Wrap that library's own model in a FunctionTransformer instead."
+        ) from error
+
+
+def _read_head(folder: Path) -> SentenceHead:
+    reading = _settings(folder / "sentence_bert_config.json")
+    prompts = _settings(folder / "config_sentence_transformers.json")
+    head = SentenceHead(
+        is_trained=True,
+        prompt=prompts.get("prompts", {}).get(prompts.get("default_prompt_name"), ""),
+        lower_case=bool(reading.get("do_lower_case")),
+        window=reading.get("max_seq_length") or 2**30,  # Newer models leave it to the tokenizer.
+    )
+    for module in json.loads((folder / "modules.json").read_bytes()):
+        library, *_, kind = module["type"].split(".")
+        if library != "sentence_transformers":
+            raise ValueError(f"its module {module['type']!r} is code of its own")
+        if kind == "Pooling":
+            head = _with_pooling(head, folder / module["path"])
+        elif kind in ("Dense", "Normalize"):
+            head.steps.append(_dense(folder / module["path"]) if kind == "Dense" else Step())
+        elif kind not in ("Transformer", "Dropout"):
+            raise ValueError(f"it has a {kind!r} module")
+    return head
+
+
+def _with_pooling(head: SentenceHead, folder: Path) -> SentenceHead:
+    config = json.loads((folder / "config.json").read_bytes())
+    flagged = [n for n in POOLINGS if config.get(f"pooling_mode_{_OLDER_NAMES.get(n, n)}")]
+    names = config.get("pooling_mode") or flagged or "mean"
+    poolings = [names] if isinstance(names, str) else list(names)
+    if not set(poolings) <= POOLINGS.keys():
+        raise ValueError(f"it pools by {names!r}")
+    return replace(head, poolings=poolings, pools_prompt=config.get("include_prompt", True))
+
+
+def _dense(folder: Path) -> Step:
+    config = json.loads((folder / "config.json").read_bytes())
+    activation = config.get("activation_function", "Tanh").rpartition(".")[2]
+    source = config.get("module_input_name", "sentence_embedding")
+    if activation not in _ACTIVATIONS or config.get("use_residual") or "sentence" not in source:
+        raise ValueError(f"it has a dense layer with {config}")
+    if (folder / "model.safetensors").is_file():
+        weights = load_file(folder / "model.safetensors")
+    else:
+        weights = torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True)
+    weights = {name: values.float() for name, values in weights.items()}
+    return Step(weights["linear.weight"], weights.get("linear.bias"), activation)
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+
+
+@lru_cache
+def _download_settings(name: str, commit: str) -> None:
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    if isinstance(try_to_load_from_cache(name, "modules.json", revision=commit), str):
+        return
+    try:
+        # modules.json comes last, so that it shows that the download was whole.
+        for files in (_SETTINGS_FILES, ["config.json", "modules.json"]):
+            snapshot_download(name, revision=commit, allow_patterns=files)
+    except Exception as error:  # The hub client's network errors share no narrower base.
+        logger.warning(
+            "The hub can't say whether %r has sentence-transformers settings, so it is read as a "
+            "plain language model. The cause: %s",
+            *(name, error),
+        )
