@@ -1,5 +1,6 @@
 from .campaign.campaign import Campaign as Campaign
 from .committees.classifier import ClassifierCommittee as ClassifierCommittee
+from .committees.few_shot import FewShotCommittee as FewShotCommittee
 from .committees.image import ImageCommittee as ImageCommittee
 from .committees.text import TextCommittee as TextCommittee
 from .committees.token import TokenCommittee as TokenCommittee
@@ -20,3 +21,4 @@ from .strategies.bemps import bemps_sampling as bemps_sampling
 from .strategies.bemps import mocu_sampling as mocu_sampling
 from .strategies.bemps import wmocu_sampling as wmocu_sampling
 from .strategies.cover import bemps_cover as bemps_cover
+from .strategies.herding import herding_sampling as herding_sampling

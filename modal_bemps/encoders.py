@@ -36,13 +36,11 @@ class Encoder(TransformerMixin, BaseEstimator, ABC):
     def transform(self, X: Rows) -> NDArray[np.float32]:
         """Return an embedding per row. The model reads each distinct row once, ever."""
         rows = self.check_rows(X)
-        if not rows:
-            return self.transform([self._example()])[:0]
-        return self.backbone().matrix(rows).cpu().numpy()
+        return self._embed(rows or [self._example()])[: len(rows)]
 
     def get_feature_names_out(self, input_features: Any = None) -> NDArray[np.object_]:
         """Return the columns' names, such as ``textencoder0``."""
-        prefix, width = type(self).__name__.lower(), self.transform([]).shape[1]
+        prefix, width = type(self).__name__.lower(), self._embed([self._example()]).shape[1]
         return np.array([f"{prefix}{column}" for column in range(width)], dtype=object)
 
     def __sklearn_tags__(self) -> Tags:
@@ -60,6 +58,9 @@ class Encoder(TransformerMixin, BaseEstimator, ABC):
     @abstractmethod
     def backbone(self) -> Backbone:
         """Return the model that the parameters describe. It loads no weights yet."""
+
+    def _embed(self, rows: list[Any]) -> NDArray[np.float32]:
+        return self.backbone().matrix(rows).cpu().numpy()
 
     @abstractmethod
     def _example(self) -> Any:

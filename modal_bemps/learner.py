@@ -189,6 +189,8 @@ class ActiveLearner(models.ActiveLearner):
     def _fit_to_known(self, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         self._deferred_fit = None
         if self.y_training is None:
+            if not self._model.needs_labels:
+                self.estimator.fit([], [])
             return self
         came_fitted = self._knows_two_classes is None and self._model.is_trained
         if self._model.target.is_learnable(self.y_training):
@@ -270,7 +272,7 @@ class ActiveLearner(models.ActiveLearner):
 
     def _can_predict(self) -> bool:
         """Our committees can be fitted on one class. Other estimators wait for a second."""
-        if self._knows_two_classes is not False:
+        if self._knows_two_classes is not False or not self._model.needs_labels:
             return True
         model, y = self._model, self.y_training
         return model.ends_in_our_committee and y is not None and len(model.target.flatten(y)) > 0

@@ -61,6 +61,7 @@ NUMERIC = {
     "sparse": lambda: wrapped(LogisticRegression()),
     "skorch committee": lambda: wrapped(skorch_net()),
     "skorch dropout": lambda: wrapped(skorch_net(), n_members=1, n_dropout=4),
+    "few-shot": lambda: mb.FewShotCommittee(random_state=0),
     "forest": lambda: ensemble.RandomForestClassifier(50),
     "extra trees": lambda: ensemble.ExtraTreesClassifier(5),
     "bagging": lambda: ensemble.BaggingClassifier(GaussianNB(), max_features=2),
@@ -80,6 +81,7 @@ TEXTUAL = {
     "pipeline ending in a forest": lambda: make_pipeline(
         TfidfVectorizer(), ensemble.RandomForestClassifier(9)
     ),
+    "few-shot on n-grams": lambda: mb.FewShotCommittee(["words", "characters"]),
     "committee of hard voters": lambda: wrapped(make_pipeline(TfidfVectorizer(), LinearSVC())),
     "committee of pipelines": lambda: wrapped(
         make_pipeline(TfidfVectorizer(), LogisticRegression())
@@ -90,6 +92,7 @@ NEURAL = {
     "top layer": {"trainable_layers": 1},
     "all layers": {"trainable_layers": "all"},
     "text dropout": {"n_members": 1, "n_dropout": 4},
+    "few-shot on texts": {},
     "images": {},
     "words": {},
 }
@@ -114,6 +117,8 @@ def fitted(reviews, tiny_model, tiny_image_model):
                 model = mb.TokenCommittee(tiny_model(), **options)
                 return model.fit(rows[:30], np.resize(y, (30, 3))), rows[30:]
             model = mb.TextCommittee(tiny_model(), **options)
+            if kind == "few-shot on texts":
+                model = mb.FewShotCommittee([tiny_model(), "words"], unlabelled=texts)
         else:
             model = (NUMERIC | TEXTUAL)[kind]()
         rows = texts if kind not in NUMERIC else sparse.csr_matrix(X) if kind == "sparse" else X
@@ -140,9 +145,9 @@ def refusal(name, kind):
         return "needs a committee"
     if name == "alps" and kind in [*NUMERIC, "images", "words"]:
         return "ALPS is for text"
-    if (name, kind) == ("badge", "words"):
-        return "one gradient per row"
-    return "BADGE needs numeric features" if (name, kind) == ("badge", "any object") else None
+    if name in ("badge", "herding"):
+        return {"words": "needs one .* per row", "any object": "needs numeric features"}.get(kind)
+    return None
 
 
 def global_state():

@@ -47,7 +47,7 @@ class Model:
         """Whether it shows a fit on labels that it could learn from."""
         step = self.final_step
         if self.ends_in_our_committee:
-            return bool(getattr(step, "members_", None))
+            return bool(step.is_trained)
         if isinstance(step, models.Committee):
             members = list(map(estimator_of, step))
             are_fitted = all(hasattr(member, "classes_") for member in members)
@@ -64,8 +64,15 @@ class Model:
             return False
         return True
 
+    @property
+    def needs_labels(self) -> bool:
+        """Whether it must be fitted before it can vote."""
+        return not self.is_our_committee or self.estimator.needs_labels
+
     def is_cold(self, learner: Any) -> bool:
         """Tell whether the model can't vote yet. ``learner`` holds it, or is the bare estimator."""
+        if not self.needs_labels:
+            return False
         if (is_trained := getattr(learner, "_knows_two_classes", None)) is not None:
             return not is_trained
         if self.is_trained:

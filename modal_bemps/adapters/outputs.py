@@ -14,6 +14,7 @@ from modal_bemps.adapters.votes import probabilities
 from modal_bemps.inputs.keys import Keys, content_keys
 from modal_bemps.inputs.rows import Positions, Rows, as_rows, count, holds_text
 from modal_bemps.networks.backbones.text import TextBackbone
+from modal_bemps.posterior.model import Posterior
 from modal_bemps.targets.base import Target
 
 
@@ -55,6 +56,10 @@ class Outputs:
         """
         return None, self.features()
 
+    def posterior(self) -> tuple[Posterior, Rows] | None:
+        """Return the model's posterior in closed form, if it has one, and the rows for it."""
+        return None
+
     def embeddings(self) -> Tensor | None:
         """Return a vector per row that needs no labels, if the model has one."""
         return None
@@ -77,6 +82,14 @@ class Committee(Protocol):
     """What our committees offer beyond scikit-learn's methods."""
 
     target: Target
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it has been fitted on labels of two classes."""
+
+    @property
+    def needs_labels(self) -> bool:
+        """Whether it must be fitted before it can vote."""
 
     def check_rows(self, X: Rows, name: str = "X") -> Rows:
         """Return the rows as the members take them, or raise."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy import sparse
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from modal_bemps.adapters.votes import check_vote_count
 from modal_bemps.inputs.keys import Keys, content_keys
 from modal_bemps.inputs.rows import Positions, Rows, count, take
 from modal_bemps.networks.backbones.text import TextBackbone
+from modal_bemps.posterior.model import Posterior
 from modal_bemps.scoring.similarity import scale_by_range
 from modal_bemps.scoring.votes import check_votes
 
@@ -53,6 +55,11 @@ class Pool:
         return self._outputs.pooling() or Pooling(len(self))
 
     @property
+    def posterior(self) -> tuple[Posterior, Rows] | None:
+        """The model's posterior in closed form, if it has one, and the rows as it reads them."""
+        return self._outputs.posterior()
+
+    @property
     def device(self) -> torch.device | None:
         """Where the model runs, if that is known."""
         return self._outputs.device
@@ -67,7 +74,7 @@ class Pool:
         features = self._outputs.features(items)
         if features is None:
             return None
-        if self._outputs.features_need_scaling:
+        if self._outputs.features_need_scaling or sparse.issparse(features):
             return scale_by_range(features)
         return features - features.mean(0)  # In float32 a large mean would swamp the cosines.
 

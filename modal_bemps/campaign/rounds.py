@@ -7,7 +7,7 @@ import numpy as np
 
 from modal_bemps.campaign.model import ModelInputs, committee_for, locked_model_folder
 from modal_bemps.campaign.store import Row, Store, open_store
-from modal_bemps.strategies.names import strategy_named
+from modal_bemps.strategies.names import labelled_argument, strategy_named
 
 MAX_CANDIDATES = 20_000
 """Rows scored per round, so that the wait stops growing with the pool."""
@@ -30,9 +30,9 @@ def offer_batch(folder: Path, device: str) -> None:
         if not candidates:
             return
         committee = committee_for(inputs, model_folder, device)
-        picks = strategy_named(settings.strategy)(
-            committee, [row.text for row in candidates], min(settings.batch_size, len(candidates))
-        )
+        strategy, texts = strategy_named(settings.strategy), [row.text for row in candidates]
+        size = min(settings.batch_size, len(candidates))
+        picks = strategy(committee, texts, size, **labelled_argument(strategy, inputs.texts))
         batch = [candidates[at] for at in picks]
         predictions: list[str | None] = [None] * len(batch)
         if inputs.is_learnable:

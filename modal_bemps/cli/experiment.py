@@ -46,6 +46,7 @@ def add_commands(subparsers: Any) -> None:
     parser.add_argument("--datasets", **_NAMES, help="only these data sets")
     parser.add_argument("--strategies", **_NAMES, help="only these strategies")
     parser.add_argument("--validations", **_NAMES, help="only these validation set-ups")
+    parser.add_argument("--models", **_NAMES, help="only these models")
 
 
 def _add_data(add: Any) -> None:
@@ -77,6 +78,18 @@ def _add_protocol(add: Any) -> None:
 
 
 def _add_committee(add: Any) -> None:
+    add(
+        "--committees",
+        **_NAMES,
+        choices=("text", "few-shot"),
+        help="compare TextCommittee and FewShotCommittee, or run either (text)",
+    )
+    add(
+        "--with-encoders",
+        **_NAMES,
+        dest="encoders",
+        help="the few-shot committee's encoders (auto)",
+    )
     add("--model", help="a Hugging Face encoder, by name or as a folder (DistilBERT)")
     add(
         "--trainable-layers",
@@ -126,17 +139,26 @@ def _every_strategy(committee: Any) -> list[str]:
 def _experiment(args: argparse.Namespace) -> None:
     if args.n_validation is not None and "fixed" not in (args.validations or ()):
         raise ValueError("--validation-size needs --validations fixed.")
+    chosen = args.committees or ["text"]
+    if args.encoders and "few-shot" not in chosen:
+        raise ValueError("--with-encoders needs --committees few-shot.")
+    if "text" not in chosen and _given(args, *_COMMITTEE).keys() - {"device"}:
+        raise ValueError(
+            "--model, --trainable-layers, --members and --max-length need --committees text."
+        )
     datasets = _datasets(args)  # First, so that a mistake in them is reported at once.
 
+    from modal_bemps.committees.few_shot import FewShotCommittee
     from modal_bemps.committees.text import TextCommittee
     from modal_bemps.experiments import run_experiment, write_report
 
-    committee = TextCommittee(**_given(args, *_COMMITTEE))
+    text = TextCommittee(**_given(args, *_COMMITTEE))
+    models = {"text": text, "few-shot": FewShotCommittee(**_given(args, "encoders", "device"))}
     run_experiment(
         args.folder,
         datasets,
-        committee,
-        args.strategies or _every_strategy(committee),
+        {name: models[name] for name in args.committees} if args.committees else text,
+        args.strategies or _every_strategy(text),
         all_labels=not args.no_all_labels,
         **_given(args, *_PROTOCOL),
     )
@@ -146,5 +168,5 @@ def _experiment(args: argparse.Namespace) -> None:
 def _report(args: argparse.Namespace) -> None:
     from modal_bemps.experiments import write_report
 
-    choices = _given(args, "output", "datasets", "strategies", "validations")
+    choices = _given(args, "output", "datasets", "strategies", "validations", "models")
     say(f"Report: {write_report(args.folder, **choices)}")

@@ -28,8 +28,8 @@ from modal_bemps.inputs.labels import (
     warn_if_blank,
     warn_if_misaligned,
 )
-from modal_bemps.inputs.rows import Rows, count, join, take
-from modal_bemps.inputs.weights import ClassWeight, Weights, check_sample_weight, class_weights
+from modal_bemps.inputs.rows import Rows, count, join, not_empty
+from modal_bemps.inputs.weights import ClassWeight, Weights, class_weights, without_zero_weights
 from modal_bemps.runtime.parallel import streaming
 from modal_bemps.runtime.progress import progress
 from modal_bemps.runtime.seeds import Seed, draw_seed, peek_seed
@@ -64,6 +64,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
     n_jobs: int | None
 
     target: ClassVar[Target] = ClassTarget()
+    needs_labels = True
     _replaces_members = True
 
     def fit(self, X: Rows, y: Any, sample_weight: Any = None) -> Self:
@@ -82,7 +83,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
     def vote_proba(self, X: Rows) -> Any:
         """Return each member's probabilities, of shape (rows, members, classes)."""
         check_is_fitted(self, "members_")
-        X = _not_empty(self.check_rows(X), "X")
+        X = not_empty(self.check_rows(X), "X")
         votes = self._votes(X)
         return self.target.group(votes.cpu().numpy() if isinstance(votes, Tensor) else votes, X)
 
@@ -94,6 +95,11 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         """Return the class with the largest mean vote."""
         probabilities = self.predict_proba(X)
         return self.target.map(lambda P: self.target.decode(P, self.classes_), probabilities)
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it has been fitted on labels of two classes."""
+        return bool(getattr(self, "members_", None))
 
     @abstractmethod
     def check_rows(self, X: Rows, name: str = "X") -> Rows:
@@ -135,7 +141,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         return votes
 
     def _check_labelled(self, X: Rows, y: Any, prefix: str = "") -> tuple[Rows, Labels]:
-        X = _not_empty(self.check_rows(X, f"{prefix}X"), f"{prefix}X")
+        X = not_empty(self.check_rows(X, f"{prefix}X"), f"{prefix}X")
         y = self.target.check(y, count(X), f"{prefix}y", self.classes)
         self.target.check_items(X, y, f"{prefix}y")
         if not self.target.spans(X).total:
@@ -148,7 +154,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         check_choice("validation", self.validation, VALIDATIONS)
         rng = np.random.default_rng(peek_seed(self.random_state))
         warn_if_blank(given := self.target.flatten(y), self.classes)
-        X, y, weights = _without_zero_weights(X, y, sample_weight)
+        X, y, weights = without_zero_weights(X, y, sample_weight)
         n_rows, trained_on = len(y), self.target.flatten(y)
         X, y = self._with_validation_data(X, y)
         labels = self.target.flatten(y)
@@ -218,21 +224,6 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         return members
 
 
-def _not_empty(X: Rows, name: str) -> Rows:
-    if not count(X):
-        raise ValueError(f"{name} is empty: it has 0 samples, and at least 1 is required.")
-    return X
-
-
 def _mean(votes: Floats) -> NDArray[np.float64]:
     mean = votes.mean(1, dtype=np.float64)
     return mean / mean.sum(1, keepdims=True)
-
-
-def _without_zero_weights(X: Rows, y: Labels, sample_weight: Any) -> tuple[Rows, Labels, Weights]:
-    if sample_weight is None:
-        return X, y, np.ones(len(y))
-    weights = check_sample_weight(sample_weight, len(y))
-    if not len(kept := np.flatnonzero(weights)):
-        raise ValueError("Every sample weight is zero, so there is nothing to learn from.")
-    return take(X, kept), y[kept], weights[kept]

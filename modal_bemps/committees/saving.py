@@ -1,46 +1,27 @@
-"""A neural committee as a folder of JSON and safetensors.
+"""A neural committee in a saved folder.
 
-    committee.json             the format version, the parameters, and the names of the other two
-    members-DIGEST.safetensors the trained weights, named "MEMBER.PARAMETER", and the pixels of
-                               validation images that are not files, named "validation.POSITION"
-    model-DIGEST/              the pretrained model, and its tokenizer or image processor
-
-A save writes under new names and replaces committee.json last, so the folder always holds one
-whole committee. The digests find damage at loading.
+Its tensors are the trained weights, named "MEMBER.PARAMETER", and the pixels of validation images
+that are not files, named "validation.POSITION".
 """
 
-import hashlib
-import json
-import re
-import shutil
-import uuid
 from collections.abc import Mapping
-from dataclasses import replace
-from numbers import Integral
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from skorch import NeuralNet
 from torch import Tensor
 
+from modal_bemps.committees import folders
 from modal_bemps.inputs import images
 from modal_bemps.inputs.labels import check_labels
 from modal_bemps.networks.backbones.base import Backbone
-from modal_bemps.networks.model_files import revision_of
 from modal_bemps.networks.modes import choose_mode
-from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.networks.training import new_net
-from modal_bemps.runtime.files import sync
-from modal_bemps.runtime.seeds import peek_seed, torch_seed
+from modal_bemps.runtime.seeds import torch_seed
 
-FORMAT_VERSION = 1
-
-_MANIFEST = "committee.json"
-_OUR_NAMES = re.compile(r"members-[0-9a-f]{32}\.safetensors|(model|partial)-[0-9a-f]{24,32}")
 _NOT_SAVED = ("device", "cache_dir", "n_jobs")
 
 
@@ -53,8 +34,7 @@ def save(committee: Any, folder: Path) -> None:
         for name, weight in net.module_.state_dict().items()
     }
     manifest = {
-        "format_version": FORMAT_VERSION,
-        "kind": _kind(committee),
+        "model": encoder.model,
         "parameters": _parameters(committee, weights),
         "classes": committee.classes_.tolist(),
         "seen": committee._seen.tolist(),
@@ -62,83 +42,22 @@ def save(committee: Any, folder: Path) -> None:
         "trainable_layers": committee._mode.layers,
         **{name: getattr(encoder, name) for name in committee._encoder_options},
     }
-    scratch = folder / f"partial-{uuid.uuid4().hex}"
-    scratch.mkdir(parents=True)
-    try:
-        manifest["model"] = _write_model(encoder.model, folder, scratch)
-        save_file(weights, scratch / "members")
-        manifest["members"] = _members_name(scratch / "members")
-        (scratch / "members").rename(scratch / manifest["members"])
-        (scratch / _MANIFEST).write_text(json.dumps(manifest, indent=1, default=_plain))
-        for file in filter(Path.is_file, scratch.rglob("*")):
-            sync(file)
-        for name in (manifest["model"], manifest["members"], _MANIFEST):
-            if (scratch / name).exists():
-                (scratch / name).replace(folder / name)
-    except SafetensorError as error:
-        raise OSError(f"Could not save the committee in {folder}: {error}") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    for old in folder.iterdir():
-        if _OUR_NAMES.fullmatch(old.name) and old.name not in manifest.values():
-            shutil.rmtree(old) if old.is_dir() else old.unlink()
-
-
-def _write_model(model: Pretrained, folder: Path, scratch: Path) -> str:
-    """Copy the pretrained model, unless an earlier save has, and return the copy's name."""
-    name = f"model-{model.revision}"
-    if (folder / name).is_dir() and revision_of(folder / name) == model.revision:
-        return name
-    (scratch / "model").mkdir()
-    model.copy_to(scratch / "model")
-    name = f"model-{revision_of(scratch / 'model')}"
-    if (folder / name).is_dir():
-        if name == f"model-{revision_of(folder / name)}":
-            return name
-        shutil.rmtree(folder / name)  # Damaged.
-    (scratch / "model").rename(scratch / name)
-    return name
-
-
-def _members_name(file: Path) -> str:
-    with file.open("rb") as stream:
-        return f"members-{hashlib.file_digest(stream, 'sha256').hexdigest()[:32]}.safetensors"
+    folders.write(committee, folder, manifest, weights)
 
 
 def restore(committee: Any, folder: Path, device: torch.device) -> None:
     """Give a new committee the parameters and the fitted state that ``folder`` holds."""
-    if not (folder / _MANIFEST).is_file():
-        raise FileNotFoundError(f"{folder} holds no saved committee: it has no {_MANIFEST}.")
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-        version, kind = manifest["format_version"], manifest.get("kind", "TextCommittee")
-        if version == FORMAT_VERSION and kind == _kind(committee):
-            _restore(committee, folder, manifest, device)
-            return
-    except (OSError, SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(
-            f"The committee in {folder} is damaged or incomplete: {type(error).__name__}: {error}"
-        ) from error
-    if version == FORMAT_VERSION:
-        raise ValueError(
-            f"The committee in {folder} is of the class {kind!r}, not a {_kind(committee)}. "
-            "Call that class's load."
-        )
-    raise ValueError(
-        f"The committee in {folder} has format version {version!r}, and this modal_bemps reads "
-        f"version {FORMAT_VERSION}. Upgrade modal_bemps."
-    )
+    folders.read(committee, folder, partial(_restore, committee, folder, device))
 
 
-def _restore(committee: Any, folder: Path, manifest: dict[str, Any], device: torch.device) -> None:
-    for name in (manifest["model"], manifest["members"]):
-        if not (_OUR_NAMES.fullmatch(name) and (folder / name).exists()):
-            raise FileNotFoundError(f"there is no {name} in it")
-    if manifest["members"] != _members_name(folder / manifest["members"]):
-        raise ValueError(f"{manifest['members']} has changed since it was saved")
-    if manifest["model"] != f"model-{revision_of(folder / manifest['model'])}":
-        raise ValueError(f"{manifest['model']} has changed since it was saved")
-    weights, parameters = load_file(folder / manifest["members"]), manifest["parameters"]
+def _restore(
+    committee: Any,
+    folder: Path,
+    device: torch.device,
+    manifest: folders.Manifest,
+    weights: dict[str, Tensor],
+) -> None:
+    parameters = manifest["parameters"]
     if data := parameters["validation_data"]:
         data[0] = [
             weights[f"validation.{at}"].numpy().copy() if row is None else row
@@ -148,9 +67,7 @@ def _restore(committee: Any, folder: Path, manifest: dict[str, Any], device: tor
         parameters["class_weight"] = dict(parameters["class_weight"])
     committee.set_params(**parameters)
     kind = committee._encoder_type
-    model = replace(
-        Pretrained.find(folder / manifest["model"], kind.modality), name=committee.model
-    )
+    model = folders.read_model(folder, manifest["model"], committee.model, kind.modality)
     options = {name: manifest[name] for name in committee._encoder_options}
     encoder = kind(model, committee.cache_dir, device, **options)
     mode = choose_mode(encoder, manifest["trainable_layers"])
@@ -174,20 +91,13 @@ def _net(committee: Any, weights: dict[str, Tensor], prefix: str) -> NeuralNet:
     return net
 
 
-def _kind(committee: Any) -> str:
-    """Return the name of our class that this committee is, or is derived from."""
-    ours = (kind for kind in type(committee).__mro__ if kind.__module__.startswith("modal_bemps."))
-    return next(ours).__name__
-
-
 def _parameters(committee: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
     """Return the parameters for JSON. Pixels go into ``tensors``, and leave None in their place."""
     parameters = {k: v for k, v in committee.get_params().items() if k not in _NOT_SAVED}
     parameters["model"] = committee._mode.encoder.model.name
-    if not isinstance(committee.random_state, Integral | None):
-        parameters["random_state"] = peek_seed(committee.random_state)
+    parameters["random_state"] = folders.plain_seed(committee.random_state)
     if committee.classes is not None:
-        parameters["classes"] = check_labels(committee.classes)
+        parameters["classes"] = check_labels(list(committee.classes))
     if isinstance(committee.class_weight, Mapping):  # JSON's keys are strings, labels may not be.
         parameters["class_weight"] = list(committee.class_weight.items())
     if committee.validation_data is not None:
@@ -201,7 +111,3 @@ def _parameters(committee: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
                 rows[at] = None
         parameters["validation_data"] = rows, committee.target.check(labels, len(rows))
     return parameters
-
-
-def _plain(value: np.ndarray | np.generic) -> Any:
-    return value.tolist()

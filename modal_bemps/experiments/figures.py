@@ -16,11 +16,11 @@ from modal_bemps.strategies.names import STRATEGIES
 
 Style = dict[str, Any]
 
-# Colour-blind readers can't tell eleven colours apart, so each line also has its own marker,
+# Colour-blind readers can't tell twelve colours apart, so each line also has its own marker,
 # filled or hollow, and similar colours have different dashes.
 _COLOURS = (
     *("#f0409a", "#d02000", "#3f90da", "#000000", "#ffa90e", "#6a1bb0"),
-    *("#909090", "#7b4a12", "#00d0c0", "#117733", "#a6d000"),
+    *("#909090", "#7b4a12", "#00d0c0", "#117733", "#a6d000", "#e0b0ff"),
 )
 _MARKERS = "posX^DvP<*h>"
 _DASHES = ("-", "-", "-", "-", "--", "--", "-.", ":", ":", "-.", "--", (0, (6, 1, 1, 1, 1, 1)))
@@ -29,7 +29,7 @@ _LONGEST_NAME = 40
 
 
 def line_styles(strategies: Mapping[str, str]) -> dict[str, Style]:
-    """Reoffset a style per method, given its strategy. Ours look the same in every report."""
+    """Return a style per method, given its strategy. Ours look the same in every report."""
     slots: dict[str, int] = {}
     for method, strategy in strategies.items():
         if strategy in STRATEGIES and list(STRATEGIES).index(strategy) not in slots.values():

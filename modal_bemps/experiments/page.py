@@ -16,6 +16,7 @@ def render(
     pictures: Mapping[str, tuple[str, bytes]],
     summary: pd.DataFrame,
     settings: Settings,
+    datasets: Settings,
     notes: Sequence[str],
 ) -> str:
     """Return the page. ``pictures`` holds a description and a PNG for each file name."""
@@ -30,7 +31,7 @@ def render(
         curves=curves,
         matrices=matrices,
         datasets=[
-            (name, settings[f"data set {name}"], _results(table))
+            (name, datasets[name], _results(table))
             for name, table in summary.groupby("dataset", sort=False)
         ],
         settings=[

@@ -15,7 +15,7 @@ from modal_bemps.committees import VALIDATIONS
 from modal_bemps.data.writing import write_table
 from modal_bemps.experiments import comparison, page
 from modal_bemps.experiments.rounds import Run
-from modal_bemps.experiments.store import ALL_LABELS, VERSION, Store, read_results
+from modal_bemps.experiments.store import ALL_LABELS, VERSION, Store, dataset_part, read_results
 from modal_bemps.strategies.names import STRATEGIES
 from modal_bemps.targets.metrics import METRICS, metrics_in
 
@@ -36,6 +36,7 @@ def write_report(
     datasets: Iterable[str] | None = None,
     strategies: Iterable[str] | None = None,
     validations: Iterable[str] | None = None,
+    models: Iterable[str] | None = None,
 ) -> Path:
     """Write one self-contained HTML page, its figures as PNG and their numbers as CSV.
 
@@ -45,7 +46,7 @@ def write_report(
         Of an experiment, which may still be running.
     output : path, optional
         The folder to write to, by default ``report`` inside ``folder``.
-    datasets, strategies, validations : list of str, optional
+    datasets, strategies, validations, models : list of str, optional
         Report only these.
 
     Returns
@@ -55,10 +56,15 @@ def write_report(
     """
     store, results = Store(folder), read_results(folder)
     settings = store.settings()
-    whole_pool = results[results.strategy == ALL_LABELS].set_index("dataset")
+    results = _chosen(results.assign(model=results.get("model", "")), model=models)
+    main = metrics_in(results)[0]
+    whole_pool = results[results.strategy == ALL_LABELS].sort_values(main, na_position="first")
+    whole_pool = whole_pool.drop_duplicates("dataset", keep="last").set_index("dataset")
     rounds = results[results.strategy != ALL_LABELS]
     rounds = _chosen(rounds, dataset=datasets, strategy=strategies, validation=validations)
     rounds, notes = _comparable(_with_methods(rounds), settings["protocol"]["n_rounds"])
+    if results.model.nunique() > 1 and len(whole_pool):
+        notes.append("The all-labels line is the best model's.")
     if rounds.get("entity_f1", pd.Series()).hasnans:  # Some data set has no entity tags.
         rounds = rounds.drop(columns="entity_f1")
     unit = "Labels"
@@ -91,7 +97,9 @@ def write_report(
     _write_csv(target / "pairwise.csv", pairs.rename_axis(["winner", "loser"]).reset_index())
     _write_csv(target / "curves.csv", curves)
     _write_csv(target / "summary.csv", summary)
-    html = page.render(pictures, summary, settings, notes)
+    pairs_run = zip(rounds.dataset, rounds.model, strict=True)
+    described = {name: settings[dataset_part(name, model)] for name, model in pairs_run}
+    html = page.render(pictures, summary, settings, described, notes)
     (target / "report.html").write_text(html, encoding="utf-8", errors="replace")
     return target / "report.html"
 
@@ -112,23 +120,25 @@ def _chosen(rounds: pd.DataFrame, **choices: Iterable[str] | None) -> pd.DataFra
 
 
 def _with_methods(rounds: pd.DataFrame) -> pd.DataFrame:
-    """Name each curve, by its validation set-up too where that differs or costs labels."""
-    several = rounds.validation.nunique() > 1
+    """Name each curve, by its model if that has a name, and its set-up where that matters."""
+    several = rounds.groupby("model").validation.nunique().max() > 1
     # A fixed set of sentences has other words with every seed.
     extra = rounds.groupby(["dataset", "validation"]).n_extra_labels.transform("mean")
     rounds = rounds.assign(n_extra_labels=extra.round().astype(int))
 
-    def method(strategy: str, validation: str, n_extra: int) -> str:
+    def method(model: str, strategy: str, validation: str, n_extra: int) -> str:
+        name = f"{model}, {strategy}" if model else strategy
         if n_extra:
-            return f"{strategy}, {validation} (+{n_extra} labels)"
-        return f"{strategy}, {validation}" if several else strategy
+            return f"{name}, {validation} (+{n_extra} labels)"
+        return f"{name}, {validation}" if several else name
 
     def rank(column: pd.Series) -> pd.Series:
         known = list(STRATEGIES) if column.name == "strategy" else VALIDATIONS
         return column.map({name: place for place, name in enumerate(known)})
 
     rounds = rounds.sort_values(["strategy", "validation"], key=rank, kind="stable")
-    names = map(method, rounds.strategy, rounds.validation, rounds.n_extra_labels)
+    rounds = rounds.sort_values("model", kind="stable")
+    names = map(method, rounds.model, rounds.strategy, rounds.validation, rounds.n_extra_labels)
     return rounds.assign(method=list(names)).sort_values("dataset", kind="stable")
 
 

@@ -7,19 +7,21 @@ the same result on any worker and after any restart, and it needs no file.
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from sklearn.base import clone
 
 from modal_bemps.adapters.model import Model
+from modal_bemps.committees.few_shot import FewShotCommittee
 from modal_bemps.committees.splits import stratified_order
 from modal_bemps.data.datasets import Dataset
 from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Positions, take
 from modal_bemps.runtime.devices import use_own_gpu
 from modal_bemps.runtime.seeds import draw_seed
+from modal_bemps.strategies.names import labelled_argument
 
 Strategy = Callable[..., Any]
 
@@ -34,6 +36,17 @@ class Run(NamedTuple):
     strategy: str
     validation: str
     seed: int
+    model: str = ""
+    """Empty where an experiment has one unnamed committee."""
+
+    @classmethod
+    def of(cls, record: dict[str, Any]) -> Self:
+        """Return the run that a stored round belongs to."""
+        return cls(**{name: record[name] for name in cls._fields if name in record})
+
+    def names(self) -> dict[str, Any]:
+        """Return the fields that are stored."""
+        return {name: value for name, value in self._asdict().items() if value != ""}
 
 
 @dataclass(frozen=True)
@@ -78,10 +91,10 @@ class Round:
         answer, target = model.predict_proba(self.data.X_test), Model(model).target
         metrics = target.metrics(self.data.y_test, answer, np.asarray(model.classes_))
         tested = time.perf_counter()
-        picks = self._pick(model, used)
+        picks = self._pick(model, labelled, used)
         is_first = self.number == 0 and self.strategy is not None
         return {
-            **self.curve._asdict(),
+            **self.curve.names(),
             "round": self.number,
             "n_labels": len(target.flatten(self.data.y_pool[labelled])),
             "n_extra_labels": len(target.flatten(self.data.y_pool[held])),
@@ -121,15 +134,20 @@ class Round:
         }
         names = {name: name.split("__")[-1] for name in model.get_params()}
         model.set_params(**{name: values[last] for name, last in names.items() if last in values})
+        if isinstance(model, FewShotCommittee):  # A user would know the classes, and have the pool.
+            known = {"classes": np.unique(y), "unlabelled": X}
+            model.set_params(**{k: v for k, v in known.items() if getattr(model, k) is None})
         return model.fit(take(X, labelled), y[labelled])
 
-    def _pick(self, model: Any, used: Positions) -> list[int]:
+    def _pick(self, model: Any, labelled: Positions, used: Positions) -> list[int]:
         if self.strategy is None or self.number == self.protocol.n_rounds:
             return []
         size, free = self.protocol.batch_size, np.setdiff1d(np.arange(len(self.data.y_pool)), used)
         seed = draw_seed(self._rng(_QUERY, self.number))
+        X = self.data.X_pool
+        known = labelled_argument(self.strategy, take(X, labelled))
         try:
-            answer = self.strategy(model, take(self.data.X_pool, free), size, random_state=seed)
+            answer = self.strategy(model, take(X, free), size, random_state=seed, **known)
         except TypeError as error:
             error.add_note(
                 f"The strategy {self.curve.strategy!r} was called as "

@@ -1,4 +1,4 @@
-"""Running every round of data sets x strategies x validation set-ups x seeds."""
+"""Running every round of data sets x models x strategies x validation set-ups x seeds."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.data.datasets import Dataset
 from modal_bemps.experiments.rounds import Protocol, Round, Run, Strategy
 from modal_bemps.experiments.settings import describe, describe_dataset
-from modal_bemps.experiments.store import ALL_LABELS, Settings, Store, read_results
+from modal_bemps.experiments.store import ALL_LABELS, Settings, Store, dataset_part, read_results
 from modal_bemps.inputs.arguments import check_choice, check_count
 from modal_bemps.networks.recipes import RECIPES_VERSION
 from modal_bemps.runtime.parallel import streaming
@@ -46,15 +46,16 @@ def run_experiment(
 ) -> pd.DataFrame:
     """Simulate labelling, by default with the paper's protocol, and store each round in a folder.
 
-    Calling it again computes only the rounds that the folder lacks. Data sets, strategies,
-    validation set-ups and seeds can be added; any other change is refused.
+    Calling it again computes only the rounds that the folder lacks. Data sets, named models,
+    strategies, validation set-ups and seeds can be added; any other change is refused.
 
     Parameters
     ----------
     folder : path
     datasets : dict of name to Dataset
-    committee : classifier
-        Cloned for every round. The runner sets its ``random_state`` and its validation set-up.
+    committee : classifier, or dict of name to classifier
+        Cloned for every round. The runner sets its ``random_state`` and its validation set-up, and
+        gives a ``FewShotCommittee`` the pool and its classes. A dict compares several models.
     strategies : list of names, or dict of name to strategy
         A function is called as ``strategy(committee, X, n_instances, random_state=seed)``.
     seeds : list of int
@@ -84,30 +85,35 @@ def run_experiment(
         check_count("n_rounds", n_rounds),
         check_count("n_validation", n_validation),
     )
-    committee = _check_committee(committee)
-    setups = _check_validations(validations, committee)
+    is_named = isinstance(committee, Mapping)
+    given = (
+        {n: committee[n] for n in _names("committee", committee)} if is_named else {"": committee}
+    )
+    models = {name: _check_committee(model) for name, model in given.items()}
+    validations = None if validations is None else _distinct("validations", validations)
+    setups = {name: _check_validations(validations, model) for name, model in models.items()}
     seeds = [check_count("A seed", seed, minimum=0) for seed in _distinct("seeds", seeds)]
-    needed = n_start + n_rounds * batch_size + n_validation * ("fixed" in setups)
+    needed = (
+        n_start
+        + n_rounds * batch_size
+        + n_validation * any("fixed" in own for own in setups.values())
+    )
     if not isinstance(datasets, Mapping):
         raise TypeError(f"datasets must be a dict of name to Dataset, got {datasets!r:.60}.")
-    plan = _Plan(
-        {
-            name: _check_dataset(name, datasets[name], Model(committee), needed)
-            for name in _names("datasets", datasets)
-        },
-        committee,
-        _check_strategies(strategies),
-        protocol,
-        Store(folder),
-    )
+    checked = {
+        (name, model): _check_dataset(name, datasets[name], Model(models[model]), needed)
+        for name, model in product(_names("datasets", datasets), models)
+    }
+    plan = _Plan(checked, models, _check_strategies(strategies), protocol, Store(folder))
     runs = [
-        Run(dataset, strategy, setup, seed)
-        for dataset, seed, strategy, setup in product(plan.datasets, seeds, plan.strategies, setups)
+        Run(dataset, strategy, setup, seed, model)
+        for (dataset, model), seed, strategy in product(checked, seeds, plan.strategies)
+        for setup in setups[model]
     ]
-    if all_labels:
+    for dataset, model in checked if all_labels else ():
         # This run trains on the whole pool, so no rows are left for a fixed validation set.
-        setup = "dynamic" if _own_validation(committee) else "none"
-        runs += [Run(dataset, ALL_LABELS, setup, 0) for dataset in plan.datasets]
+        setup = "dynamic" if _own_validation(models[model]) else "none"
+        runs.append(Run(dataset, ALL_LABELS, setup, 0, model))
     plan.execute(runs, n_jobs)
     return read_results(folder)
 
@@ -116,8 +122,9 @@ def run_experiment(
 class _Plan:
     """Workers only compute. This process stores the rounds, so they need no shared disk."""
 
-    datasets: dict[str, Dataset]
-    committee: Any
+    datasets: dict[tuple[str, str], Dataset]
+    """By data set and model, since each model takes rows in a form of its own."""
+    models: dict[str, Any]
     strategies: dict[str, Strategy]
     protocol: Protocol
     store: Store
@@ -134,12 +141,12 @@ class _Plan:
         with progress("Experiment", left, "round") as bar, parallel:
             for rounds in self._next_rounds(runs):
                 for record in parallel(delayed(Round.run)(work) for work in rounds):
-                    self.store.add(record, settings[Run(*(record[key] for key in Run._fields))])
+                    self.store.add(record, settings[Run.of(record)])
                     bar.update()
 
     def _warn_of_older_training(self) -> None:
         stored = self.store.settings()
-        if stored and self._training() and "training" not in stored:
+        if "committee" in stored and self._training("") and "training" not in stored:
             logger.warning(
                 "The rounds in %s come from release 0.1, whose frozen heads and many-class "
                 "fine-tuning were less accurate. New rounds are trained as today. To compare like "
@@ -147,15 +154,16 @@ class _Plan:
                 self.store.folder,
             )
 
-    def _training(self) -> Settings:
-        is_neural = isinstance(final_step(self.committee), NeuralCommittee)
+    def _training(self, model: str) -> Settings:
+        is_neural = isinstance(final_step(self.models.get(model)), NeuralCommittee)
         return {"training": {"recipes": RECIPES_VERSION}} if is_neural else {}
 
     def _next_rounds(self, runs: list[Run]) -> Iterator[list[Round]]:
         """Yield the next round of each run. One data set at a time, whose features stay cached."""
-        for dataset in self.datasets:
+        for place in self.datasets:
+            own = [run for run in runs if (run.dataset, run.model) == place]
             for to_go in range(self.protocol.n_rounds + 1, 0, -1):
-                due = (self._due(run, to_go) for run in runs if run.dataset == dataset)
+                due = (self._due(run, to_go) for run in own)
                 if rounds := [work for work in due if work]:
                     yield rounds
 
@@ -164,28 +172,30 @@ class _Plan:
         if self._length(run) - len(done) != to_go:
             return None
         picks = [row for record in done for row in record["picks"]]
-        data, strategy = self.datasets[run.dataset], self.strategies.get(run.strategy)
-        return Round(run, len(done), picks, data, self.committee, strategy, self.protocol)
+        data, strategy = self.datasets[run.dataset, run.model], self.strategies.get(run.strategy)
+        return Round(run, len(done), picks, data, self.models[run.model], strategy, self.protocol)
 
     def _length(self, run: Run) -> int:
         return 1 if run.strategy == ALL_LABELS else self.protocol.n_rounds + 1
 
     def _settings(self, runs: list[Run]) -> dict[Run, Settings]:
         """Return what each run's results depend on."""
-        protocol, committee = asdict(self.protocol), describe(self.committee)
+        protocol = asdict(self.protocol)
+        models = {name: describe(model) for name, model in self.models.items()}
         fixed = {"n_validation": protocol.pop("n_validation")}
         datasets = {
-            name: describe_dataset(data, Model(self.committee))
-            for name, data in self.datasets.items()
+            (name, model): describe_dataset(data, Model(self.models[model]))
+            for (name, model), data in self.datasets.items()
         }
         strategies = {name: describe(strategy) for name, strategy in self.strategies.items()}
         settings = {}
         for run in runs:
             parts = settings[run] = {
                 "protocol": protocol,
-                "committee": committee,
-            } | self._training()
-            parts[f"data set {run.dataset}"] = datasets[run.dataset]
+                f"committee {run.model}" if run.model else "committee": models[run.model],
+                **self._training(run.model),
+                dataset_part(run.dataset, run.model): datasets[run.dataset, run.model],
+            }
             if run.strategy in strategies:
                 parts[f"strategy {run.strategy}"] = {"function": strategies[run.strategy]}
             if run.validation == "fixed":
@@ -248,7 +258,7 @@ def _check_validations(validations: Any, committee: Any) -> list[str]:
             f"validations needs a committee with a validation parameter, and "
             f"{type(committee).__name__} has none. Wrap it in ClassifierCommittee(estimator)."
         )
-    setups = [own or "none"] if validations is None else _distinct("validations", validations)
+    setups = [own or "none"] if validations is None else validations
     return [check_choice("validation", setup, VALIDATIONS) for setup in setups]
 
 

@@ -18,6 +18,7 @@ VERSION = 1
 ALL_LABELS = "all labels"
 """The strategy name of the run that trains on the whole pool."""
 
+_REQUIRED = ["dataset", "strategy", "validation", "seed", "round", "picks"]
 _LINE_REMEDY = "Delete from that line on, and those rounds are computed again."
 
 Record = dict[str, Any]
@@ -74,7 +75,7 @@ class Store:
 
         Settings are saved with the first finished round, so a run that fails can be corrected.
         """
-        run = Run(*(record[name] for name in Run._fields))
+        run = Run.of(record)
         with FileLock(self.folder / ".lock"):
             if (merged := self.merged(settings)) != self.settings():
                 content = {"version": VERSION, "settings": merged}
@@ -120,10 +121,10 @@ class _RunFile:
     def _checked(self, line: bytes) -> Record:
         number, file = len(self._records), self._path
         place = f"Line {number + 1} of {file}"
-        record = _parse(line, place, [*Run._fields, "round", "picks"], _LINE_REMEDY)
+        record = _parse(line, place, _REQUIRED, _LINE_REMEDY)
         if record["round"] != number:
             raise ValueError(f"{place} should hold round {number}. {_LINE_REMEDY}")
-        if (name := _file_name(Run(*(record[key] for key in Run._fields)))) != file.name:
+        if (name := _file_name(Run.of(record))) != file.name:
             raise ValueError(f"{place} belongs in {name}. Move copies out of {file.parent}.")
         return record
 
@@ -135,7 +136,15 @@ def read_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
     if not records:
         raise FileNotFoundError(f"{store.folder} holds no finished round of an experiment.")
     table = pd.DataFrame(records).drop(columns="version")
-    return table.sort_values([*Run._fields, "round"], ignore_index=True)
+    if "model" in table:
+        table = table.fillna({"model": ""})
+    order = [name for name in (*Run._fields, "round") if name in table]
+    return table.sort_values(order, ignore_index=True)
+
+
+def dataset_part(dataset: str, model: str) -> str:
+    """Return the name of a data set's settings. Its digests depend on how a model reads rows."""
+    return f"data set {dataset} for {model}" if model else f"data set {dataset}"
 
 
 def slug(name: str) -> str:
@@ -147,7 +156,7 @@ def slug(name: str) -> str:
 
 
 def _file_name(run: Run) -> str:
-    return f"{'.'.join(slug(str(part)) for part in run)}.jsonl"
+    return f"{'.'.join(slug(str(part)) for part in run.names().values())}.jsonl"
 
 
 def _ignoring_credit(new: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:

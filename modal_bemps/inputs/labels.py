@@ -45,8 +45,9 @@ def check_labels(y: Any, n_rows: int | None = None, name: str = "y") -> Labels:
 
 
 def check_classes(classes: Any) -> Labels:
-    """Return the distinct classes, sorted."""
-    return np.unique(check_labels(classes, name="classes"))
+    """Return the distinct classes, sorted. They may be the keys of a dict of descriptions."""
+    names = list(classes) if isinstance(classes, Mapping) else classes
+    return np.unique(check_labels(names, name="classes"))
 
 
 def warn_if_misaligned(X: Any, y: Any, name: str = "y") -> None:

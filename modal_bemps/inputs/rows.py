@@ -63,6 +63,13 @@ def check_texts(X: Rows, name: str = "X") -> list[str]:
     return texts
 
 
+def not_empty(X: Rows, name: str) -> Rows:
+    """Return ``X``, unless it has no rows."""
+    if not count(X):
+        raise ValueError(f"{name} is empty: it has 0 samples, and at least 1 is required.")
+    return X
+
+
 def holds_text(X: Rows) -> bool:
     """Tell whether any row is a string."""
     if not isinstance(X, list) and (len(X.shape) != 1 or isinstance(X, torch.Tensor)):

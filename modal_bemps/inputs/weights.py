@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from sklearn.utils.class_weight import compute_class_weight
 
 from modal_bemps.inputs.labels import Labels
+from modal_bemps.inputs.rows import Rows, take
 
 Weights: TypeAlias = NDArray[np.float64]
 ClassWeight: TypeAlias = Mapping[Any, float] | str | None
@@ -29,6 +30,16 @@ def check_sample_weight(sample_weight: Any, n_rows: int) -> Weights:
             f"{weights[bad[0]]}."
         )
     return weights
+
+
+def without_zero_weights(X: Rows, y: Labels, sample_weight: Any) -> tuple[Rows, Labels, Weights]:
+    """Return the rows that count, with their labels and weights."""
+    if sample_weight is None:
+        return X, y, np.ones(len(y))
+    weights = check_sample_weight(sample_weight, len(y))
+    if not len(kept := np.flatnonzero(weights)):
+        raise ValueError("Every sample weight is zero, so there is nothing to learn from.")
+    return take(X, kept), y[kept], weights[kept]
 
 
 def join_weights(known: Weights | None, given: Any, n_new: int, n_rows: int) -> Weights | None:

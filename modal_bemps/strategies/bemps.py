@@ -21,8 +21,9 @@ from modal_bemps.runtime.seeds import Seed
 from modal_bemps.scoring import brier, rules
 from modal_bemps.scoring.gain import gain_scores, gain_vectors, resolve_rule
 from modal_bemps.selection import Vectors, nearest_to_centres
+from modal_bemps.strategies.closed_form import TRACES, ClosedForm
 from modal_bemps.strategies.query import Batch, Query
-from modal_bemps.strategies.run import Picks, run
+from modal_bemps.strategies.run import Needs, Picks, run
 
 N_ESTIMATION = 800
 """The default size of a sampled estimation pool, and so the length of a gain vector."""
@@ -47,6 +48,9 @@ def bemps_sampling(
     One row is the best-scored. A batch is the rows nearest the k-means centres of the best
     rows' gain vectors, which say where in the estimation pool each label would help.
 
+    With a ``FewShotCommittee``, "mse" and "log" have a closed form, and a batch is picked row by
+    row, each with the largest gain once the earlier picks are labelled.
+
     Parameters
     ----------
     learner : modAL learner or committee, or an estimator
@@ -59,11 +63,12 @@ def bemps_sampling(
         By default the committee's ``random_state`` seeds the strategy.
     return_scores : bool
     top_fraction : float
-        The share of the pool, by score, that k-means chooses from.
+        The share of the pool, by score, that a batch is chosen from.
     diversify : bool
         False takes the plain top rows.
     n_estimation : int, optional
-        How many estimation rows, or words, to sample. By default all for "mse", else 800.
+        How many estimation rows, or words, to sample. By default all for "mse", else 800;
+        under the closed form, the 800 most uncertain of 2,400.
     X_estimation : rows, optional
         The rows whose predictions matter, by default the pool.
     device : "auto", "cpu", "cuda" or "cuda:N"
@@ -77,7 +82,7 @@ def bemps_sampling(
         With ``return_scores=True``, and always for a stock modAL 0.4.2.1 learner.
     """
     choose = _Bemps(resolve_rule(rule), top_fraction, diversify, n_estimation, X_estimation, device)
-    return run(choose, learner, X, n_instances, random_state, return_scores, needs="committee")
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs=choose.needs)
 
 
 def bemps_coremse(
@@ -98,7 +103,7 @@ def bemps_coremse(
     The score has a closed form, so the whole pool is its estimation pool at no extra cost.
     """
     choose = _Bemps(rules.brier_gain, top_fraction, diversify, n_estimation, X_estimation, device)
-    return run(choose, learner, X, n_instances, random_state, return_scores, needs="committee")
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs=choose.needs)
 
 
 def bemps_corelog(
@@ -119,7 +124,7 @@ def bemps_corelog(
     The score is the same quantity as EPIG (Bickford Smith et al. 2023).
     """
     choose = _Bemps(rules.log_gain, top_fraction, diversify, n_estimation, X_estimation, device)
-    return run(choose, learner, X, n_instances, random_state, return_scores, needs="committee")
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs=choose.needs)
 
 
 def mocu_sampling(
@@ -141,7 +146,7 @@ def mocu_sampling(
     Roy and McCallum 2001; Zhao et al. 2021.
     """
     choose = _Bemps(rules.mocu_gain, top_fraction, diversify, n_estimation, X_estimation, device)
-    return run(choose, learner, X, n_instances, random_state, return_scores, needs="committee")
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs=choose.needs)
 
 
 def wmocu_sampling(
@@ -164,7 +169,7 @@ def wmocu_sampling(
     choose = _Bemps(
         rules.weighted_mocu_gain, top_fraction, diversify, n_estimation, X_estimation, device
     )
-    return run(choose, learner, X, n_instances, random_state, return_scores, needs="committee")
+    return run(choose, learner, X, n_instances, random_state, return_scores, needs=choose.needs)
 
 
 @dataclass(frozen=True)
@@ -188,9 +193,18 @@ class _Bemps:
             raise ValueError("X_estimation is empty. Pass None to estimate on the pool.")
         resolve_device(self.device)
 
+    @property
+    def needs(self) -> Needs:
+        return "posterior" if self.rule in TRACES else "committee"
+
     def __call__(self, query: Query) -> Batch:
         pool = query.pool
         device = (self.device == "auto" and pool.device) or resolve_device(self.device)
+        if self.rule in TRACES and pool.posterior:
+            gain = ClosedForm.of(
+                query, TRACES[self.rule], self._given(pool), self.n_estimation, device
+            )
+            return gain.batch(query, self.top_fraction, self.diversify)
         P = pool.votes
         P = P.to(device) if has_free_memory(device, P.nbytes) else P
         R = self._estimation_votes(query, P)
@@ -205,12 +219,15 @@ class _Bemps:
 
         return query.by_score(scores, diverse)
 
+    def _given(self, pool: Pool) -> Pool | None:
+        if self.X_estimation is None:
+            return None
+        return Pool(pool.model, pool.model.check_rows(self.X_estimation, "X_estimation"))
+
     def _estimation_votes(self, query: Query, P: Tensor) -> Tensor:
         size = self.n_estimation or (None if self.rule is rules.brier_gain else N_ESTIMATION)
-        if self.X_estimation is not None:
-            model = query.pool.model
-            rows = model.check_rows(self.X_estimation, "X_estimation")
-            P = Pool(model, _sample(rows, size, query.rng)).votes
+        if given := self._given(query.pool):
+            P = Pool(given.model, _sample(given.X, size, query.rng)).votes
         return _sample(P, size, query.rng)
 
     def _vectors(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Vectors:

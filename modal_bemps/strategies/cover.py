@@ -77,10 +77,8 @@ def _cover(query: Query) -> Batch:
         for part, n_picks in enumerate(np.bincount(part_of[:size]).tolist()):
             batches.append(_pick(pool, uncertainty, ranked[part_of == part], n_picks))
             bar.update()
-    batches.append((copies[: query.size - size], np.zeros(query.size - size)))
-    positions, scores = map(np.concatenate, zip(*batches, strict=True))
-    order = np.argsort(-scores, kind="stable")
-    return positions[order], scores[order] / len(uncertainty)
+    positions, scores = query.with_copies(batches, copies)
+    return positions, scores / len(uncertainty)
 
 
 def _pick(pool: Pool, uncertainty: Scores, rows: Positions, size: int) -> Batch:

@@ -1,5 +1,6 @@
 """The strategies' short names, as command lines and stored files spell them."""
 
+import inspect
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -18,6 +19,7 @@ STRATEGIES = {
     "wmocu": "wmocu_sampling",
     "badge": "badge_sampling",
     "alps": "alps_sampling",
+    "herding": "herding_sampling",
 }
 DEFAULT_STRATEGY = "cover"
 
@@ -26,6 +28,15 @@ def strategy_named(name: str) -> Callable[..., Any]:
     """Return the function. Only this call imports torch, so that listing the names is instant."""
     function = STRATEGIES[check_choice("strategy", name, list(STRATEGIES))]
     return getattr(import_module("modal_bemps"), function)
+
+
+def labelled_argument(strategy: Callable[..., Any], rows: Any) -> dict[str, Any]:
+    """Return the labelled rows as a keyword, if the strategy takes them and has none bound."""
+    parameter = inspect.signature(strategy).parameters.get("X_labelled")
+    is_open = parameter is not None and (
+        parameter.default is None or parameter.default is parameter.empty
+    )
+    return {"X_labelled": rows} if is_open else {}
 
 
 def public_name(function: object) -> str | None:

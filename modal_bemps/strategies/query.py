@@ -41,6 +41,14 @@ class Query:
         """Return what ``choose`` takes from the shuffled rows, for a strategy with no score."""
         return with_rank_scores(self._choose_distinct(self.rng.permutation(len(self.pool)), choose))
 
+    def with_copies(self, parts: list[Batch], copies: Positions) -> Batch:
+        """Join the parts of a batch, best score first, and fill it with copies, which score 0."""
+        n_missing = self.size - sum(len(positions) for positions, _ in parts)
+        filler = copies[:n_missing], np.zeros(n_missing)
+        positions, scores = map(np.concatenate, zip(*parts, filler, strict=True))
+        order = np.argsort(-scores, kind="stable")
+        return positions[order], scores[order]
+
     def near_centres(self, vectors: Tensor) -> Batch:
         """Return the rows nearest the k-means centres of the whole pool's vectors."""
         return self.in_pick_order(

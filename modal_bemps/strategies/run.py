@@ -20,7 +20,12 @@ from modal_bemps.strategies.query import Batch, Query
 logger = logging.getLogger(__name__)
 
 Picks: TypeAlias = Positions | Batch
-Needs: TypeAlias = Literal["committee", "gradients", "probabilities", "nothing"]
+Needs: TypeAlias = Literal[
+    "committee", "posterior", "gradients", "features", "probabilities", "nothing"
+]
+"""A committee's votes will do for a posterior."""
+
+_ONE_PER_ROW = {"gradients": "BADGE needs one gradient", "features": "Herding needs one vector"}
 
 
 def run(
@@ -50,22 +55,21 @@ def run(
         rng = _generator(random_state, model, len(pool))
         if needs != "nothing" and model.is_cold(learner):
             choose = _cold_start
-        elif needs == "committee":
+        elif needs == "committee" or (needs == "posterior" and not pool.posterior):
             _check_members(pool)
         positions, scores = choose(Query(pool, min(size, len(pool)), rng))
     return (positions, scores) if return_scores or queries.wants_scores(learner) else positions
 
 
 def _check_model(model: Model, needs: Needs) -> None:
-    if needs == "gradients" and model.target.item != "row":
+    if needs in _ONE_PER_ROW and model.target.item != "row":
         raise TypeError(
-            f"BADGE needs one gradient per row, and a {model.name} has one per "
-            f"{model.target.item}. Use BEMPS, which also gives a diverse batch, or margin, entropy "
-            "or BALD."
+            f"{_ONE_PER_ROW[needs]} per row, and a {model.name} has one per {model.target.item}. "
+            "Use BEMPS, which also gives a diverse batch, or margin, entropy or BALD."
         )
     if needs == "nothing" or model.is_committee:
         return
-    if needs == "committee":
+    if needs in ("committee", "posterior"):
         raise TypeError(
             f"This strategy needs a committee, whose members can disagree, and got one "
             f"{model.name}. Make one with ClassifierCommittee(estimator), or pass a forest, "

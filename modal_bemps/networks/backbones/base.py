@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from modal_bemps.networks.batches import concatenate, map_batches, pad
+from modal_bemps.networks.batches import concatenate, map_batches
 from modal_bemps.networks.cache import CacheDir, cached
 from modal_bemps.networks.model_files import Modality
 from modal_bemps.networks.pretrained import Pretrained
@@ -80,8 +80,13 @@ class Backbone(ABC):
     def matrix(self, rows: Sequence[Any]) -> Tensor:
         """Return the ``vectors`` of one or more rows of one item each, [rows, width]."""
         chunks = (self.vectors(chunk) for chunk in self.row_chunks(rows, "Encoding"))
-        parts = (pad(chunk, self.device)["inputs"][:, 0] for chunk in chunks)
-        return concatenate(parts, len(rows))
+        if self.device.type != "cpu":  # The cache may hold some vectors on the CPU.
+            chunks = ([vector.to(self.device) for vector in chunk] for chunk in chunks)
+        return concatenate(map(torch.cat, chunks), len(rows))
+
+    def identity(self) -> tuple[object, ...]:
+        """Return what two backbones share if either can stand in for the other."""
+        return self.model, self.cache_dir, str(self.device), uses_bf16(self.device)
 
     def n_items(self, example: Any) -> int:
         """Return how many items an example has."""

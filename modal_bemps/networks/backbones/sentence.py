@@ -31,15 +31,29 @@ class SentenceBackbone(TextBackbone):
 
     def vectors(self, examples: Sequence[str]) -> list[Tensor]:
         """Return each text's embedding and inner states, [1, width]."""
-        reading = self.head.digest, self.layers, int(self.max_length), uses_bf16(self.device)
         return cached(
             self._embed,
             examples,
             text_bytes,
-            settings=(self.model.revision, "sentence", *reading),
+            settings=(self.model.revision, "sentence", *self._reading, uses_bf16(self.device)),
             cache_dir=self.cache_dir,
             device=self.device,
         )
+
+    def widths(self, total: int) -> list[int]:
+        """Return the widths of the embedding and of each inner state, given their sum."""
+        config = self.model.config()
+        names = ("hidden_size", "dim", "n_embd", "d_model")
+        inner = [next(config[name] for name in names if name in config) for _ in self.layers]
+        return [total - sum(inner), *inner]
+
+    def identity(self) -> tuple[object, ...]:
+        """Return what two backbones share if either can stand in for the other."""
+        return *super().identity(), *self._reading
+
+    @property
+    def _reading(self) -> tuple[object, ...]:
+        return self.head.digest, self.layers, int(self.max_length)
 
     def _embed(self, texts: list[str]) -> list[Tensor]:
         tokenizer = self.model.preprocessor()
@@ -55,11 +69,10 @@ class SentenceBackbone(TextBackbone):
         if len(inputs) > len(texts):
             lengths = [max(1, len(window) - n_before - n_after) for window in inputs]
             pooled = _means(pooled, lengths, [len(own) for own in windows])
-        n_inner = len(self.layers) * self.model.encoder(self.device).config.hidden_size
-        embeddings, inner = pooled.split([pooled.shape[1] - n_inner, n_inner], 1)
+        embeddings, *inner = pooled.split(self.widths(pooled.shape[1]), 1)
         for step in self.head.steps:
             embeddings = step(embeddings)
-        return [row.clone() for row in torch.cat([embeddings, inner], 1).split(1)]
+        return [row.clone() for row in torch.cat([embeddings, *inner], 1).split(1)]
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
         texts = [

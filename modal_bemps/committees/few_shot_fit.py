@@ -1,0 +1,26 @@
+"""All that a ``FewShotCommittee`` has learned."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from modal_bemps.committees.views import Kind
+from modal_bemps.inputs.labels import Labels
+from modal_bemps.posterior.draws import Draws
+from modal_bemps.posterior.model import Posterior
+
+
+@dataclass(frozen=True)
+class Fit:
+    """It never changes: a new fit replaces it whole."""
+
+    kind: Kind
+    classes: Labels
+    is_trained: bool
+    posterior: Posterior
+    n_members: int
+    seed: int
+
+    @cached_property
+    def draws(self) -> Draws:
+        """The members. Most strategies never ask for them."""
+        return Draws(self.posterior, self.n_members, self.seed)

@@ -1,0 +1,61 @@
+"""A ``FewShotCommittee``'s posterior and features, as strategies get them."""
+
+import copy
+from functools import cached_property
+from typing import Any
+
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from modal_bemps.adapters.outputs import Outputs
+from modal_bemps.committees.views import keys_of
+from modal_bemps.inputs.keys import Keys
+from modal_bemps.inputs.rows import Positions, Rows, count
+from modal_bemps.networks.batches import concatenate
+from modal_bemps.posterior.features import Features
+from modal_bemps.posterior.model import Posterior
+
+
+class FewShotOutputs(Outputs):
+    """Its features are the dense views, weighed as in the kernel, or else the sparse ones."""
+
+    features_need_scaling = False
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        """Where the posterior is computed."""
+        return self._posterior[0].inducing.device
+
+    def posterior(self) -> tuple[Posterior, Rows]:
+        """Return the posterior, and the rows as it reads them."""
+        return self._posterior
+
+    def features(self, items: Positions | None = None) -> Any:
+        """Return the features of all rows."""
+        posterior, rows = self._posterior
+        blocks = (points.features for points in posterior.in_blocks(rows, "Encoding"))
+        if not posterior.inducing.dense.shape[1]:
+            return sparse.vstack([sparse.hstack(block.views) for block in blocks], "csr")
+        parts = (_weighed(block, posterior.view_weights).cpu() for block in blocks)
+        return concatenate(parts, count(rows)).numpy()
+
+    def embeddings(self) -> Tensor | None:
+        """Return the dense features before any label. They don't depend on the classes."""
+        untaught = copy.copy(self.estimator).set_params(classes=[0, 1]).fit([], [])
+        features = FewShotOutputs(untaught, self.rows).features()
+        return None if sparse.issparse(features) else torch.from_numpy(features)
+
+    def keys(self) -> Keys:
+        """Return a number per row that only its copies share."""
+        return keys_of(self.estimator._kind(self.rows), self.rows)
+
+    @cached_property
+    def _posterior(self) -> tuple[Posterior, Rows]:
+        fit, rows = self.estimator._fit_for(self.rows)
+        return fit.posterior, rows
+
+
+def _weighed(rows: Features, weights: list[float]) -> Tensor:
+    views = zip(rows.views, weights, strict=True)
+    return torch.cat([view * weight**0.5 for view, weight in views if isinstance(view, Tensor)], 1)

@@ -1,0 +1,87 @@
+"""What ``FewShotCommittee``'s ``encoders`` means for each kind of row."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from modal_bemps.encoders import Encoder, ImageEncoder, TextEncoder
+from modal_bemps.inputs.images import check_images, image_keys, looks_like_images
+from modal_bemps.inputs.keys import Keys, content_keys
+from modal_bemps.inputs.rows import Rows, check_rows, check_texts, holds_text
+from modal_bemps.networks.cache import CacheDir
+from modal_bemps.posterior.ngrams import UNITS
+from modal_bemps.runtime.devices import Device
+
+Kind: TypeAlias = Literal["texts", "images", "numbers", "other"]
+"""Rows of the last kind go to users' own transformers as they are."""
+
+CHECKS: dict[Kind, Callable[[Rows, str], Rows]] = {
+    "texts": check_texts,
+    "images": check_images,
+    "numbers": check_rows,
+    "other": check_rows,
+}
+
+
+def kind_of(encoders: Any, X: Rows) -> Kind:
+    """Return the kind of row that the encoders read, or where they leave it open, that X holds."""
+    given = _listed(encoders)
+    if any(isinstance(each, ImageEncoder) for each in given):
+        return "images"
+    if any(isinstance(each, TextEncoder) or each in UNITS for each in given):
+        return "texts"
+    if given and not any(map(_is_name, given)):
+        return "texts" if holds_text(X) else "other"
+    if looks_like_images(X):
+        return "images"
+    is_column = getattr(X, "shape", ())[1:] == (1,)
+    return "texts" if given or holds_text(np.ravel(X) if is_column else X) else "numbers"
+
+
+def keys_of(kind: Kind, rows: Rows) -> Keys:
+    """Return a number per checked row that only its copies share."""
+    return image_keys(rows) if kind == "images" else content_keys(rows)
+
+
+def sources_of(encoders: Any, kind: Kind, cache_dir: CacheDir, device: Device) -> list[Any]:
+    """Return the sources that ``posterior.unlabelled.prepare`` takes."""
+    where: dict[str, Any] = {"cache_dir": cache_dir, "device": device}
+
+    def source(encoder: Any) -> Any:
+        if _is_name(encoder) and encoder not in UNITS:
+            encoder = (ImageEncoder if kind == "images" else TextEncoder)(encoder, **where)
+        return encoder.backbone() if isinstance(encoder, Encoder) else encoder
+
+    return [source(encoder) for encoder in _listed(encoders) or _defaults(kind, where)]
+
+
+def _defaults(kind: Kind, where: dict[str, Any]) -> list[Any]:
+    if kind == "texts":
+        e5 = TextEncoder("intfloat/e5-small-v2", prompt="query: ", layers=(7, 10), **where)
+        return [TextEncoder(**where), e5, "words"]
+    return [ImageEncoder(**where) if kind == "images" else None]
+
+
+def _listed(encoders: Any) -> list[Any]:
+    """Return the encoders that the user chose: none for "auto"."""
+    if isinstance(encoders, str) and encoders == "auto":
+        return []
+    given = list(encoders) if isinstance(encoders, list | tuple) else [encoders]
+    if not given or not all(_is_name(each) or _is_transformer(each) for each in given):
+        raise TypeError(
+            "encoders must be 'auto', or a list of model names, 'words', 'characters' or "
+            f"scikit-learn transformers, got {encoders!r:.100}."
+        )
+    return given
+
+
+def _is_name(encoder: Any) -> bool:
+    return isinstance(encoder, str | os.PathLike)
+
+
+def _is_transformer(encoder: Any) -> bool:
+    return (
+        hasattr(encoder, "fit") and hasattr(encoder, "transform") and not isinstance(encoder, type)
+    )

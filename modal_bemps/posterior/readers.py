@@ -1,0 +1,126 @@
+"""From rows to views. A reader is scaled once, on the unlabelled rows, and never changes."""
+
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.preprocessing import normalize
+from sklearn.utils import check_array
+from torch import Tensor
+from torch.nn import functional
+
+from modal_bemps.inputs.rows import Rows
+from modal_bemps.networks.backbones.base import Backbone
+from modal_bemps.networks.backbones.sentence import SentenceBackbone
+from modal_bemps.posterior.features import View
+from modal_bemps.posterior.ngrams import ngram_counts
+
+_FEW_COLUMNS = 64
+_NARROWER = (2.0, 4.0)
+"""Few columns can hold finer detail, so they also get kernels of these times shorter range."""
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """A pretrained model's output, and each inner layer, centred and of unit length."""
+
+    backbone: Backbone
+    widths: list[int]
+    mean: Tensor
+    scale: Tensor
+
+    @classmethod
+    def fit(cls, backbone: Backbone, rows: list[Any]) -> Self:
+        """Standardise all but a trained embedding, whose columns already weigh as they should."""
+        values = backbone.matrix(rows)
+        widths, variance = [values.shape[1]], values.var(0, correction=0)
+        is_trained = True
+        if isinstance(backbone, SentenceBackbone):
+            widths, is_trained = backbone.widths(values.shape[1]), backbone.head.is_trained
+        # Shrunk toward their mean, since a few rows say little about each column.
+        scales = [(v + 10 / len(rows) * v.mean() + 1e-12).rsqrt() for v in variance.split(widths)]
+        if is_trained:
+            scales[0] = torch.ones_like(scales[0])
+        return cls(backbone, widths, values.mean(0), torch.cat(scales))
+
+    @property
+    def embeds_sentences(self) -> bool:
+        """Whether texts of like meaning were trained to lie close under the first view."""
+        return isinstance(self.backbone, SentenceBackbone) and self.backbone.head.is_trained
+
+    def __call__(self, rows: list[Any], device: torch.device) -> list[View]:
+        """Return a view per part."""
+        values = self.backbone.matrix(rows).sub_(self.mean).mul_(self.scale).to(device)
+        return [functional.normalize(part) for part in values.split(self.widths, 1)]
+
+
+@dataclass(frozen=True)
+class NGrams:
+    """Word or character n-grams, rare ones weighing more."""
+
+    unit: str
+    weights: np.ndarray
+
+    embeds_sentences = False
+
+    @classmethod
+    def fit(cls, unit: str, texts: list[str]) -> Self:
+        """Weigh by the root of the inverse document frequency: short texts need common words."""
+        counts = ngram_counts(texts, unit)
+        frequency = np.bincount(counts.indices, minlength=counts.shape[1])
+        inverse = 1 + np.log((1 + len(texts)) / (1 + frequency))
+        return cls(unit, np.sqrt(inverse, dtype=np.float32))
+
+    def __call__(self, texts: list[str], device: torch.device) -> list[View]:
+        """Return one sparse view."""
+        counts = ngram_counts(texts, self.unit)
+        counts.data *= self.weights[counts.indices]
+        return [normalize(counts, copy=False)]
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """Rows of numbers, as they come or from a user's transformer. Dense ones are standardised."""
+
+    transformer: Any
+    mean: np.ndarray | None
+    scale: np.ndarray | None
+
+    embeds_sentences = False
+
+    @classmethod
+    def fit(cls, transformer: Any, rows: Rows) -> Self:
+        """Fit a copy of the transformer, without labels."""
+        if transformer is not None:
+            transformer = clone(transformer, safe=False)
+            transformer.fit(rows)
+        values = _transformed(transformer, rows)
+        if sparse.issparse(values):
+            return cls(transformer, None, None)
+        # A column that is nearly constant must not blow up at the few rows where it isn't.
+        spread = np.maximum(values.std(0), np.ptp(values, axis=0) / 4)
+        spread[np.ptp(values, axis=0) == 0] = np.inf
+        length = np.linalg.norm(values.std(0) / spread) or 1
+        return cls(transformer, values.mean(0), 1 / (spread * length))
+
+    def __call__(self, rows: Rows, device: torch.device) -> list[View]:
+        """Return one view, or with few columns one for each range of the kernel."""
+        values = _transformed(self.transformer, rows)
+        if self.mean is None:
+            return [normalize(sparse.csr_matrix(values))]
+        values = values.toarray() if sparse.issparse(values) else values
+        view = torch.from_numpy((values - self.mean) * self.scale).to(device)
+        return [view, *(view * times for times in _NARROWER if view.shape[1] <= _FEW_COLUMNS)]
+
+
+Reader: TypeAlias = Embeddings | NGrams | Numbers
+
+
+def _transformed(transformer: Any, rows: Rows) -> Any:
+    if transformer is None:
+        return rows.astype(np.float64, copy=False)
+    name = f"{type(transformer).__name__}'s output"
+    return check_array(transformer.transform(rows), "csr", dtype=np.float64, input_name=name)

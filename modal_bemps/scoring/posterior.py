@@ -1,0 +1,61 @@
+"""BEMPS under a Gaussian process, whose covariance says how a label moves other predictions.
+
+A label y at row n moves the logits at j by ``t s (e_y - p[n])``, where t is the temperature and
+``s = cov[n, j] / (cov[n, n] + noise)``. With ``S = diag(p) - p p^T``, to leading order in s,
+
+    CoreMSE: gain[n, j] = t^2 s^2 tr(S_j S_n S_j)      CoreLog: gain[n, j] = t^2 s^2 tr(S_j S_n) / 2
+
+The traces expand into products of [n, c] by [c, j] matrices, so nothing costs classes squared.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+Trace: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+"""Maps the probabilities p [n, c] and r [j, c] to ``gain / (t s)^2``, [n, j]."""
+
+
+def brier_trace(p: Tensor, r: Tensor) -> Tensor:
+    """Return ``tr(S_j S_n S_j) = sum_y p[y] |S_j e_y|^2 - |S_j p|^2``."""
+    r2 = r.square()
+    norms = r2.sum(1)
+    pr, pr2 = p @ r.T, p @ r2.T
+    trace = (p @ (r2 * (1 - 2 * r + norms[:, None])).T).addmm_(p.square(), r2.T, alpha=-1)
+    return trace.addcmul_(pr, pr2.mul_(2).sub_(pr * norms)).clamp_(min=0)
+
+
+def log_trace(p: Tensor, r: Tensor) -> Tensor:
+    """Return ``tr(S_j S_n) / 2``."""
+    pr = p @ r.T
+    trace = (pr * (1 + pr)).addmm_(p, r.square().T, alpha=-1).addmm_(p.square(), r.T, alpha=-1)
+    return trace.clamp_(min=0) / 2
+
+
+def total_gains(covariance: Tensor, label_variance: Tensor, traces: Tensor) -> Tensor:
+    """Return ``sum_j s^2 trace``, [n]. ``label_variance`` is ``cov[n, n] + noise``."""
+    return covariance.square().mul_(traces).sum(1) / label_variance.square()
+
+
+def greedy_picks(
+    covariance: Tensor, among: Tensor, noise: float, traces: Tensor, size: int
+) -> list[int]:
+    """Pick rows one by one, each with the largest gain once the earlier picks are labelled.
+
+    The covariance after a label does not depend on which label it is. ``covariance`` and ``traces``
+    are [n, j], and ``among`` is the covariance among the n rows.
+    """
+    covariance, among, picks = covariance.clone(), among.clone(), []
+    is_taken = torch.zeros(len(among), dtype=torch.bool, device=among.device)
+    for _ in range(size):
+        label_variance = among.diagonal().clamp(min=0) + noise
+        totals = total_gains(covariance, label_variance, traces)
+        pick = int(totals.masked_fill_(is_taken, -1).argmax())
+        shift = among[pick] / label_variance[pick]
+        covariance.addr_(shift, covariance[pick].clone(), alpha=-1)
+        among.addr_(shift, among[pick].clone(), alpha=-1)
+        is_taken[pick] = True
+        picks.append(pick)
+    return picks
