@@ -23,7 +23,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from modal_bemps import TextCommittee
-from modal_bemps.networks.encoders.text import TextEncoder
+from modal_bemps.networks.backbones.text import TextBackbone
 
 MODES = {
     "0": {"trainable_layers": 0},
@@ -37,7 +37,7 @@ MODES = {
 def model(mode: str, seed: int) -> object:
     if mode != "logistic":
         return TextCommittee(**MODES[mode], random_state=seed)
-    encoder = TextEncoder.load(TextCommittee().model, max_length=128)
+    encoder = TextBackbone.load(TextCommittee().model, max_length=128)
     encode = FunctionTransformer(
         lambda texts: torch.cat(encoder.vectors(list(texts))).cpu().numpy()
     )

@@ -142,6 +142,16 @@ def test_past_its_limits_it_samples_and_stays_accurate(monkeypatch):
     assert len(set(mb.bemps_coremse(committee, X, 25))) == 25
 
 
+def test_a_large_pools_shortlist_holds_most_of_the_gain(monkeypatch):
+    rows, labels = load_digits(return_X_y=True)
+    committee = FewShotCommittee(unlabelled=rows, random_state=0).fit(rows[:100], labels[:100])
+    positions, scores = mb.bemps_coremse(committee, rows, 1797, diversify=False, return_scores=True)
+    monkeypatch.setattr(closed_form, "LARGE_POOL", 100)
+    monkeypatch.setattr(closed_form, "N_SHORTLISTED", 400)
+    picks = mb.bemps_coremse(committee, rows, 10, diversify=False)
+    assert scores[np.isin(positions, picks)].sum() > 0.9 * scores[:10].sum()
+
+
 def test_each_member_is_one_function_and_they_average_to_the_prediction():
     committee = FewShotCommittee(n_members=7, random_state=0).fit(X[:12], y[:12])
     votes = committee.vote_proba(X)

@@ -248,7 +248,7 @@ class FewShotCommittee(ClassifierMixin, BaseEstimator):
         else:
             known = X if len(y) else self._inputs(like, kind, "X", reset=True)
         prepared = self._prepare(sample_of(known, len(classes)), kind, names)
-        if not (len(y) or prepared.prior):
+        if not len(y) and prepared.names is None:
             logger.info("There is no label, and no class name to go by: all classes are as likely.")
         features = read(prepared.readers, X, device) if len(y) else prepared.features[:0]
         weights_there = torch.from_numpy(weights).to(device, features.dtype)

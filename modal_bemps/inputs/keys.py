@@ -78,16 +78,18 @@ def _is_numeric_table(rows: list[object]) -> bool:
 
 
 def _content(value: object) -> bytes:
+    if isinstance(value, str):
+        return value.encode(errors="surrogatepass")
     if isinstance(value, np.ndarray) and value.ndim > 1 and value.dtype.kind in "biuf":
         return repr(value.shape).encode() + value.astype("<f8").tobytes()  # Faster than a list.
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         value = value.tolist()
+        if isinstance(value, str):
+            return _content(value)
     if isinstance(value, float) and value.is_integer():
         value = int(value)  # One missing value turns a whole column of integers into floats.
     if isinstance(value, dict):
         value = sorted(value.items(), key=lambda item: str(item[0]))
-    if isinstance(value, str):
-        return value.encode(errors="surrogatepass")
     if isinstance(value, list | tuple):
         return b"".join(b"%d:%b" % (len(part), part) for part in map(_content, value))
     try:

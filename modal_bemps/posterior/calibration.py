@@ -12,7 +12,8 @@ from modal_bemps.posterior.optimise import minimise
 MAX_MIXED_CLASSES = 12
 """Up to here a class's score may also count for others, as a grade's does for its neighbours."""
 
-_WEIGHT_PRECISION, _CLASS_PRECISION, _TEMPERATURE_PRECISION = 25.0, 20.0, 4.0
+# The precisions of normal priors around the defaults.
+_SCALE_PRECISION, _WEIGHT_PRECISION, _BIAS_PRECISION, _MIXING_PRECISION = 4.0, 100.0, 20.0, 20.0
 
 
 class Calibration(NamedTuple):
@@ -25,11 +26,11 @@ class Calibration(NamedTuple):
 
 def fit_temperature(scores: Tensor, labels: Tensor, row_weights: Tensor) -> float:
     """Return the t for which ``softmax(t scores)`` has the least log loss."""
-    default = 2 + 2 * math.log(scores.shape[1])
+    default = 2 + 2.4 * math.log(scores.shape[1])
 
     def loss(log: Tensor) -> Tensor:
         losses = cross_entropy(default * log.exp() * scores, labels, reduction="none")
-        return losses @ row_weights + _TEMPERATURE_PRECISION / 2 * log.square().sum()
+        return losses @ row_weights + _SCALE_PRECISION / 2 * log.square().sum()
 
     return default * minimise(loss, scores.new_zeros(1), 20).exp().item()
 
@@ -39,14 +40,16 @@ def calibrate(scores: Tensor, default: Tensor, labels: Tensor, row_weights: Tens
     _, n_classes, n_kinds = scores.shape
     identity = torch.eye(n_classes, dtype=scores.dtype, device=scores.device)
     mixes = n_classes <= MAX_MIXED_CLASSES
-    sizes = [n_kinds, n_classes, mixes * n_classes**2]
+    sizes = [1, n_kinds, n_classes, mixes * n_classes**2]
 
     def unpack(point: Tensor) -> Calibration:
         """The point is in units of each value's prior standard deviation."""
-        weights, bias, mixing = point.split(sizes)
-        mixing = identity + mixing.view_as(identity) / _CLASS_PRECISION**0.5 if mixes else identity
-        weights = default + weights / _WEIGHT_PRECISION**0.5
-        return Calibration(weights, mixing, bias / _CLASS_PRECISION**0.5)
+        scale, weights, bias, mixing = point.split(sizes)
+        mixing = identity + mixing.view_as(identity) / _MIXING_PRECISION**0.5 if mixes else identity
+        weights = (default + weights / _WEIGHT_PRECISION**0.5) * (
+            scale / _SCALE_PRECISION**0.5
+        ).exp()
+        return Calibration(weights, mixing, bias / _BIAS_PRECISION**0.5)
 
     def loss(point: Tensor) -> Tensor:
         weights, mixing, bias = unpack(point)

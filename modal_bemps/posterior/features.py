@@ -43,14 +43,22 @@ class Features:
         """The dense views side by side, with a mean squared length of about 1."""
         views = [view.to(self.dtype) for view in self.views if isinstance(view, Tensor)]
         empty = torch.empty(len(self), 0, dtype=self.dtype, device=self.device)
-        return torch.cat([empty, *views], 1) / max(1, len(views)) ** 0.5
+        return torch.cat([empty, *views], 1).div_(max(1, len(views)) ** 0.5)
+
+    def dense_times(self, matrix: Tensor) -> Tensor:
+        """Return ``dense @ matrix``, without copying the views."""
+        views = [view.to(self.dtype) for view in self.views if isinstance(view, Tensor)]
+        parts = zip(views, matrix.split([view.shape[1] for view in views]), strict=True)
+        return torch.stack([view @ part for view, part in parts]).sum(0) / len(views) ** 0.5
 
     def kernels(self, other: "Features") -> Iterator[Tensor]:
         """Yield each view's kernel: ``exp(-|x - z|^2 / 2)`` if dense, and the cosine if sparse."""
         for x, z in zip(self.views, other.views, strict=True):
             if isinstance(x, Tensor):
-                exponent = torch.addmm(z.square().sum(1) / -2, x, z.T)
-                kernel = exponent.sub_(x.square().sum(1, keepdim=True) / 2).clamp_(-30, 0).exp_()
+                exponent = torch.addmm(z.norm(dim=1).square() / -2, x, z.T)
+                kernel = (
+                    exponent.sub_(x.norm(dim=1, keepdim=True).square() / 2).clamp_(-30, 0).exp_()
+                )
             else:
                 kernel = torch.from_numpy(
                     safe_sparse_dot(x, sparse.csr_matrix(z.T), dense_output=True)
@@ -60,6 +68,8 @@ class Features:
     def kernel(self, other: "Features", weights: list[float]) -> Tensor:
         """Return the weighted sum of the views' kernels and the constant, [rows, other rows]."""
         total = torch.full((len(self), len(other)), CONSTANT, dtype=self.dtype, device=self.device)
+        if not len(other):
+            return total
         for weight, kernel in zip(weights, self.kernels(other), strict=True):
             total.add_(kernel, alpha=weight)
         return total

@@ -1,7 +1,7 @@
 """The fitted posterior: probabilities at any rows, and the covariance between them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -40,6 +40,12 @@ class Posterior:
         """Return the posterior at a few thousand rows at most."""
         return Points(self, read(self.readers, rows, self.inducing.device))
 
+    def without_kernel(self) -> "Posterior":
+        """Return a model of far cheaper, rougher logits, if they have a linear part to go by."""
+        if self.of_features is None:
+            return self
+        return replace(self, inducing=self.inducing[:0], of_kernel=self.of_kernel[:0])
+
     def in_blocks(self, rows: Rows, activity: str) -> Iterator["Points"]:
         """Yield the posterior at any number of rows, in bounded memory."""
         width = max(1000, *self.of_kernel.shape)
@@ -67,7 +73,7 @@ class Points:
         model = self.posterior
         logits = torch.addmm(model.bias, self.kernel, model.of_kernel)
         if model.of_features is not None:
-            logits += self.features.dense @ model.of_features
+            logits += self.features.dense_times(model.of_features)
         if model.prior is not None and model.of_prior is not None:
             logits += model.prior(self.features) @ model.of_prior
         return logits

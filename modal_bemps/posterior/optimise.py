@@ -5,7 +5,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from scipy import optimize
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
+
+_THREADS = ThreadpoolController()
 
 
 def minimise(loss: Callable[[Tensor], Tensor], start: Tensor, max_steps: int) -> Tensor:
@@ -20,7 +23,8 @@ def minimise(loss: Callable[[Tensor], Tensor], start: Tensor, max_steps: int) ->
 
     options = {"maxfun": max_steps, "ftol": 1e-4}
     first = start.cpu().double().numpy()
-    found = optimize.minimize(
-        value_and_gradient, first, jac=True, method="L-BFGS-B", options=options
-    )
+    with _THREADS.limit(limits=1, user_api="blas"):  # SciPy's idle threads spin on torch's cores.
+        found = optimize.minimize(
+            value_and_gradient, first, jac=True, method="L-BFGS-B", options=options
+        )
     return start.new_tensor(found.x)

@@ -19,8 +19,8 @@ from modal_bemps.posterior.features import View
 from modal_bemps.posterior.ngrams import ngram_counts
 
 _FEW_COLUMNS = 64
-_NARROWER = (2.0, 4.0)
-"""Few columns can hold finer detail, so they also get kernels of these times shorter range."""
+_RANGES = (1.0, 2.5, 0.4)
+"""A few columns can be nearly linear or hold fine detail, so they get kernels of three ranges."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Embeddings:
     def __call__(self, rows: list[Any], device: torch.device) -> list[View]:
         """Return a view per part."""
         values = self.backbone.matrix(rows).sub_(self.mean).mul_(self.scale).to(device)
-        return [functional.normalize(part) for part in values.split(self.widths, 1)]
+        return [functional.normalize(part, out=part) for part in values.split(self.widths, 1)]
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Numbers:
             return [normalize(sparse.csr_matrix(values))]
         values = values.toarray() if sparse.issparse(values) else values
         view = torch.from_numpy((values - self.mean) * self.scale).to(device)
-        return [view, *(view * times for times in _NARROWER if view.shape[1] <= _FEW_COLUMNS)]
+        return [view / size for size in _RANGES] if view.shape[1] <= _FEW_COLUMNS else [view]
 
 
 Reader: TypeAlias = Embeddings | NGrams | Numbers

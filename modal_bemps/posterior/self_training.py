@@ -18,9 +18,9 @@ def self_train(pool: Unlabelled, means: Tensor, temperature: float) -> tuple[Ten
 
     ``means`` are k sets of the process's predictions, [u, k, c].
     """
-    guesses = (_SHARPNESS * temperature * means).softmax(-1) + 1e-12
+    guesses = (_SHARPNESS * temperature * means).softmax(-1).add_(1e-12)
     shares = guesses.mean(0)
-    ridge = temperature * torch.tensordot(pool.regression, guesses - shares, 1)
     centroids = normalize(torch.tensordot(pool.features.dense.T, guesses, 1), dim=0)
+    ridge = temperature * torch.tensordot(pool.regression, guesses.sub_(shares), 1)
     biases = torch.stack([temperature * shares, torch.zeros_like(shares)], -1)
     return torch.stack([ridge, _CENTROID_SCALE * centroids], -1), biases

@@ -15,10 +15,10 @@ from modal_bemps.inputs.keys import Keys
 from modal_bemps.inputs.rows import Rows, count, take
 from modal_bemps.networks.backbones.base import Backbone
 from modal_bemps.posterior.features import Features
-from modal_bemps.posterior.names import NamePrior
+from modal_bemps.posterior.names import NamePrior, estimate_shares
 from modal_bemps.posterior.readers import Embeddings, NGrams, Numbers, Reader
 
-MIN_SAMPLE, MAX_SAMPLE, SAMPLE_PER_CLASS = 3000, 10_000, 10
+MIN_SAMPLE, MAX_SAMPLE, SAMPLE_PER_CLASS = 3000, 10_000, 5
 
 _ROWS_PER_RIDGE = 2500
 
@@ -38,11 +38,20 @@ def read(readers: list[Reader], rows: Rows, device: torch.device) -> Features:
 
 @dataclass(frozen=True)
 class Unlabelled:
-    """Readers and a prior that are fitted on a sample of rows, and those rows' features."""
+    """Readers that are fitted on a sample of rows, and the features of those and of the names."""
 
     readers: list[Reader]
-    prior: NamePrior | None
     features: Features
+    names: Features | None
+    meaning: list[int]
+    """The views under which names and rows can be compared."""
+
+    def prior(self, counts: Tensor) -> NamePrior | None:
+        """Return the names' prior, given how many labels each class has."""
+        if self.names is None:
+            return None
+        shares = estimate_shares(counts).to(self.features.dtype)
+        return NamePrior.fit(self.names, self.features, self.meaning, shares)
 
     @cached_property
     def regression(self) -> Tensor:
@@ -58,7 +67,7 @@ class Unlabelled:
 def prepare(
     sources: list[Any], rows: Rows, keys: Keys, names: list[str], device: torch.device
 ) -> Unlabelled:
-    """Fit the readers and the names' prior, or return those of an equal, recent call.
+    """Fit the readers, or return those of an equal, recent call.
 
     A source is a backbone, a unit of n-grams, a transformer, or None for rows of numbers.
     """
@@ -92,10 +101,8 @@ def _prepare(sources: list[Any], rows: Rows, names: list[str], device: torch.dev
     firsts = [sum(map(len, views[:at])) for at in range(len(readers))]
     meaning = [at for at, reader in zip(firsts, readers, strict=True) if reader.embeds_sentences]
     meaning = meaning or [at for at in firsts if isinstance(features.views[at], Tensor)]
-    if not (names and meaning):
-        return Unlabelled(readers, None, features)
-    prior = NamePrior.fit(read(readers, names, device), features, meaning)
-    return Unlabelled(readers, prior, features)
+    named = read(readers, names, device) if names and meaning else None
+    return Unlabelled(readers, features, named, meaning)
 
 
 def _reader(source: Any, rows: Rows) -> Reader:

@@ -68,7 +68,7 @@ def bemps_sampling(
         False takes the plain top rows.
     n_estimation : int, optional
         How many estimation rows, or words, to sample. By default all for "mse", else 800;
-        under the closed form, the 800 most uncertain of 2,400.
+        under the closed form, 800 of the most uncertain third.
     X_estimation : rows, optional
         The rows whose predictions matter, by default the pool.
     device : "auto", "cpu", "cuda" or "cuda:N"

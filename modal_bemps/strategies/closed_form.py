@@ -17,12 +17,14 @@ from modal_bemps.strategies.query import Batch, Query
 
 TRACES: dict[rules.Rule, Trace] = {rules.brier_gain: brier_trace, rules.log_gain: log_trace}
 """The rules that have a closed form."""
-N_SAMPLED, N_KEPT = 2400, 800
-"""By default, the gain is summed over a sample's most uncertain rows. The others add little."""
-N_CANDIDATES, MAX_PICKS = 600, 150
-"""A larger batch is picked in parts, each from its own candidates, to bound the memory."""
 SHARPNESS = 2.0
 """The logits are multiplied by this, so that only near-ties count as uncertain."""
+N_ESTIMATION = 800
+"""They are drawn from the pool's most uncertain third, since the other rows gain little."""
+LARGE_POOL, N_SHORTLISTED = 5000, 1500
+"""Of a large pool, only a shortlist from that third is scored."""
+N_CANDIDATES, MAX_PICKS = 600, 150
+"""A larger batch is picked in parts, each from its own candidates, to bound the memory."""
 
 
 @dataclass(frozen=True)
@@ -31,27 +33,34 @@ class ClosedForm:
 
     posterior: Posterior
     X: Rows
-    trace: Trace
+    scored: Positions
     estimation: Points
     own_rows: Positions
     """Each estimation row's position in the pool, or -1."""
-    n_sampled: int
+    share: float
+    """The share of all rows that each estimation row stands for."""
+    trace: Trace
     device: torch.device
 
     @classmethod
     def of(
         cls, query: Query, trace: Trace, given: Pool | None, size: int | None, device: torch.device
     ) -> Self:
-        """Sample ``size`` estimation rows, from the pool unless others are ``given``."""
+        """Choose the rows. With ``given`` or ``size``, sample uniformly and score every row."""
         (posterior, X), (_, source) = _posterior(query.pool), _posterior(given or query.pool)
-        n_sampled = min(count(source), size or N_SAMPLED)
-        rows = np.sort(query.rng.choice(count(source), n_sampled, replace=False))
-        points = posterior.at(take(source, rows))
-        if size is None:
-            kept = sharpened(points).square().sum(1).argsort(stable=True)[:N_KEPT].cpu().numpy()
-            points, rows = Points(posterior, points.features[kept]), rows[kept]
-        own_rows = np.full(len(rows), -1) if given else rows
-        return cls(posterior, X, trace, points, own_rows, n_sampled, device)
+        scored, eligible = np.arange(count(X)), np.arange(count(source))
+        if given is None and size is None:
+            is_large = count(X) > max(LARGE_POOL, 30 * query.size)
+            ranked = query.ranked(_uncertainty(posterior, X, roughly=is_large))[0]
+            eligible = ranked[: max(N_ESTIMATION, len(ranked) // 3)]
+            if is_large:
+                scored = np.sort(_thinned(eligible, max(N_SHORTLISTED, 10 * query.size)))
+        n_rows = min(len(eligible), size or N_ESTIMATION)
+        rows = np.sort(query.rng.choice(eligible, n_rows, replace=False))
+        own_rows = rows if given is None else np.full(n_rows, -1)
+        share = len(eligible) / count(source) / n_rows
+        estimation = posterior.at(take(source, rows))
+        return cls(posterior, X, scored, estimation, own_rows, share, trace, device)
 
     def batch(self, query: Query, top_fraction: float, diversify: bool) -> Batch:
         """Return the best rows, or the greedy picks among the best ``top_fraction``."""
@@ -61,7 +70,7 @@ class ClosedForm:
 
         def diverse(ranked: Positions) -> Positions:
             size = min(query.size, len(ranked))
-            kept = ranked[: max(size, int(top_fraction * len(ranked)))]
+            kept = ranked[: max(size, min(int(top_fraction * len(ranked)), len(self.scored)))]
             n_parts = math.ceil(size / MAX_PICKS)
             parts = [(kept[at::n_parts], len(range(at, size, n_parts))) for at in range(n_parts)]
             return np.concatenate([self._greedy(*part) for part in parts])
@@ -69,38 +78,49 @@ class ClosedForm:
         return query.by_score(scores, diverse)
 
     def _scores(self) -> Tensor:
-        totals, start = [], 0
-        for points in self.posterior.in_blocks(self.X, "Scoring"):
-            rows = np.arange(start, start := start + len(points.features))
+        totals, start = torch.zeros(count(self.X), dtype=torch.float64), 0
+        X = self.X if len(self.scored) == count(self.X) else take(self.X, self.scored)
+        for points in self.posterior.in_blocks(X, "Scoring"):
+            rows = self.scored[start : (start := start + len(points.features))]
             covariance, traces = self._pairs(points, rows)
             label_variance = points.variance.to(self.device) + self.posterior.noise
-            totals.append(total_gains(covariance, label_variance, traces))
-        return torch.cat(totals).double() * self.posterior.temperature**2 / self.n_sampled
+            totals[rows] = total_gains(covariance, label_variance, traces).cpu().double()
+        return totals * self.posterior.temperature**2 * self.share
 
     def _greedy(self, ranked: Positions, size: int) -> Positions:
-        if (
-            len(ranked) > N_CANDIDATES
-        ):  # The best rows, and ever fewer of the next: all may be alike.
-            skipped = np.geomspace(1, len(ranked) - N_CANDIDATES + 1, N_CANDIDATES).astype(int) - 1
-            ranked = ranked[np.arange(N_CANDIDATES) + skipped]
-        points = self.posterior.at(take(self.X, ranked))
-        covariance, traces = self._pairs(points, ranked)
+        rows = _thinned(ranked, N_CANDIDATES)
+        points = self.posterior.at(take(self.X, rows))
+        covariance, traces = self._pairs(points, rows)
         among = points.covariance(points).to(self.device)
-        return ranked[greedy_picks(covariance, among, self.posterior.noise, traces, size)]
+        return rows[greedy_picks(covariance, among, self.posterior.noise, traces, size)]
 
     def _pairs(self, points: Points, rows: Positions) -> tuple[Tensor, Tensor]:
         """Return the covariances and the traces, [n, j]."""
-        p, r = (sharpened(each).to(self.device) for each in (points, self.estimation))
+        p, r = (_sharpened(each.logits).to(self.device) for each in (points, self.estimation))
         # A row's gain at itself says nothing of new rows, and would favour the sampled ones.
         is_own = torch.from_numpy(rows[:, None] == self.own_rows).to(self.device)
         traces = self.trace(p, r).masked_fill_(is_own, 0)
         return points.covariance(self.estimation).to(self.device), traces
 
 
-def sharpened(points: Points) -> Tensor:
-    """Return the probabilities that the gain is computed under, [n, c]."""
-    # The floor keeps their cubes clear of denormal numbers, which are slow.
-    return (SHARPNESS * points.logits).softmax(1).clamp_(min=1e-9)
+def _sharpened(logits: Tensor) -> Tensor:
+    # The floor keeps the probabilities' cubes clear of denormal numbers, which are slow.
+    return (SHARPNESS * logits).softmax(1).clamp_(min=1e-9)
+
+
+def _uncertainty(posterior: Posterior, X: Rows, *, roughly: bool) -> np.ndarray:
+    """Return ``tr S``, which scales both what a row's label teaches and what the row can gain."""
+    blocks = (posterior.without_kernel() if roughly else posterior).in_blocks(X, "Predicting")
+    probabilities = (_sharpened(points.logits).double() for points in blocks)
+    return torch.cat([(p * (1 - p)).sum(1).cpu() for p in probabilities]).numpy()
+
+
+def _thinned(ranked: Positions, size: int) -> Positions:
+    """Return the first rows and ever fewer of the next, since the first may all be alike."""
+    if len(ranked) <= size:
+        return ranked
+    skipped = np.geomspace(1, len(ranked) - size + 1, size).astype(int) - 1
+    return ranked[np.arange(size) + skipped]
 
 
 def _posterior(pool: Pool) -> tuple[Posterior, Rows]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 from torch import Tensor
 
 from modal_bemps.adapters.pool import Pool
+from modal_bemps.inputs.keys import Keys
 from modal_bemps.inputs.rows import Positions
 from modal_bemps.selection import Scores, nearest_to_centres, ranking
 
@@ -55,8 +57,12 @@ class Query:
             lambda rows: nearest_to_centres(rows, vectors.__getitem__, self.size, self.rng)
         )
 
+    @cached_property
+    def _keys(self) -> Keys:
+        return self.pool.keys()
+
     def _separate_copies(self, ranked: Positions) -> tuple[Positions, Positions]:
-        is_copy = pd.Index(self.pool.keys()[ranked]).duplicated()
+        is_copy = pd.Index(self._keys[ranked]).duplicated()
         return ranked[~is_copy], ranked[is_copy]
 
     def _choose_distinct(self, ranked: Positions, choose: Choose) -> Positions:

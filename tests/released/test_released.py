@@ -143,7 +143,7 @@ def test_the_cache_still_hits_and_grows(layers, monkeypatch):
     options = {"trainable_layers": layers, "device": "cpu", "random_state": 0}
     cached = TextCommittee("text_model", cache_dir="cache", **options)
     with monkeypatch.context() as patch:
-        patch.delattr("modal_bemps.networks.encoders.base.map_batches")  # Runs the encoder.
+        patch.delattr("modal_bemps.networks.backbones.base.map_batches")  # Runs the encoder.
         cached.fit(X, y)
     fresh = TextCommittee("text_model", cache_dir=False, **options).fit(X, y)
     texts = [*TEXTS, "a new text"]
