@@ -25,6 +25,20 @@ def private_cache(tmp_path_factory):
     os.environ["MODAL_BEMPS_CACHE_DIR"] = str(tmp_path_factory.mktemp("features"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cpu_without_bf16():
+    """So that tolerances hold on every machine. Tests of bf16 turn it on again."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)
+        yield
+
+
+@pytest.fixture
+def cpu_with_bf16(monkeypatch):
+    """A CPU without the instructions gives the same kind of result, slowly."""
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: True)
+
+
 @pytest.fixture(scope="session")
 def distilbert():
     return DISTILBERT

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from scipy import sparse
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
-from sklearn.datasets import load_digits, make_blobs, make_moons
+from sklearn.datasets import load_digits, make_blobs, make_classification, make_moons
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import make_pipeline
@@ -20,7 +21,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import modal_bemps as mb
 from modal_bemps import FewShotCommittee
-from modal_bemps.posterior import fitting
+from modal_bemps.posterior import fitting, unlabelled
 from modal_bemps.strategies import closed_form
 
 TICKETS = {
@@ -42,9 +43,9 @@ def test_scikit_learns_checks(estimator, check):
 
 @pytest.mark.modal
 @pytest.mark.parametrize("Learner", [mb.ActiveLearner, modAL.models.ActiveLearner])
-@pytest.mark.parametrize("unlabelled", [None, TEXTS])
-def test_it_predicts_and_picks_before_any_label(Learner, unlabelled, caplog):
-    committee = FewShotCommittee(classes=["login", "billing", "delivery"], unlabelled=unlabelled)
+@pytest.mark.parametrize("pool", [None, TEXTS])
+def test_it_predicts_and_picks_before_any_label(Learner, pool, caplog):
+    committee = FewShotCommittee(classes=["login", "billing", "delivery"], unlabelled=pool)
     learner = Learner(committee, query_strategy=mb.bemps_coremse)
     assert learner.predict(TEXTS).tolist() == LABELS
     assert len(set(learner.query(TEXTS, n_instances=3)[0])) == 3
@@ -191,6 +192,41 @@ def test_any_transformers_are_views():
     assert len(mb.bemps_cover(committee, table, 2)) == 2
 
 
+def test_a_transformer_sees_every_category_and_is_never_stale(monkeypatch):
+    monkeypatch.setattr(unlabelled, "MIN_SAMPLE", 20)
+    table = pd.DataFrame({"x": X[:, 0], "city": np.arange(200) % 150})
+    for name in ("x", "renamed"):
+        table.columns = [name, "city"]
+        columns = make_column_transformer(("passthrough", [name]), (OneHotEncoder(), ["city"]))
+        committee = FewShotCommittee([columns], unlabelled=table[9:]).fit(table[:9], y[:9])
+        assert len(mb.bemps_coremse(committee, table, 3)) == 3
+
+
+def test_a_narrow_sparse_table_is_read_as_a_dense_one():
+    dense, coo = (FewShotCommittee().fit(rows, y) for rows in (X, sparse.coo_matrix(X)))
+    assert coo.predict_proba(sparse.coo_matrix(X)) == pytest.approx(dense.predict_proba(X))
+
+
+def test_a_table_of_repeated_rows_gets_their_frequencies():
+    rng = np.random.default_rng(0)
+    rows = rng.integers(2, size=(400, 2))
+    labels = rng.random(400) < np.where(rows[:, 0], 0.9, 0.1)
+    P = FewShotCommittee().fit(rows, labels).predict_proba([[0, 0], [1, 1]])
+    assert P[:, 1] == pytest.approx([0.1, 0.9], abs=0.06)
+
+
+def test_weights_raise_a_rare_classes_recall_without_swamping_the_rest():
+    rows, labels = make_classification(1500, 8, weights=[0.95], flip_y=0, random_state=0)
+
+    def predicted(weight):
+        weights = np.where(labels[:200], weight, 1)
+        return FewShotCommittee().fit(rows[:200], labels[:200], weights).predict(rows[200:])
+
+    plain, balanced = (predicted(weight)[labels[200:] == 1].mean() for weight in (1, 19))
+    assert balanced > plain
+    assert predicted(19).mean() < 0.3
+
+
 def test_it_ends_a_pipeline(minilm):
     model = make_pipeline(mb.TextEncoder(minilm), FewShotCommittee()).fit(TEXTS[::2], LABELS[::2])
     assert model.predict(TEXTS).tolist() == LABELS
@@ -275,6 +311,11 @@ def test_a_saved_committee_needs_neither_its_model_nor_labels(tiny_model, tmp_pa
     shutil.rmtree(model)
     loaded = FewShotCommittee.load(tmp_path / "saved", cache_dir=False)
     assert loaded.predict_proba(TEXTS) == pytest.approx(expected, abs=1e-4)
+
+
+def test_saved_before_any_row_it_still_takes_any_kind(tmp_path):
+    FewShotCommittee(classes=[0, 1, 2]).save(tmp_path)
+    assert FewShotCommittee.load(tmp_path).predict_proba(X) == pytest.approx(1 / 3)
 
 
 def test_what_cannot_be_saved_or_loaded_is_named(tmp_path):

@@ -51,3 +51,9 @@ def test_a_large_batch_from_a_large_pool_is_picked_in_parts(monkeypatch):
     monkeypatch.setattr(herding, "MAX_ROWS", 10)
     monkeypatch.setattr(herding, "MAX_PICKS", 5)
     assert len(set(mb.herding_sampling(LogisticRegression().fit(X, y), X, 23))) == 23
+
+
+def test_where_everything_is_covered_margin_decides():
+    model = LogisticRegression().fit(X[:20, :1], y[:20])
+    picks = mb.herding_sampling(model, X[:, :1], 5, X_labelled=X[:20, :1])
+    assert picks.tolist() == mb.margin_sampling(model, X[:, :1], 5).tolist()

@@ -135,7 +135,9 @@ def test_scores_are_the_mean_gain_at_the_other_rows(rule, others):
     assert mb.bemps_sampling(committee, pool, 1, **options)[0] == expected.argmax()
 
 
-@pytest.mark.parametrize("rows", [X, sparse.csr_matrix(X)], ids=["dense", "sparse"])
+@pytest.mark.parametrize(
+    "rows", [X, sparse.hstack([sparse.csr_matrix(X)] * 60, "csr")], ids=["dense", "sparse"]
+)
 def test_draws_have_the_posteriors_covariance(rows):
     model = mb.FewShotCommittee(device="cpu").fit(rows[:20], y[:20])._fit.posterior
     points = model.at(rows[15:27])

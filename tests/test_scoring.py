@@ -134,13 +134,13 @@ def test_weighted_mocu_is_not_clipped():
 @given(P=any_votes)
 def test_short_vectors_keep_lengths_and_distances(P):
     long, T = gains("mse", P), torch.from_numpy(P)
-    short = brier.short_vector_map(T, CPU)(T).numpy()
+    short = brier.short_vector_map(brier.brier_deviations, T, CPU)(T).numpy()
     assert_close(short @ short.T, long @ long.T, 1e-6)
 
 
 def test_five_members_give_vectors_of_ten():
     P = torch.from_numpy(random_votes(200))
-    assert brier.short_vector_map(P, CPU)(P).shape == (200, 10)
+    assert brier.short_vector_map(brier.brier_deviations, P, CPU)(P).shape == (200, 10)
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -60,6 +60,10 @@ class Outputs:
         """Return the model's posterior in closed form, if it has one, and the rows for it."""
         return None
 
+    def n_in_reach(self, is_cold: bool) -> int | None:
+        """Return the most rows that a query should encode, if there is such a limit."""
+        return None
+
     def embeddings(self) -> Tensor | None:
         """Return a vector per row that needs no labels, if the model has one."""
         return None

@@ -15,6 +15,7 @@ from modal_bemps.adapters.model import Model
 from modal_bemps.adapters.outputs import Outputs
 from modal_bemps.adapters.pooling import Pooling
 from modal_bemps.adapters.votes import check_vote_count
+from modal_bemps.inputs.first_rows import first_rows
 from modal_bemps.inputs.keys import Keys, content_keys
 from modal_bemps.inputs.rows import Positions, Rows, count, take
 from modal_bemps.networks.backbones.text import TextBackbone
@@ -36,6 +37,13 @@ class Pool:
     def subset(self, rows: Positions) -> "Pool":
         """Return the pool of some of these rows."""
         return Pool(self.model, take(self.X, rows))
+
+    def in_reach(self, batch_size: int, *, is_cold: bool) -> Positions | None:
+        """Return the rows to pick from, where encoding all would keep the user waiting."""
+        limit = self._outputs.n_in_reach(is_cold) if self.model.is_our_committee else None
+        if limit is None or len(self) <= (size := max(limit, 4 * batch_size)):
+            return None
+        return first_rows(self.X, size)
 
     @cached_property
     def votes(self) -> Tensor:

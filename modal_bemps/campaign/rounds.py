@@ -7,10 +7,11 @@ import numpy as np
 
 from modal_bemps.campaign.model import ModelInputs, committee_for, locked_model_folder
 from modal_bemps.campaign.store import Row, Store, open_store
+from modal_bemps.runtime.pacing import rows_in_reach
 from modal_bemps.strategies.names import labelled_argument, strategy_named
 
 MAX_CANDIDATES = 20_000
-"""Rows scored per round, so that the wait stops growing with the pool."""
+"""The most rows scored per round, so that the wait stops growing with the pool."""
 N_SAMPLED = 1000
 """Rows whose predictions are compared from round to round."""
 
@@ -25,7 +26,7 @@ def offer_batch(folder: Path, device: str) -> None:
             inputs = ModelInputs.read(store)
             # The same order every round, so that the same rows are scored, from cached features.
             order = np.random.default_rng(settings.random_state).permutation(settings.n_rows)
-            candidates = _candidates(store, order, settings.batch_size)
+            candidates = _candidates(store, order, settings.batch_size, len(inputs.labels))
             sample = [row.text for row in store.rows_at(np.sort(order[:N_SAMPLED]))]
         if not candidates:
             return
@@ -43,10 +44,11 @@ def offer_batch(folder: Path, device: str) -> None:
                 store.add_round(inputs.digest(), predictions[len(batch) :])
 
 
-def _candidates(store: Store, order: np.ndarray, batch_size: int) -> list[Row]:
+def _candidates(store: Store, order: np.ndarray, batch_size: int, n_labels: int) -> list[Row]:
     """Return open rows. Copies of an answered text only fill up a batch."""
     answered = {position: text for position, text, _ in store.answered_texts()}
-    known, most = set(answered.values()), max(MAX_CANDIDATES, batch_size)
+    known = set(answered.values())
+    most = max(min(MAX_CANDIDATES, rows_in_reach(n_labels)), batch_size)
     is_open = ~np.isin(order, list(answered))
     new = list(islice((r for r in store.rows_at(order[is_open]) if r.text not in known), most))
     copies = (row for row in store.rows_at(order[is_open]) if row.text in known)

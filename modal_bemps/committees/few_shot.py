@@ -16,8 +16,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from modal_bemps.committees import few_shot_saving
 from modal_bemps.committees.few_shot_fit import Fit
 from modal_bemps.committees.few_shot_outputs import FewShotOutputs
-from modal_bemps.committees.views import CHECKS, Kind, keys_of, kind_of, sources_of
+from modal_bemps.committees.views import CHECKS, Kind, keys_of, kind_of, sources_of, uses_pretrained
 from modal_bemps.inputs.arguments import check_count
+from modal_bemps.inputs.first_rows import first_rows
 from modal_bemps.inputs.keys import Keys, hash_keys
 from modal_bemps.inputs.labels import (
     Labels,
@@ -32,14 +33,16 @@ from modal_bemps.networks.batches import concatenate
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.posterior.fitting import Labelled, fit_posterior
 from modal_bemps.posterior.names import describe_classes
-from modal_bemps.posterior.unlabelled import Unlabelled, prepare, read, sample_of
+from modal_bemps.posterior.unlabelled import prepare, read, sample_size
 from modal_bemps.runtime.devices import Device, resolve_device
+from modal_bemps.runtime.pacing import rows_in_reach
 from modal_bemps.runtime.seeds import Seed, peek_seed
 from modal_bemps.targets.base import Target
 from modal_bemps.targets.classes import ClassTarget
 
 logger = logging.getLogger(__name__)
 
+_MANY_COPIES = 3
 _LEARNED = ("_fit", "n_features_in_", "feature_names_in_")
 
 
@@ -147,7 +150,15 @@ class FewShotCommittee(ClassifierMixin, BaseEstimator):
         ``unlabelled`` is not written. An earlier save is replaced in one step, or not at all.
         """
         check_is_fitted(self)
-        fit = self._fit or self._fit_for(self.unlabelled if self._has_unlabelled else [""])[0]
+        fit = self._fit
+        if fit is None and self._has_unlabelled:
+            fit = copy.copy(self).fit([], [])._fit
+        elif (
+            fit is None
+            and describe_classes(self.classes, self.classes_)
+            and self._kind([""]) == "texts"
+        ):
+            fit, _ = self._fit_for([""])
         few_shot_saving.save(self, fit, Path(folder).expanduser())
 
     @classmethod
@@ -220,8 +231,9 @@ class FewShotCommittee(ClassifierMixin, BaseEstimator):
             return validate_data(self, rows, reset=reset, accept_sparse="csr", dtype=floats)
         except ValueError as error:
             error.add_note(
-                f"{name} is read as rows of numbers. For a table with texts, categories or gaps, "
-                "pass encoders=[a ColumnTransformer]."
+                f"{name} is read as rows of numbers. If it is a table with texts, categories or "
+                "gaps, pass encoders=[a ColumnTransformer]. In a Pipeline, unlabelled must be "
+                "rows as the earlier steps give them."
             )
             raise
 
@@ -242,31 +254,53 @@ class FewShotCommittee(ClassifierMixin, BaseEstimator):
             distinct, weights = _merge_copies(keys_of(kind, X), codes, weights)
             X, codes = take(X, distinct), codes[distinct]
         if pool is not None:
-            known = self._inputs(pool, kind, "unlabelled", reset=not len(y))
+            parts = [self._inputs(pool, kind, "unlabelled", reset=not len(y)), X]
         elif names:
-            known = [*X, *names]
+            parts = [[*X, *names]]
         else:
-            known = X if len(y) else self._inputs(like, kind, "X", reset=True)
-        prepared = self._prepare(sample_of(known, len(classes)), kind, names)
+            parts = [X if len(y) else self._inputs(like, kind, "X", reset=True)]
+        sources = sources_of(
+            self.encoders, kind, self.cache_dir, device, list(filter(count, parts))
+        )
+        sample = self._sample(parts[0], kind, len(classes), len(y))
+        prepared = prepare(sources, sample, keys_of(kind, sample), names, device)
         if not len(y) and prepared.names is None:
             logger.info("There is no label, and no class name to go by: all classes are as likely.")
         features = read(prepared.readers, X, device) if len(y) else prepared.features[:0]
         weights_there = torch.from_numpy(weights).to(device, features.dtype)
         data = Labelled(features, torch.from_numpy(codes).to(device), weights_there, len(classes))
         posterior = fit_posterior(prepared, data, self_trains=pool is not None)
-        return Fit(kind, classes, self.target.is_learnable(codes), posterior, n_members, seed)
+        return Fit(
+            kind, classes, len(y), self.target.is_learnable(codes), posterior, n_members, seed
+        )
 
-    def _prepare(self, rows: Rows, kind: Kind, names: list[str]) -> Unlabelled:
-        sources = sources_of(self.encoders, kind, self.cache_dir, self.device)
-        return prepare(sources, rows, keys_of(kind, rows), names, resolve_device(self.device))
+    def _sample(self, rows: Rows, kind: Kind, n_classes: int, n_labels: int) -> Rows:
+        """Return the rows to learn from without labels, the same ones from round to round."""
+        size = sample_size(n_classes)
+        if (n_in_reach := self._n_in_reach(kind, n_labels)) is not None:
+            return take(rows, first_rows(rows, min(size, n_in_reach)))
+        if count(rows) <= size:
+            return rows
+        return take(
+            rows, np.sort(np.random.default_rng(0).choice(count(rows), size, replace=False))
+        )
+
+    def _n_in_reach(self, kind: Kind, n_labels: int) -> int | None:
+        on_gpu = resolve_device(self.device).type == "cuda"
+        return (
+            rows_in_reach(n_labels, on_gpu=on_gpu) if uses_pretrained(self.encoders, kind) else None
+        )
 
 
 def _merge_copies(keys: Keys, codes: Labels, weights: Weights) -> tuple[Positions, Weights]:
-    """Return the distinct labelled rows, ordered by a hash, and their summed weights, of mean 1.
+    """Return the distinct labelled rows, ordered by a hash, and their summed weights.
 
-    A copy would give its twin's label away when that is left out.
+    A copy would give its twin's label away when that is left out. But where most rows repeat, as
+    in a table of categories, new rows will too, and all are kept.
     """
+    if len(keys) > _MANY_COPIES * len(np.unique(keys)):
+        order = np.random.default_rng(0).permutation(len(keys))
+        return order, weights[order]
     pairs = hash_keys(keys) + codes.astype(np.uint64)
     _, distinct, group = np.unique(pairs, return_index=True, return_inverse=True)
-    sums = np.bincount(group, weights)
-    return distinct, sums / sums.mean()
+    return distinct, np.bincount(group, weights).astype(float)

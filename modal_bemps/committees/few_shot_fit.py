@@ -15,6 +15,7 @@ class Fit:
 
     kind: Kind
     classes: Labels
+    n_labels: int
     is_trained: bool
     posterior: Posterior
     n_members: int

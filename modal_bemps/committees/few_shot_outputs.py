@@ -40,6 +40,11 @@ class FewShotOutputs(Outputs):
         parts = (_weighed(block, posterior.view_weights).cpu() for block in blocks)
         return concatenate(parts, count(rows)).numpy()
 
+    def n_in_reach(self, is_cold: bool) -> int | None:
+        """Limit the rows that go through a pretrained model."""
+        fit, kind = self.estimator._fit, self.estimator._kind(self.rows)
+        return self.estimator._n_in_reach(kind, fit.n_labels if fit else 0)
+
     def embeddings(self) -> Tensor | None:
         """Return the dense features before any label. They don't depend on the classes."""
         untaught = copy.copy(self.estimator).set_params(classes=[0, 1]).fit([], [])

@@ -51,7 +51,7 @@ _WHERE_IT_RUNS = ("device", "cache_dir")
 _INPUT_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
 
 
-def save(committee: Any, fit: Fit, folder: Path) -> None:
+def save(committee: Any, fit: Fit | None, folder: Path) -> None:
     """Write the committee's parameters and its fit."""
     tensors: dict[str, Tensor] = {}
     classes = committee.classes

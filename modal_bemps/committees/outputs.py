@@ -14,6 +14,8 @@ from modal_bemps.inputs.rows import Positions
 from modal_bemps.networks.backbones.text import TextBackbone
 from modal_bemps.networks.batches import concatenate
 from modal_bemps.networks.inference import last_layer_input, last_layer_output
+from modal_bemps.runtime.devices import resolve_device
+from modal_bemps.runtime.pacing import rows_in_reach
 
 
 class CommitteeOutputs(MemberOutputs):
@@ -67,6 +69,11 @@ class NeuralOutputs(CommitteeOutputs):
         logits = last_layer_output(self.first_member(), features)
         vote = self.estimator.target.probabilities(logits).mean(1)
         return vote.cpu().numpy(), features.cpu().numpy()
+
+    def n_in_reach(self, is_cold: bool) -> int | None:
+        """Limit the cold start. The paper's strategies then score the whole pool."""
+        on_gpu = resolve_device(self.estimator.device).type == "cuda"
+        return rows_in_reach(0, on_gpu=on_gpu) if is_cold else None
 
     def embeddings(self) -> Tensor:
         """Return the pretrained encoder's mean state for each row."""

@@ -35,6 +35,7 @@ def save(committee: Any, folder: Path) -> None:
     }
     manifest = {
         "model": encoder.model,
+        "allows_cpu_bf16": encoder.allows_cpu_bf16,
         "parameters": _parameters(committee, weights),
         "classes": committee.classes_.tolist(),
         "seen": committee._seen.tolist(),
@@ -69,6 +70,7 @@ def _restore(
     kind = committee._encoder_type
     model = folders.read_model(folder, manifest["model"], committee.model, kind.modality)
     options = {name: manifest[name] for name in committee._encoder_options}
+    options["allows_cpu_bf16"] = manifest.get("allows_cpu_bf16", False)  # Release 0.1 lacks it.
     encoder = kind(model, committee.cache_dir, device, **options)
     mode = choose_mode(encoder, manifest["trainable_layers"])
     committee._saved_model, committee._mode, committee.trainable_layers_ = model, mode, mode.layers

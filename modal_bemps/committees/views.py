@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from sklearn.base import clone
 
 from modal_bemps.encoders import Encoder, ImageEncoder, TextEncoder
 from modal_bemps.inputs.images import check_images, image_keys, looks_like_images
 from modal_bemps.inputs.keys import Keys, content_keys
-from modal_bemps.inputs.rows import Rows, check_rows, check_texts, holds_text
+from modal_bemps.inputs.rows import Rows, check_rows, check_texts, holds_text, join
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.posterior.ngrams import UNITS
 from modal_bemps.runtime.devices import Device
@@ -45,14 +47,33 @@ def keys_of(kind: Kind, rows: Rows) -> Keys:
     return image_keys(rows) if kind == "images" else content_keys(rows)
 
 
-def sources_of(encoders: Any, kind: Kind, cache_dir: CacheDir, device: Device) -> list[Any]:
-    """Return the sources that ``posterior.unlabelled.prepare`` takes."""
+def uses_pretrained(encoders: Any, kind: Kind) -> bool:
+    """Tell whether rows go through a pretrained model, which takes long the first time."""
+    given = _listed(encoders)
+    is_model = (
+        isinstance(each, Encoder) or (_is_name(each) and each not in UNITS) for each in given
+    )
+    return any(is_model) if given else kind != "numbers"
+
+
+def sources_of(
+    encoders: Any, kind: Kind, cache_dir: CacheDir, device: Device, parts: list[Rows]
+) -> list[Any]:
+    """Return the sources that ``posterior.unlabelled.prepare`` takes.
+
+    Users' transformers are fitted on all ``parts``: a sample would miss rare categories.
+    """
     where: dict[str, Any] = {"cache_dir": cache_dir, "device": device}
 
     def source(encoder: Any) -> Any:
         if _is_name(encoder) and encoder not in UNITS:
             encoder = (ImageEncoder if kind == "images" else TextEncoder)(encoder, **where)
-        return encoder.backbone() if isinstance(encoder, Encoder) else encoder
+        if isinstance(encoder, Encoder):
+            return encoder.backbone()
+        if _is_transformer(encoder):
+            encoder = clone(encoder, safe=False)
+            encoder.fit(reduce(join, parts))
+        return encoder
 
     return [source(encoder) for encoder in _listed(encoders) or _defaults(kind, where)]
 

@@ -90,8 +90,7 @@ def run_experiment(
         {n: committee[n] for n in _names("committee", committee)} if is_named else {"": committee}
     )
     models = {name: _check_committee(model) for name, model in given.items()}
-    validations = None if validations is None else _distinct("validations", validations)
-    setups = {name: _check_validations(validations, model) for name, model in models.items()}
+    setups = _check_validations(validations, models)
     seeds = [check_count("A seed", seed, minimum=0) for seed in _distinct("seeds", seeds)]
     needed = (
         n_start
@@ -251,15 +250,18 @@ def _own_validation(committee: Any) -> str | None:
     return next((value for name, value in values if name.split("__")[-1] == "validation"), None)
 
 
-def _check_validations(validations: Any, committee: Any) -> list[str]:
-    own = _own_validation(committee)
-    if validations is not None and own is None:
+def _check_validations(validations: Any, models: dict[str, Any]) -> dict[str, list[str]]:
+    """Return each model's set-ups. One without a validation parameter has only "none"."""
+    own = {name: _own_validation(model) for name, model in models.items()}
+    if validations is not None and not any(own.values()):
         raise ValueError(
-            f"validations needs a committee with a validation parameter, and "
-            f"{type(committee).__name__} has none. Wrap it in ClassifierCommittee(estimator)."
+            "validations needs a committee with a validation parameter, and "
+            f"{type(next(iter(models.values()))).__name__} has none. Leave it out, or wrap a plain "
+            "classifier in ClassifierCommittee(estimator)."
         )
-    setups = [own or "none"] if validations is None else validations
-    return [check_choice("validation", setup, VALIDATIONS) for setup in setups]
+    chosen = None if validations is None else _distinct("validations", validations)
+    setups = {name: (chosen or [setup]) if setup else ["none"] for name, setup in own.items()}
+    return {n: [check_choice("validation", s, VALIDATIONS) for s in setups[n]] for n in setups}
 
 
 def _check_dataset(name: str, data: Dataset, model: Model, needed: int) -> Dataset:

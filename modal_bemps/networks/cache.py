@@ -29,20 +29,23 @@ def cached(
     content: Callable[[T], bytes],
     *,
     settings: tuple[object, ...],
+    as_good: tuple[object, ...] | None = None,
     cache_dir: CacheDir,
     device: torch.device,
 ) -> list[Tensor]:
     """Return a tensor per row, calling ``compute`` only on rows whose ``content`` is new.
 
-    ``settings`` must hold all else that the result depends on. The tensors are shared: don't
-    write to them. Each is on the CPU or on ``device``.
+    ``settings`` must hold all else that the result depends on. What is on disk under the settings
+    ``as_good`` is used too. The tensors are shared: don't write to them. Each is on the CPU or on
+    ``device``.
     """
-    kind = hashlib.sha256(repr(settings).encode()).hexdigest()[:24]
-    root = _root(cache_dir)
+    root, kind = _root(cache_dir), _kind(settings)
     keys = [hashlib.sha256(content(row)).digest()[:16] for row in rows]
     with _LOCK:
         if (root, kind) not in _CACHES:
-            _CACHES[root, kind] = _Cache(Shards(root, kind) if root else None)
+            _CACHES[root, kind] = _Cache(
+                [Shards(root, _kind(each)) for each in (settings, as_good) if root and each]
+            )
         found = _CACHES[root, kind].get(dict(zip(keys, rows, strict=True)), compute, device)
     return [found[key] for key in keys]
 
@@ -59,7 +62,8 @@ def clear_cache(cache_dir: CacheDir = None) -> None:
 class _Cache:
     """One kind of feature. Entries are not evicted, or a pool over the budget would never hit."""
 
-    def __init__(self, shards: Shards | None) -> None:
+    def __init__(self, shards: list[Shards]) -> None:
+        """All ``shards`` are read, and the first is written."""
         self.shards = shards
         self.memory: dict[bytes, Tensor] = {}
         self.host_bytes = 0
@@ -75,11 +79,13 @@ class _Cache:
             return found
         disk_limit = _bytes_from_environment("MODAL_BEMPS_CACHE_GB", default=20)
         budget = _bytes_from_environment("MODAL_BEMPS_MEMORY_GB", default=2)
-        fetched = self.shards.read(key for key in rows if key not in found) if self.shards else {}
+        fetched: dict[bytes, Tensor] = {}
+        for shards in self.shards:
+            fetched |= shards.read(key for key in rows if key not in found and key not in fetched)
         if unseen := [key for key in rows if key not in found and key not in fetched]:
             computed = dict(zip(unseen, compute([rows[key] for key in unseen]), strict=True))
             if self.shards:
-                self.shards.write(computed, disk_limit)
+                self.shards[0].write(computed, disk_limit)
             fetched |= computed
         return found | self._remember(fetched, budget, device)
 
@@ -102,6 +108,10 @@ class _Cache:
         entries = {key: value.to(device) for key, value in entries.items()}
         self.memory |= entries
         return entries
+
+
+def _kind(settings: tuple[object, ...]) -> str:
+    return hashlib.sha256(repr(settings).encode()).hexdigest()[:24]
 
 
 def _root(cache_dir: CacheDir) -> Path | None:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
-from modal_bemps.runtime.devices import autocast
+from modal_bemps.runtime.devices import autocast, uses_bf16
 
 
 class Member(nn.Module, ABC):
@@ -43,7 +43,7 @@ class FineTuned(Member):
 
     def features(self, inputs: Tensor, mask: Tensor) -> Tensor:
         """Return the last linear layer's input."""
-        with autocast(inputs.device):
+        with autocast(inputs.device, inputs.is_cuda and uses_bf16(inputs.device)):
             pooled = self.body(inputs, mask)
         return self.head(pooled.float())
 

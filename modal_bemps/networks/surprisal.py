@@ -10,7 +10,7 @@ from modal_bemps.networks.backbones.text import TextBackbone
 from modal_bemps.networks.batches import unpad
 from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL
 from modal_bemps.runtime.blocks import blocks
-from modal_bemps.runtime.devices import autocast, block_size
+from modal_bemps.runtime.devices import block_size
 
 
 def surprisals(encoder: TextBackbone, texts: Sequence[str]) -> list[Tensor]:
@@ -34,7 +34,7 @@ def _surprisals(encoder: TextBackbone, inputs: Tensor, mask: Tensor) -> list[Ten
         captured.append(arguments[0])
         return arguments[0][:, :0]
 
-    with decoder.register_forward_pre_hook(intercept), autocast(encoder.device):
+    with decoder.register_forward_pre_hook(intercept), encoder.autocast():
         logits = model(input_ids=inputs, attention_mask=mask.long()).logits
     tokenizer = encoder.model.preprocessor()
     special = list(set(tokenizer.all_special_ids) - {tokenizer.unk_token_id})

@@ -31,9 +31,12 @@ class Posterior:
     """What a unit of the process is worth in logits."""
     explained: Tensor
     """[m, m]: the covariance is ``k(x, z) - k(x, m) explained k(m, z)``."""
-    of_kernel: Tensor
-    of_features: Tensor | None
-    of_prior: Tensor | None
+    kernel_weights: Tensor
+    """[m, c]"""
+    feature_weights: Tensor | None
+    """[dense width, c], from self-training."""
+    prior_weights: Tensor | None
+    """[c, c]"""
     bias: Tensor
 
     def at(self, rows: Rows) -> "Points":
@@ -42,13 +45,13 @@ class Posterior:
 
     def without_kernel(self) -> "Posterior":
         """Return a model of far cheaper, rougher logits, if they have a linear part to go by."""
-        if self.of_features is None:
+        if self.feature_weights is None:
             return self
-        return replace(self, inducing=self.inducing[:0], of_kernel=self.of_kernel[:0])
+        return replace(self, inducing=self.inducing[:0], kernel_weights=self.kernel_weights[:0])
 
     def in_blocks(self, rows: Rows, activity: str) -> Iterator["Points"]:
         """Yield the posterior at any number of rows, in bounded memory."""
-        width = max(1000, *self.of_kernel.shape)
+        width = max(1000, *self.kernel_weights.shape)
         with progress(activity, count(rows), "row") as bar:
             for part in blocks(count(rows), width, 2 * block_size(self.inducing.device)):
                 yield self.at(take(rows, np.arange(part.start, part.stop)))
@@ -71,11 +74,11 @@ class Points:
     def logits(self) -> Tensor:
         """The calibrated logits, [n, c]."""
         model = self.posterior
-        logits = torch.addmm(model.bias, self.kernel, model.of_kernel)
-        if model.of_features is not None:
-            logits += self.features.dense_times(model.of_features)
-        if model.prior is not None and model.of_prior is not None:
-            logits += model.prior(self.features) @ model.of_prior
+        logits = torch.addmm(model.bias, self.kernel, model.kernel_weights)
+        if model.feature_weights is not None:
+            logits += self.features.dense_times(model.feature_weights)
+        if model.prior is not None and model.prior_weights is not None:
+            logits += model.prior(self.features) @ model.prior_weights
         return logits
 
     @cached_property

@@ -6,7 +6,6 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 import torch
 from scipy import sparse
-from sklearn.base import clone
 from sklearn.preprocessing import normalize
 from sklearn.utils import check_array
 from torch import Tensor
@@ -18,6 +17,8 @@ from modal_bemps.networks.backbones.sentence import SentenceBackbone
 from modal_bemps.posterior.features import View
 from modal_bemps.posterior.ngrams import ngram_counts
 
+_MAX_DENSIFIED = 256
+"""A sparse matrix this narrow is a table, whose columns have units, and not a bag of words."""
 _FEW_COLUMNS = 64
 _RANGES = (1.0, 2.5, 0.4)
 """A few columns can be nearly linear or hold fine detail, so they get kernels of three ranges."""
@@ -93,13 +94,12 @@ class Numbers:
 
     @classmethod
     def fit(cls, transformer: Any, rows: Rows) -> Self:
-        """Fit a copy of the transformer, without labels."""
-        if transformer is not None:
-            transformer = clone(transformer, safe=False)
-            transformer.fit(rows)
+        """``transformer`` is fitted, or None."""
         values = _transformed(transformer, rows)
         if sparse.issparse(values):
-            return cls(transformer, None, None)
+            if values.shape[1] > _MAX_DENSIFIED:
+                return cls(transformer, None, None)
+            values = values.toarray()
         # A column that is nearly constant must not blow up at the few rows where it isn't.
         spread = np.maximum(values.std(0), np.ptp(values, axis=0) / 4)
         spread[np.ptp(values, axis=0) == 0] = np.inf

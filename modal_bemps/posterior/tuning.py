@@ -41,7 +41,7 @@ def tune(rows: Features, targets: Tensor, prior: Tensor, row_weights: Tensor) ->
 
     def evaluate(logs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         weights, noise = logs[:-1].softmax(0), MIN_NOISE + NOISE * logs[-1].exp()
-        K = kernels @ weights + CONSTANT + torch.diag(noise / row_weights.clamp(max=10))
+        K = kernels @ weights + CONSTANT + torch.diag(noise / row_weights)
         A = torch.linalg.inv(K)
         # The mean is the labels' part plus the trust times the prior's part.
         of_labels = targets - A @ targets / A.diagonal()[:, None]

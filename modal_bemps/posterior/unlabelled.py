@@ -1,34 +1,28 @@
 """All that a fit can know without labels. It is the same in every round, so it is kept."""
 
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-import joblib
-import numpy as np
 import torch
 from torch import Tensor
 
 from modal_bemps.inputs.keys import Keys
-from modal_bemps.inputs.rows import Rows, count, take
+from modal_bemps.inputs.rows import Rows
 from modal_bemps.networks.backbones.base import Backbone
 from modal_bemps.posterior.features import Features
-from modal_bemps.posterior.names import NamePrior, estimate_shares
+from modal_bemps.posterior.names import ROWS_PER_CLASS, NamePrior, estimate_shares
 from modal_bemps.posterior.readers import Embeddings, NGrams, Numbers, Reader
 
-MIN_SAMPLE, MAX_SAMPLE, SAMPLE_PER_CLASS = 3000, 10_000, 5
+MIN_SAMPLE, MAX_SAMPLE = 3000, 10_000
 
 _ROWS_PER_RIDGE = 2500
 
 
-def sample_of(rows: Rows, n_classes: int) -> Rows:
-    """Return the rows to learn from without labels, the same ones in every round."""
-    size = min(max(MIN_SAMPLE, SAMPLE_PER_CLASS * n_classes), MAX_SAMPLE)
-    if count(rows) <= size:
-        return rows
-    return take(rows, np.sort(np.random.default_rng(0).choice(count(rows), size, replace=False)))
+def sample_size(n_classes: int) -> int:
+    """Return how many unlabelled rows to learn from."""
+    return min(max(MIN_SAMPLE, ROWS_PER_CLASS * n_classes), MAX_SAMPLE)
 
 
 def read(readers: list[Reader], rows: Rows, device: torch.device) -> Features:
@@ -69,29 +63,25 @@ def prepare(
 ) -> Unlabelled:
     """Fit the readers, or return those of an equal, recent call.
 
-    A source is a backbone, a unit of n-grams, a transformer, or None for rows of numbers.
+    A source is a backbone, a unit of n-grams, a fitted transformer, or None for rows of numbers.
     """
     work = partial(_prepare, sources, rows, names, device)
-    try:
-        digest = joblib.hash([[*map(_identity, sources)], keys, type(rows), names, str(device)])
-    except (pickle.PicklingError, TypeError, AttributeError):  # Such as a transformer's lambda.
-        return work()
-    return _remembered(_Call(digest, work))
+    if not all(isinstance(source, Backbone | str | None) for source in sources):
+        return work()  # There is no telling whether a user's transformer has changed.
+    identities = [s.identity() if isinstance(s, Backbone) else s for s in sources]
+    layout = type(rows), getattr(rows, "shape", None)  # Equal keys don't imply an equal width.
+    return _remembered(_Call((repr((identities, layout, names, device)), keys.tobytes()), work))
 
 
 @dataclass(frozen=True)
 class _Call:
-    digest: str
+    key: tuple[str, bytes]
     work: Callable[[], Unlabelled] = field(compare=False)
 
 
 @lru_cache(maxsize=2)
 def _remembered(call: _Call) -> Unlabelled:
     return call.work()
-
-
-def _identity(source: Any) -> Any:
-    return source.identity() if isinstance(source, Backbone) else source
 
 
 def _prepare(sources: list[Any], rows: Rows, names: list[str], device: torch.device) -> Unlabelled:

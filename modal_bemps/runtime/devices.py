@@ -10,6 +10,7 @@ from typing import TypeAlias, TypeVar
 import torch
 
 from modal_bemps.runtime.blocks import BLOCK
+from modal_bemps.runtime.pacing import count_from_environment
 
 logger = logging.getLogger(__name__)
 
@@ -44,12 +45,8 @@ def use_own_gpu() -> None:
 
 def batch_tokens(device: torch.device) -> int:
     """Return the most tokens in one inference batch."""
-    value = os.environ.get("MODAL_BEMPS_BATCH_TOKENS")
-    if not value:
-        return 4096 if device.type == "cpu" else 65_536
-    if not value.isdecimal() or not int(value):
-        raise ValueError(f"MODAL_BEMPS_BATCH_TOKENS must be a whole number above 0, got {value!r}.")
-    return int(value)
+    default = 4096 if device.type == "cpu" else 65_536
+    return count_from_environment("MODAL_BEMPS_BATCH_TOKENS") or default
 
 
 def block_size(device: torch.device) -> int:
@@ -73,17 +70,20 @@ def offload_to_cpu(module: torch.nn.Module, device: torch.device) -> None:
 
 
 def uses_bf16(device: torch.device) -> bool:
-    """Tell whether encoders run in bf16 there. Most CPUs and older GPUs only emulate it."""
+    """Tell whether encoders run in bf16 there. Older CPUs and GPUs only emulate it, slowly."""
     precision = os.environ.get("MODAL_BEMPS_PRECISION") or "auto"
     if precision not in ("auto", "float32"):
         raise ValueError(f"MODAL_BEMPS_PRECISION must be 'auto' or 'float32', got {precision!r}.")
-    is_allowed = precision == "auto" and device.type == "cuda"
-    return is_allowed and torch.cuda.get_device_capability(device)[0] >= 8
+    if precision == "float32":
+        return False
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.cpu._is_avx512_bf16_supported()  # Every CPU with AMX has it too.
 
 
-def autocast(device: torch.device) -> torch.autocast:
+def autocast(device: torch.device, bf16: bool) -> torch.autocast:
     """Return the context that encoder layers run in."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(device))
+    return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
 
 
 def retry_on_oom(work: Callable[[int], T], size: int) -> T:

@@ -5,9 +5,13 @@ With ``U[n] = D[n] / sqrt(m[n])``, ``A[n] = U[n] U[n]^T`` and ``B[j] = V[j] V[j]
     gain[n, j] = <A[n], B[j]> / E^2
 
 so the mean over j, and the inner products between gain vectors, need only sums over B.
+
+To second order CoreLog has the same form, with ``V[j] / sqrt(2 r[j])`` in place of ``V[j]``.
+``deviations`` maps the votes at j to either.
 """
 
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,13 +20,26 @@ from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.devices import block_size
 from modal_bemps.scoring.votes import centred, normalised, reciprocal
 
+Deviations: TypeAlias = Callable[[Tensor], Tensor]
 
-def brier_scores(P: Tensor, R: Tensor, device: torch.device) -> Tensor:
+
+def brier_deviations(R: Tensor) -> Tensor:
+    """Return V."""
+    return centred(R)[1]
+
+
+def log_deviations(R: Tensor) -> Tensor:
+    """Return ``V / sqrt(2 r)``."""
+    r, V = centred(R)
+    return V.mul_(reciprocal(2 * r).sqrt_())
+
+
+def quadratic_scores(deviations: Deviations, P: Tensor, R: Tensor, device: torch.device) -> Tensor:
     """Return ``<A[n], mean_j B[j]> / E^2`` without building any A[n] or B[j]."""
     _, members, classes = P.shape
     mean_B = torch.zeros(members, members, dtype=torch.float64, device=device)
     for block in _blocks(R, members * classes, device):
-        V = centred(block)[1].mT.flatten(0, 1)  # [j c, e]
+        V = deviations(block).mT.flatten(0, 1)  # [j c, e]
         mean_B += V.T @ V / len(R)
     scores = []
     for block in _blocks(P, members * classes, device):
@@ -36,7 +53,9 @@ def short_length(members: int) -> int:
     return members * (members - 1) // 2
 
 
-def short_vector_map(R: Tensor, device: torch.device) -> Callable[[Tensor], Tensor]:
+def short_vector_map(
+    deviations: Deviations, R: Tensor, device: torch.device
+) -> Callable[[Tensor], Tensor]:
     """Return a map from votes to short vectors with the gain vectors' lengths and distances.
 
     With a and b the flattened A and B, and ``L L^T = sum_j b[j] b[j]^T``, these are
@@ -53,7 +72,7 @@ def short_vector_map(R: Tensor, device: torch.device) -> Callable[[Tensor], Tens
 
     gram = weights.new_zeros(len(weights), len(weights))
     for block in _blocks(R, row_size, device):
-        b = flat_outer(centred(block)[1])
+        b = flat_outer(deviations(block))
         gram += b.T @ b
     values, directions = torch.linalg.eigh(gram)  # Singular, so no Cholesky factor.
     kept = values >= 1e-12 * values[-1]

@@ -12,8 +12,8 @@ from torch import Tensor
 from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.devices import Device, block_size, resolve_device
 from modal_bemps.runtime.progress import progress
-from modal_bemps.scoring.brier import brier_scores
-from modal_bemps.scoring.rules import Convex, Rule, brier_gain, convex_gain, log_gain
+from modal_bemps.scoring.brier import quadratic_scores
+from modal_bemps.scoring.rules import QUADRATIC, Convex, Rule, brier_gain, convex_gain, log_gain
 from modal_bemps.scoring.votes import check_votes, normalised
 
 
@@ -65,8 +65,8 @@ def resolve_rule(rule: str | Convex) -> Rule:
 
 def gain_scores(rule: Rule, P: Tensor, R: Tensor, device: torch.device) -> Tensor:
     """Return ``mean_j gain[n, j]``, in float64."""
-    if rule is brier_gain:
-        return brier_scores(P, R, device)
+    if rule in QUADRATIC:
+        return quadratic_scores(QUADRATIC[rule], P, R, device)
     totals = torch.zeros(len(P), dtype=torch.float64, device=device)
     for rows, _, gain in _gain_blocks(rule, P, R, device):
         totals[rows] += gain.sum(1)

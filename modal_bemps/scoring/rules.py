@@ -6,6 +6,7 @@ tiles that stay in the cache.
 """
 
 from collections.abc import Callable
+from functools import wraps
 from typing import TypeAlias
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn.functional import pad
 
 from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.devices import block_size
+from modal_bemps.scoring.brier import Deviations, brier_deviations, log_deviations
 from modal_bemps.scoring.votes import centred, reciprocal
 
 Rule: TypeAlias = Callable[[Tensor, Tensor], Tensor]
@@ -60,9 +62,25 @@ def brier_gain(P: Tensor, R: Tensor) -> Tensor:
 
     ``gain[n, j] = |U[n]^T V[j]|^2 / E^2 = <U U^T, V V^T> / E^2`` with ``U = D / sqrt(m)``.
     """
+    return _quadratic_gain(brier_deviations, P, R)
+
+
+def second_order_log_gain(P: Tensor, R: Tensor) -> Tensor:
+    """CoreLog with ``rho^2 / 2`` in place of ``(1 + rho) log1p(rho) - rho``."""
+    return _quadratic_gain(log_deviations, P, R)
+
+
+QUADRATIC: dict[Rule, Deviations] = {
+    brier_gain: brier_deviations,
+    second_order_log_gain: log_deviations,
+}
+"""The rules whose scores and short vectors ``scoring.brier`` computes."""
+
+
+def _quadratic_gain(deviations: Deviations, P: Tensor, R: Tensor) -> Tensor:
     m, D = centred(P)
     _, members, classes = P.shape
-    U, V = _to_float32(D * reciprocal(m).sqrt() / members), _to_float32(centred(R)[1])
+    U, V = _to_float32(D * reciprocal(m).sqrt() / members), _to_float32(deviations(R))
     if members <= classes**2 and members**2 * len(R) <= 64 * block_size(P.device):
         B = (V @ V.mT).flatten(1).T
         tiles = blocks(len(U), members**2, 16 * block_size(P.device))
@@ -71,6 +89,30 @@ def brier_gain(P: Tensor, R: Tensor) -> Tensor:
     return _tiled(lambda left: _by_class(left @ right, R).square_().sum((1, 2)), R, U.mT)
 
 
+def _at_contested_rows(rule: Rule) -> Rule:
+    """Skip what can't change a prediction, for a rule that gains nothing unless one changes.
+
+    A label only reweights the members, so only a class that some member prefers can overtake the
+    predicted one. Rows j with no such class are skipped, and the others keep only those classes.
+    """
+
+    @wraps(rule)
+    def gain(P: Tensor, R: Tensor) -> Tensor:
+        predicted = R.mean(1, keepdim=True).argmax(-1, keepdim=True)
+        lead = (R - R.take_along_dim(predicted, -1)).amax(1)  # [j, c]
+        n_rivals = (lead > 0).sum(1)
+        order = lead.scatter_(1, predicted[:, 0], torch.inf).argsort(dim=1, descending=True)
+        widths = (1 + 2 ** n_rivals.log2().ceil()).clamp_(max=R.shape[-1]).long()  # A few groups.
+        result = torch.zeros(len(P), len(R), device=P.device)
+        for width in widths[n_rivals > 0].unique().tolist():
+            rows = ((widths == width) & (n_rivals > 0)).nonzero()[:, 0]
+            result[:, rows] = rule(P, R[rows].take_along_dim(order[rows, None, :width], -1))
+        return result
+
+    return gain
+
+
+@_at_contested_rows
 def mocu_gain(P: Tensor, R: Tensor) -> Tensor:
     """MOCU, G = max_c p_c: the expected drop in the error rate.
 
@@ -86,6 +128,7 @@ def mocu_gain(P: Tensor, R: Tensor) -> Tensor:
     return gain.masked_fill_(gain <= 2 * _EPSILON * _by_class(right, R).abs().amax((0, 1)), 0)
 
 
+@_at_contested_rows
 def weighted_mocu_gain(P: Tensor, R: Tensor) -> Tensor:
     """Weighted MOCU: the expected drop in ``(1 - K) K``, where K is the regret at j.
 
@@ -162,6 +205,6 @@ def _tiled(tile: Callable[..., Tensor], R: Tensor, *per_row: Tensor) -> Tensor:
     """Apply ``tile`` to as many rows at a time as keep an [n, y, c, j] array in one block."""
     per_row = tuple(x.contiguous() for x in per_row)
     gain = per_row[0].new_empty(len(per_row[0]), len(R))
-    for rows in blocks(len(gain), len(R) * R.shape[-1] ** 2, block_size(R.device)):
+    for rows in blocks(len(gain), per_row[0].shape[1] * len(R) * R.shape[-1], block_size(R.device)):
         gain[rows] = tile(*(x[rows] for x in per_row))
     return gain

@@ -4,7 +4,7 @@ Tan, Du and Buntine, "Diversity Enhanced Active Learning with Strictly Proper Sc
 NeurIPS 2021.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from modal_bemps.inputs.rows import Positions, Rows, as_rows, count, take
 from modal_bemps.runtime.blocks import BLOCK, blocks
 from modal_bemps.runtime.devices import Device, has_free_memory, resolve_device
 from modal_bemps.runtime.seeds import Seed
-from modal_bemps.scoring import brier, rules
+from modal_bemps.scoring import brier, rules, shortlist
 from modal_bemps.scoring.gain import gain_scores, gain_vectors, resolve_rule
 from modal_bemps.selection import Vectors, nearest_to_centres
 from modal_bemps.strategies.closed_form import TRACES, ClosedForm
@@ -42,6 +42,7 @@ def bemps_sampling(
     n_estimation: int | None = None,
     X_estimation: Rows | None = None,
     device: Device = "auto",
+    exact: bool = False,
 ) -> Picks:
     """Pick the rows whose labels promise the largest gain in a proper score.
 
@@ -73,6 +74,9 @@ def bemps_sampling(
         The rows whose predictions matter, by default the pool.
     device : "auto", "cpu", "cuda" or "cuda:N"
         Where to score. "auto" is a neural committee's device, or else a GPU if there is one.
+    exact : bool
+        Score every row exactly under "log", however long that takes. By default, with many rows
+        and classes, its second-order form finds a shortlist and the clusters.
 
     Returns
     -------
@@ -81,7 +85,9 @@ def bemps_sampling(
     scores : array of float
         With ``return_scores=True``, and always for a stock modAL 0.4.2.1 learner.
     """
-    choose = _Bemps(resolve_rule(rule), top_fraction, diversify, n_estimation, X_estimation, device)
+    choose = _Bemps(
+        resolve_rule(rule), top_fraction, diversify, n_estimation, X_estimation, device, exact
+    )
     return run(choose, learner, X, n_instances, random_state, return_scores, needs=choose.needs)
 
 
@@ -118,12 +124,15 @@ def bemps_corelog(
     n_estimation: int | None = None,
     X_estimation: Rows | None = None,
     device: Device = "auto",
+    exact: bool = False,
 ) -> Picks:
     """BEMPS with the log score, ``G(p) = -H(p)``. See ``bemps_sampling``.
 
     The score is the same quantity as EPIG (Bickford Smith et al. 2023).
     """
-    choose = _Bemps(rules.log_gain, top_fraction, diversify, n_estimation, X_estimation, device)
+    choose = _Bemps(
+        rules.log_gain, top_fraction, diversify, n_estimation, X_estimation, device, exact
+    )
     return run(choose, learner, X, n_instances, random_state, return_scores, needs=choose.needs)
 
 
@@ -182,11 +191,13 @@ class _Bemps:
     n_estimation: int | None
     X_estimation: Rows | None
     device: Device
+    exact: bool = False
 
     def __post_init__(self) -> None:
         check_positive("top_fraction", self.top_fraction, maximum=1)
-        if not isinstance(self.diversify, bool | np.bool_):
-            raise ValueError(f"diversify must be True or False, got {self.diversify!r}.")
+        for name, value in {"diversify": self.diversify, "exact": self.exact}.items():
+            if not isinstance(value, bool | np.bool_):
+                raise ValueError(f"{name} must be True or False, got {value!r}.")
         if self.n_estimation is not None:
             check_count("n_estimation", self.n_estimation)
         if self.X_estimation is not None and not count(as_rows(self.X_estimation, "X_estimation")):
@@ -208,10 +219,28 @@ class _Bemps:
         P = pool.votes
         P = P.to(device) if has_free_memory(device, P.nbytes) else P
         R = self._estimation_votes(query, P)
+        if self.rule is rules.log_gain and not self.exact and shortlist.is_slow(P, R):
+            return self._from_shortlist(query, P, R, device)
+        return self._from_votes(query, P, R, device)
+
+    def _from_shortlist(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Batch:
+        """Let the second-order form pick a diverse batch, or more top rows than are asked for."""
+        pooling, size = query.pool.pooling, query.size
+        rough = replace(self, rule=rules.second_order_log_gain)
+        if size == 1 or not self.diversify:
+            rough = replace(rough, diversify=False)
+            size = min(len(query.pool), 2 * size + shortlist.shortlist_size(R))
+        rows, _ = rough._from_votes(replace(query, size=size), P, R, device)
+        items, _ = pooling.items(rows)
+        scores = torch.zeros(len(P), dtype=torch.float64)
+        scores[items] = shortlist.rescored(P[items], R, device).cpu()
+        return query.by_score(scores, lambda ranked: ranked[np.isin(ranked, rows)][: query.size])
+
+    def _from_votes(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Batch:
         scores = gain_scores(self.rule, P, R, device)
         if query.size == 1 or not self.diversify:
             return query.by_score(scores)
-        vectors = pool.pooling.vectors(self._vectors(query, P, R, device))
+        vectors = query.pool.pooling.vectors(self._vectors(query, P, R, device))
 
         def diverse(ranked: Positions) -> Positions:
             kept = ranked[: max(query.size, int(self.top_fraction * len(ranked)))]
@@ -232,10 +261,9 @@ class _Bemps:
 
     def _vectors(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Vectors:
         length = min(len(R), self.n_estimation or N_ESTIMATION)
-        if self.rule is rules.brier_gain and brier.short_length(R.shape[1]) <= min(
-            length, N_ESTIMATION
-        ):
-            vectors = brier.short_vector_map(R, device)
+        is_short = brier.short_length(R.shape[1]) <= min(length, N_ESTIMATION)
+        if self.rule in rules.QUADRATIC and is_short:
+            vectors = brier.short_vector_map(rules.QUADRATIC[self.rule], R, device)
         else:
             vectors = partial(gain_vectors, self.rule, _sample(R, length, query.rng), device)
         # In parts, so that a forest's votes are never copied whole.

@@ -67,6 +67,8 @@ def _herd(labelled: Rows | None, query: Query) -> Batch:
 def _pick(pool: Pool, rows: Positions, labelled: Rows | None, size: int) -> Batch:
     sample = pool.subset(rows)
     uncertainty = row_scores(one_minus_margin, sample.mean_vote).cpu().float().numpy()
+    order = np.argsort(-uncertainty, kind="stable")  # So that margin decides where gains tie.
+    rows, uncertainty, sample = rows[order], uncertainty[order], sample.subset(order)
     # In one pool, so that both are centred and scaled alike.
     both = (
         Pool(pool.model, join(sample.X, labelled))
@@ -81,7 +83,9 @@ def _pick(pool: Pool, rows: Positions, labelled: Rows | None, size: int) -> Batc
     vectors = normalize(features).astype(np.float32)
     own, known = vectors[: len(rows)], vectors[len(rows) :]
     # Without two labelled rows, as many random rows as will be labelled say what the radius is.
-    squared_radius = _smallest_squared_distance(known if count(known) > 1 else own[: size + 1])
+    squared_radius = _smallest_squared_distance(
+        known if count(known) > 1 else own[np.argsort(order)[: size + 1]]
+    )
     kernel = _gaussian(euclidean_distances(own, squared=True), squared_radius)
     covered = np.zeros(len(rows), dtype=np.float32)
     for part in blocks(count(known), len(rows)):

@@ -53,11 +53,19 @@ def run(
                 stacklevel=3,
             )
         rng = _generator(random_state, model, len(pool))
-        if needs != "nothing" and model.is_cold(learner):
+        is_cold = needs != "nothing" and model.is_cold(learner)
+        reach = None if needs == "nothing" else pool.in_reach(size, is_cold=is_cold)
+        if reach is not None:
+            logger.info(
+                "Picking from %d of %d rows: see MODAL_BEMPS_FIRST_ROWS.", len(reach), len(pool)
+            )
+            pool = pool.subset(reach)
+        if is_cold:
             choose = _cold_start
         elif needs == "committee" or (needs == "posterior" and not pool.posterior):
             _check_members(pool)
         positions, scores = choose(Query(pool, min(size, len(pool)), rng))
+    positions = positions if reach is None else reach[positions]
     return (positions, scores) if return_scores or queries.wants_scores(learner) else positions
 
 

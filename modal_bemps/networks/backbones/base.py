@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -14,7 +14,7 @@ from modal_bemps.networks.cache import CacheDir, cached
 from modal_bemps.networks.model_files import Modality
 from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.runtime.blocks import blocks
-from modal_bemps.runtime.devices import Device, resolve_device, uses_bf16
+from modal_bemps.runtime.devices import Device, autocast, resolve_device, uses_bf16
 from modal_bemps.runtime.progress import progress
 
 T = TypeVar("T")
@@ -33,6 +33,8 @@ class Backbone(ABC):
     model: Pretrained
     cache_dir: CacheDir
     device: torch.device
+    allows_cpu_bf16: bool = field(kw_only=True)
+    """False where a committee was fitted in float32, so that it goes on voting as it did."""
 
     modality: ClassVar[Modality]
     separable_models: ClassVar[str]
@@ -50,7 +52,7 @@ class Backbone(ABC):
         """Find or download the model. Its weights are loaded when they are first needed."""
         where = resolve_device(device)
         found = model if isinstance(model, Pretrained) else Pretrained.find(model, cls.modality)
-        return cls(found, cache_dir, where, **options)
+        return cls(found, cache_dir, where, allows_cpu_bf16=uses_bf16(where), **options)
 
     @property
     @abstractmethod
@@ -77,6 +79,15 @@ class Backbone(ABC):
     def top_layers(self, n_top: int) -> tuple[nn.Module, int]:
         """Return the module from ``states`` to a vector per item, and their width. Copy it."""
 
+    @property
+    def bf16(self) -> bool:
+        """Whether the frozen layers run in bf16."""
+        return uses_bf16(self.device) and (self.allows_cpu_bf16 or self.device.type == "cuda")
+
+    def autocast(self) -> torch.autocast:
+        """Return the context that the frozen layers run in."""
+        return autocast(self.device, self.bf16)
+
     def matrix(self, rows: Sequence[Any]) -> Tensor:
         """Return the ``vectors`` of one or more rows of one item each, [rows, width]."""
         chunks = (self.vectors(chunk) for chunk in self.row_chunks(rows, "Encoding"))
@@ -86,7 +97,7 @@ class Backbone(ABC):
 
     def identity(self) -> tuple[object, ...]:
         """Return what two backbones share if either can stand in for the other."""
-        return self.model, self.cache_dir, str(self.device), uses_bf16(self.device)
+        return self.model, self.cache_dir, str(self.device), self.bf16
 
     def n_items(self, example: Any) -> int:
         """Return how many items an example has."""
@@ -118,15 +129,28 @@ class Backbone(ABC):
         function: Callable[[Tensor, Tensor], list[Tensor]],
         *name: object,
     ) -> list[Tensor]:
-        """Return ``function(inputs, mask)``'s result for each example, computed once.
+        """Return ``function(inputs, mask)``'s result for each example, computed once."""
 
-        ``name`` is part of the key of users' stored features, so it must not change.
-        """
+        def compute(unseen: list[T]) -> list[Tensor]:
+            return map_batches(function, prepare(unseen), self.device)
+
+        return self._computed_once(compute, examples, content, *name)
+
+    def _computed_once(
+        self,
+        compute: Callable[[list[T]], list[Tensor]],
+        examples: Sequence[T],
+        content: Callable[[T], bytes],
+        *name: object,
+    ) -> list[Tensor]:
+        """``name`` is part of the key of users' stored features, so it must not change."""
+        settings = self.model.revision, *name
         return cached(
-            lambda unseen: map_batches(function, prepare(unseen), self.device),
+            compute,
             examples,
             content,
-            settings=(self.model.revision, *name, uses_bf16(self.device)),
+            settings=(*settings, self.bf16),
+            as_good=(*settings, False) if self.bf16 and self.device.type == "cpu" else None,
             cache_dir=self.cache_dir,
             device=self.device,
         )

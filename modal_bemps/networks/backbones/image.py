@@ -13,7 +13,6 @@ from modal_bemps.inputs import images
 from modal_bemps.networks.backbones.base import CPU, Backbone
 from modal_bemps.networks.batches import pad
 from modal_bemps.networks.model_files import IMAGES
-from modal_bemps.runtime.devices import autocast
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class ImageBackbone(Backbone):
 
         def compute(inputs: Tensor, mask: Tensor) -> list[Tensor]:
             model = self._vision_model(self.device)
-            with autocast(self.device):
+            with self.autocast():
                 states = model.embeddings(inputs)
                 for layer in _layers(model)[:-n_top]:
                     states = layer(states)
@@ -58,7 +57,7 @@ class ImageBackbone(Backbone):
         """Return each image's output."""
 
         def compute(inputs: Tensor, mask: Tensor) -> list[Tensor]:
-            with autocast(self.device):
+            with self.autocast():
                 output = WholeModel(self._vision_model(self.device))(inputs, mask)
             return [row.clone() for row in output.float().split(1)]
 

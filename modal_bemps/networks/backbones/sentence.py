@@ -7,12 +7,10 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from modal_bemps.networks import bert
 from modal_bemps.networks.backbones.text import TextBackbone, text_bytes, without_surrogates
 from modal_bemps.networks.batches import stack_batches
-from modal_bemps.networks.cache import cached
+from modal_bemps.networks.frozen_bert import states_after
 from modal_bemps.networks.sentence_head import POOLINGS, SentenceHead
-from modal_bemps.runtime.devices import autocast, uses_bf16
 
 _CHARACTERS_PER_TOKEN = 50
 """More than any real text has. The tokenizer is spared what lies far beyond the limit."""
@@ -31,14 +29,7 @@ class SentenceBackbone(TextBackbone):
 
     def vectors(self, examples: Sequence[str]) -> list[Tensor]:
         """Return each text's embedding and inner states, [1, width]."""
-        return cached(
-            self._embed,
-            examples,
-            text_bytes,
-            settings=(self.model.revision, "sentence", *self._reading, uses_bf16(self.device)),
-            cache_dir=self.cache_dir,
-            device=self.device,
-        )
+        return self._computed_once(self._embed, examples, text_bytes, "sentence", *self._reading)
 
     def widths(self, total: int) -> list[int]:
         """Return the widths of the embedding and of each inner state, given their sum."""
@@ -110,20 +101,14 @@ class SentenceBackbone(TextBackbone):
     def _states(self, inputs: Tensor, mask: Tensor) -> list[Tensor]:
         """Return the token states after each of ``layers``, and the model's output."""
         model = self.model.encoder(self.device)
-        with autocast(self.device):
-            if not bert.is_bert(model.config.to_dict()):
-                output = model(
-                    input_ids=inputs,
-                    attention_mask=mask.long(),
-                    output_hidden_states=bool(self.layers),
-                )
-                return [*(output.hidden_states[at] for at in self.layers), output.last_hidden_state]
-            states, kept = model.embeddings(inputs), {}
-            for depth, layer in enumerate(bert.layers_of(model), 1):
-                states = layer.eval()(states, mask)
-                if depth in self.layers:
-                    kept[depth] = states
-        return [*(kept[depth] for depth in self.layers), states]
+        if self.is_separable:
+            depths = [*self.layers, model.config.num_hidden_layers]
+            return states_after(model, inputs, mask, depths, bf16=self.bf16)
+        with self.autocast():
+            output = model(
+                input_ids=inputs, attention_mask=mask.long(), output_hidden_states=bool(self.layers)
+            )
+        return [*(output.hidden_states[at] for at in self.layers), output.last_hidden_state]
 
 
 def _means(values: Tensor, weights: list[int], sizes: list[int]) -> Tensor:

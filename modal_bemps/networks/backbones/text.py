@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from modal_bemps.networks import bert
 from modal_bemps.networks.backbones.base import CPU, Backbone
 from modal_bemps.networks.backbones.notices import TextNotices
 from modal_bemps.networks.batches import unpad
+from modal_bemps.networks.frozen_bert import states_after
 from modal_bemps.networks.model_files import TEXT
-from modal_bemps.runtime.devices import autocast
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class TextBackbone(Backbone):
         """Check what the user set."""
         check_count("max_length", self.max_length, minimum=3)
 
-    @property
+    @cached_property
     def is_separable(self) -> bool:
         """Whether this is one of the BERT family."""
         return bert.is_bert(self.model.config())
@@ -90,13 +91,11 @@ class TextBackbone(Backbone):
 
     def _token_states(self, inputs: Tensor, mask: Tensor, n_top: int = 0) -> Tensor:
         model = self.model.encoder(self.device)
-        with autocast(self.device):
-            if not bert.is_bert(model.config.to_dict()):
-                return last_states(model, inputs, mask)
-            states, layers = model.embeddings(inputs), bert.layers_of(model)
-            for layer in layers[: len(layers) - n_top]:
-                states = layer.eval()(states, mask)
-        return states.float()
+        if self.is_separable:
+            depth = model.config.num_hidden_layers - n_top
+            return states_after(model, inputs, mask, [depth], bf16=self.bf16)[0]
+        with self.autocast():
+            return last_states(model, inputs, mask)
 
 
 class MeanToken(nn.Module):
