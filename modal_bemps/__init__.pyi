@@ -1,7 +1,9 @@
 from .campaign.campaign import Campaign as Campaign
 from .committees.classifier import ClassifierCommittee as ClassifierCommittee
-from .committees.few_shot import FewShotCommittee as FewShotCommittee
+from .committees.few_shot.classifier import FewShotCommittee as FewShotCommittee
+from .committees.few_shot.regressor import FewShotRegressor as FewShotRegressor
 from .committees.image import ImageCommittee as ImageCommittee
+from .committees.regressor import RegressorCommittee as RegressorCommittee
 from .committees.text import TextCommittee as TextCommittee
 from .committees.token import TokenCommittee as TokenCommittee
 from .encoders import ImageEncoder as ImageEncoder

@@ -9,20 +9,24 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from modAL import models
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import DataConversionWarning, NotFittedError
 
 from modal_bemps.adapters.model import Model
 from modal_bemps.adapters.votes import check_vote_count
 from modal_bemps.adapters.wrappers import final_step, weight_argument
+from modal_bemps.committees.scores import accuracy
 from modal_bemps.committees.splits import bootstrap_sample
 from modal_bemps.compat.refits import InitialWeights, restart_module, warn_if_it_forgets
 from modal_bemps.compat.rollback import rolled_back_on_error
+from modal_bemps.inputs.label_sets import form_of, is_column_of_lists
 from modal_bemps.inputs.labels import Labels, warn_if_blank, warn_if_misaligned
 from modal_bemps.inputs.rows import Positions, Rows, as_rows, copied, join, take
 from modal_bemps.inputs.weights import Weights, join_weights
 from modal_bemps.networks.guards import interruptible
 from modal_bemps.runtime.seeds import peek_seed
 from modal_bemps.strategies.cover import bemps_cover
+from modal_bemps.targets.base import Target
+from modal_bemps.targets.label_sets import LabelSetTarget, target_for
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +36,7 @@ class ActiveLearner(models.ActiveLearner):
 
     Parameters
     ----------
-    estimator : classifier
+    estimator : classifier or regressor
         Fitted in place. One that comes fitted is used as it is until two classes are taught.
     query_strategy : callable
         One of ours, of modAL's, or your own ``(learner, X, ...) -> positions``.
@@ -65,6 +69,12 @@ class ActiveLearner(models.ActiveLearner):
     _deferred_fit: dict[str, Any] | None = None
     """The arguments of the fit that ``refit=False`` has put off."""
     _initial_weights: InitialWeights = None
+    _target: Target | None = None
+    """The kind of the stored labels."""
+    _came_in_lists = False
+    """Whether they all came like [["a"], ["b"]], and so may yet turn out to be multi-label."""
+    _fitted_classes: Labels
+    """What the columns stand for, where lists of labels went to the estimator as a matrix."""
 
     def __init__(
         self,
@@ -117,7 +127,7 @@ class ActiveLearner(models.ActiveLearner):
     def fit(self, X: Rows, y: Any, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         """Forget the labelled rows and learn these. If that fails, nothing changes."""
         with rolled_back_on_error(self):
-            self.X_training = self.y_training = self._weights = None
+            self.X_training = self.y_training = self._weights = self._target = None
             self._knows_two_classes = False
             self._add_training_data(X, y, self._pop_weights(fit_kwargs))
             self._fit_to_known(bootstrap, **fit_kwargs)
@@ -158,7 +168,10 @@ class ActiveLearner(models.ActiveLearner):
 
     def predict(self, X: Rows, **predict_kwargs: Any) -> Any:
         """Return the estimator's predictions."""
-        return self._call(self._fitted_estimator().predict, X, predict_kwargs)
+        predicted = self._call(self._fitted_estimator().predict, X, predict_kwargs)
+        if (target := self._lists_as_matrix()) is None:
+            return predicted
+        return target.decode(np.reshape(predicted, (len(predicted), -1)), self._fitted_classes)
 
     def predict_proba(self, X: Rows, **predict_proba_kwargs: Any) -> Any:
         """Return the estimator's probabilities."""
@@ -167,7 +180,16 @@ class ActiveLearner(models.ActiveLearner):
     def score(self, X: Rows, y: Any, **score_kwargs: Any) -> Any:
         """Return the estimator's score."""
         warn_if_misaligned(X, y)
-        return self._fitted_estimator().score(self._checked(X), y, **score_kwargs)
+        estimator = self._fitted_estimator()
+        if target := self._lists_as_matrix():
+            return accuracy(target, y, self.predict(X), **score_kwargs)
+        return estimator.score(self._checked(X), y, **score_kwargs)
+
+    @property
+    def classes_(self) -> Any:
+        """What the columns of ``predict_proba`` stand for."""
+        estimator = self._fitted_estimator()
+        return self._fitted_classes if self._lists_as_matrix() else estimator.classes_
 
     # modAL's Committee calls the next three on its members.
 
@@ -176,15 +198,24 @@ class ActiveLearner(models.ActiveLearner):
         warn_if_misaligned(X, sample_weight, "sample_weight")
         model = self._model
         X = model.check_rows(X)
-        y = model.check_labels(X, y)
+        in_lists, known = is_column_of_lists(y), self.y_training
+        target = self._target or target_for(y, model.target)
+        if self._came_in_lists and self._target and target.kind == "class" and form_of(y):
+            target = target_for(y, target)
+            known = target.check([[label] for label in known.tolist()], len(known))
+        with warnings.catch_warnings():
+            if target.kind == "number":  # modAL's own examples give numbers as a column.
+                warnings.simplefilter("ignore", DataConversionWarning)
+            y = model.check_labels(X, y, target)
         if not (n_new := len(y)):
             return
-        warn_if_blank(model.target.flatten(y), model.declared_classes)
+        warn_if_blank(target.flatten(y), model.declared_classes)
         X = copied(X)
-        if self.X_training is not None:
-            X, y = join(self.X_training, X), model.target.join(self.y_training, y)
+        if known is not None:
+            X, y = join(self.X_training, X), target.join(known, y)
         self._weights = join_weights(self._weights, sample_weight, n_new, len(y))
-        self.X_training, self.y_training = X, y
+        self._came_in_lists = in_lists and (known is None or self._came_in_lists)
+        self.X_training, self.y_training, self._target = X, y, target
 
     def _fit_to_known(self, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         self._deferred_fit = None
@@ -193,7 +224,7 @@ class ActiveLearner(models.ActiveLearner):
                 self.estimator.fit([], [])
             return self
         came_fitted = self._knows_two_classes is None and self._model.is_trained
-        if self._model.target.is_learnable(self.y_training):
+        if self._label_kind.is_learnable(self.y_training):
             if came_fitted:
                 logger.warning(
                     "The estimator came fitted, and is now fitted anew on only the %d rows that "
@@ -213,7 +244,8 @@ class ActiveLearner(models.ActiveLearner):
 
     def _fit_on_new(self, X: Rows, y: Labels, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         X = self._model.check_rows(X)
-        self._fit_estimator(X, self._model.check_labels(X, y), None, bootstrap, fit_kwargs)
+        y = self._model.check_labels(X, y, self._label_kind)
+        self._fit_estimator(X, y, None, bootstrap, fit_kwargs)
         return self
 
     def _fit_on(self, rows: Positions, bootstrap: bool, fit_kwargs: dict[str, Any]) -> None:
@@ -231,14 +263,16 @@ class ActiveLearner(models.ActiveLearner):
     ) -> None:
         if bootstrap:
             seed = peek_seed(self._model.random_state)
-            strata = self._model.target.strata(y)
+            strata = self._label_kind.strata(y)
             sample = bootstrap_sample(strata, np.random.default_rng([seed, len(y)]))
             X, y, weights = take(X, sample), y[sample], None if weights is None else weights[sample]
         if weights is not None:
             fit_kwargs = fit_kwargs | {weight_argument(self.estimator): weights}
         with interruptible(final_step(self.estimator)), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* looks like a missing value")  # teach has warned.
-            self.estimator.fit(X, y, **fit_kwargs)
+            target = self._label_kind
+            self._fitted_classes = target.classes(y if self.y_training is None else self.y_training)
+            self._model.fit(X, y, target, self._fitted_classes, fit_kwargs)
 
     def _run_deferred_fit(self) -> None:
         if self._deferred_fit is not None:
@@ -254,7 +288,18 @@ class ActiveLearner(models.ActiveLearner):
 
     @property
     def _model(self) -> Model:
-        return Model(self.estimator)
+        return Model(self.estimator, self._target)
+
+    @property
+    def _label_kind(self) -> Target:
+        return self._target or self._model.target
+
+    def _lists_as_matrix(self) -> LabelSetTarget | None:
+        """Return the target, if the estimator was given a matrix in place of its lists."""
+        target = self._target
+        if not isinstance(target, LabelSetTarget) or target.form == "matrix":
+            return None
+        return None if self._model.ends_in_our_committee or not self._knows_two_classes else target
 
     def _checked(self, X: Rows) -> Rows:
         model = self._model
@@ -262,7 +307,8 @@ class ActiveLearner(models.ActiveLearner):
 
     def _call(self, predict: Callable[..., Any], X: Rows, options: dict[str, Any]) -> Any:
         result = predict(self._checked(X), **options)
-        if isinstance(X, pd.DataFrame):  # A vectorizer deep inside would read the column names.
+        # A vectorizer deep inside would read a table's column names.
+        if isinstance(X, pd.DataFrame) and isinstance(result, np.ndarray):
             check_vote_count(len(result), len(X))
         return result
 
@@ -275,10 +321,14 @@ class ActiveLearner(models.ActiveLearner):
         if self._knows_two_classes is not False or not self._model.needs_labels:
             return True
         model, y = self._model, self.y_training
-        return model.ends_in_our_committee and y is not None and len(model.target.flatten(y)) > 0
+        return (
+            model.ends_in_our_committee and y is not None and len(self._label_kind.flatten(y)) > 0
+        )
 
     def _fitted_estimator(self) -> Any:
         self._run_deferred_fit()
         if not self._can_predict():
-            raise NotFittedError("The learner needs labels of two classes before it can predict.")
+            raise NotFittedError(
+                "The learner needs labels of two classes, or a number, before it can predict."
+            )
         return self.estimator

@@ -43,6 +43,17 @@ def test_tfidf(run_example):
     assert run_example("tfidf.py", "--rounds 2 --batch 20") == [20, 40, 20, 40]
 
 
+def test_regression(run_example):
+    assert run_example("regression.py", "") == [10, 20, 30, 40, 50] * 2
+
+
+def test_multi_label(run_example, tmp_path):
+    rows = [f"{a} and {b} {n},{a}|{b}" for a in "xyz" for b in "uvw" for n in range(5)]
+    (tmp_path / "tags.csv").write_text("\n".join(["text,label", *rows]))
+    run_example("multi_label.py", "tags.csv --rounds 1 --batch 5")
+    assert read_results("runs/multi_label").f1_micro.min() > 0.8
+
+
 def test_images(run_example, tiny_image_model):
     options = "--images 90 --seeds 0 1 --rounds 1 --batch 10"
     run_example("images.py", f"--model {tiny_image_model()} {options}")

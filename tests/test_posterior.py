@@ -13,7 +13,7 @@ from sklearn.preprocessing import normalize
 import modal_bemps as mb
 from modal_bemps.posterior.draws import Draws
 from modal_bemps.posterior.features import Features
-from modal_bemps.posterior.regression import Regression
+from modal_bemps.posterior.process import Regression
 from modal_bemps.posterior.tuning import tune
 from modal_bemps.scoring.posterior import brier_trace, greedy_picks, log_trace
 from modal_bemps.strategies.closed_form import SHARPNESS

@@ -13,7 +13,8 @@ from skorch import NeuralNet
 from torch import Tensor, nn
 
 from modal_bemps.adapters.outputs import Committee, Outputs
-from modal_bemps.adapters.votes import Floats, probabilities, stack_votes
+from modal_bemps.adapters.regressors import RegressorOutputs, is_regressor
+from modal_bemps.adapters.votes import Floats, has_several_outputs, probabilities, stack_votes
 from modal_bemps.adapters.wrappers import final_input, final_step
 from modal_bemps.compat.learners import estimator_of
 from modal_bemps.inputs.labels import Labels
@@ -28,12 +29,25 @@ def outputs_of(model: Any, X: Rows) -> Outputs:
     estimator, rows = final_step(model), final_input(model, X)
     if isinstance(estimator, Committee):
         return estimator.outputs(estimator.check_rows(rows))
+    if is_regressor(estimator):
+        return RegressorOutputs(estimator, rows)
     if isinstance(estimator, models.Committee):
         return ModalOutputs(estimator, rows)
     if isinstance(estimator, NeuralNet):
         return NetOutputs(estimator, rows)
     is_ensemble = isinstance(estimator, ENSEMBLES) and not hasattr(estimator, "vote_proba")
     return (EnsembleOutputs if is_ensemble else Outputs)(estimator, rows)
+
+
+def is_multi_label(model: Any) -> bool:
+    """Tell whether a classifier shows that it was fitted on several labels per row."""
+    step = final_step(model)
+    if isinstance(step, models.Committee):
+        return is_multi_label(estimator_of(next(iter(step))))
+    if isinstance(step, Committee):
+        return step.target.kind == "labels"
+    is_sigmoid = getattr(step, "out_activation_", None) == "logistic" and step.n_outputs_ > 1
+    return is_sigmoid or has_several_outputs(step) or getattr(step, "multilabel_", False)
 
 
 def classes_of(members: list[Any]) -> Labels:
@@ -47,6 +61,10 @@ class EnsembleOutputs(Outputs):
     def votes(self) -> Floats:
         """Ask each member, with its own subset of the features."""
         model = self.estimator
+        if has_several_outputs(model):
+            members = zip(model.estimators_, self._members_rows(), strict=True)
+            votes = [probabilities(tree, X, model.classes_) for tree, X in members]
+            return np.stack(votes, 1, dtype=np.float32)
         codes = np.arange(len(model.classes_))  # These ensembles encode their members' labels.
         return _votes(model.estimators_, self._members_rows(), count(self.rows), codes)
 
@@ -102,6 +120,8 @@ class ModalOutputs(MemberOutputs):
     def votes(self) -> Floats:
         """Its own ``vote_proba`` takes no lists, and misaligns members fitted since it was made."""
         members = list(map(estimator_of, self.estimator))
+        if is_multi_label(members[0]):
+            return np.stack([probabilities(member, self.rows) for member in members], 1)
         return _votes(members, [self.rows] * len(members), count(self.rows), classes_of(members))
 
 

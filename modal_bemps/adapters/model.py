@@ -5,31 +5,36 @@ from typing import Any
 from modAL import models
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 
-from modal_bemps.adapters.estimators import ENSEMBLES, classes_of
+from modal_bemps.adapters.estimators import ENSEMBLES, classes_of, is_multi_label
 from modal_bemps.adapters.outputs import Committee
+from modal_bemps.adapters.regressors import REGRESSOR_ENSEMBLES, as_fit_takes, is_regressor
 from modal_bemps.adapters.wrappers import final_step, first_input, is_search
 from modal_bemps.compat.learners import estimator_of
 from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Rows, check_rows, count
 from modal_bemps.targets.base import Target
 from modal_bemps.targets.classes import ClassTarget
+from modal_bemps.targets.label_sets import LabelSetTarget
+from modal_bemps.targets.numbers import NumberTarget
 
 
 class Model:
     """An estimator, which may be a Pipeline or a parameter search, as it is now."""
 
-    def __init__(self, estimator: Any) -> None:
+    def __init__(self, estimator: Any, taught: Target | None = None) -> None:
+        """``taught`` is the kind of label that a learner gave it, which not every model shows."""
         self.estimator, self.final_step = estimator, final_step(estimator)
         self.name = type(self.final_step).__name__
         self.random_state = getattr(self.final_step, "random_state", None)
         self.ends_in_our_committee = isinstance(self.final_step, Committee)
         self.is_our_committee = self.ends_in_our_committee and self.final_step is estimator
-        self.target: Target = (
-            self.final_step.target if self.ends_in_our_committee else ClassTarget()
-        )
+        self.target = self._own_target(taught)
         self.declared_classes = (
             getattr(self.final_step, "classes", None) if self.ends_in_our_committee else None
         )
@@ -40,7 +45,14 @@ class Model:
         step = self.final_step
         if is_search(step):
             return Model(step.estimator).is_committee
+        if self.target.kind == "number":
+            return hasattr(step, "vote") or isinstance(step, REGRESSOR_ENSEMBLES)
         return hasattr(step, "vote_proba") or isinstance(step, ENSEMBLES)
+
+    @property
+    def is_gaussian_process(self) -> bool:
+        """Whether it is scikit-learn's, for numbers."""
+        return isinstance(self.final_step, GaussianProcessRegressor)
 
     @property
     def is_trained(self) -> bool:
@@ -48,6 +60,12 @@ class Model:
         step = self.final_step
         if self.ends_in_our_committee:
             return bool(step.is_trained)
+        if isinstance(step, models.CommitteeRegressor):
+            return all(Model(estimator_of(member)).is_trained for member in step)
+        if self.is_gaussian_process:  # It can predict from its prior, and so counts as fitted.
+            return hasattr(step, "X_train_")
+        if is_multi_label(step):
+            return True
         if isinstance(step, models.Committee):
             members = list(map(estimator_of, step))
             are_fitted = all(hasattr(member, "classes_") for member in members)
@@ -90,9 +108,46 @@ class Model:
             return self.estimator.check_rows(X, name)
         return first_input(self.estimator, check_rows(X, name), name)
 
-    def check_labels(self, X: Rows, y: Any, name: str = "y") -> Labels:
+    def check_labels(self, X: Rows, y: Any, target: Target, name: str = "y") -> Labels:
         """Return the labels of checked rows, or raise."""
-        labels = self.target.check(y, count(X), name, self.declared_classes)
+        labels = target.check(y, count(X), name, self.declared_classes)
         if self.is_our_committee:  # In a Pipeline, only the fit will show the committee's rows.
-            self.target.check_items(X, labels, name)
+            target.check_items(X, labels, name)
         return labels
+
+    def fit(
+        self, X: Rows, y: Labels, target: Target, classes: Labels, options: dict[str, Any]
+    ) -> None:
+        """Fit on checked labels. Other libraries' models get lists as a matrix of ``classes``."""
+        if self.ends_in_our_committee or target.kind == "class":
+            self.estimator.fit(X, y, **options)
+        elif target.kind == "number":
+            self.estimator.fit(X, as_fit_takes(self.estimator, y), **options)
+        else:
+            self._check_multi_label()
+            self.estimator.fit(X, target.codes(y, classes), **options)
+
+    def _check_multi_label(self) -> None:
+        step = self.final_step.estimator if is_search(self.final_step) else self.final_step
+        step = final_step(step)
+        if not type(step).__module__.startswith("sklearn."):
+            return
+        tags = get_tags(step)
+        if not (
+            tags.target_tags.multi_output
+            or getattr(tags.classifier_tags, "multi_label", True)
+            or isinstance(step, OneVsRestClassifier)
+        ):
+            raise ValueError(
+                f"These labels are multi-label, and a {type(step).__name__} takes one per row. "
+                "Wrap it in ClassifierCommittee(estimator)."
+            )
+
+    def _own_target(self, taught: Target | None) -> Target:
+        if self.ends_in_our_committee:
+            return self.final_step.target
+        if is_regressor(self.final_step):
+            return NumberTarget()
+        if isinstance(taught, LabelSetTarget) or is_multi_label(self.final_step):
+            return LabelSetTarget()
+        return ClassTarget()

@@ -12,9 +12,9 @@ from torch import Tensor
 from modal_bemps.adapters.pooling import Pooling
 from modal_bemps.adapters.votes import probabilities
 from modal_bemps.inputs.keys import Keys, content_keys
+from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Positions, Rows, as_rows, count, holds_text
 from modal_bemps.networks.backbones.text import TextBackbone
-from modal_bemps.posterior.model import Posterior
 from modal_bemps.targets.base import Target
 
 
@@ -36,7 +36,14 @@ class Outputs:
 
     def votes(self) -> Any:
         """Return a committee's votes, [items, members, classes]."""
-        return self.estimator.vote_proba(self.rows)
+        model = self.estimator
+        return (
+            model.vote_proba(self.rows) if hasattr(model, "vote_proba") else model.vote(self.rows)
+        )
+
+    def noise(self, y: Labels | None) -> float | None:
+        """Return the variance of a numeric label, if it is known. ``y`` are these rows' labels."""
+        return None
 
     def mean_vote(self) -> Any:
         """Return the probabilities, [items, classes]."""
@@ -56,7 +63,7 @@ class Outputs:
         """
         return None, self.features()
 
-    def posterior(self) -> tuple[Posterior, Rows] | None:
+    def posterior(self) -> tuple[Any, Rows] | None:
         """Return the model's posterior in closed form, if it has one, and the rows for it."""
         return None
 
@@ -85,7 +92,9 @@ class Outputs:
 class Committee(Protocol):
     """What our committees offer beyond scikit-learn's methods."""
 
-    target: Target
+    @property
+    def target(self) -> Target:
+        """The kind of label."""
 
     @property
     def is_trained(self) -> bool:

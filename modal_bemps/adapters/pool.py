@@ -1,6 +1,7 @@
 """A model's answers about one set of rows: checked, and computed at most once."""
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -17,11 +18,17 @@ from modal_bemps.adapters.pooling import Pooling
 from modal_bemps.adapters.votes import check_vote_count
 from modal_bemps.inputs.first_rows import first_rows
 from modal_bemps.inputs.keys import Keys, content_keys
+from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Positions, Rows, count, take
 from modal_bemps.networks.backbones.text import TextBackbone
-from modal_bemps.posterior.model import Posterior
 from modal_bemps.scoring.similarity import scale_by_range
-from modal_bemps.scoring.votes import check_votes
+from modal_bemps.scoring.votes import check_label_votes, check_number_votes, check_votes
+
+_CHECKS: dict[str, Callable[[Any, str], Tensor]] = {
+    "class": check_votes,
+    "labels": check_label_votes,
+    "number": check_number_votes,
+}
 
 
 class Pool:
@@ -47,7 +54,7 @@ class Pool:
 
     @cached_property
     def votes(self) -> Tensor:
-        """A committee's votes, [items, members, classes]."""
+        """A committee's votes: [items, members] and then classes, or labels and (no, yes)."""
         return self._checked(self._outputs.votes())
 
     @cached_property
@@ -63,9 +70,18 @@ class Pool:
         return self._outputs.pooling() or Pooling(len(self))
 
     @property
-    def posterior(self) -> tuple[Posterior, Rows] | None:
+    def posterior(self) -> tuple[Any, Rows] | None:
         """The model's posterior in closed form, if it has one, and the rows as it reads them."""
         return self._outputs.posterior()
+
+    def noise(self, X: Rows | None, y: Labels | None) -> float:
+        """Return a numeric label's variance, given the rows that the model was fitted on, if any.
+
+        Where the model can't tell, it is taken to be the members' mean variance.
+        """
+        known = self if X is None else Pool(self.model, X)
+        noise = known._outputs.noise(None if y is None else np.ravel(y))
+        return self.votes.var(1).mean().item() if noise is None else noise
 
     @property
     def device(self) -> torch.device | None:
@@ -125,6 +141,6 @@ class Pool:
 
     def _checked(self, votes: Any) -> Tensor:
         n_items = self.pooling.n_items
-        P = check_votes(votes, "The model's votes")
+        P = _CHECKS[self.model.target.kind](votes, "The model's votes")
         check_vote_count(len(P), n_items)
         return P

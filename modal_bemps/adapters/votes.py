@@ -15,14 +15,31 @@ from modal_bemps.runtime.seeds import torch_seed
 Floats: TypeAlias = NDArray[np.floating[Any]]
 
 
-def probabilities(estimator: Any, X: Rows) -> Floats:
-    """Return ``predict_proba(X)``, or a one-hot vote from a classifier that has none."""
+def probabilities(estimator: Any, X: Rows, classes: Any = None) -> Floats:
+    """Return ``predict_proba(X)``, or a one-hot vote from a classifier that has none.
+
+    With several labels per row it is each label's chance. ``classes`` replace the estimator's own.
+    """
     if not hasattr(estimator, "predict_proba"):
         return (np.asarray(estimator.predict(X))[:, None] == estimator.classes_).astype(float)
     if isinstance(final_step(estimator), NeuralNet):
         with torch_seed(0):  # Its data loader draws from torch's global generator.
             return np.asarray(estimator.predict_proba(X))
-    return np.asarray(estimator.predict_proba(X))
+    answer = estimator.predict_proba(X)
+    if not (isinstance(answer, list) and has_several_outputs(estimator)):
+        return np.asarray(answer)
+    classes = estimator.classes_ if classes is None else classes
+    if not np.isin(np.concatenate(classes), [0, 1]).all():
+        raise ValueError(
+            "The model has several outputs, which is supported only if each is 0 or 1."
+        )
+    return np.stack([P @ (own == 1) for P, own in zip(answer, classes, strict=True)], 1)
+
+
+def has_several_outputs(estimator: Any) -> bool:
+    """Tell whether a fitted classifier has an array of classes for each of several outputs."""
+    classes = getattr(estimator, "classes_", None)
+    return isinstance(classes, list) and all(isinstance(own, np.ndarray) for own in classes)
 
 
 def stack_votes(

@@ -9,7 +9,7 @@ import pandas as pd
 
 from modal_bemps.campaign.store import Settings, Store
 from modal_bemps.data.cells import as_number, folded
-from modal_bemps.data.classes import checked_labels, classes_among
+from modal_bemps.data.classes import ClassFinder, checked_labels, classes_among
 from modal_bemps.data.columns import Columns
 from modal_bemps.data.labels import notice_unlikely_classes
 from modal_bemps.data.problems import Problems
@@ -28,7 +28,9 @@ def checked_rows(
     ids = _checked_ids(table, columns.id, problems)
     cells = table[columns.label] if columns.label else pd.Series(dtype=object)
     names = classes_among(cells.tolist()) if classes is None else classes
-    labels = [pair for pair in enumerate(checked_labels(cells, names, problems)) if pair[1]]
+    labels = [
+        pair for pair in enumerate(checked_labels(cells, ClassFinder(names), problems)) if pair[1]
+    ]
     problems.raise_any()
     if len(names) < 2:
         raise ValueError(

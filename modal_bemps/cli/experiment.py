@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from modal_bemps.cli.options import READING, add_device, add_reading, class_names
+from modal_bemps.cli.options import READING, add_device, add_kinds, add_reading, class_names
 from modal_bemps.cli.terminal import say
 from modal_bemps.committees import VALIDATIONS
 from modal_bemps.strategies.names import STRATEGIES
 
-_SIZES = ("pool_size", "test_size")
+_DATA = ("pool_size", "test_size", "multi_label", "numeric")
 _FILE = ("test_file", "text_column", "label_column", "classes", *READING)
 _PROTOCOL = ("seeds", "n_start", "batch_size", "n_rounds", "validations", "n_validation", "n_jobs")
 _COMMITTEE = ("model", "trainable_layers", "n_members", "max_length", "device")
@@ -59,6 +59,7 @@ def _add_data(add: Any) -> None:
     add("--text-column", metavar="NAME", help="its column of texts (text)")
     add("--label-column", metavar="NAME", help="its column of labels (label)")
     add("--classes", type=class_names, metavar="A,B,C", help="its classes (those among its labels)")
+    add_kinds(add)
     add_reading(add)
     add("--pool-size", **_NUMBER, help="use at most N pool rows")
     add("--test-size", **_NUMBER, help="use at most N test rows, or take N from --file")
@@ -116,12 +117,12 @@ def _datasets(args: argparse.Namespace) -> dict[str, Any]:
     if args.data_dir is not None and args.file is not None and not args.datasets:
         raise ValueError("--data-dir needs --datasets. --file takes a path of its own.")
     names = args.datasets or ([] if args.file is not None else list(HUB_SETS))
-    datasets = {name: load_dataset(name, **_given(args, "data_dir", *_SIZES)) for name in names}
+    datasets = {name: load_dataset(name, **_given(args, "data_dir", *_DATA)) for name in names}
     if args.file is not None:
         name = Path(Path(args.file).name.removesuffix(".gz")).stem
         if name in datasets:
             raise ValueError(f"--file and --datasets both give a data set {name!r}. Drop one.")
-        datasets[name] = read_dataset(args.file, **_given(args, *_FILE, *_SIZES))
+        datasets[name] = read_dataset(args.file, **_given(args, *_FILE, *_DATA))
     return datasets
 
 
@@ -139,6 +140,11 @@ def _every_strategy(committee: Any) -> list[str]:
 def _experiment(args: argparse.Namespace) -> None:
     if args.n_validation is not None and "fixed" not in (args.validations or ()):
         raise ValueError("--validation-size needs --validations fixed.")
+    if args.numeric:
+        if "text" in (args.committees or ()):
+            raise ValueError("TextCommittee needs classes. With --numeric, leave out --committees.")
+        args.committees = ["few-shot"]
+        args.strategies = args.strategies or ["coremse", "random"]
     chosen = args.committees or ["text"]
     if args.encoders and "few-shot" not in chosen:
         raise ValueError("--with-encoders needs --committees few-shot.")
@@ -148,12 +154,14 @@ def _experiment(args: argparse.Namespace) -> None:
         )
     datasets = _datasets(args)  # First, so that a mistake in them is reported at once.
 
-    from modal_bemps.committees.few_shot import FewShotCommittee
+    from modal_bemps.committees.few_shot.classifier import FewShotCommittee
+    from modal_bemps.committees.few_shot.regressor import FewShotRegressor
     from modal_bemps.committees.text import TextCommittee
     from modal_bemps.experiments import run_experiment, write_report
 
     text = TextCommittee(**_given(args, *_COMMITTEE))
-    models = {"text": text, "few-shot": FewShotCommittee(**_given(args, "encoders", "device"))}
+    few_shot = FewShotRegressor if args.numeric else FewShotCommittee
+    models = {"text": text, "few-shot": few_shot(**_given(args, "encoders", "device"))}
     run_experiment(
         args.folder,
         datasets,

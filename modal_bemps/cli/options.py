@@ -32,6 +32,12 @@ def add_reading(add: Any) -> None:
     )
 
 
+def add_kinds(add: Any) -> None:
+    """Add the options that say what a label is."""
+    add("--multi-label", action="store_true", default=None, help="a row has any number of classes")
+    add("--numeric", action="store_true", default=None, help="a row's label is a number")
+
+
 def add_device(add: Any) -> None:
     """Add the option that says where a model runs."""
     add("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")

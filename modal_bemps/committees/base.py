@@ -4,11 +4,13 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import Tags
 from sklearn.utils.parallel import delayed
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
@@ -18,11 +20,11 @@ from modal_bemps.adapters.pooling import Pooling
 from modal_bemps.adapters.votes import Floats
 from modal_bemps.committees import VALIDATIONS, splits
 from modal_bemps.committees.outputs import CommitteeOutputs
+from modal_bemps.committees.scores import accuracy
 from modal_bemps.inputs.arguments import check_choice, check_count
 from modal_bemps.inputs.keys import Keys, content_keys
 from modal_bemps.inputs.labels import (
     Labels,
-    check_classes,
     check_labels,
     encode,
     warn_if_blank,
@@ -33,8 +35,9 @@ from modal_bemps.inputs.weights import ClassWeight, Weights, class_weights, with
 from modal_bemps.runtime.parallel import streaming
 from modal_bemps.runtime.progress import progress
 from modal_bemps.runtime.seeds import Seed, draw_seed, peek_seed
-from modal_bemps.targets.base import Target
+from modal_bemps.scoring.squared_error import out_of_bag_mean
 from modal_bemps.targets.classes import ClassTarget
+from modal_bemps.targets.label_sets import LabelSetTarget, target_for
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,12 @@ class TrainingSet:
     """The labelled rows, followed by any fixed validation rows, and each member's share."""
 
     X: Rows
-    y: Labels
-    """A label per item."""
+    codes: NDArray[Any]
+    """Each item's position among the classes, or its row of the 0/1 matrix."""
     weights: Weights | None
     """A weight per item, or None if all are 1."""
     splits: list[splits.Split]
-    """Positions in ``y``."""
+    """Positions in ``codes``."""
     seeds: list[int]
 
 
@@ -63,7 +66,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
     random_state: Seed
     n_jobs: int | None
 
-    target: ClassVar[Target] = ClassTarget()
+    _target: ClassTarget = ClassTarget()
     needs_labels = True
     _replaces_members = True
 
@@ -76,7 +79,8 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         warn_if_misaligned(X, y)
         warn_if_misaligned(X, sample_weight, "sample_weight")
         draft = copy.copy(self)
-        draft._fit(*self._check_labelled(X, y), sample_weight)
+        draft._target = target_for(y, self._target)
+        draft._fit(*draft._check_labelled(X, y), sample_weight)
         self.__dict__ = draft.__dict__
         return self
 
@@ -89,12 +93,27 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
 
     def predict_proba(self, X: Rows) -> Any:
         """Return the mean vote, with a column for each of ``classes_``."""
-        return self.target.map(_mean, self.vote_proba(X))
+        return self.target.map(self.target.mean_vote, self.vote_proba(X))
 
     def predict(self, X: Rows) -> Any:
-        """Return the class with the largest mean vote."""
+        """Return the likeliest class, or each row's labels in the form that they were given in."""
         probabilities = self.predict_proba(X)
         return self.target.map(lambda P: self.target.decode(P, self.classes_), probabilities)
+
+    def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
+        """Return the share of rows that are predicted exactly."""
+        return accuracy(self.target, y, self.predict(X), sample_weight)
+
+    def __sklearn_tags__(self) -> Tags:
+        """A row may have several labels."""
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = self.target.item == "row"
+        return tags
+
+    @property
+    def target(self) -> ClassTarget:
+        """The kind of label."""
+        return self._target
 
     @property
     def is_trained(self) -> bool:
@@ -125,6 +144,10 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
     def _member_votes(self, X: Rows) -> Floats | Tensor:
         """Return the trained members' votes on checked rows, [items, votes, classes]."""
 
+    def _first_member(self) -> Any:
+        """Return the estimator whose features stand for all members'."""
+        return self.members_[0]
+
     def _keys(self, X: Rows) -> Keys:
         """Return a number per row that only its copies share."""
         return content_keys(X)
@@ -153,29 +176,45 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         n_dropout = check_count("n_dropout", self.n_dropout, minimum=0)
         check_choice("validation", self.validation, VALIDATIONS)
         rng = np.random.default_rng(peek_seed(self.random_state))
-        warn_if_blank(given := self.target.flatten(y), self.classes)
+        target, given = self.target, y
+        warn_if_blank(target.flatten(y), self.classes)
         X, y, weights = without_zero_weights(X, y, sample_weight)
-        n_rows, trained_on = len(y), self.target.flatten(y)
+        n_rows = len(y)
         X, y = self._with_validation_data(X, y)
-        labels = self.target.flatten(y)
-        declared = np.concatenate([given, labels]) if self.classes is None else self.classes
-        self.classes_ = check_classes(declared)
-        self._seen = np.unique(encode(trained_on, self.classes_))
+        self.classes_ = target.classes(target.join(given, y[n_rows:]), self.classes)
+        self._seen = target.seen(target.codes(y[:n_rows], self.classes_))
         self._n_votes = n_members * max(1, n_dropout)
         self._mask_seeds = [
             [draw_seed(rng) if n_dropout else None for _ in range(max(1, n_dropout))]
             for _ in range(n_members)
         ]
         self._prepare()
-        spans, is_seen = self.target.spans(X), np.isin(labels, trained_on)
+        spans, codes = target.spans(X), target.codes(y, self.classes_)
+        is_seen = target.encode(codes, self._seen).any(1).numpy()
         of_members = [
             splits.Split(spans.items(training), (held := spans.items(rows))[is_seen[held]])
-            for training, rows in self._split_rows(X, self.target.strata(y), n_rows, rng)
+            for training, rows in self._split_rows(X, target.strata(y), n_rows, rng)
         ]
         weights = np.repeat(np.pad(weights, (0, len(y) - n_rows), constant_values=1), spans.sizes)
         seeds = [draw_seed(rng) for _ in of_members]
-        data = TrainingSet(X, labels, self._with_class_weight(weights, labels), of_members, seeds)
-        self.members_ = self._fit_members(data) if self.target.is_learnable(y[:n_rows]) else []
+        data = TrainingSet(X, codes, self._with_class_weight(weights, codes), of_members, seeds)
+        self.members_ = self._fit_members(data) if target.is_learnable(y[:n_rows]) else []
+        if self.members_ and isinstance(target, LabelSetTarget):
+            self._target = target.tuned(*self._held_out_votes(data))
+
+    def _held_out_votes(self, data: TrainingSet) -> tuple[Floats, NDArray[Any]]:
+        """Return the mean vote of the members that didn't train on a row, and those rows' codes."""
+        everything = np.arange(len(data.codes))
+        is_held = np.stack([~np.isin(everything, split.training) for split in data.splits], 1)
+        votes = torch.as_tensor(self._member_votes(data.X)).cpu().numpy()
+        if self.n_dropout:
+            is_held = self._held_by_vote(is_held)
+        mean = out_of_bag_mean(votes, is_held)
+        return mean.data[is_held.any(1)], data.codes[is_held.any(1)]
+
+    def _held_by_vote(self, is_held: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Repeat each member's column for each of its dropout masks, in the order of the votes."""
+        return is_held.repeat(self.n_dropout, 1)
 
     def _with_validation_data(self, X: Rows, y: Labels) -> tuple[Rows, Labels]:
         data = self.validation_data
@@ -191,11 +230,16 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         rows, labels = self._check_labelled(*data, "validation_data's ")
         return join(X, rows), self.target.join(y, labels)
 
-    def _with_class_weight(self, weights: Weights, labels: Labels) -> Weights | None:
+    def _with_class_weight(self, weights: Weights, codes: NDArray[Any]) -> Weights | None:
+        if self.class_weight is not None and self.target.kind == "labels":
+            raise ValueError(
+                "class_weight needs one class per row. With several labels, the threshold is tuned "
+                "for rare ones instead, and sample_weight weighs rows."
+            )
         if self.classes is not None and isinstance(self.class_weight, Mapping):
             encode(check_labels(list(self.class_weight)), self.classes_, "class_weight")
         if self.class_weight is not None:
-            weights = weights * class_weights(self.class_weight, labels)
+            weights = weights * class_weights(self.class_weight, self.classes_[codes])
         return None if (weights == 1).all() else weights
 
     def _split_rows(
@@ -222,8 +266,3 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
                 members.append(member)
                 bar.update()
         return members
-
-
-def _mean(votes: Floats) -> NDArray[np.float64]:
-    mean = votes.mean(1, dtype=np.float64)
-    return mean / mean.sum(1, keepdims=True)

@@ -13,6 +13,8 @@ from modal_bemps.adapters.votes import Floats, probabilities, stack_votes
 from modal_bemps.adapters.wrappers import final_step, first_input
 from modal_bemps.committees.base import BaseCommittee, TrainingSet
 from modal_bemps.committees.members import fit_member, takes_codes
+from modal_bemps.committees.per_label import PerLabel, fit_multi_label
+from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Rows, check_rows, count
 from modal_bemps.inputs.weights import ClassWeight
 from modal_bemps.networks.dropout import dropout_layers, fixed_masks
@@ -106,7 +108,7 @@ class ClassifierCommittee(BaseCommittee):
     def _first_member(self) -> Any:
         if not getattr(self, "members_", None):
             raise AttributeError("The committee has no fitted member.")
-        return self.members_[0]
+        return _first_estimator(self.members_)
 
     def _prepare(self) -> None:
         estimator = self.estimator
@@ -133,9 +135,14 @@ class ClassifierCommittee(BaseCommittee):
 
     def _fit_members(self, data: TrainingSet) -> list[Any]:
         shares = zip(data.splits, data.seeds, strict=True)
-        jobs = [(self.estimator, data, self.classes_, split, seed) for split, seed in shares]
-        members = self._in_parallel(fit_member, jobs)
-        if self.n_dropout and not dropout_layers(final_step(members[0]).module_):
+        if self.target.kind == "labels":
+            jobs = [(self.estimator, data, split, seed) for split, seed in shares]
+            members = self._in_parallel(fit_multi_label, jobs)
+        else:
+            members = self._in_parallel(
+                fit_member, [(self.estimator, data, self.classes_, *share) for share in shares]
+            )
+        if self.n_dropout and not dropout_layers(final_step(_first_estimator(members)).module_):
             raise ValueError(
                 f"n_dropout={self.n_dropout} needs a torch.nn.Dropout layer with p above 0 in "
                 "the skorch module. Calls to torch.nn.functional.dropout can't be masked."
@@ -143,26 +150,51 @@ class ClassifierCommittee(BaseCommittee):
         return members
 
     def _member_votes(self, X: Rows) -> Floats:
-        votes = (
-            self._vote_of(member, X, seed)
+        voters = [
+            (member, seed)
             for member, seeds in zip(self.members_, self._mask_seeds, strict=True)
             for seed in seeds
-        )
+        ]
+        if self.target.kind == "labels":
+            return np.stack([_label_vote(member, X, seed) for member, seed in voters], 1)
+        known = self.classes_[self._seen]
+        votes = (_vote(member, X, seed, self.classes_, known) for member, seed in voters)
         return stack_votes(votes, (count(X), self._n_votes), self.classes_, np.float64)
 
-    def _vote_of(self, member: Any, X: Rows, mask_seed: int | None) -> tuple[Floats, Any]:
-        """Return a member's probabilities, and the classes of their columns."""
-        net = final_step(member)
-        if not isinstance(net, NeuralNet):
-            known = self.classes_[self._seen] if takes_codes(member) else member.classes_
-            return probabilities(member, X), known
-        with fixed_masks(net.module_, mask_seed):
-            outputs = probabilities(member, X)
-        if outputs.min() < 0 or not np.allclose(outputs.sum(1), 1, atol=1e-2):
-            raise ValueError(
-                "The skorch net's predict_proba does not give probabilities. If its module "
-                "returns logits, pass criterion=torch.nn.CrossEntropyLoss."
-            )
-        # A module may have more outputs than there are classes so far.
-        vote = outputs[:, : len(self.classes_)].astype(np.float64)
-        return vote / vote.sum(1, keepdims=True), self.classes_[: vote.shape[1]]
+
+def _first_estimator(members: list[Any]) -> Any:
+    estimators = (member.first if isinstance(member, PerLabel) else member for member in members)
+    return next((estimator for estimator in estimators if estimator is not None), None)
+
+
+def _vote(
+    member: Any, X: Rows, mask_seed: int | None, classes: Labels, seen: Labels
+) -> tuple[Floats, Labels]:
+    """Return a member's probabilities, and the classes of their columns."""
+    net = final_step(member)
+    if not isinstance(net, NeuralNet):
+        return probabilities(member, X), seen if takes_codes(member) else member.classes_
+    with fixed_masks(net.module_, mask_seed):
+        outputs = probabilities(member, X)
+    if outputs.min() < 0 or not np.allclose(outputs.sum(1), 1, atol=1e-2):
+        raise ValueError(
+            "The skorch net's predict_proba does not give probabilities. If its module "
+            "returns logits, pass criterion=torch.nn.CrossEntropyLoss."
+        )
+    # A module may have more outputs than there are classes so far.
+    vote = outputs[:, : len(classes)].astype(np.float64)
+    return vote / vote.sum(1, keepdims=True), classes[: vote.shape[1]]
+
+
+def _label_vote(member: Any, X: Rows, mask_seed: int | None) -> Floats:
+    """Return a member's probability of each label."""
+    if not isinstance(member, PerLabel):
+        return probabilities(member, X)
+    answers = np.arange(2)
+    columns = [
+        np.full(count(X), float(part))
+        if isinstance(part, int)
+        else _vote(part, X, mask_seed, answers, answers)[0][:, 1]
+        for part in member.parts
+    ]
+    return np.stack(columns, 1)

@@ -14,7 +14,7 @@ from skorch.helper import predefined_split
 from modal_bemps.adapters.wrappers import final_input, final_step, weight_argument
 from modal_bemps.committees.base import TrainingSet
 from modal_bemps.committees.splits import Split, weighted_sample
-from modal_bemps.inputs.labels import Labels, encode
+from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Rows, take
 from modal_bemps.networks.guards import FiniteLoss, free_training_state, interruptible
 from modal_bemps.runtime.seeds import draw_seed, torch_seed
@@ -22,16 +22,17 @@ from modal_bemps.runtime.seeds import draw_seed, torch_seed
 
 def fit_member(estimator: Any, data: TrainingSet, classes: Labels, split: Split, seed: int) -> Any:
     """Return a seeded clone of ``estimator``, fitted on the split's training rows."""
-    member, rng = clone(estimator), np.random.default_rng(seed)
-    member.set_params(**{name: draw_seed(rng) for name in _parameters(member, "random_state")})
+    member = seeded_clone(estimator, rng := np.random.default_rng(seed))
     rows, options, net = split.training, {}, final_step(member)
     if data.weights is not None and has_fit_parameter(net, "sample_weight"):
         options[weight_argument(member)] = data.weights[rows]
     elif data.weights is not None:
-        rows = rows[weighted_sample(data.y[rows], data.weights[rows], rng)]
+        _, strata = np.unique(data.codes[rows], axis=0, return_inverse=True)
+        rows = rows[weighted_sample(strata.ravel(), data.weights[rows], rng)]
     if not isinstance(net, NeuralNet):
-        return _fit_classifier(member, take(data.X, rows), data.y[rows], options)
-    targets = encode(data.y, classes).astype(
+        y = classes[data.codes[rows]] if data.codes.ndim == 1 else data.codes[rows]
+        return _fit_classifier(member, take(data.X, rows), y, options)
+    targets = data.codes.astype(
         np.float32 if isinstance(net, NeuralNetBinaryClassifier) else np.int64
     )
     with torch_seed(seed, net.device or "cpu"):
@@ -42,6 +43,20 @@ def fit_member(estimator: Any, data: TrainingSet, classes: Labels, split: Split,
             held = net.get_dataset(held_X, targets[split.validation])
         _fit_net(net, X, y, held, len(classes))
     return member
+
+
+def seeded_clone(estimator: Any, rng: np.random.Generator) -> Any:
+    """Return a clone with every ``random_state`` in it set anew."""
+    member = clone(estimator)
+    member.set_params(**{name: draw_seed(rng) for name in _parameters(member, "random_state")})
+    return member
+
+
+def limit_neighbours(member: Any, n_rows: int) -> None:
+    """The first rounds have fewer rows than the estimator was set up for."""
+    for path, n_neighbors in _parameters(member, "n_neighbors").items():
+        if isinstance(n_neighbors, Integral) and int(n_neighbors) > n_rows:
+            member.set_params(**{path: max(1, n_rows // 2)})
 
 
 def takes_codes(estimator: Any) -> bool:
@@ -59,10 +74,7 @@ def _parameters(estimator: Any, name: str) -> dict[str, Any]:
 def _fit_classifier(member: Any, X: Rows, y: Labels, options: dict[str, Any]) -> Any:
     """Fit on real labels where that can be, since ``class_weight`` refers to them."""
     _, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
-    # The first rounds have fewer rows and classes than the estimator was set up for.
-    for path, n_neighbors in _parameters(member, "n_neighbors").items():
-        if isinstance(n_neighbors, Integral) and int(n_neighbors) > len(y):
-            member.set_params(**{path: max(1, len(y) // 2)})
+    limit_neighbours(member, len(y))
     for path, objective in _parameters(member, "objective").items():
         if isinstance(objective, str) and objective.startswith("multi"):
             member.set_params(**{path.removesuffix("objective") + "num_class": len(counts)})

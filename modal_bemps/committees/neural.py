@@ -8,7 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
@@ -113,10 +115,10 @@ class NeuralCommittee(BaseCommittee):
         return not self._mode.shares_one_net
 
     def _fit_members(self, data: TrainingSet) -> list[NeuralNet]:
-        mode, classes = self._mode, self.classes_[self._seen]
+        mode, classes = self._mode, self._seen
         inputs, spans = mode.training_inputs(data.X)
         module = mode.new_module(inputs, [split.training for split in data.splits], len(classes))
-        targets = self.target.encode(data.y, classes)[:, None]
+        targets = self.target.encode(data.codes, classes)[:, None]
         if data.weights is not None:
             targets *= torch.from_numpy(data.weights / data.weights.mean())[:, None, None]
         examples = Examples(inputs, spans, targets)
@@ -124,11 +126,19 @@ class NeuralCommittee(BaseCommittee):
         training = [examples.for_members([split.training for split in net]) for net in nets]
         held = [examples.for_members([split.validation for split in net]) for net in nets]
         recipes = self._recipes(len(training[0]), len(classes), stops_early=len(held[0]) > 0)
-        settings = self.target, replace(mode.recipe(recipes), **self._overrides())
+        recipe = mode.recipe(recipes)
+        if self.target.kind == "labels":
+            recipe = recipes.for_several_labels(recipe)
+        settings = self.target, replace(recipe, **self._overrides())
         jobs = zip(training, held, data.seeds, strict=False)
         return self._in_parallel(
             train, [(module, *sets, *settings, mode.encoder.device, seed) for *sets, seed in jobs]
         )
+
+    def _held_by_vote(self, is_held: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        if self._mode.shares_one_net:  # All heads vote under one mask, and then under the next.
+            return np.tile(is_held, self.n_dropout)
+        return super()._held_by_vote(is_held)
 
     def _member_votes(self, X: Rows) -> Tensor:
         shape = self.target.spans(X).total, self._n_votes, len(self.classes_)

@@ -26,6 +26,16 @@ class CommitteeOutputs(MemberOutputs):
         """Whether ``predict_proba`` is the mean of the votes, as it is unless a user changed it."""
         return not self._is_overridden("predict_proba")
 
+    def first_member(self) -> Any:
+        """Return the member whose features stand for all."""
+        return self.estimator._first_member()
+
+    def last_layer(self) -> tuple[Any, Any]:
+        """With several labels, the first member may answer for only one of them."""
+        if self.estimator.target.kind == "labels":
+            return None, self.features()
+        return super().last_layer()
+
     def votes(self) -> Any:
         """Return the votes, on the device that they were computed on."""
         if self._is_overridden("vote_proba"):

@@ -5,6 +5,7 @@ that are not files, named "validation.POSITION".
 """
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from modal_bemps.networks.backbones.base import Backbone
 from modal_bemps.networks.modes import choose_mode
 from modal_bemps.networks.training import new_net
 from modal_bemps.runtime.seeds import torch_seed
+from modal_bemps.targets.label_sets import LabelSetTarget
 
 _NOT_SAVED = ("device", "cache_dir", "n_jobs")
 
@@ -43,6 +45,8 @@ def save(committee: Any, folder: Path) -> None:
         "trainable_layers": committee._mode.layers,
         **{name: getattr(encoder, name) for name in committee._encoder_options},
     }
+    if isinstance(committee.target, LabelSetTarget):
+        manifest["label_sets"] = asdict(committee.target)
     folders.write(committee, folder, manifest, weights)
 
 
@@ -79,7 +83,9 @@ def _restore(
     committee._mask_seeds = manifest["mask_seeds"]
     committee._n_votes = sum(map(len, manifest["mask_seeds"]))
     n_nets = 1 if mode.shares_one_net else len(manifest["mask_seeds"])
-    is_trained = len(manifest["seen"]) > 1
+    if "label_sets" in manifest:
+        committee._target = LabelSetTarget(**manifest["label_sets"])
+    is_trained = any(name.startswith("0.") for name in weights)
     committee.members_ = [_net(committee, weights, f"{at}.") for at in range(n_nets * is_trained)]
 
 
@@ -111,5 +117,6 @@ def _parameters(committee: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
             elif not isinstance(row, str | list):
                 tensors[f"validation.{at}"] = torch.from_numpy(np.array(images.load(row)))
                 rows[at] = None
-        parameters["validation_data"] = rows, committee.target.check(labels, len(rows))
+        labels = committee.target.check(labels, len(rows)).tolist()
+        parameters["validation_data"] = rows, [list(y) if isinstance(y, set) else y for y in labels]
     return parameters

@@ -45,7 +45,7 @@ class TokenCommittee(NeuralCommittee):
     Other parameters and the attributes are ``TextCommittee``'s.
     """
 
-    target = TagTarget()
+    _target = TagTarget()
     _encoder_type, _encoder_options = TokenBackbone, ("max_length",)
     _recipes = WordRecipes
 

@@ -4,6 +4,7 @@ import difflib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import pandas as pd
 
@@ -42,9 +43,8 @@ def classes_among(labels: Iterable[str]) -> list[str]:
     return [names[key] for key in sorted(names) if key]
 
 
-def checked_labels(cells: pd.Series, classes: Sequence[str], problems: Problems) -> list[str]:
-    """Return the class of each cell, or "" for no label. Any other cell is a problem."""
-    finder = ClassFinder(classes)
+def checked_labels(cells: pd.Series, finder: "ClassFinder", problems: Problems) -> list[str]:
+    """Return the label of each cell, or "" for no label. Any other cell is a problem."""
     names = {cell: finder.find(cell) or "" for cell in cells.unique()}
     unlabelled = cells[cells.isin([cell for cell, name in names.items() if cell and not name])]
     unknown = [cell for cell in unlabelled.unique() if plain_label(cell)]
@@ -70,10 +70,14 @@ class ClassFinder:
             self._found[label] = self._search(label)
         return self._found[label]
 
+    def value(self, label: str) -> Any:
+        """Return a label that ``find`` gave, as a model takes it."""
+        return label
+
     def why_not(self, label: str) -> str:
         """Say what is wrong with a label that means no class."""
         if has_several(label):
-            return f"{label[:60]} is several labels, and a row takes one."
+            return f"{label[:60]} is several labels, and a row takes one without --multi-label."
         names = list(self._by_name.values())
         if close := difflib.get_close_matches(folded(label)[:100], self._by_name, 1):
             hint = f"Did you mean {self._by_name[close[0]]!r}?"

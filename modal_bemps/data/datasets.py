@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from modal_bemps.data.cells import folded
+from modal_bemps.data.finders import Kind, kind_of
 from modal_bemps.data.labelled import check_spellings, choose_classes, labelled_rows, read_cells
 from modal_bemps.data.tables import is_workbook
 from modal_bemps.inputs.arguments import check_count
@@ -72,6 +73,8 @@ def load_dataset(
     name: str,
     *,
     data_dir: str | os.PathLike[str] | None = None,
+    multi_label: bool = False,
+    numeric: bool = False,
     pool_size: int | None = None,
     test_size: int | None = None,
 ) -> Dataset:
@@ -83,14 +86,18 @@ def load_dataset(
     data_dir : path, optional
         Read ``data_dir/name`` and not the Hugging Face hub. It holds the hub's files, or
         ``train.csv`` and ``test.csv`` (or ``.csv.gz``) with the columns ``text`` and ``label``.
+    multi_label, numeric : bool
+        How the CSV files' labels are read, as for ``read_dataset``.
     pool_size, test_size : int, optional
         Keep at most this many rows, the first ones. The hub's files are shuffled before, always
         alike. CSV files are taken in their order, so they should be stored shuffled.
     """
-    hub = HUB_SETS.get(name)
+    hub, kind = HUB_SETS.get(name), kind_of(multi_label, numeric, None)
     folder = None if data_dir is None else Path(data_dir, name).expanduser()
     if folder and (files := _csv_files(folder)):
-        pool, test = _read_csv_files(files)
+        pool, test = _read_csv_files(files, kind)
+    elif hub and kind != "class":
+        raise ValueError(f"{name} has one class per row. Leave out --multi-label and --numeric.")
     elif hub:
         pool, test = (_shuffled(_read_hub(file, hub)) for file in _hub_files(name, hub, folder))
     elif folder:
@@ -111,6 +118,8 @@ def read_dataset(
     text_column: str = "text",
     label_column: str = "label",
     classes: Iterable[str] | None = None,
+    multi_label: bool = False,
+    numeric: bool = False,
     encoding: str | None = None,
     sheet_name: str | None = None,
     header: bool = True,
@@ -123,8 +132,9 @@ def read_dataset(
     Without ``test_file``, ``test_size`` of its rows (by default a fifth) become the test set.
     Rows with no label, and pool texts that the test set holds too, are left out with a notice.
     The options from ``text_column`` to ``quotes`` are as for ``Campaign.create``, and hold for
-    both files.
+    both files. With ``multi_label``, an empty cell means that no label applies.
     """
+    kind = kind_of(multi_label, numeric, classes)
     read = partial(
         read_cells,
         text_column=text_column,
@@ -136,10 +146,10 @@ def read_dataset(
     files = [file] if test_file is None else [file, test_file]
     with_sheets = list(filter(is_workbook, files)) or files
     tables = [read(each, sheet_name=sheet_name if each in with_sheets else None) for each in files]
-    names = choose_classes(tables, classes)
-    pool = _shuffled(labelled_rows(tables[0], names, file))
+    names = choose_classes(tables, classes, kind)
+    pool = _shuffled(labelled_rows(tables[0], names, file, kind))
     if test_file is not None:
-        test = _shuffled(labelled_rows(tables[1], names, test_file))
+        test = _shuffled(labelled_rows(tables[1], names, test_file, kind))
     else:
         size = max(1, round(_TEST_SHARE * len(pool))) if test_size is None else test_size
         if check_count("test_size", size) >= len(pool):
@@ -151,7 +161,8 @@ def read_dataset(
 def _dataset(
     pool: pd.DataFrame, test: pd.DataFrame, pool_size: int | None, test_size: int | None
 ) -> Dataset:
-    if lone := pd.concat([pool.label, test.label]).drop_duplicates(keep=False).tolist():
+    labels = pd.concat([pool.label, test.label]).explode().dropna()
+    if lone := [name for name in labels.drop_duplicates(keep=False) if isinstance(name, str)]:
         logger.warning("These classes have only one row, so they may be mistyped: %.200r.", lone)
     if test_size is not None:
         test = test[: check_count("test_size", test_size)]
@@ -160,7 +171,13 @@ def _dataset(
         pool = pool[~leaked]
     if pool_size is not None:
         pool = pool[: check_count("pool_size", pool_size)]
-    return Dataset(list(pool.text), list(pool.label), list(test.text), list(test.label))
+    return Dataset(list(pool.text), _labels(pool), list(test.text), _labels(test))
+
+
+def _labels(table: pd.DataFrame) -> Any:
+    """Lists stay in an array, where a list of one is still a row's several labels."""
+    has_lists = len(table) and isinstance(table.label.iloc[0], list)
+    return table.label.to_numpy() if has_lists else list(table.label)
 
 
 def _shuffled(table: pd.DataFrame) -> pd.DataFrame:
@@ -176,12 +193,16 @@ def _csv_files(folder: Path) -> list[Path] | None:
     return None
 
 
-def _read_csv_files(files: list[Path]) -> list[pd.DataFrame]:
+def _read_csv_files(files: list[Path], kind: Kind) -> list[pd.DataFrame]:
     """These are prepared data, where every label is a class as it is written, even NA."""
     tables = [read_cells(file) for file in files]
-    classes = [name for name in pd.concat(tables).label.unique() if name]
-    check_spellings(classes)
-    return [labelled_rows(table, classes, file) for table, file in zip(tables, files, strict=True)]
+    if kind == "class":
+        classes = [name for name in pd.concat(tables).label.unique() if name]
+        check_spellings(classes)
+    else:
+        classes = choose_classes(tables, None, kind)
+    pairs = zip(tables, files, strict=True)
+    return [labelled_rows(table, classes, file, kind) for table, file in pairs]
 
 
 def _hub_files(name: str, hub: HubSet, folder: Path | None) -> list[Path]:

@@ -11,6 +11,7 @@ import pandas as pd
 from modal_bemps.data.cells import as_number, folded
 from modal_bemps.data.classes import check_classes, checked_labels
 from modal_bemps.data.columns import no_such_column, read_columns
+from modal_bemps.data.finders import NONE, Kind, finder_for, labels_among
 from modal_bemps.data.guards import unguarded
 from modal_bemps.data.labels import has_several, notice_unlikely_classes, plain_label
 from modal_bemps.data.problems import Problems
@@ -37,11 +38,15 @@ def read_cells(
     return pd.DataFrame({"text": table[columns.text], "label": table[columns.label].str.strip()})
 
 
-def choose_classes(tables: Sequence[pd.DataFrame], classes: Iterable[str] | None) -> list[str]:
+def choose_classes(
+    tables: Sequence[pd.DataFrame], classes: Iterable[str] | None, kind: Kind = "class"
+) -> list[str]:
     """Return the classes that the user named, or else those among the tables' labels."""
     if classes is not None:
         return check_classes(classes)
     cells = pd.concat([table.label for table in tables])
+    if kind != "class":
+        return labels_among(cells) if kind == "labels" else []
     spellings: dict[str, list[str]] = {}
     for cell in cells.unique():
         if not has_several(cell) and (name := plain_label(unguarded(cell))):
@@ -71,15 +76,17 @@ def check_spellings(classes: Iterable[str]) -> None:
 
 
 def labelled_rows(
-    table: pd.DataFrame, classes: Sequence[str], file: str | os.PathLike[str]
+    table: pd.DataFrame, classes: Sequence[str], file: str | os.PathLike[str], kind: Kind = "class"
 ) -> pd.DataFrame:
-    """Return the rows that have a label, each with its class."""
-    problems = Problems(os.fspath(file))
-    table = table.assign(label=checked_labels(table.label, classes, problems))
+    """Return the rows that have a label, each with it. Of several labels, a blank cell has none."""
+    problems, finder = Problems(os.fspath(file)), finder_for(kind, classes)
+    table = table.assign(label=checked_labels(table.label, finder, problems))
     problems.raise_any()
+    if kind == "labels" and (table.label != "").any():
+        table = table.assign(label=table.label.replace("", NONE))
     if (missing := table.label == "").all():
         raise ValueError(f"{file} has no row with a label.")
     if missing.any():
         notice = "Left out %d rows of %s that have no label, the first in row %s."
         logger.warning(notice, missing.sum(), file, missing.idxmax())
-    return table[~missing]
+    return table[~missing].assign(label=lambda kept: kept.label.map(finder.value))

@@ -18,6 +18,8 @@ _MISSING = frozenset({"NA", "<NA>", "NaN", "nan", "NULL", "null", "#N/A", "\\N"}
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(?:\.0+|,00?)")
 _CHOICES = re.compile(r"""\{["']choices["']: ?(\[.*\])\}""")  # Label Studio's form.
 _MANY_CLASSES = 12
+SEPARATORS = (";", r"\|", r"\n", ",", r"(?<=\S)#(?=\S)")
+"""Between labels in one cell, as patterns. The first that a cell has counts."""
 
 
 def plain_label(cell: str) -> str:
@@ -42,6 +44,18 @@ def is_missing(cell: str) -> bool:
 def has_several(cell: str) -> bool:
     """Tell whether a cell is a list of several labels."""
     return len(_items(cell.strip()) or ()) > 1
+
+
+def split_labels(cell: str) -> list[str]:
+    """Return the labels in a cell that may hold several.
+
+    >>> [split_labels(cell) for cell in ("a; b", "a|b", "a#b", '["a", "b"]', "C#", "")]
+    [['a', 'b'], ['a', 'b'], ['a', 'b'], ['a', 'b'], ['C#'], []]
+    """
+    if (items := _items(cell.strip())) is None:
+        separator = next((each for each in SEPARATORS if re.search(each, cell)), ";")
+        items = list(re.split(separator, cell))
+    return [label for item in items if (label := as_text(item).strip())]
 
 
 def _items(label: str) -> list[object] | None:
@@ -80,7 +94,7 @@ def notice_unlikely_classes(classes: Collection[str], n_labels: int) -> None:
     if all(map(as_number, classes)):
         logger.warning(
             "The labels are %d different numbers, and each is a class of its own. If they are "
-            "ratings or amounts, group them into a few classes first.",
+            "ratings or amounts, pass --numeric.",
             len(classes),
         )
     elif len(classes) > n_labels / 2:

@@ -1,7 +1,8 @@
 """Statistics over seeds: mean curves, pairwise wins, and the labels that a strategy saves.
 
 ``rounds`` has a row per round, and a ``method`` column that names the strategy and its set-up.
-Gains and labels to match are in the main metric: accuracy, or entity F1 where there is one.
+Gains and labels to match are in the main metric: accuracy, or entity F1, micro F1 or the
+correlation where the labels have one.
 """
 
 import math
@@ -12,7 +13,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from modal_bemps.targets.metrics import metrics_in
+from modal_bemps.targets.metrics import LOSSES, metrics_in
 
 LEVEL = 0.05
 
@@ -106,7 +107,7 @@ def pairwise_wins(rounds: pd.DataFrame, metric: str) -> pd.DataFrame:
             for method, runs in table.groupby("method")
         }
         for row, column in permutations(scores, 2):
-            lead = scores[row] - scores[column]
+            lead = (scores[row] - scores[column]) * (-1 if metric in LOSSES else 1)
             margin = half_width(lead.std(axis=1), lead.count(axis=1))
             # p < LEVEL exactly where the interval excludes 0.
             wins.loc[row, column] += (lead.mean(axis=1) > margin + 1e-12).mean()

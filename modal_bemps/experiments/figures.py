@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from modal_bemps.strategies.names import STRATEGIES
+from modal_bemps.targets.metrics import LOSSES
 
 Style = dict[str, Any]
 
@@ -57,8 +58,8 @@ def learning_curves(
     all_labels: Mapping[str, float],
     unit: str,
 ) -> Figure:
-    """Draw a panel per data set: means in percent, their intervals, and the all-labels line."""
-    panels = list(curves.groupby("dataset", sort=False))
+    """Draw a panel per data set: means, their intervals, and the all-labels line."""
+    panels, scale = list(curves.groupby("dataset", sort=False)), _scale(column)
     lines = (Line2D([], [], **style) for style in styles.values())
     handles = dict(zip(_short_names(styles), lines, strict=True))
     if all_labels:
@@ -69,15 +70,15 @@ def learning_curves(
     figure = Figure(size, layout="constrained")
     for place, (dataset, table) in enumerate(panels, 1):
         axes = figure.add_subplot(n_rows, n_columns, place)
-        shown = 100 * table[column]
+        shown = scale * table[column]
         for offset, (method, style) in reversed(list(enumerate(styles.items()))):  # First on top.
             curve, opacity = table[table.method == method], min(0.15, 0.35 / len(styles))
             _draw_curve(axes, curve, column, style, opacity, offset / len(styles))
         if dataset in all_labels:
-            shown = np.append(shown, 100 * all_labels[dataset])
+            shown = np.append(shown, scale * all_labels[dataset])
             axes.axhline(shown[-1], **_REFERENCE)
         # The lines set the scale: the first round's wide bands would squeeze them together.
-        spare = max(1, 0.08 * np.ptp(shown))
+        spare = max(1 if scale > 1 else 0.01 * max(shown), 0.08 * np.ptp(shown))
         axes.set(ylim=(min(shown) - spare, max(shown) + spare), xlabel=unit, ylabel=title)
         axes.set_title(_short(dataset), parse_math=False)
     legend = figure.legend(
@@ -140,7 +141,10 @@ def wins_matrix(wins: pd.DataFrame, title: str) -> Figure:
 def _draw_curve(
     axes: Axes, curve: pd.DataFrame, column: str, style: Style, opacity: float, offset: float = 0
 ) -> None:
-    x, mean, margin = curve.labels, 100 * curve[column], 100 * curve[f"{column}_ci"]
+    x, mean, margin = (
+        curve.labels,
+        *(_scale(column) * curve[name] for name in (column, f"{column}_ci")),
+    )
     axes.fill_between(x, mean - margin, mean + margin, color=style["color"], alpha=opacity, lw=0)
     step = max(1, len(curve) // 10)  # On long curves each method's markers start at another point.
     axes.plot(x, mean, markevery=(int(offset * step), step), **style)
@@ -148,6 +152,10 @@ def _draw_curve(
     axes.grid(color="#e8e8e8")
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _scale(metric: str) -> int:
+    return 1 if metric in LOSSES else 100
 
 
 def _short_names(names: Iterable[str]) -> list[str]:

@@ -9,7 +9,7 @@ import jinja2
 import pandas as pd
 
 from modal_bemps.experiments.store import Settings
-from modal_bemps.targets.metrics import METRICS, metrics_in
+from modal_bemps.targets.metrics import LOSSES, METRICS, metrics_in
 
 
 def render(
@@ -61,7 +61,7 @@ def _results(table: pd.DataFrame) -> pd.DataFrame:
     columns[f"Mean {METRICS[main][0].lower()}{METRICS[main][1:]} (%)"] = percent(f"mean_{main}")
     for name in metrics_in(table):
         title = METRICS[name]
-        if name == "accuracy" or "f1" in name:
+        if name not in LOSSES:
             columns[f"{title} (%)"] = percent(name)
         else:
             columns[title] = [_number(value, ".3f") for value in table[name]]

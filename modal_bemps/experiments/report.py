@@ -17,14 +17,14 @@ from modal_bemps.experiments import comparison, page
 from modal_bemps.experiments.rounds import Run
 from modal_bemps.experiments.store import ALL_LABELS, VERSION, Store, dataset_part, read_results
 from modal_bemps.strategies.names import STRATEGIES
-from modal_bemps.targets.metrics import METRICS, metrics_in
+from modal_bemps.targets.metrics import LOSSES, METRICS, metrics_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 logger = logging.getLogger(__name__)
 
-_COMPARED = ("entity_f1", "accuracy", "f1_weighted")
+_COMPARED = ("entity_f1", "accuracy", "f1_weighted", "f1_micro", "f1_macro", "correlation", "rmse")
 _NO_GLYPH = "The figures' font lacks letters of some names. Set matplotlib's font.family."
 _OPTIONAL = ("gain_over_random.png", *(f"pairwise_{metric}.png" for metric in _COMPARED))
 
@@ -57,11 +57,12 @@ def write_report(
     store, results = Store(folder), read_results(folder)
     settings = store.settings()
     results = _chosen(results.assign(model=results.get("model", "")), model=models)
+    results = _of_one_kind(_chosen(results, dataset=datasets))
     main = metrics_in(results)[0]
     whole_pool = results[results.strategy == ALL_LABELS].sort_values(main, na_position="first")
     whole_pool = whole_pool.drop_duplicates("dataset", keep="last").set_index("dataset")
     rounds = results[results.strategy != ALL_LABELS]
-    rounds = _chosen(rounds, dataset=datasets, strategy=strategies, validation=validations)
+    rounds = _chosen(rounds, strategy=strategies, validation=validations)
     rounds, notes = _comparable(_with_methods(rounds), settings["protocol"]["n_rounds"])
     if results.model.nunique() > 1 and len(whole_pool):
         notes.append("The all-labels line is the best model's.")
@@ -117,6 +118,19 @@ def _chosen(rounds: pd.DataFrame, **choices: Iterable[str] | None) -> pd.DataFra
     if rounds.empty:
         raise ValueError("There is nothing to report: no strategy's run is chosen.")
     return rounds
+
+
+def _of_one_kind(results: pd.DataFrame) -> pd.DataFrame:
+    """Drop the metrics that only other data sets have."""
+    results = results.drop(
+        columns=[name for name in metrics_in(results) if results[name].isna().all()]
+    )
+    if sum(name in results for name in ("accuracy", "f1_micro", "rmse")) > 1:
+        raise ValueError(
+            "The data sets have different kinds of label, and so different metrics. Report one "
+            "kind at a time, with datasets= or --datasets."
+        )
+    return results
 
 
 def _with_methods(rounds: pd.DataFrame) -> pd.DataFrame:
@@ -181,7 +195,8 @@ def _figures(
     for metric in wins:
         title = METRICS[metric]
         lines = whole_pool[metric][whole_pool.index.isin(curves.dataset)].to_dict()
-        figure = figures.learning_curves(curves, metric, f"{title} (%)", styles, lines, unit)
+        axis = title if metric in LOSSES else f"{title} (%)"
+        figure = figures.learning_curves(curves, metric, axis, styles, lines, unit)
         yield f"curves_{metric}.png", f"{title} against labels", figure
         if len(styles) > 1:
             figure = figures.wins_matrix(wins[metric], title)

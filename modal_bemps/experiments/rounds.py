@@ -14,7 +14,8 @@ import torch
 from sklearn.base import clone
 
 from modal_bemps.adapters.model import Model
-from modal_bemps.committees.few_shot import FewShotCommittee
+from modal_bemps.adapters.votes import probabilities
+from modal_bemps.committees.few_shot.base import FewShotModel
 from modal_bemps.committees.splits import stratified_order
 from modal_bemps.data.datasets import Dataset
 from modal_bemps.inputs.labels import Labels
@@ -22,6 +23,8 @@ from modal_bemps.inputs.rows import Positions, take
 from modal_bemps.runtime.devices import use_own_gpu
 from modal_bemps.runtime.seeds import draw_seed
 from modal_bemps.strategies.names import labelled_argument
+from modal_bemps.targets.base import Target
+from modal_bemps.targets.label_sets import target_for
 
 Strategy = Callable[..., Any]
 
@@ -88,16 +91,15 @@ class Round:
         began = time.perf_counter()
         model = self._fit(labelled, held)
         fitted = time.perf_counter()
-        answer, target = model.predict_proba(self.data.X_test), Model(model).target
-        metrics = target.metrics(self.data.y_test, answer, np.asarray(model.classes_))
+        metrics = self._test(model)
         tested = time.perf_counter()
         picks = self._pick(model, labelled, used)
         is_first = self.number == 0 and self.strategy is not None
         return {
             **self.curve.names(),
             "round": self.number,
-            "n_labels": len(target.flatten(self.data.y_pool[labelled])),
-            "n_extra_labels": len(target.flatten(self.data.y_pool[held])),
+            "n_labels": self._n_items(labelled),
+            "n_extra_labels": self._n_items(held),
             **metrics,
             "fit_seconds": round(fitted - began, 4),
             "test_seconds": round(tested - fitted, 4),
@@ -108,12 +110,29 @@ class Round:
             "picks": picks,
         }
 
+    @property
+    def _target(self) -> Target:
+        return target_for(self.data.y_pool, Model(self.committee).target)
+
+    def _n_items(self, rows: Positions) -> int:
+        return self._target.spans(self.data.y_pool[rows]).total
+
+    def _test(self, estimator: Any) -> dict[str, float]:
+        X, target, model = self.data.X_test, self._target, Model(estimator, self._target)
+        if target.kind == "number":
+            outputs, classes = np.ravel(estimator.predict(X)), np.zeros(0)
+        elif target.kind == "class" or model.ends_in_our_committee:
+            target, outputs, classes = model.target, estimator.predict_proba(X), estimator.classes_
+        else:
+            outputs, classes = probabilities(estimator, X), target.classes(self.data.y_pool)
+        return target.metrics(self.data.y_test, outputs, np.asarray(classes))
+
     def _rng(self, stream: int, number: int = 0) -> np.random.Generator:
         return np.random.default_rng([self.curve.seed, stream, number])
 
     def _first_rows(self) -> tuple[Positions, Positions]:
         """Return the rows labelled at the start, and those of the fixed validation set."""
-        y = Model(self.committee).target.strata(self.data.y_pool)
+        y = self._target.strata(self.data.y_pool)
         everything = np.arange(len(y))
         if self.strategy is None:
             return everything, everything[:0]
@@ -134,10 +153,15 @@ class Round:
         }
         names = {name: name.split("__")[-1] for name in model.get_params()}
         model.set_params(**{name: values[last] for name, last in names.items() if last in values})
-        if isinstance(model, FewShotCommittee):  # A user would know the classes, and have the pool.
-            known = {"classes": np.unique(y), "unlabelled": X}
-            model.set_params(**{k: v for k, v in known.items() if getattr(model, k) is None})
-        return model.fit(take(X, labelled), y[labelled])
+        classes = self._target.classes(y)
+        if isinstance(model, FewShotModel):  # A user would know the classes, and have the pool.
+            known = {"classes": classes if len(classes) else None, "unlabelled": X}
+            unset = [
+                name for name in known if known[name] is not None and getattr(model, name) is None
+            ]
+            model.set_params(**{name: known[name] for name in unset})
+        Model(model).fit(take(X, labelled), y[labelled], self._target, classes, {})
+        return model
 
     def _pick(self, model: Any, labelled: Positions, used: Positions) -> list[int]:
         if self.strategy is None or self.number == self.protocol.n_rounds:

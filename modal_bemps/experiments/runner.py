@@ -13,6 +13,7 @@ from sklearn.base import clone
 from sklearn.utils.parallel import delayed
 
 from modal_bemps.adapters.model import Model
+from modal_bemps.adapters.regressors import is_regressor
 from modal_bemps.adapters.wrappers import final_step
 from modal_bemps.committees import VALIDATIONS
 from modal_bemps.committees.neural import NeuralCommittee
@@ -21,10 +22,13 @@ from modal_bemps.experiments.rounds import Protocol, Round, Run, Strategy
 from modal_bemps.experiments.settings import describe, describe_dataset
 from modal_bemps.experiments.store import ALL_LABELS, Settings, Store, dataset_part, read_results
 from modal_bemps.inputs.arguments import check_choice, check_count
+from modal_bemps.inputs.labels import Labels
 from modal_bemps.networks.recipes import RECIPES_VERSION
 from modal_bemps.runtime.parallel import streaming
 from modal_bemps.runtime.progress import progress
 from modal_bemps.strategies.names import strategy_named
+from modal_bemps.targets.base import Target
+from modal_bemps.targets.label_sets import target_for
 
 logger = logging.getLogger(__name__)
 
@@ -53,9 +57,9 @@ def run_experiment(
     ----------
     folder : path
     datasets : dict of name to Dataset
-    committee : classifier, or dict of name to classifier
+    committee : classifier or regressor, or dict of name to one
         Cloned for every round. The runner sets its ``random_state`` and its validation set-up, and
-        gives a ``FewShotCommittee`` the pool and its classes. A dict compares several models.
+        gives a few-shot model the pool and its classes. A dict compares several models.
     strategies : list of names, or dict of name to strategy
         A function is called as ``strategy(committee, X, n_instances, random_state=seed)``.
     seeds : list of int
@@ -228,10 +232,11 @@ def _check_strategies(strategies: Any) -> dict[str, Strategy]:
 
 
 def _check_committee(committee: Any) -> Any:
-    if not (hasattr(committee, "get_params") and hasattr(committee, "predict_proba")):
+    predicts = hasattr(committee, "predict_proba") or is_regressor(committee)
+    if not (hasattr(committee, "get_params") and predicts):
         raise TypeError(
-            "committee must be a scikit-learn classifier with predict_proba, such as "
-            f"TextCommittee() or ClassifierCommittee(estimator), got {committee!r:.60}."
+            "committee must be a scikit-learn classifier with predict_proba or a regressor, "
+            f"such as TextCommittee() or ClassifierCommittee(estimator), got {committee!r:.60}."
         )
     committee = clone(committee)
     if getattr(committee, "validation_data", None) is not None:
@@ -269,19 +274,27 @@ def _check_dataset(name: str, data: Dataset, model: Model, needed: int) -> Datas
         raise TypeError(f"datasets[{name!r}] must be a Dataset, got {type(data).__name__}.")
     X_pool = model.check_rows(data.X_pool, "X_pool")
     X_test = model.check_rows(data.X_test, "X_test")
-    y_pool = model.check_labels(X_pool, data.y_pool, "y_pool")
-    y_test = model.check_labels(X_test, data.y_test, "y_test")
+    target = target_for(data.y_pool, model.target)
+    y_pool = model.check_labels(X_pool, data.y_pool, target, "y_pool")
+    y_test = model.check_labels(X_test, data.y_test, target, "y_test")
     if len(y_pool) < needed:
         raise ValueError(
             f"The pool of {name!r} has {len(y_pool)} rows, but the experiment labels {needed}. "
             "Use fewer rounds, smaller batches or a larger pool."
         )
-    if not len(truth := model.target.flatten(y_test)):
+    if not target.spans(y_test).total:
         raise ValueError(f"The test set of {name!r} is empty.")
-    model.target.join(y_pool, y_test)  # Raises if one holds 1 and the other "1".
-    classes = np.unique(model.target.flatten(y_pool))
-    if not model.target.is_learnable(y_pool):
-        raise ValueError(f"The pool of {name!r} has only the class {classes.tolist()[0]!r}.")
+    target.join(y_pool, y_test)  # Raises if one holds 1 and the other "1".
+    if target.kind != "number":
+        _check_classes(name, target, y_pool, target.flatten(y_test))
+    return replace(data, X_pool=X_pool, y_pool=y_pool, X_test=X_test, y_test=y_test)
+
+
+def _check_classes(name: str, target: Target, y_pool: Labels, truth: Labels) -> None:
+    classes = np.unique(target.flatten(y_pool))
+    if not target.is_learnable(y_pool):
+        found = ", ".join(map(repr, classes.tolist())) or "none"
+        raise ValueError(f"The pool of {name!r} has only the class {found}.")
     if not np.isin(truth, classes).any():
         raise ValueError(
             f"The pool and the test set of {name!r} have no class in common: one has "
@@ -289,4 +302,3 @@ def _check_dataset(name: str, data: Dataset, model: Model, needed: int) -> Datas
         )
     if unknown := np.setdiff1d(truth, classes).tolist():
         logger.warning("%r has test classes that its pool lacks: %.200r.", name, unknown)
-    return replace(data, X_pool=X_pool, y_pool=y_pool, X_test=X_test, y_test=y_test)

@@ -19,6 +19,7 @@ from modal_bemps.data.datasets import Dataset
 from modal_bemps.inputs.keys import Keys, content_keys
 from modal_bemps.inputs.labels import Labels
 from modal_bemps.strategies.names import public_name
+from modal_bemps.targets.label_sets import target_for
 
 _SET_BY_RUNNER = {"random_state", "validation", "validation_data"}
 _WHERE_IT_RUNS = {"cache_dir", "device", "n_jobs", "verbose"}
@@ -37,12 +38,12 @@ class Parameters(dict[str, Any]):
 
 def describe_dataset(data: Dataset, model: Model) -> dict[str, Any]:
     """Return the sizes, and digests of the rows and labels in their order."""
-    labels = model.target.flatten(data.y_pool)
+    target = target_for(data.y_pool, model.target)
     return {
         "pool_size": len(data.y_pool),
         "test_size": len(data.y_test),
-        **({"pool_words": len(labels)} if model.target.item == "word" else {}),
-        "classes": np.unique(labels).tolist(),
+        **({"pool_words": target.spans(data.y_pool).total} if target.item == "word" else {}),
+        "classes": target.classes(data.y_pool).tolist(),
         **({"credit": data.credit} if data.credit else {}),
         "pool_digest": _digest(Pool(model, data.X_pool).keys(), data.y_pool),
         "test_digest": _digest(Pool(model, data.X_test).keys(), data.y_test),
@@ -146,7 +147,7 @@ def _state(value: Any) -> Mapping[str, Any]:
 
 
 def _digest(keys: Keys, y: Labels) -> str:
-    labels = json.dumps(y.tolist(), default=np.generic.item)
+    labels = json.dumps(y.tolist(), default=lambda v: sorted(v) if isinstance(v, set) else v.item())
     return _hash(keys.astype("<u8").tobytes() + labels.encode())
 
 

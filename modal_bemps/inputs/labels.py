@@ -17,12 +17,9 @@ Labels: TypeAlias = NDArray[Any]
 
 def check_labels(y: Any, n_rows: int | None = None, name: str = "y") -> Labels:
     """Return a new 1-D array of strings, booleans or whole numbers."""
-    values = _one_per_row(y, name)
-    if n_rows is not None and len(values) != n_rows:
-        raise ValueError(
-            f"X and {name} have inconsistent numbers of samples: {n_rows} rows and "
-            f"{len(values)} labels."
-        )
+    values = one_per_row(y, name)
+    if n_rows is not None:
+        check_length(len(values), n_rows, name)
     if (missing := np.flatnonzero(pd.isna(values))).size:
         raise ValueError(f"{name} has a missing label (None or NaN) at position {missing[0]}.")
     if values.dtype == object and len(values):
@@ -38,10 +35,19 @@ def check_labels(y: Any, n_rows: int | None = None, name: str = "y") -> Labels:
         raise ValueError(f"Complex data not supported: {name} must hold classes.")
     if values.dtype.kind == "f" and not _whole(values):
         raise ValueError(
-            f"Unknown label type: continuous. {name} must hold classes; regression is not "
-            "supported, nor are fractions or infinity as labels."
+            f"Unknown label type: continuous. {name} must hold classes, and has fractions or "
+            "infinity. For numbers, use a regressor such as FewShotRegressor."
         )
     return values
+
+
+def check_length(n_labels: int, n_rows: int, name: str) -> None:
+    """Raise unless there are as many labels as rows."""
+    if n_labels != n_rows:
+        raise ValueError(
+            f"X and {name} have inconsistent numbers of samples: {n_rows} rows and "
+            f"{n_labels} labels."
+        )
 
 
 def check_classes(classes: Any) -> Labels:
@@ -94,7 +100,8 @@ def encode(y: Labels, classes: Labels, name: str = "y") -> NDArray[np.int64]:
     return codes
 
 
-def _one_per_row(y: Any, name: str) -> Labels:
+def one_per_row(y: Any, name: str) -> Labels:
+    """Return a new 1-D array of whatever ``y`` holds."""
     if y is None:
         raise ValueError(f"Fitting requires {name} to be passed, but the target {name} is None.")
     if sparse.issparse(y):
@@ -111,8 +118,8 @@ def _one_per_row(y: Any, name: str) -> Labels:
         return values[:, 0]
     if values.ndim > 1:
         raise ValueError(
-            f"{name} has shape {values.shape}, but multi-label and multi-output targets are not "
-            "supported. Give one label per row."
+            f"{name} has shape {values.shape}, which is multi-label or multi-output, but this "
+            "model, or its earlier labels, has one label per row."
         )
     return values
 
@@ -129,7 +136,10 @@ def _kind(label: object, name: str) -> str:
     if isinstance(label, Real):
         return "numbers"
     if isinstance(label, list | tuple | set | np.ndarray):
-        raise ValueError(f"{name} holds {label!r:.60}, but multi-label is not supported.")
+        raise ValueError(
+            f"{name} holds {label!r:.60}, which is multi-label, where one label is expected. For "
+            "several labels per row, give every row a list from the start."
+        )
     raise ValueError(
         f"Unknown label type {type(label).__name__} in {name}. Use strings, integers or booleans."
     )

@@ -54,6 +54,10 @@ class Recipes:
         epochs = 30 if self.stops_early else _epochs(200, self.n_inputs / 16, 4, 30)
         return Recipe(2e-5, 16, epochs, patience=5)
 
+    def for_several_labels(self, recipe: Recipe) -> Recipe:
+        """Start from each label's share: most labels are on few rows, which takes a large bias."""
+        return replace(recipe, prior_above=0)
+
 
 class WordRecipes(Recipes):
     """Settings for tagging. An input is a word for the heads, and otherwise a window."""

@@ -25,7 +25,7 @@ from modal_bemps.networks.guards import FiniteLoss, free_training_state, interru
 from modal_bemps.networks.recipes import Recipe
 from modal_bemps.runtime.devices import offload_to_cpu, retry_on_oom
 from modal_bemps.runtime.seeds import torch_seed
-from modal_bemps.targets.base import Target
+from modal_bemps.targets.classes import ClassTarget
 
 Batch = tuple[dict[str, Tensor], Tensor]
 
@@ -56,7 +56,7 @@ class Examples(Dataset[Batch]):
 
 
 def new_net(
-    module: Callable[[], nn.Module], target: Target, device: torch.device, **settings: Any
+    module: Callable[[], nn.Module], target: ClassTarget, device: torch.device, **settings: Any
 ) -> NeuralNet:
     """Return a net that builds its module afresh: given an instance, skorch would train it on."""
     return _Net(
@@ -68,7 +68,7 @@ def train(
     module: Callable[[], nn.Module],
     training: Examples,
     validation: Examples,
-    target: Target,
+    target: ClassTarget,
     recipe: Recipe,
     device: torch.device,
     seed: int,
@@ -136,7 +136,7 @@ class _Net(NeuralNet):
 
 
 class _Loss(nn.Module):
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: ClassTarget) -> None:
         super().__init__()
         self.target = target
 

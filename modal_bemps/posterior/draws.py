@@ -17,6 +17,8 @@ from modal_bemps.posterior.model import Points, Posterior
 
 _WIDTH = 256
 """Random features per view."""
+_LABEL_SPREAD = 0.2
+"""The standard deviation of a 0/1 label that few rows have, since the kernel's is 1."""
 
 
 class Draws:
@@ -25,7 +27,7 @@ class Draws:
     def __init__(self, posterior: Posterior, n_members: int, seed: int) -> None:
         self._posterior, self._rng = posterior, np.random.default_rng(seed)
         inducing, M = posterior.inducing, posterior.explained.double()
-        self._shape = n_members, len(posterior.bias)
+        self._shape = n_members, len(posterior.readout.bias)
         self._projections = [self._projection(view) for view in inducing.views]
         self._mixture = self._normal(1 + _WIDTH * len(inducing.views), math.prod(self._shape))
         K = inducing.kernel(inducing, posterior.view_weights).double()
@@ -44,15 +46,28 @@ class Draws:
         """Return the members' probabilities, whose mean is close to the calibrated ones."""
         # The kernel has unit scale, and a one-hot label's entries a variance of about 1 / classes.
         scale = self._posterior.temperature / math.sqrt(self._shape[1])
-        wanted = points.logits.log_softmax(1)[:, None].clamp(min=-40)
+        wanted = points.outputs.log_softmax(1)[:, None].clamp(min=-40)
         votes = (wanted + scale * self.deviations(points)).softmax(-1).clamp(min=1e-30)
         for _ in range(20):  # A mean of softmaxes is flatter than the softmax of their mean.
             votes *= wanted.exp() / votes.mean(1, keepdim=True)
             votes /= votes.sum(-1, keepdim=True)
         return votes
 
+    def label_votes(self, points: Points) -> Tensor:
+        """Return the members' chances of each label, with a mean close to the calibrated one."""
+        wanted = points.outputs[:, None].clamp(-15, 15)
+        logits = wanted + _LABEL_SPREAD * self._posterior.temperature * self.deviations(points)
+        for _ in range(10):
+            logits += wanted - logits.sigmoid().mean(1, keepdim=True).logit(1e-7)
+        return logits.sigmoid()
+
+    def numbers(self, points: Points) -> Tensor:
+        """Return the members' predictions, [n, members], whose mean is the posterior's."""
+        deviations = self._posterior.temperature * self.deviations(points)[..., 0].double()
+        return points.outputs + deviations - deviations.mean(1, keepdim=True)
+
     def _normal(self, *shape: int) -> Tensor:
-        return self._posterior.bias.new_tensor(self._rng.standard_normal(shape))
+        return self._posterior.explained.new_tensor(self._rng.standard_normal(shape))
 
     def _projection(self, view: View) -> View:
         """Return frequencies for a dense view, and signed buckets for a sparse one's columns."""

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from modal_bemps.inputs.rows import Rows, count, take
 from modal_bemps.posterior.features import Features
-from modal_bemps.posterior.names import NamePrior
 from modal_bemps.posterior.readers import Reader
 from modal_bemps.posterior.unlabelled import read
 from modal_bemps.runtime.blocks import blocks
@@ -18,26 +17,34 @@ from modal_bemps.runtime.devices import block_size
 from modal_bemps.runtime.progress import progress
 
 
+class Readout(Protocol):
+    """From a row's features and its kernel with the inducing rows to logits, or to a number."""
+
+    @property
+    def bias(self) -> Tensor:
+        """[c]"""
+
+    @property
+    def works_without_kernel(self) -> bool:
+        """Whether the features alone give rough outputs."""
+
+    def __call__(self, features: Features, kernel: Tensor) -> Tensor:
+        """Return [n, c]. The kernel may have no columns."""
+
+
 @dataclass(frozen=True)
 class Posterior:
-    """Logits are linear in a row's kernel with the inducing rows, its features and its prior."""
+    """The process, which all outputs share, and what turns it into them."""
 
     readers: list[Reader]
-    prior: NamePrior | None
     inducing: Features
     view_weights: list[float]
     noise: float
-    temperature: float
-    """What a unit of the process is worth in logits."""
     explained: Tensor
     """[m, m]: the covariance is ``k(x, z) - k(x, m) explained k(m, z)``."""
-    kernel_weights: Tensor
-    """[m, c]"""
-    feature_weights: Tensor | None
-    """[dense width, c], from self-training."""
-    prior_weights: Tensor | None
-    """[c, c]"""
-    bias: Tensor
+    temperature: float
+    """What a unit of the process is worth in the outputs."""
+    readout: Readout
 
     def at(self, rows: Rows) -> "Points":
         """Return the posterior at a few thousand rows at most."""
@@ -45,13 +52,12 @@ class Posterior:
 
     def without_kernel(self) -> "Posterior":
         """Return a model of far cheaper, rougher logits, if they have a linear part to go by."""
-        if self.feature_weights is None:
-            return self
-        return replace(self, inducing=self.inducing[:0], kernel_weights=self.kernel_weights[:0])
+        is_possible = self.readout.works_without_kernel
+        return replace(self, inducing=self.inducing[:0]) if is_possible else self
 
     def in_blocks(self, rows: Rows, activity: str) -> Iterator["Points"]:
         """Yield the posterior at any number of rows, in bounded memory."""
-        width = max(1000, *self.kernel_weights.shape)
+        width = max(1000, len(self.inducing), len(self.readout.bias))
         with progress(activity, count(rows), "row") as bar:
             for part in blocks(count(rows), width, 2 * block_size(self.inducing.device)):
                 yield self.at(take(rows, np.arange(part.start, part.stop)))
@@ -71,15 +77,9 @@ class Points:
         return self.features.kernel(self.posterior.inducing, self.posterior.view_weights)
 
     @cached_property
-    def logits(self) -> Tensor:
-        """The calibrated logits, [n, c]."""
-        model = self.posterior
-        logits = torch.addmm(model.bias, self.kernel, model.kernel_weights)
-        if model.feature_weights is not None:
-            logits += self.features.dense_times(model.feature_weights)
-        if model.prior is not None and model.prior_weights is not None:
-            logits += model.prior(self.features) @ model.prior_weights
-        return logits
+    def outputs(self) -> Tensor:
+        """The calibrated logits, [n, c], or the predicted number, [n, 1]."""
+        return self.posterior.readout(self.features, self.kernel)
 
     @cached_property
     def variance(self) -> Tensor:

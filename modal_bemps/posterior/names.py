@@ -47,7 +47,7 @@ class NamePrior:
     @classmethod
     def fit(cls, names: Features, rows: Features, views: list[int], shares: Tensor) -> Self:
         """Start at the names, and move each class's vector to its share of the rows."""
-        named, X = _meaning(names, views), _meaning(rows, views)
+        named, X = meaning(names, views), meaning(rows, views)
         named = vectors = normalize(named - named.mean(0))
         if len(X) < ROWS_PER_CLASS * len(named):
             return cls(views, vectors * _SPREAD / _COSINE_SPREAD, shares.log())
@@ -83,7 +83,8 @@ def estimate_shares(counts: Tensor) -> Tensor:
     return smoothed / smoothed.sum()
 
 
-def _meaning(rows: Features, views: list[int]) -> Tensor:
+def meaning(rows: Features, views: list[int]) -> Tensor:
+    """Return these views side by side, with unit length."""
     parts = [normalize(rows.views[at].to(rows.dtype)) for at in views]
     return torch.cat(parts, 1) / math.sqrt(len(parts))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from modal_bemps.posterior.features import Features
-from modal_bemps.posterior.regression import Regression
+from modal_bemps.posterior.process import Regression
 from modal_bemps.posterior.unlabelled import Unlabelled
 
 _SHARPNESS, _CENTROID_SCALE = 2.0, 8.0

@@ -40,6 +40,12 @@ class Unlabelled:
     meaning: list[int]
     """The views under which names and rows can be compared."""
 
+    @property
+    def words_view(self) -> int | None:
+        """The first sparse view, if there is one."""
+        views = enumerate(self.features.views)
+        return next((at for at, view in views if not isinstance(view, Tensor)), None)
+
     def prior(self, counts: Tensor) -> NamePrior | None:
         """Return the names' prior, given how many labels each class has."""
         if self.names is None:

@@ -13,6 +13,9 @@ Labelling row n as y reweights member e by ``P[n, e, y]``, which moves the predi
 
     gain[n, j] = sum_y m[n, y] G(q[n, j, y]) - G(r[j])        score[n] = mean_j gain[n, j]
 
+With several labels per row, the votes are P[n, e, l, 2]: each label is a question with two
+classes, and a row's gain is the sum over its labels.
+
 Subtracting G(r) cancels nearly every digit when members nearly agree, so the built-in rules
 work from the deviations D and V instead.
 """

@@ -1,7 +1,7 @@
 """Expected gain over whole pools."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,8 @@ def resolve_rule(rule: str | Convex) -> Rule:
 
 def gain_scores(rule: Rule, P: Tensor, R: Tensor, device: torch.device) -> Tensor:
     """Return ``mean_j gain[n, j]``, in float64."""
+    if P.ndim == 4:
+        return reduce(torch.add, (gain_scores(rule, p, r, device) for p, r in _by_label(P, R)))
     if rule in QUADRATIC:
         return quadratic_scores(QUADRATIC[rule], P, R, device)
     totals = torch.zeros(len(P), dtype=torch.float64, device=device)
@@ -75,10 +77,16 @@ def gain_scores(rule: Rule, P: Tensor, R: Tensor, device: torch.device) -> Tenso
 
 def gain_vectors(rule: Rule, R: Tensor, device: torch.device, P: Tensor) -> Tensor:
     """Return ``gain[n, j]`` whole, in float32."""
+    if P.ndim == 4:
+        return reduce(Tensor.add_, (gain_vectors(rule, r, device, p) for p, r in _by_label(P, R)))
     vectors = torch.empty(len(P), len(R), device=device)
     for rows, columns, gain in _gain_blocks(rule, P, R, device):
         vectors[rows, columns] = gain
     return vectors
+
+
+def _by_label(P: Tensor, R: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(P.unbind(2), R.unbind(2), strict=True)
 
 
 def _gain_blocks(

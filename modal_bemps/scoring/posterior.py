@@ -6,6 +6,12 @@ A label y at row n moves the logits at j by ``t s (e_y - p[n])``, where t is the
     CoreMSE: gain[n, j] = t^2 s^2 tr(S_j S_n S_j)      CoreLog: gain[n, j] = t^2 s^2 tr(S_j S_n) / 2
 
 The traces expand into products of [n, c] by [c, j] matrices, so nothing costs classes squared.
+With several labels per row, each is a question with two classes, and ``v = p (1 - p)``:
+
+    CoreMSE: gain[n, j] = 2 t^2 s^2 sum_l v_n v_j^2
+    CoreLog: gain[n, j] = t^2 s^2 sum_l v_n v_j / 2
+
+For a number, the expected fall in squared error is ``t^2 cov[n, j]^2 / (cov[n, n] + noise)``.
 """
 
 from collections.abc import Callable
@@ -34,13 +40,28 @@ def log_trace(p: Tensor, r: Tensor) -> Tensor:
     return trace.clamp_(min=0) / 2
 
 
-def total_gains(covariance: Tensor, label_variance: Tensor, traces: Tensor) -> Tensor:
-    """Return ``sum_j s^2 trace``, [n]. ``label_variance`` is ``cov[n, n] + noise``."""
-    return covariance.square().mul_(traces).sum(1) / label_variance.square()
+def label_brier_trace(p: Tensor, r: Tensor) -> Tensor:
+    """Return ``2 sum_l v_n v_j^2``."""
+    return 2 * (p * (1 - p)) @ (r * (1 - r)).square().T
+
+
+def label_log_trace(p: Tensor, r: Tensor) -> Tensor:
+    """Return ``sum_l v_n v_j / 2``."""
+    return (p * (1 - p)) @ (r * (1 - r)).T / 2
+
+
+def total_gains(
+    covariance: Tensor, label_variance: Tensor, traces: Tensor, power: int = 2
+) -> Tensor:
+    """Return ``sum_j s^2 trace``, [n]. ``label_variance`` is ``cov[n, n] + noise``.
+
+    A number's own variance is ``label_variance``, which leaves a ``power`` of 1 and traces of 1.
+    """
+    return covariance.square().mul_(traces).sum(1) / label_variance**power
 
 
 def greedy_picks(
-    covariance: Tensor, among: Tensor, noise: float, traces: Tensor, size: int
+    covariance: Tensor, among: Tensor, noise: float, traces: Tensor, size: int, power: int = 2
 ) -> list[int]:
     """Pick rows one by one, each with the largest gain once the earlier picks are labelled.
 
@@ -51,7 +72,7 @@ def greedy_picks(
     is_taken = torch.zeros(len(among), dtype=torch.bool, device=among.device)
     for _ in range(size):
         label_variance = among.diagonal().clamp(min=0) + noise
-        totals = total_gains(covariance, label_variance, traces)
+        totals = total_gains(covariance, label_variance, traces, power)
         pick = int(totals.masked_fill_(is_taken, -1).argmax())
         shift = among[pick] / label_variance[pick]
         covariance.addr_(shift, covariance[pick].clone(), alpha=-1)

@@ -40,4 +40,4 @@ def rescored(P: Tensor, R: Tensor, device: torch.device) -> Tensor:
 
 
 def _work_per_row(R: Tensor) -> int:
-    return len(R) * R.shape[-1] ** 2
+    return len(R) * R[0, 0].numel() * R.shape[-1]

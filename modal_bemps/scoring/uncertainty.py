@@ -16,7 +16,7 @@ def entropy(P: Tensor) -> Tensor:
 
 def one_minus_margin(P: Tensor) -> Tensor:
     """One minus the margin between the two likeliest classes, so that larger is better."""
-    first, second = P.mean(1).topk(2).values.T
+    first, second = P.mean(1).topk(2).values.unbind(-1)
     return 1 - (first - second)
 
 
@@ -28,7 +28,6 @@ def mutual_information(P: Tensor) -> Tensor:
 
 
 def row_scores(score: Callable[[Tensor], Tensor], P: Tensor) -> Tensor:
-    """Apply one of the above in blocks, where the votes are: a copy would cost more."""
-    return torch.cat(
-        [score(normalised(P[rows], P.device)) for rows in blocks(len(P), 2 * P[0].numel())]
-    )
+    """Apply one of the above in blocks, where the votes are, and sum over a row's labels."""
+    parts = (score(normalised(P[rows], P.device)) for rows in blocks(len(P), 2 * P[0].numel()))
+    return torch.cat([part.view(len(part), -1).sum(1) for part in parts])

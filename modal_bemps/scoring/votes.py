@@ -37,6 +37,28 @@ def check_votes(votes: Any, name: str = "votes") -> Tensor:
     return P
 
 
+def check_label_votes(votes: Any, name: str) -> Tensor:
+    """Return each label's chances of yes, [rows, members, labels], as [..., (no, yes)]."""
+    yes = votes.detach() if isinstance(votes, Tensor) else _as_tensor(votes, name)
+    if yes.ndim != 3 or not yes.numel() or not ((yes >= 0) & (yes <= 1)).all():
+        raise ValueError(
+            f"{name} must be probabilities from 0 to 1, not logits or NaN, of shape (rows, "
+            f"members, labels). Their shape is {tuple(yes.shape)}."
+        )
+    return torch.stack([1 - yes, yes], -1)
+
+
+def check_number_votes(votes: Any, name: str) -> Tensor:
+    """Return the members' predictions, [rows, members], in float64."""
+    values = _as_tensor(votes, name).double()
+    if values.ndim != 2 or not values.isfinite().all():
+        raise ValueError(
+            f"{name} must be finite numbers, not NaN or infinity, of shape (rows, members). "
+            f"Their shape is {tuple(values.shape)}."
+        )
+    return values
+
+
 def members_agree(P: Tensor) -> bool:
     """Tell whether all members give the same vote at every row."""
     return all((P[rows] == P[rows, :1]).all() for rows in blocks(len(P), P[0].numel()))

@@ -142,8 +142,8 @@ def _badge(query: Query) -> Batch:
             "none. Use a TextCommittee, a Pipeline whose earlier steps make the features, or a "
             "skorch module that ends in an nn.Linear layer."
         )
-    a = vote[:, 0].cpu().double().numpy().copy()
-    a[np.arange(len(a)), a.argmax(1)] -= 1
+    a = vote[:, 0].cpu().double().numpy()
+    a = (a - (a.argmax(-1)[..., None] == np.arange(a.shape[-1]))).reshape(len(a), -1)
     is_sparse = sparse.issparse(h)
     h_norms = np.ravel(h.multiply(h).sum(1)) if is_sparse else np.einsum("nd,nd->n", h, h)
     if (unusable := np.flatnonzero(~np.isfinite(h_norms))).size:

@@ -4,6 +4,7 @@ Tan, Du and Buntine, "Diversity Enhanced Active Learning with Strictly Proper Sc
 NeurIPS 2021.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from modal_bemps.runtime.devices import Device, has_free_memory, resolve_device
 from modal_bemps.runtime.seeds import Seed
 from modal_bemps.scoring import brier, rules, shortlist
 from modal_bemps.scoring.gain import gain_scores, gain_vectors, resolve_rule
+from modal_bemps.scoring.squared_error import number_scores, number_vectors
 from modal_bemps.selection import Vectors, nearest_to_centres
 from modal_bemps.strategies.closed_form import TRACES, ClosedForm
 from modal_bemps.strategies.query import Batch, Query
@@ -107,6 +109,7 @@ def bemps_coremse(
     """BEMPS with the Brier score, ``G(p) = sum_c p_c^2 - 1``. See ``bemps_sampling``.
 
     The score has a closed form, so the whole pool is its estimation pool at no extra cost.
+    For a regressor it is the expected fall in squared error.
     """
     choose = _Bemps(rules.brier_gain, top_fraction, diversify, n_estimation, X_estimation, device)
     return run(choose, learner, X, n_instances, random_state, return_scores, needs=choose.needs)
@@ -206,19 +209,21 @@ class _Bemps:
 
     @property
     def needs(self) -> Needs:
+        if self.rule is rules.brier_gain:
+            return "covariance"
         return "posterior" if self.rule in TRACES else "committee"
 
     def __call__(self, query: Query) -> Batch:
         pool = query.pool
         device = (self.device == "auto" and pool.device) or resolve_device(self.device)
         if self.rule in TRACES and pool.posterior:
-            gain = ClosedForm.of(
-                query, TRACES[self.rule], self._given(pool), self.n_estimation, device
-            )
+            gain = ClosedForm.of(query, self.rule, self._given(pool), self.n_estimation, device)
             return gain.batch(query, self.top_fraction, self.diversify)
         P = pool.votes
         P = P.to(device) if has_free_memory(device, P.nbytes) else P
         R = self._estimation_votes(query, P)
+        if pool.model.target.kind == "number":
+            return self._from_numbers(query, P, R.to(P.device))
         if self.rule is rules.log_gain and not self.exact and shortlist.is_slow(P, R):
             return self._from_shortlist(query, P, R, device)
         return self._from_votes(query, P, R, device)
@@ -236,11 +241,22 @@ class _Bemps:
         scores[items] = shortlist.rescored(P[items], R, device).cpu()
         return query.by_score(scores, lambda ranked: ranked[np.isin(ranked, rows)][: query.size])
 
+    def _from_numbers(self, query: Query, P: Tensor, R: Tensor) -> Batch:
+        noise = query.pool.noise(query.X_labelled, query.y_labelled)
+        sample = _sample(R, self.n_estimation or N_ESTIMATION, query.rng)
+        scores = number_scores(P, R, noise)
+        return self._batch(
+            query, scores, lambda: lambda rows: number_vectors(P[rows], sample, noise)
+        )
+
     def _from_votes(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Batch:
         scores = gain_scores(self.rule, P, R, device)
+        return self._batch(query, scores, partial(self._vectors, query, P, R, device))
+
+    def _batch(self, query: Query, scores: Tensor, get_vectors: Callable[[], Vectors]) -> Batch:
         if query.size == 1 or not self.diversify:
             return query.by_score(scores)
-        vectors = query.pool.pooling.vectors(self._vectors(query, P, R, device))
+        vectors = query.pool.pooling.vectors(get_vectors())
 
         def diverse(ranked: Positions) -> Positions:
             kept = ranked[: max(query.size, int(self.top_fraction * len(ranked)))]
@@ -262,7 +278,7 @@ class _Bemps:
     def _vectors(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Vectors:
         length = min(len(R), self.n_estimation or N_ESTIMATION)
         is_short = brier.short_length(R.shape[1]) <= min(length, N_ESTIMATION)
-        if self.rule in rules.QUADRATIC and is_short:
+        if self.rule in rules.QUADRATIC and is_short and R.ndim == 3:
             vectors = brier.short_vector_map(rules.QUADRATIC[self.rule], R, device)
         else:
             vectors = partial(gain_vectors, self.rule, _sample(R, length, query.rng), device)

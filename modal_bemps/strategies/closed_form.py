@@ -1,23 +1,31 @@
 """BEMPS for a model that offers a posterior. ``scoring.posterior`` has the formulas."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from modal_bemps.adapters.pool import Pool
+from modal_bemps.adapters.regressors import ExactProcess
 from modal_bemps.inputs.rows import Positions, Rows, count, take
 from modal_bemps.posterior.model import Points, Posterior
+from modal_bemps.scoring import posterior as gains
 from modal_bemps.scoring import rules
-from modal_bemps.scoring.posterior import Trace, brier_trace, greedy_picks, log_trace, total_gains
+from modal_bemps.scoring.posterior import Trace, greedy_picks, total_gains
 from modal_bemps.strategies.query import Batch, Query
+from modal_bemps.targets.base import Target
+from modal_bemps.targets.label_sets import LabelSetTarget
 
-TRACES: dict[rules.Rule, Trace] = {rules.brier_gain: brier_trace, rules.log_gain: log_trace}
+TRACES: dict[rules.Rule, dict[str, Trace]] = {
+    rules.brier_gain: {"class": gains.brier_trace, "labels": gains.label_brier_trace},
+    rules.log_gain: {"class": gains.log_trace, "labels": gains.label_log_trace},
+}
 """The rules that have a closed form."""
-SHARPNESS = 2.0
+SHARPNESS, LABEL_SHARPNESS = 2.0, 1.0
 """The logits are multiplied by this, so that only near-ties count as uncertain."""
 N_ESTIMATION = 800
 """They are drawn from the pool's most uncertain third, since the other rows gain little."""
@@ -31,36 +39,45 @@ N_CANDIDATES, MAX_PICKS = 600, 150
 class ClosedForm:
     """The expected gain of pool rows at fixed estimation rows."""
 
-    posterior: Posterior
+    posterior: Posterior | ExactProcess
     X: Rows
     scored: Positions
-    estimation: Points
+    estimation: Any
     own_rows: Positions
     """Each estimation row's position in the pool, or -1."""
     share: float
     """The share of all rows that each estimation row stands for."""
-    trace: Trace
+    rule: rules.Rule
+    target: Target
     device: torch.device
 
     @classmethod
     def of(
-        cls, query: Query, trace: Trace, given: Pool | None, size: int | None, device: torch.device
+        cls,
+        query: Query,
+        rule: rules.Rule,
+        given: Pool | None,
+        size: int | None,
+        device: torch.device,
     ) -> Self:
         """Choose the rows. With ``given`` or ``size``, sample uniformly and score every row."""
         (posterior, X), (_, source) = _posterior(query.pool), _posterior(given or query.pool)
         scored, eligible = np.arange(count(X)), np.arange(count(source))
-        if given is None and size is None:
+        target = query.pool.model.target
+        if given is None and size is None and target.kind != "number":
             is_large = count(X) > max(LARGE_POOL, 30 * query.size)
-            ranked = query.ranked(_uncertainty(posterior, X, roughly=is_large))[0]
+            ranked = query.ranked(_uncertainty(posterior, X, target, roughly=is_large))[0]
             eligible = ranked[: max(N_ESTIMATION, len(ranked) // 3)]
             if is_large:
                 scored = np.sort(_thinned(eligible, max(N_SHORTLISTED, 10 * query.size)))
         n_rows = min(len(eligible), size or N_ESTIMATION)
         rows = np.sort(query.rng.choice(eligible, n_rows, replace=False))
-        own_rows = rows if given is None else np.full(n_rows, -1)
+        own_rows = (
+            rows if given is None and isinstance(posterior, Posterior) else np.full(n_rows, -1)
+        )
         share = len(eligible) / count(source) / n_rows
         estimation = posterior.at(take(source, rows))
-        return cls(posterior, X, scored, estimation, own_rows, share, trace, device)
+        return cls(posterior, X, scored, estimation, own_rows, share, rule, target, device)
 
     def batch(self, query: Query, top_fraction: float, diversify: bool) -> Batch:
         """Return the best rows, or the greedy picks among the best ``top_fraction``."""
@@ -80,38 +97,54 @@ class ClosedForm:
     def _scores(self) -> Tensor:
         totals, start = torch.zeros(count(self.X), dtype=torch.float64), 0
         X = self.X if len(self.scored) == count(self.X) else take(self.X, self.scored)
-        for points in self.posterior.in_blocks(X, "Scoring"):
-            rows = self.scored[start : (start := start + len(points.features))]
-            covariance, traces = self._pairs(points, rows)
+        blocks: Iterator[Any] = self.posterior.in_blocks(X, "Scoring")
+        for points in blocks:
             label_variance = points.variance.to(self.device) + self.posterior.noise
-            totals[rows] = total_gains(covariance, label_variance, traces).cpu().double()
+            rows = self.scored[start : (start := start + len(label_variance))]
+            covariance, traces = self._pairs(points, rows)
+            totals[rows] = (
+                total_gains(covariance, label_variance, traces, self._power).cpu().double()
+            )
         return totals * self.posterior.temperature**2 * self.share
 
     def _greedy(self, ranked: Positions, size: int) -> Positions:
         rows = _thinned(ranked, N_CANDIDATES)
-        points = self.posterior.at(take(self.X, rows))
+        points: Any = self.posterior.at(take(self.X, rows))
         covariance, traces = self._pairs(points, rows)
         among = points.covariance(points).to(self.device)
-        return rows[greedy_picks(covariance, among, self.posterior.noise, traces, size)]
+        picks = greedy_picks(covariance, among, self.posterior.noise, traces, size, self._power)
+        return rows[picks]
+
+    @property
+    def _power(self) -> int:
+        return 1 if self.target.kind == "number" else 2
 
     def _pairs(self, points: Points, rows: Positions) -> tuple[Tensor, Tensor]:
         """Return the covariances and the traces, [n, j]."""
-        p, r = (_sharpened(each.logits).to(self.device) for each in (points, self.estimation))
+        covariance = points.covariance(self.estimation).to(self.device)
+        if self.target.kind == "number":
+            traces = torch.ones_like(covariance)
+        else:
+            both = (_sharpened(each.outputs, self.target) for each in (points, self.estimation))
+            traces = TRACES[self.rule][self.target.kind](*(p.to(self.device) for p in both))
         # A row's gain at itself says nothing of new rows, and would favour the sampled ones.
         is_own = torch.from_numpy(rows[:, None] == self.own_rows).to(self.device)
-        traces = self.trace(p, r).masked_fill_(is_own, 0)
-        return points.covariance(self.estimation).to(self.device), traces
+        return covariance, traces.masked_fill_(is_own, 0)
 
 
-def _sharpened(logits: Tensor) -> Tensor:
-    # The floor keeps the probabilities' cubes clear of denormal numbers, which are slow.
-    return (SHARPNESS * logits).softmax(1).clamp_(min=1e-9)
+def _sharpened(logits: Tensor, target: Target) -> Tensor:
+    if isinstance(target, LabelSetTarget):  # There, a near-tie is one with the threshold.
+        border = math.log(target.threshold / (1 - target.threshold))
+        probabilities = (LABEL_SHARPNESS * (logits - border)).sigmoid()
+    else:
+        probabilities = (SHARPNESS * logits).softmax(1)
+    return probabilities.clamp_(min=1e-9)  # Their cubes would be denormal numbers, which are slow.
 
 
-def _uncertainty(posterior: Posterior, X: Rows, *, roughly: bool) -> np.ndarray:
+def _uncertainty(posterior: Posterior, X: Rows, target: Target, *, roughly: bool) -> np.ndarray:
     """Return ``tr S``, which scales both what a row's label teaches and what the row can gain."""
     blocks = (posterior.without_kernel() if roughly else posterior).in_blocks(X, "Predicting")
-    probabilities = (_sharpened(points.logits).double() for points in blocks)
+    probabilities = (_sharpened(points.outputs, target).double() for points in blocks)
     return torch.cat([(p * (1 - p)).sum(1).cpu() for p in probabilities]).numpy()
 
 
@@ -123,6 +156,6 @@ def _thinned(ranked: Positions, size: int) -> Positions:
     return ranked[np.arange(size) + skipped]
 
 
-def _posterior(pool: Pool) -> tuple[Posterior, Rows]:
+def _posterior(pool: Pool) -> tuple[Any, Rows]:
     assert pool.posterior is not None
     return pool.posterior

@@ -44,13 +44,12 @@ def herding_sampling(
 
     ``X_labelled`` is by default the learner's ``X_training``. Pass it with a bare estimator.
     """
-    labelled = getattr(learner, "X_training", None) if X_labelled is None else X_labelled
-    choose = partial(_herd, labelled)
+    choose = partial(_herd, X_labelled)
     return run(choose, learner, X, n_instances, random_state, return_scores, needs="features")
 
 
 def _herd(labelled: Rows | None, query: Query) -> Batch:
-    if labelled is None:
+    if (labelled := query.X_labelled if labelled is None else labelled) is None:
         logger.info("Herding knows of no labelled row, so it covers the pool from scratch.")
     else:
         labelled = query.pool.model.check_rows(labelled, "X_labelled")

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from modal_bemps.adapters.pool import Pool
 from modal_bemps.inputs.keys import Keys
-from modal_bemps.inputs.rows import Positions
+from modal_bemps.inputs.labels import Labels
+from modal_bemps.inputs.rows import Positions, Rows
 from modal_bemps.selection import Scores, nearest_to_centres, ranking
 
 Batch: TypeAlias = tuple[Positions, Scores]
@@ -25,6 +26,9 @@ class Query:
     pool: Pool
     size: int
     rng: np.random.Generator
+    X_labelled: Rows | None = None
+    y_labelled: Labels | None = None
+    """What the learner has been taught, if there is a learner."""
 
     def ranked(self, scores: Scores) -> tuple[Positions, Positions]:
         """Return the distinct rows, best score first, and apart from them their copies."""

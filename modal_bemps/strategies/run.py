@@ -21,9 +21,9 @@ logger = logging.getLogger(__name__)
 
 Picks: TypeAlias = Positions | Batch
 Needs: TypeAlias = Literal[
-    "committee", "posterior", "gradients", "features", "probabilities", "nothing"
+    "committee", "posterior", "covariance", "gradients", "features", "probabilities", "nothing"
 ]
-"""A committee's votes will do for a posterior."""
+"""A committee's votes will do for a posterior. Only "covariance" is also offered by regressors."""
 
 _ONE_PER_ROW = {"gradients": "BADGE needs one gradient", "features": "Herding needs one vector"}
 
@@ -41,7 +41,7 @@ def run(
     """Check a strategy's arguments, let ``choose`` pick, and answer in the caller's form."""
     with queries.no_second_attempt():
         size = check_count("n_instances", n_instances)
-        model = Model(estimator_of(learner))
+        model = Model(estimator_of(learner), getattr(learner, "_target", None))
         pool = Pool(model, model.check_rows(X, "The pool"))
         if not len(pool):
             raise ValueError("The pool is empty: there is no row left to pick.")
@@ -62,9 +62,10 @@ def run(
             pool = pool.subset(reach)
         if is_cold:
             choose = _cold_start
-        elif needs == "committee" or (needs == "posterior" and not pool.posterior):
+        elif needs == "committee" or (needs in ("posterior", "covariance") and not pool.posterior):
             _check_members(pool)
-        positions, scores = choose(Query(pool, min(size, len(pool)), rng))
+        taught = (getattr(learner, name, None) for name in ("X_training", "y_training"))
+        positions, scores = choose(Query(pool, min(size, len(pool)), rng, *taught))
     positions = positions if reach is None else reach[positions]
     return (positions, scores) if return_scores or queries.wants_scores(learner) else positions
 
@@ -75,9 +76,12 @@ def _check_model(model: Model, needs: Needs) -> None:
             f"{_ONE_PER_ROW[needs]} per row, and a {model.name} has one per {model.target.item}. "
             "Use BEMPS, which also gives a diverse batch, or margin, entropy or BALD."
         )
+    if model.target.kind == "number" and needs != "nothing":
+        _check_regressor(model, needs)
+        return
     if needs == "nothing" or model.is_committee:
         return
-    if needs in ("committee", "posterior"):
+    if needs in ("committee", "posterior", "covariance"):
         raise TypeError(
             f"This strategy needs a committee, whose members can disagree, and got one "
             f"{model.name}. Make one with ClassifierCommittee(estimator), or pass a forest, "
@@ -87,6 +91,20 @@ def _check_model(model: Model, needs: Needs) -> None:
         raise TypeError(
             f"This strategy needs class probabilities, and {model.name} has no predict_proba. "
             "Wrap it in ClassifierCommittee(estimator) or in CalibratedClassifierCV."
+        )
+
+
+def _check_regressor(model: Model, needs: Needs) -> None:
+    if needs != "covariance":
+        raise TypeError(
+            f"This strategy needs classes, and a {model.name} predicts numbers. Use bemps_coremse, "
+            "random_sampling or modAL's max_std_sampling."
+        )
+    if not (model.is_committee or model.is_gaussian_process):
+        raise TypeError(
+            f"This strategy needs a committee, whose members can disagree, and got one "
+            f"{model.name}. Make one with RegressorCommittee(estimator), or pass a forest, "
+            "bagging, a Gaussian process or any regressor with vote."
         )
 
 
@@ -112,7 +130,9 @@ def _generator(random_state: Seed, model: Model, n_rows: int) -> np.random.Gener
 
 
 def _cold_start(query: Query) -> Batch:
-    notice = "Cold start: the model has not been fitted on two classes yet, so the batch is %s."
+    needed = {"class": "two classes", "labels": "differing labels", "number": "a label"}
+    notice = f"Cold start: the model has not been fitted on {needed[query.pool.model.target.kind]} "
+    notice += "yet, so the batch is %s."
     if (embeddings := query.pool.embeddings()) is None:
         logger.warning(notice, "random")
         return query.in_pick_order(lambda rows: rows[: query.size])

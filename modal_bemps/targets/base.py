@@ -2,11 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Rows, count
@@ -20,7 +19,9 @@ class Target(ABC):
     a row, unless a subclass says otherwise, as tags do with words.
     """
 
-    item = "row"
+    item: ClassVar[str] = "row"
+    kind: ClassVar[Literal["class", "labels", "number"]]
+    """What an item has."""
 
     @abstractmethod
     def check(self, y: Any, n_rows: int, name: str = "y", classes: Any = None) -> Labels:
@@ -39,28 +40,16 @@ class Target(ABC):
         """Tell whether these labels give a model anything to learn."""
 
     @abstractmethod
-    def encode(self, labels: Labels, classes: Labels) -> Tensor:
-        """Return what a network should output for the items' labels, [items, outputs]."""
+    def classes(self, y: Labels, declared: Any = None) -> Labels:
+        """Return what a model's outputs stand for."""
 
     @abstractmethod
-    def decode(self, probabilities: NDArray[np.float64], classes: Labels) -> Labels:
-        """Return a label for each item."""
+    def codes(self, y: Labels, classes: Labels) -> NDArray[Any]:
+        """Return the items' labels as numbers."""
 
     @abstractmethod
-    def probabilities(self, logits: Tensor) -> Tensor:
-        """Return the votes for a network's outputs, [items, members, outputs]."""
-
-    @abstractmethod
-    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Return each member's loss, summed over the items. ``targets`` include their weights."""
-
-    @abstractmethod
-    def prior_logits(self, targets: Tensor) -> Tensor:
-        """Return the best outputs that ignore the rows, [members, outputs]."""
-
-    @abstractmethod
-    def metrics(self, y: Labels, probabilities: Any, classes: Labels) -> dict[str, float]:
-        """Return how good a model's ``predict_proba`` is on a test set."""
+    def metrics(self, y: Labels, outputs: Any, classes: Labels) -> dict[str, float]:
+        """Return how good a model's probabilities, or its numbers, are on a test set."""
 
     def check_items(self, X: Rows, y: Labels, name: str = "y") -> None:  # noqa: B027
         """Raise unless each item of the checked rows has a label."""

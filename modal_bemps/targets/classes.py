@@ -1,6 +1,6 @@
 """One class per row."""
 
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -8,12 +8,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from modal_bemps.inputs.labels import Labels, check_classes, check_labels, encode, join_labels
+from modal_bemps.inputs.rows import Positions
 from modal_bemps.targets.base import Target
 from modal_bemps.targets.metrics import measure
 
 
 class ClassTarget(Target):
     """Labels are strings, booleans or whole numbers. Networks learn them by cross-entropy."""
+
+    kind: ClassVar[Literal["class", "labels"]] = "class"
 
     def check(self, y: Any, n_rows: int, name: str = "y", classes: Any = None) -> Labels:
         """Return a label per row."""
@@ -34,31 +37,54 @@ class ClassTarget(Target):
         """Tell whether there are two classes."""
         return len(np.unique(self.flatten(y))) > 1
 
-    def encode(self, labels: Labels, classes: Labels) -> Tensor:
-        """Return one-hot rows."""
-        return torch.from_numpy(labels[:, None] == classes).float()
+    def classes(self, y: Labels, declared: Any = None) -> Labels:
+        """Return the classes, sorted."""
+        return check_classes(self.flatten(y) if declared is None else declared)
+
+    def codes(self, y: Labels, classes: Labels) -> NDArray[Any]:
+        """Return each item's position among the classes."""
+        return encode(self.flatten(y), classes)
+
+    def seen(self, codes: NDArray[Any]) -> Positions:
+        """Return the positions of the classes that have an example."""
+        return np.unique(codes)
+
+    def encode(self, codes: NDArray[Any], seen: Positions) -> Tensor:
+        """Return a network's targets: one-hot rows, or zeros for a class that it lacks."""
+        return torch.from_numpy(codes[:, None] == seen).float()
+
+    def mean_vote(self, votes: NDArray[Any]) -> NDArray[np.float64]:
+        """Return the probabilities for votes, [items, members, classes]."""
+        mean = votes.mean(1, dtype=np.float64)
+        return mean / mean.sum(1, keepdims=True)
 
     def decode(self, probabilities: NDArray[np.float64], classes: Labels) -> Labels:
         """Return the likeliest class."""
         return classes[probabilities.argmax(1)]
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """Return the softmax."""
+        """Return the votes for a network's outputs, [items, members, outputs]."""
         return logits.softmax(-1)
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Return the cross-entropy."""
+        """Return each member's loss, summed over the items. ``targets`` include their weights."""
         return -(logits.log_softmax(-1) * targets).sum((0, 2))
 
     def prior_logits(self, targets: Tensor) -> Tensor:
-        """Return the log of each class's share, centred."""
+        """Return the best outputs that ignore the rows, [members, outputs]."""
         log_counts = targets.sum(0).log()
         return log_counts - log_counts.mean(1, keepdim=True)
 
-    def metrics(self, y: Labels, probabilities: Any, classes: Labels) -> dict[str, float]:
+    def metrics(self, y: Labels, outputs: Any, classes: Labels) -> dict[str, float]:
         """Count a class that the model has never seen as one that it gives probability 0."""
         truth = self.flatten(y)
         all_classes = np.union1d(classes, truth)
         P = np.zeros((len(truth), len(all_classes)))
-        P[:, encode(classes, all_classes)] = self.ungroup(probabilities)
+        P[:, encode(classes, all_classes)] = self.ungroup(outputs)
         return measure(P, encode(truth, all_classes))
+
+
+def rarest_class(has_class: NDArray[np.bool_]) -> Labels:
+    """Return each row's rarest class, from [rows, classes]. Rows with none share a number."""
+    has_class = np.column_stack([has_class, ~has_class.any(1)])
+    return np.where(has_class, has_class.sum(0), np.inf).argmin(1)

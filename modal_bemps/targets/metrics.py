@@ -10,12 +10,17 @@ METRICS = {
     "entity_f1": "Entity F1",
     "accuracy": "Accuracy",
     "f1_weighted": "Weighted F1",
+    "f1_micro": "Micro F1",
     "f1_macro": "Macro F1",
+    "correlation": "Correlation",
+    "rmse": "RMSE",
     "brier": "Brier score",
     "log_loss": "Log loss",
     "calibration_error": "Calibration error",
 }
-"""Only tags that name entities have the first. A report ranks by the first that it has."""
+"""Each kind of label has some of them. A report ranks by the first that it has."""
+LOSSES = ("rmse", "brier", "log_loss", "calibration_error")
+"""Lower is better, and they are not shown in percent."""
 
 _BINS = 15
 _LEAST_PROBABILITY = 1e-15

@@ -12,7 +12,7 @@ from modal_bemps.inputs.labels import Labels, check_classes, check_labels, encod
 from modal_bemps.inputs.rows import Rows
 from modal_bemps.inputs.sentences import as_lists
 from modal_bemps.inputs.spans import Spans
-from modal_bemps.targets.classes import ClassTarget
+from modal_bemps.targets.classes import ClassTarget, rarest_class
 from modal_bemps.targets.entities import OUTSIDE, entity_f1
 
 
@@ -55,17 +55,15 @@ class TagTarget(ClassTarget):
     def strata(self, y: Labels) -> Labels:
         """Return a number for each sentence's rarest tag."""
         classes, codes = np.unique(self.flatten(y), return_inverse=True)
-        # Sentences with no word get the last column, and so a stratum of their own.
-        has_tag = np.zeros((len(y), len(classes) + 1), dtype=bool)
+        has_tag = np.zeros((len(y), len(classes)), dtype=bool)
         has_tag[self.spans(y).owners(), codes] = True
-        has_tag[:, -1] = ~has_tag.any(1)
-        return np.where(has_tag, has_tag.sum(0), np.inf).argmin(1)
+        return rarest_class(has_tag)
 
-    def metrics(self, y: Labels, probabilities: Any, classes: Labels) -> dict[str, float]:
+    def metrics(self, y: Labels, outputs: Any, classes: Labels) -> dict[str, float]:
         """Add entity F1 where the tags mark entities."""
-        metrics = super().metrics(y, probabilities, classes)
+        metrics = super().metrics(y, outputs, classes)
         if OUTSIDE in self.flatten(y).tolist():
-            predicted = self.map(lambda P: self.decode(P, classes), probabilities)
+            predicted = self.map(lambda P: self.decode(P, classes), outputs)
             metrics["entity_f1"] = entity_f1(y, predicted)
         return metrics
 

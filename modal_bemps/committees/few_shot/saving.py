@@ -1,4 +1,4 @@
-"""A ``FewShotCommittee`` in a saved folder.
+"""A few-shot model in a saved folder.
 
 The fit is a tree of dataclasses, written as JSON with each array replaced by its name among the
 tensors. So the names in ``_PARTS``, and those classes' fields, are part of the format.
@@ -17,7 +17,7 @@ from scipy import sparse
 from torch import Tensor
 
 from modal_bemps.committees import folders
-from modal_bemps.committees.few_shot_fit import Fit
+from modal_bemps.committees.few_shot.fit import Fit
 from modal_bemps.encoders import ImageEncoder, TextEncoder
 from modal_bemps.inputs.labels import check_labels
 from modal_bemps.networks.backbones.image import ImageBackbone
@@ -25,17 +25,32 @@ from modal_bemps.networks.backbones.sentence import SentenceBackbone
 from modal_bemps.networks.model_files import IMAGES, TEXT
 from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.networks.sentence_head import SentenceHead, Step
+from modal_bemps.posterior.classes import ClassReadout
 from modal_bemps.posterior.features import Features
+from modal_bemps.posterior.keywords import Keywords
+from modal_bemps.posterior.label_sets import LabelSetReadout, NameScores
 from modal_bemps.posterior.model import Posterior
 from modal_bemps.posterior.names import NamePrior
+from modal_bemps.posterior.numbers import NumberReadout
 from modal_bemps.posterior.readers import Embeddings, NGrams, Numbers
 from modal_bemps.runtime.devices import resolve_device
+from modal_bemps.targets.classes import ClassTarget
+from modal_bemps.targets.label_sets import LabelSetTarget
+from modal_bemps.targets.numbers import NumberTarget
 
 _PARTS: dict[str, Any] = {
     "fit": Fit,
     "posterior": Posterior,
     "features": Features,
+    "classes": ClassTarget,
+    "label sets": LabelSetTarget,
+    "number": NumberTarget,
+    "class readout": ClassReadout,
+    "label set readout": LabelSetReadout,
+    "number readout": NumberReadout,
     "name prior": NamePrior,
+    "name scores": NameScores,
+    "keywords": Keywords,
     "embeddings": Embeddings,
     "n-grams": NGrams,
     "numbers": Numbers,
@@ -54,13 +69,13 @@ _INPUT_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
 def save(committee: Any, fit: Fit | None, folder: Path) -> None:
     """Write the committee's parameters and its fit."""
     tensors: dict[str, Tensor] = {}
-    classes = committee.classes
     parameters = {
         "encoders": committee.encoders,
-        "classes": classes if classes is None or isinstance(classes, Mapping) else list(classes),
         "n_members": committee.n_members,
         "random_state": folders.plain_seed(committee.random_state),
     }
+    if (classes := committee.classes) is not None:
+        parameters["classes"] = classes if isinstance(classes, Mapping) else list(classes)
     attributes = {name: getattr(committee, name, None) for name in _INPUT_ATTRIBUTES}
     attributes = {name: value for name, value in attributes.items() if value is not None}
     content = {"parameters": parameters, "attributes": attributes | {"_fit": fit}}

@@ -36,10 +36,14 @@ class Regression:
 
     def leave_one_out(self, rows: Tensor) -> Tensor:
         """Return the mean at each of these labelled rows, had it alone been left out."""
-        phi, targets = self._phi[rows], self._targets[rows]
-        leverage = (phi @ self._covariance * phi).sum(1, keepdim=True)
-        residuals = (targets - phi @ self._solution) / (1 - leverage)
-        return ((targets - residuals) / self._root[rows]).to(self._dtype)
+        residuals, leverage = self._residuals(rows)
+        left_out = self._targets[rows] - residuals / (1 - leverage)
+        return (left_out / self._root[rows]).to(self._dtype)
+
+    def standard_errors(self, rows: Tensor) -> Tensor:
+        """Return those means' errors, in units of the spread that the process expects of them."""
+        residuals, leverage = self._residuals(rows)
+        return residuals / (1 - leverage).sqrt()
 
     def coefficients_without(self, rows: Tensor) -> Tensor:
         """Return the coefficients had these labelled rows been left out together."""
@@ -48,3 +52,8 @@ class Regression:
         remaining = torch.eye(len(phi), dtype=phi.dtype, device=phi.device) - phi @ directions
         residuals = torch.linalg.solve(remaining, self._targets[rows] - phi @ self._solution)
         return (self._whitening @ (self._solution - directions @ residuals)).to(self._dtype)
+
+    def _residuals(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        phi = self._phi[rows]
+        leverage = (phi @ self._covariance * phi).sum(1, keepdim=True)
+        return self._targets[rows] - phi @ self._solution, leverage

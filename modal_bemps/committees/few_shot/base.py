@@ -1,29 +1,36 @@
-"""A committee that is good from the first label: a Gaussian process on frozen features."""
+"""What the few-shot classifier and regressor share: reading rows, fitting and saving."""
 
 import copy
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
 
-from modal_bemps.committees import few_shot_saving
-from modal_bemps.committees.few_shot_fit import Fit
-from modal_bemps.committees.few_shot_outputs import FewShotOutputs
-from modal_bemps.committees.views import CHECKS, Kind, keys_of, kind_of, sources_of, uses_pretrained
+from modal_bemps.committees.few_shot import saving
+from modal_bemps.committees.few_shot.fit import Fit
+from modal_bemps.committees.few_shot.outputs import FewShotOutputs
+from modal_bemps.committees.few_shot.views import (
+    CHECKS,
+    Kind,
+    keys_of,
+    kind_of,
+    sources_of,
+    uses_pretrained,
+)
 from modal_bemps.inputs.arguments import check_count
 from modal_bemps.inputs.first_rows import first_rows
-from modal_bemps.inputs.keys import Keys, hash_keys
+from modal_bemps.inputs.keys import Keys, content_keys, hash_keys
 from modal_bemps.inputs.labels import (
     Labels,
     check_classes,
-    encode,
     warn_if_blank,
     warn_if_misaligned,
 )
@@ -31,14 +38,18 @@ from modal_bemps.inputs.rows import Positions, Rows, as_rows, count, not_empty, 
 from modal_bemps.inputs.weights import Weights, without_zero_weights
 from modal_bemps.networks.batches import concatenate
 from modal_bemps.networks.cache import CacheDir
-from modal_bemps.posterior.fitting import Labelled, fit_posterior
+from modal_bemps.posterior.classes import fit_classes
+from modal_bemps.posterior.fitting import Labelled
+from modal_bemps.posterior.label_sets import fit_label_sets
+from modal_bemps.posterior.model import Points, Posterior
 from modal_bemps.posterior.names import describe_classes
-from modal_bemps.posterior.unlabelled import prepare, read, sample_size
+from modal_bemps.posterior.numbers import fit_numbers
+from modal_bemps.posterior.unlabelled import Unlabelled, prepare, read, sample_size
 from modal_bemps.runtime.devices import Device, resolve_device
 from modal_bemps.runtime.pacing import rows_in_reach
 from modal_bemps.runtime.seeds import Seed, peek_seed
 from modal_bemps.targets.base import Target
-from modal_bemps.targets.classes import ClassTarget
+from modal_bemps.targets.label_sets import LabelSetTarget, target_for
 
 logger = logging.getLogger(__name__)
 
@@ -46,64 +57,21 @@ _MANY_COPIES = 3
 _LEARNED = ("_fit", "n_features_in_", "feature_names_in_")
 
 
-class FewShotCommittee(ClassifierMixin, BaseEstimator):
-    """A classifier for texts, images or numbers that learns from class names and unlabelled rows.
+class FewShotModel(BaseEstimator):
+    """A subclass names its kind of label, and turns the posterior into predictions."""
 
-    It is a Gaussian process on frozen features, so a fit has no training loop, and BEMPS's gain
-    has a closed form. Its members are functions drawn from the posterior.
+    encoders: Any
+    classes: Any = None
+    unlabelled: Rows | None
+    n_members: int
+    cache_dir: CacheDir
+    device: Device
+    random_state: Seed
 
-    Parameters
-    ----------
-    encoders : "auto" or list
-        The ways to turn a row into features, which the labels then weigh: names or folders of
-        Hugging Face models, ``"words"`` or ``"characters"`` for n-grams, and any scikit-learn
-        transformers. ``"auto"`` suits the rows: English texts, images or numbers.
-    classes : list, or dict of class to description, optional
-        Every class. Then the committee predicts before any label, texts by what the names or
-        descriptions mean.
-    unlabelled : rows, optional
-        The pool, or any rows like those to be predicted. A sample of 3,000 is used.
-    n_members : int
-        The draws that ``vote_proba`` gives.
-    cache_dir, device
-        As for ``TextEncoder``. Encoders that are passed as objects keep their own.
-    random_state : int, optional
-        Seeds the draws and the strategies. Predictions don't depend on it.
-
-    Attributes
-    ----------
-    classes_ : array
-        The classes, sorted.
-
-    Examples
-    --------
-    >>> committee = FewShotCommittee(classes=["billing", "delivery"])
-    >>> committee.predict(["I was charged twice.", "Where is my parcel?"]).tolist()
-    ['billing', 'delivery']
-    """
-
-    target: ClassVar[Target] = ClassTarget()
+    _first_target: ClassVar[Target]
+    """The kind of label until a fit shows another."""
     _replaces_members = True
     _fit: Fit | None = None
-
-    def __init__(
-        self,
-        encoders: Any = "auto",
-        *,
-        classes: Any = None,
-        unlabelled: Rows | None = None,
-        n_members: int = 10,
-        cache_dir: CacheDir = None,
-        device: Device = "auto",
-        random_state: Seed = None,
-    ) -> None:
-        self.encoders = encoders
-        self.classes = classes
-        self.unlabelled = unlabelled
-        self.n_members = n_members
-        self.cache_dir = cache_dir
-        self.device = device
-        self.random_state = random_state
 
     def fit(self, X: Rows, y: Any, sample_weight: Any = None) -> Self:
         """Learn these labels, and forget earlier ones. If that fails, nothing changes.
@@ -117,32 +85,13 @@ class FewShotCommittee(ClassifierMixin, BaseEstimator):
         X = as_rows(X)
         if self.classes is None:
             not_empty(X, "X")
-        y = self.target.check(y, count(X), "y", self.classes)
-        warn_if_blank(y, self.classes)
+        target = target_for(y, self._first_target)
+        y = target.check(y, count(X), "y", self.classes)
+        warn_if_blank(target.flatten(y), self.classes)
         if count(X) or self._has_unlabelled:
-            draft._fit = draft._fitted(X, y, sample_weight)
+            draft._fit = draft._fitted(X, y, target, sample_weight)
         self.__dict__ = draft.__dict__
         return self
-
-    def predict_proba(self, X: Rows) -> NDArray[np.float64]:
-        """Return calibrated probabilities, with a column for each of ``classes_``."""
-        fit, rows = self._fit_for(X)
-        blocks = fit.posterior.in_blocks(rows, "Predicting")
-        parts = (points.logits.double().softmax(1).cpu() for points in blocks)
-        return concatenate(parts, count(rows)).numpy()
-
-    def predict(self, X: Rows) -> Labels:
-        """Return the likeliest class."""
-        probabilities = self.predict_proba(X)
-        return self.target.decode(probabilities, self.classes_)
-
-    def vote_proba(self, X: Rows) -> NDArray[np.floating[Any]]:
-        """Return each draw's probabilities, of shape (rows, members, classes)."""
-        fit, rows = self._fit_for(X)
-        blocks = fit.posterior.in_blocks(rows, "Voting")
-        return concatenate(
-            (fit.draws.votes(points).cpu() for points in blocks), count(rows)
-        ).numpy()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the committee, with its pretrained models, as safetensors and JSON.
@@ -153,13 +102,9 @@ class FewShotCommittee(ClassifierMixin, BaseEstimator):
         fit = self._fit
         if fit is None and self._has_unlabelled:
             fit = copy.copy(self).fit([], [])._fit
-        elif (
-            fit is None
-            and describe_classes(self.classes, self.classes_)
-            and self._kind([""]) == "texts"
-        ):
+        elif fit is None and self._names(check_classes(self.classes), self._kind([""])):
             fit, _ = self._fit_for([""])
-        few_shot_saving.save(self, fit, Path(folder).expanduser())
+        saving.save(self, fit, Path(folder).expanduser())
 
     @classmethod
     def load(
@@ -167,18 +112,17 @@ class FewShotCommittee(ClassifierMixin, BaseEstimator):
     ) -> Self:
         """Read a saved committee onto ``device``. It needs no network and runs no stored code."""
         committee = cls(device=device, cache_dir=cache_dir)
-        few_shot_saving.restore(committee, Path(folder).expanduser().absolute())
+        saving.restore(committee, Path(folder).expanduser().absolute())
         return committee
 
     @property
-    def classes_(self) -> Labels:
-        """The classes, sorted."""
-        check_is_fitted(self)
-        return self._fit.classes if self._fit else check_classes(self.classes)
+    def target(self) -> Any:
+        """The kind of label."""
+        return self._fit.target if self._fit else self._first_target
 
     @property
     def is_trained(self) -> bool:
-        """Whether it has been fitted on labels of two classes."""
+        """Whether it has been fitted on labels that it could learn from."""
         return self._fit is not None and self._fit.is_trained
 
     @property
@@ -211,15 +155,27 @@ class FewShotCommittee(ClassifierMixin, BaseEstimator):
     def _kind(self, X: Rows) -> Kind:
         return self._fit.kind if self._fit else kind_of(self.encoders, X)
 
+    def _names(self, classes: Labels, kind: Kind) -> list[str]:
+        return describe_classes(self.classes, classes) if kind == "texts" else []
+
+    def _gather(self, X: Rows, activity: str, value: Callable[[Fit, Points], Tensor]) -> Any:
+        """Return a value at every row, computed in blocks."""
+        fit, rows = self._fit_for(X)
+        parts = (value(fit, points).cpu() for points in fit.posterior.in_blocks(rows, activity))
+        return concatenate(parts, count(rows)).numpy()
+
     def _fit_for(self, X: Rows) -> tuple[Fit, Rows]:
         """Return the fit, before any a fit on no labels, and the rows as it reads them."""
         check_is_fitted(self)
-        X, fitted = not_empty(as_rows(X), "X"), self
+        X = not_empty(as_rows(X), "X")
         if self._fit is None:
-            fitted = copy.copy(self)
-            fitted._fit = fitted._fitted(take(X, np.arange(0)), self.classes_[:0], None, like=X)
-        assert fitted._fit is not None
-        return fitted._fit, fitted._inputs(X, fitted._fit.kind, "X")
+            return self._fit_on_no_labels(X, self._first_target)
+        return self._fit, self._inputs(X, self._fit.kind, "X")
+
+    def _fit_on_no_labels(self, X: Rows, target: Target) -> tuple[Fit, Rows]:
+        draft = copy.copy(self)
+        fit = draft._fitted(take(X, np.arange(0)), np.zeros(0), target, None, like=X)
+        return fit, draft._inputs(X, fit.kind, "X")
 
     def _inputs(self, X: Rows, kind: Kind, name: str, *, reset: bool = False) -> Rows:
         rows = CHECKS[kind](X, name)
@@ -237,17 +193,21 @@ class FewShotCommittee(ClassifierMixin, BaseEstimator):
             )
             raise
 
-    def _fitted(self, X: Rows, y: Labels, sample_weight: Any, like: Rows | None = None) -> Fit:
+    def _fitted(
+        self, X: Rows, y: Labels, target: Target, sample_weight: Any, like: Rows | None = None
+    ) -> Fit:
         """``like`` stands in for the unlabelled rows, where there are no rows at all."""
         n_members, device = check_count("n_members", self.n_members), resolve_device(self.device)
         seed = peek_seed(0 if self.random_state is None else self.random_state)
-        classes = check_classes(y if self.classes is None else self.classes)
+        classes = target.classes(y, self.classes)
+        if target.kind == "labels" and not len(classes):
+            raise ValueError("No row has a label, so there is nothing to predict. Pass classes=.")
         pool = as_rows(self.unlabelled, "unlabelled") if self._has_unlabelled else None
         kind = kind_of(
             self.encoders, next(r for r in (X, pool, like) if r is not None and count(r))
         )
-        names = describe_classes(self.classes, classes) if kind == "texts" else []
-        codes, weights = encode(y, classes), np.ones(0)
+        names = self._names(classes, kind)
+        codes, weights = target.codes(y, classes), np.ones(0)
         if len(y):
             X = self._inputs(X, kind, "X", reset=True)
             X, codes, weights = without_zero_weights(X, codes, sample_weight)
@@ -264,14 +224,17 @@ class FewShotCommittee(ClassifierMixin, BaseEstimator):
         )
         sample = self._sample(parts[0], kind, len(classes), len(y))
         prepared = prepare(sources, sample, keys_of(kind, sample), names, device)
-        if not len(y) and prepared.names is None:
+        if not len(y) and prepared.names is None and len(classes):
             logger.info("There is no label, and no class name to go by: all classes are as likely.")
         features = read(prepared.readers, X, device) if len(y) else prepared.features[:0]
         weights_there = torch.from_numpy(weights).to(device, features.dtype)
         data = Labelled(features, torch.from_numpy(codes).to(device), weights_there, len(classes))
-        posterior = fit_posterior(prepared, data, self_trains=pool is not None)
+        posterior, left_out = _regress(prepared, data, target, has_pool=pool is not None)
+        if isinstance(target, LabelSetTarget):
+            probabilities = left_out.sigmoid().cpu().numpy()
+            target = target.tuned(probabilities, codes[: len(probabilities)])
         return Fit(
-            kind, classes, len(y), self.target.is_learnable(codes), posterior, n_members, seed
+            kind, target, classes, len(y), target.is_learnable(y), posterior, n_members, seed
         )
 
     def _sample(self, rows: Rows, kind: Kind, n_classes: int, n_labels: int) -> Rows:
@@ -292,6 +255,14 @@ class FewShotCommittee(ClassifierMixin, BaseEstimator):
         )
 
 
+def _regress(
+    pool: Unlabelled, data: Labelled, target: Target, *, has_pool: bool
+) -> tuple[Posterior, Tensor]:
+    if target.kind == "class":
+        return fit_classes(pool, data, self_trains=has_pool)
+    return (fit_label_sets if target.kind == "labels" else fit_numbers)(pool, data)
+
+
 def _merge_copies(keys: Keys, codes: Labels, weights: Weights) -> tuple[Positions, Weights]:
     """Return the distinct labelled rows, ordered by a hash, and their summed weights.
 
@@ -301,6 +272,6 @@ def _merge_copies(keys: Keys, codes: Labels, weights: Weights) -> tuple[Position
     if len(keys) > _MANY_COPIES * len(np.unique(keys)):
         order = np.random.default_rng(0).permutation(len(keys))
         return order, weights[order]
-    pairs = hash_keys(keys) + codes.astype(np.uint64)
+    pairs = hash_keys(keys) + content_keys(codes)
     _, distinct, group = np.unique(pairs, return_index=True, return_inverse=True)
     return distinct, np.bincount(group, weights).astype(float)

@@ -1,4 +1,4 @@
-"""What ``FewShotCommittee``'s ``encoders`` means for each kind of row."""
+"""What a few-shot model's ``encoders`` means for each kind of row."""
 
 import os
 from collections.abc import Callable

@@ -1,6 +1,5 @@
-"""A ``FewShotCommittee``'s posterior and features, as strategies get them."""
+"""A few-shot model's posterior and features, as strategies get them."""
 
-import copy
 from functools import cached_property
 from typing import Any
 
@@ -9,12 +8,13 @@ from scipy import sparse
 from torch import Tensor
 
 from modal_bemps.adapters.outputs import Outputs
-from modal_bemps.committees.views import keys_of
+from modal_bemps.committees.few_shot.views import keys_of
 from modal_bemps.inputs.keys import Keys
 from modal_bemps.inputs.rows import Positions, Rows, count
 from modal_bemps.networks.batches import concatenate
 from modal_bemps.posterior.features import Features
 from modal_bemps.posterior.model import Posterior
+from modal_bemps.targets.numbers import NumberTarget
 
 
 class FewShotOutputs(Outputs):
@@ -33,12 +33,7 @@ class FewShotOutputs(Outputs):
 
     def features(self, items: Positions | None = None) -> Any:
         """Return the features of all rows."""
-        posterior, rows = self._posterior
-        blocks = (points.features for points in posterior.in_blocks(rows, "Encoding"))
-        if not posterior.inducing.dense.shape[1]:
-            return sparse.vstack([sparse.hstack(block.views) for block in blocks], "csr")
-        parts = (_weighed(block, posterior.view_weights).cpu() for block in blocks)
-        return concatenate(parts, count(rows)).numpy()
+        return _features(*self._posterior)
 
     def n_in_reach(self, is_cold: bool) -> int | None:
         """Limit the rows that go through a pretrained model."""
@@ -47,8 +42,8 @@ class FewShotOutputs(Outputs):
 
     def embeddings(self) -> Tensor | None:
         """Return the dense features before any label. They don't depend on the classes."""
-        untaught = copy.copy(self.estimator).set_params(classes=[0, 1]).fit([], [])
-        features = FewShotOutputs(untaught, self.rows).features()
+        fit, rows = self.estimator._fit_on_no_labels(self.rows, NumberTarget())
+        features = _features(fit.posterior, rows)
         return None if sparse.issparse(features) else torch.from_numpy(features)
 
     def keys(self) -> Keys:
@@ -59,6 +54,14 @@ class FewShotOutputs(Outputs):
     def _posterior(self) -> tuple[Posterior, Rows]:
         fit, rows = self.estimator._fit_for(self.rows)
         return fit.posterior, rows
+
+
+def _features(posterior: Posterior, rows: Rows) -> Any:
+    blocks = (points.features for points in posterior.in_blocks(rows, "Encoding"))
+    if not posterior.inducing.dense.shape[1]:
+        return sparse.vstack([sparse.hstack(block.views) for block in blocks], "csr")
+    parts = (_weighed(block, posterior.view_weights).cpu() for block in blocks)
+    return concatenate(parts, count(rows)).numpy()
 
 
 def _weighed(rows: Features, weights: list[float]) -> Tensor:

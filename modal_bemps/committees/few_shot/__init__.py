@@ -1,0 +1,1 @@
+"""The Gaussian process of ``posterior`` as scikit-learn estimators."""

@@ -1,0 +1,111 @@
+"""A committee that is good from the first label: a Gaussian process on frozen features."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import ClassifierMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from modal_bemps.committees.few_shot.base import FewShotModel
+from modal_bemps.committees.scores import accuracy
+from modal_bemps.inputs.labels import Labels, check_classes
+from modal_bemps.inputs.rows import Rows
+from modal_bemps.networks.cache import CacheDir
+from modal_bemps.runtime.devices import Device
+from modal_bemps.runtime.seeds import Seed
+from modal_bemps.targets.classes import ClassTarget
+
+
+class FewShotCommittee(ClassifierMixin, FewShotModel):
+    """A classifier for texts, images or numbers that learns from class names and unlabelled rows.
+
+    It is a Gaussian process on frozen features, so a fit has no training loop, and BEMPS's gain
+    has a closed form. Its members are functions drawn from the posterior. ``y`` has a class
+    per row, or several: a 0/1 matrix, or a list or set for each row.
+
+    Parameters
+    ----------
+    encoders : "auto" or list
+        The ways to turn a row into features, which the labels then weigh: names or folders of
+        Hugging Face models, ``"words"`` or ``"characters"`` for n-grams, and any scikit-learn
+        transformers. ``"auto"`` suits the rows: English texts, images or numbers.
+    classes : list, or dict of class to description, optional
+        Every class. Then the committee predicts before any label, texts by what the names or
+        descriptions mean.
+    unlabelled : rows, optional
+        The pool, or any rows like those to be predicted. A sample of 3,000 is used.
+    n_members : int
+        The draws that ``vote_proba`` gives.
+    cache_dir, device
+        As for ``TextEncoder``. Encoders that are passed as objects keep their own.
+    random_state : int, optional
+        Seeds the draws and the strategies. Predictions don't depend on it.
+
+    Attributes
+    ----------
+    classes_ : array
+        The classes, sorted, or for a 0/1 matrix in the order of its columns.
+
+    Examples
+    --------
+    >>> committee = FewShotCommittee(classes=["billing", "delivery"])
+    >>> committee.predict(["I was charged twice.", "Where is my parcel?"]).tolist()
+    ['billing', 'delivery']
+    """
+
+    _first_target = ClassTarget()
+    target: ClassTarget
+
+    def __init__(
+        self,
+        encoders: Any = "auto",
+        *,
+        classes: Any = None,
+        unlabelled: Rows | None = None,
+        n_members: int = 10,
+        cache_dir: CacheDir = None,
+        device: Device = "auto",
+        random_state: Seed = None,
+    ) -> None:
+        self.encoders = encoders
+        self.classes = classes
+        self.unlabelled = unlabelled
+        self.n_members = n_members
+        self.cache_dir = cache_dir
+        self.device = device
+        self.random_state = random_state
+
+    def predict_proba(self, X: Rows) -> NDArray[np.float64]:
+        """Return calibrated probabilities, with a column for each of ``classes_``."""
+        return self._gather(
+            X, "Predicting", lambda _, points: self.target.probabilities(points.outputs.double())
+        )
+
+    def predict(self, X: Rows) -> Any:
+        """Return the likeliest class, or each row's labels in the form that they were given in."""
+        probabilities = self.predict_proba(X)
+        return self.target.decode(probabilities, self.classes_)
+
+    def vote_proba(self, X: Rows) -> NDArray[np.floating[Any]]:
+        """Return each draw's probabilities, of shape (rows, members, classes)."""
+        if self.target.kind == "labels":
+            return self._gather(X, "Voting", lambda fit, points: fit.draws.label_votes(points))
+        return self._gather(X, "Voting", lambda fit, points: fit.draws.votes(points))
+
+    def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
+        """Return the share of rows that are predicted exactly."""
+        return accuracy(self.target, y, self.predict(X), sample_weight)
+
+    @property
+    def classes_(self) -> Labels:
+        """What the columns of ``predict_proba`` stand for."""
+        check_is_fitted(self)
+        return self._fit.classes if self._fit else check_classes(self.classes)
+
+    def __sklearn_tags__(self) -> Tags:
+        """A row may have several labels."""
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags

@@ -1,0 +1,98 @@
+"""Reading the cells of each kind of label. A finder spells each label in one way, as text."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Literal, TypeAlias
+
+from modal_bemps.data.cells import as_number, folded
+from modal_bemps.data.classes import ClassFinder, classes_among
+from modal_bemps.data.guards import unguarded
+from modal_bemps.data.labels import SEPARATORS, plain_label, split_labels
+
+Kind: TypeAlias = Literal["class", "labels", "number"]
+
+NONE = "(none)"
+"""The label of a row to which no class applies."""
+_NONE_SPELLINGS = (NONE, "none", "none apply", "[]")
+
+
+def kind_of(multi_label: bool, numeric: bool, classes: object) -> Kind:
+    """Return the kind of label that these options ask for."""
+    if numeric and (multi_label or classes is not None):
+        raise ValueError(
+            "Numbers have no classes: --numeric goes with neither --classes nor --multi-label."
+        )
+    return "number" if numeric else "labels" if multi_label else "class"
+
+
+def finder_for(kind: Kind, classes: Sequence[str]) -> ClassFinder:
+    """Return what reads this kind of label."""
+    return {"class": ClassFinder, "labels": LabelSetFinder, "number": NumberFinder}[kind](classes)
+
+
+def labels_among(cells: Iterable[str]) -> list[str]:
+    """Return the classes that a column with several labels per cell shows."""
+    counts = Counter(cells).items()
+    found = (label for cell, n in counts for label in split_labels(unguarded(cell)) * n)
+    return [name for name in classes_among(found) if folded(name) not in _NONE_SPELLINGS]
+
+
+def joined(names: Iterable[str]) -> str:
+    """Return the one spelling of a row's labels."""
+    return ";".join(sorted(set(names))) or NONE
+
+
+class LabelSetFinder(ClassFinder):
+    """Finds any number of classes in a cell."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        if unfit := [name for name in classes if ";" in name or folded(name) == NONE]:
+            raise ValueError(
+                f"With several labels per row, no class can be called {NONE} or hold a semicolon, "
+                f"as {unfit[0]!r} does. Rename it."
+            )
+        super().__init__(classes)
+        self._one = ClassFinder(classes)
+
+    def value(self, label: str) -> list[str]:
+        """Return the classes."""
+        return [] if label == NONE else label.split(";")
+
+    def why_not(self, label: str) -> str:
+        """Name the first part that is no class."""
+        unknown = (part for part in split_labels(label) if not self._one.find(part))
+        return self._one.why_not(next(unknown, label))
+
+    def _search(self, label: str) -> str | None:
+        if name := self._one.find(label):
+            return name
+        if folded(label) in _NONE_SPELLINGS:
+            return NONE
+        # A class's own name may hold one of the separators, so each is tried.
+        label = unguarded(label)
+        for parts in (split_labels(label), *(re.split(each, label) for each in SEPARATORS)):
+            names = [self._one.find(part) for part in parts if part.strip()]
+            if names and all(names):
+                return joined(filter(None, names))
+        return None
+
+
+class NumberFinder(ClassFinder):
+    """Finds a number, with a decimal point or a decimal comma."""
+
+    def value(self, label: str) -> float:
+        """Return the number."""
+        return float(label)
+
+    def why_not(self, label: str) -> str:
+        """Say what is expected."""
+        if re.fullmatch(r"[+-]?[0-9]{1,3},[0-9]{3}", label.strip()):
+            return f"the label {label!r} could be two numbers. Use a decimal point, or no comma."
+        return f"the label {label[:60]!r} is not a number such as 3 or -0.25."
+
+    def _search(self, label: str) -> str | None:
+        cell = plain_label(unguarded(label.strip())).replace("\N{MINUS SIGN}", "-")
+        number = as_number(re.sub(r"^([+-]?)(?=[.,][0-9])", r"\g<1>0", cell))
+        return number if number and math.isfinite(float(number)) else None

@@ -1,0 +1,125 @@
+"""Several labels per row: one logistic regression, shared by all labels, weighs five scores.
+
+They are the process's mean; that mean less the row's largest, since most rows have some label;
+how close the row is to the label's name; whether it has a word of that name; and its best keyword.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from scipy import sparse
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from modal_bemps.posterior.features import Features
+from modal_bemps.posterior.fitting import Labelled, Process
+from modal_bemps.posterior.keywords import Keywords
+from modal_bemps.posterior.model import Posterior
+from modal_bemps.posterior.names import meaning
+from modal_bemps.posterior.optimise import minimise
+from modal_bemps.posterior.unlabelled import Unlabelled
+
+_WEIGHTS, _WEIGHT_SPREADS = (7.0, 2.0, 0.8, 0.7, 2.0), (2.0, 1.5, 0.3, 0.4, 1.3)
+"""The mean and the standard deviation of each score's weight, before any label."""
+_LABELS_PER_ROW, _PRIOR_ROWS = 1.5, 5
+"""How many labels a row is expected to have, and how many labelled rows that guess is worth."""
+
+
+@dataclass(frozen=True)
+class NameScores:
+    """A row's likeness to each label's name, in meaning and in words."""
+
+    views: list[int]
+    vectors: Tensor
+    mean: Tensor
+    words_view: int | None
+    words: sparse.csr_matrix | None
+
+    @classmethod
+    def fit(cls, pool: Unlabelled, names: Features) -> Self:
+        """Standardise the cosines on the unlabelled rows."""
+        vectors, at = meaning(names, pool.meaning), pool.words_view
+        vectors = vectors - vectors.mean(0)
+        cosines = meaning(pool.features, pool.meaning) @ vectors.T
+        spread = (cosines - cosines.mean(0)).square().mean().sqrt().clamp(min=1e-3)
+        words = None if at is None else names.views[at]
+        return cls(pool.meaning, vectors / spread, cosines.mean(0) / spread, at, words)
+
+    def __call__(self, rows: Features) -> list[Tensor]:
+        """Return both scores, each [n, c]."""
+        cosines = meaning(rows, self.views) @ self.vectors.T - self.mean
+        if self.words_view is None or self.words is None:
+            return [cosines, torch.zeros_like(cosines)]
+        return [
+            cosines,
+            cosines.new_tensor((rows.views[self.words_view] @ self.words.T).toarray() > 0),
+        ]
+
+
+@dataclass(frozen=True)
+class LabelSetReadout:
+    """Each label's logit."""
+
+    kernel_weights: Tensor
+    names: NameScores | None
+    keywords: Keywords | None
+    weights: Tensor
+    bias: Tensor
+
+    works_without_kernel = False
+
+    def __call__(self, features: Features, kernel: Tensor) -> Tensor:
+        """Return the logits."""
+        keywords = self.keywords(features) if self.keywords else None
+        scores = _scores(kernel @ self.kernel_weights, self.names, features, keywords)
+        return scores @ self.weights + self.bias
+
+
+def fit_label_sets(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]:
+    """Return the posterior after any number of labels, and the held rows' left-out logits."""
+    Y, held = data.codes.to(data.features.dtype), data.held
+    expected = min(0.5, _LABELS_PER_ROW / data.n_classes)
+    share = (Y.mean(1).sum().item() + _PRIOR_ROWS * expected) / (len(Y) + _PRIOR_ROWS)
+    process = Process.fit(data, Y - share)
+    names = None if pool.names is None else NameScores.fit(pool, pool.names)
+    rows, keywords, left_out = data.features[: len(held)], None, None
+    if pool.words_view is not None and len(Y):
+        keywords = Keywords.fit(data.features, pool.words_view, data.codes)
+        left_out = keywords(rows, own_labels=data.codes[held])
+    scores = _scores(process.regression.leave_one_out(held), names, rows, left_out)
+    weights, bias = _calibrate(scores, Y[held], data.held_weights, math.log(share / (1 - share)))
+    readout = LabelSetReadout(process.regression.coefficients(), names, keywords, weights, bias)
+    temperature = max(1.0, weights[:2].sum().item())
+    return process.posterior(pool.readers, temperature, readout), scores @ weights + bias
+
+
+def _scores(
+    means: Tensor, names: NameScores | None, rows: Features, keywords: Tensor | None
+) -> Tensor:
+    """Return [n, c, 5], with zeros for a score that this model lacks."""
+    zeros = torch.zeros_like(means)
+    by_name = names(rows) if names and len(rows) else [zeros, zeros]
+    keywords = zeros if keywords is None else keywords
+    return torch.stack([means, means - means.amax(1, keepdim=True), *by_name, keywords], -1)
+
+
+def _calibrate(
+    scores: Tensor, Y: Tensor, row_weights: Tensor, log_odds: float
+) -> tuple[Tensor, Tensor]:
+    """Return the scores' weights, and each label's bias."""
+    defaults, spreads = scores.new_tensor(_WEIGHTS), scores.new_tensor(_WEIGHT_SPREADS)
+    sizes = [len(defaults), 1, Y.shape[1]]
+
+    def unpack(point: Tensor) -> tuple[Tensor, Tensor]:
+        """The point is in units of each value's prior standard deviation."""
+        weights, shared_bias, bias = point.split(sizes)
+        return defaults + spreads * weights, log_odds + shared_bias + bias
+
+    def loss(point: Tensor) -> Tensor:
+        weights, bias = unpack(point)
+        losses = binary_cross_entropy_with_logits(scores @ weights + bias, Y, reduction="none")
+        return losses.sum(1) @ row_weights + point.square().sum() / 2
+
+    return unpack(minimise(loss, scores.new_zeros(sum(sizes)), 60))
