@@ -11,6 +11,9 @@ from .encoders import TextEncoder as TextEncoder
 from .learner import ActiveLearner as ActiveLearner
 from .networks.cache import clear_cache as clear_cache
 from .scoring.gain import expected_gain as expected_gain
+from .stopping.rules import LabelBudget as LabelBudget
+from .stopping.rules import SmallGain as SmallGain
+from .stopping.rules import StablePredictions as StablePredictions
 from .strategies.baselines import alps_sampling as alps_sampling
 from .strategies.baselines import badge_sampling as badge_sampling
 from .strategies.baselines import bald_sampling as bald_sampling
@@ -24,3 +27,4 @@ from .strategies.bemps import mocu_sampling as mocu_sampling
 from .strategies.bemps import wmocu_sampling as wmocu_sampling
 from .strategies.cover import bemps_cover as bemps_cover
 from .strategies.herding import herding_sampling as herding_sampling
+from .strategies.relevance import relevance_sampling as relevance_sampling

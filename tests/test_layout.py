@@ -16,9 +16,10 @@ LAYERS = [
     {"posterior"},
     {"adapters"},
     {"committees", "strategies"},  # Neither knows the other.
-    {"learner"},
+    {"learner", "stopping"},
     {"data"},
     {"experiments", "campaign"},
+    {"web"},
     {"cli"},
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}

@@ -13,6 +13,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
+from torch.nn.functional import pad
 
 from modal_bemps.committees.few_shot import saving
 from modal_bemps.committees.few_shot.fit import Fit
@@ -35,7 +36,7 @@ from modal_bemps.inputs.labels import (
     warn_if_misaligned,
 )
 from modal_bemps.inputs.rows import Positions, Rows, as_rows, count, not_empty, take
-from modal_bemps.inputs.weights import Weights, without_zero_weights
+from modal_bemps.inputs.weights import without_zero_weights
 from modal_bemps.networks.batches import concatenate
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.posterior.classes import fit_classes
@@ -54,7 +55,7 @@ from modal_bemps.targets.label_sets import LabelSetTarget, target_for
 logger = logging.getLogger(__name__)
 
 _MANY_COPIES = 3
-_LEARNED = ("_fit", "n_features_in_", "feature_names_in_")
+_LEARNED = ("_fit", "_left_out", "n_features_in_", "feature_names_in_")
 
 
 class FewShotModel(BaseEstimator):
@@ -72,6 +73,8 @@ class FewShotModel(BaseEstimator):
     """The kind of label until a fit shows another."""
     _replaces_members = True
     _fit: Fit | None = None
+    _left_out: Tensor
+    """Each labelled row's outputs had it been left out. Beyond the calibrated rows they are NaN."""
 
     def fit(self, X: Rows, y: Any, sample_weight: Any = None) -> Self:
         """Learn these labels, and forget earlier ones. If that fails, nothing changes.
@@ -207,11 +210,12 @@ class FewShotModel(BaseEstimator):
             self.encoders, next(r for r in (X, pool, like) if r is not None and count(r))
         )
         names = self._names(classes, kind)
-        codes, weights = target.codes(y, classes), np.ones(0)
+        codes, weights, places = target.codes(y, classes), np.ones(0), np.arange(0)
         if len(y):
             X = self._inputs(X, kind, "X", reset=True)
             X, codes, weights = without_zero_weights(X, codes, sample_weight)
-            distinct, weights = _merge_copies(keys_of(kind, X), codes, weights)
+            distinct, places = _merge_copies(keys_of(kind, X), codes)
+            weights = np.bincount(places, weights).astype(float)
             X, codes = take(X, distinct), codes[distinct]
         if pool is not None:
             parts = [self._inputs(pool, kind, "unlabelled", reset=not len(y)), X]
@@ -230,6 +234,8 @@ class FewShotModel(BaseEstimator):
         weights_there = torch.from_numpy(weights).to(device, features.dtype)
         data = Labelled(features, torch.from_numpy(codes).to(device), weights_there, len(classes))
         posterior, left_out = _regress(prepared, data, target, has_pool=pool is not None)
+        padded = pad(left_out.cpu(), (0, 0, 0, 1), value=torch.nan)
+        self._left_out = padded[places.clip(max=len(left_out))]
         if isinstance(target, LabelSetTarget):
             probabilities = left_out.sigmoid().cpu().numpy()
             target = target.tuned(probabilities, codes[: len(probabilities)])
@@ -263,15 +269,15 @@ def _regress(
     return (fit_label_sets if target.kind == "labels" else fit_numbers)(pool, data)
 
 
-def _merge_copies(keys: Keys, codes: Labels, weights: Weights) -> tuple[Positions, Weights]:
-    """Return the distinct labelled rows, ordered by a hash, and their summed weights.
+def _merge_copies(keys: Keys, codes: Labels) -> tuple[Positions, Positions]:
+    """Return the distinct labelled rows, ordered by a hash, and each row's place among them.
 
     A copy would give its twin's label away when that is left out. But where most rows repeat, as
     in a table of categories, new rows will too, and all are kept.
     """
     if len(keys) > _MANY_COPIES * len(np.unique(keys)):
         order = np.random.default_rng(0).permutation(len(keys))
-        return order, weights[order]
+        return order, np.argsort(order)
     pairs = hash_keys(keys) + content_keys(codes)
     _, distinct, group = np.unique(pairs, return_index=True, return_inverse=True)
-    return distinct, np.bincount(group, weights).astype(float)
+    return distinct, group
