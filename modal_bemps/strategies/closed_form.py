@@ -25,8 +25,11 @@ TRACES: dict[rules.Rule, dict[str, Trace]] = {
     rules.log_gain: {"class": gains.log_trace, "labels": gains.label_log_trace},
 }
 """The rules that have a closed form."""
-SHARPNESS, LABEL_SHARPNESS = 2.0, 1.0
-"""The logits are multiplied by this, so that only near-ties count as uncertain."""
+SHARPNESS, LABEL_SHARPNESS = 2.0, 0.5
+"""The logits are multiplied by this, so that only near-ties count as uncertain.
+
+With several labels they are softened instead, so that a rare label that may apply counts too.
+"""
 N_ESTIMATION = 800
 """They are drawn from the pool's most uncertain third, since the other rows gain little."""
 LARGE_POOL, N_SHORTLISTED = 5000, 1500
