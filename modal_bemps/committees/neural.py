@@ -27,7 +27,7 @@ from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.inference import member_logits
 from modal_bemps.networks.modes import Layers, Mode, choose_mode
 from modal_bemps.networks.pretrained import Pretrained
-from modal_bemps.networks.recipes import Recipes
+from modal_bemps.networks.recipes import LabelSetRecipes, Recipes
 from modal_bemps.networks.training import Examples, train
 from modal_bemps.runtime.devices import Device, resolve_device
 
@@ -125,11 +125,9 @@ class NeuralCommittee(BaseCommittee):
         nets = [data.splits] if mode.shares_one_net else [[split] for split in data.splits]
         training = [examples.for_members([split.training for split in net]) for net in nets]
         held = [examples.for_members([split.validation for split in net]) for net in nets]
-        recipes = self._recipes(len(training[0]), len(classes), stops_early=len(held[0]) > 0)
-        recipe = mode.recipe(recipes)
-        if self.target.kind == "labels":
-            recipe = recipes.for_several_labels(recipe)
-        settings = self.target, replace(recipe, **self._overrides())
+        kind = LabelSetRecipes if self.target.kind == "labels" else self._recipes
+        recipes = kind(len(training[0]), len(classes), stops_early=len(held[0]) > 0)
+        settings = self.target, replace(mode.recipe(recipes), **self._overrides())
         jobs = zip(training, held, data.seeds, strict=False)
         return self._in_parallel(
             train, [(module, *sets, *settings, mode.encoder.device, seed) for *sets, seed in jobs]

@@ -54,9 +54,19 @@ class Recipes:
         epochs = 30 if self.stops_early else _epochs(200, self.n_inputs / 16, 4, 30)
         return Recipe(2e-5, 16, epochs, patience=5)
 
-    def for_several_labels(self, recipe: Recipe) -> Recipe:
-        """Start from each label's share: most labels are on few rows, which takes a large bias."""
-        return replace(recipe, prior_above=0)
+
+class LabelSetRecipes(Recipes):
+    """Settings for several labels per row. Most are on few rows, so all start at their shares."""
+
+    def top_layers(self) -> Recipe:
+        """Return more and larger steps: each label is learned from its own few rows."""
+        recipe = super().top_layers()
+        epochs = round(1.4 * recipe.max_epochs)
+        return replace(recipe, learning_rate=8e-4, max_epochs=epochs, patience=5, prior_above=0)
+
+    def all_layers(self) -> Recipe:
+        """Return the paper's settings."""
+        return replace(super().all_layers(), prior_above=0)
 
 
 class WordRecipes(Recipes):
