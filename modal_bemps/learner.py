@@ -12,6 +12,7 @@ from modAL import models
 from sklearn.exceptions import DataConversionWarning, NotFittedError
 
 from modal_bemps.adapters.model import Model
+from modal_bemps.adapters.regressors import is_regressor
 from modal_bemps.adapters.votes import check_vote_count
 from modal_bemps.adapters.wrappers import final_step, weight_argument
 from modal_bemps.committees.scores import accuracy
@@ -24,6 +25,7 @@ from modal_bemps.inputs.rows import Positions, Rows, as_rows, copied, join, take
 from modal_bemps.inputs.weights import Weights, join_weights
 from modal_bemps.networks.guards import interruptible
 from modal_bemps.runtime.seeds import peek_seed
+from modal_bemps.strategies.bemps import bemps_coremse
 from modal_bemps.strategies.cover import bemps_cover
 from modal_bemps.targets.base import Target
 from modal_bemps.targets.label_sets import LabelSetTarget, target_for
@@ -39,7 +41,8 @@ class ActiveLearner(models.ActiveLearner):
     estimator : classifier or regressor
         Fitted in place. One that comes fitted is used as it is until two classes are taught.
     query_strategy : callable
-        One of ours, of modAL's, or your own ``(learner, X, ...) -> positions``.
+        One of ours, of modAL's, or your own ``(learner, X, ...) -> positions``. For a
+        regressor, ``bemps_coremse`` takes the place of the default.
     X_training, y_training : optional
         The first labelled rows. With none, or with one class, queries are cold starts.
     bootstrap_init : bool
@@ -94,6 +97,8 @@ class ActiveLearner(models.ActiveLearner):
             )
         if (X_training is None) != (y_training is None):
             raise ValueError("Pass both X_training and y_training, or neither.")
+        if query_strategy is bemps_cover and is_regressor(estimator):
+            query_strategy = bemps_coremse
         super().__init__(
             estimator,
             query_strategy,
@@ -201,7 +206,8 @@ class ActiveLearner(models.ActiveLearner):
         in_lists, known = is_column_of_lists(y), self.y_training
         target = self._target or target_for(y, model.target)
         if self._came_in_lists and self._target and target.kind == "class" and form_of(y):
-            target = target_for(y, target)
+            # After lists of one label, [0, 1] is two labels and no row of a matrix.
+            target = LabelSetTarget("sets" if form_of(y) == "sets" else "lists")
             known = target.check([[label] for label in known.tolist()], len(known))
         with warnings.catch_warnings():
             if target.kind == "number":  # modAL's own examples give numbers as a column.
@@ -299,7 +305,7 @@ class ActiveLearner(models.ActiveLearner):
         target = self._target
         if not isinstance(target, LabelSetTarget) or target.form == "matrix":
             return None
-        return None if self._model.ends_in_our_committee or not self._knows_two_classes else target
+        return None if self._model.takes_lists or not self._knows_two_classes else target
 
     def _checked(self, X: Rows) -> Rows:
         model = self._model

@@ -9,8 +9,20 @@ import numpy as np
 import pytest
 import torch
 from formulas import Table, random_votes
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.linear_model import LogisticRegression, Ridge
 
-from modal_bemps import ImageCommittee, TextCommittee, TokenCommittee, clear_cache, expected_gain
+from modal_bemps import (
+    ClassifierCommittee,
+    FewShotCommittee,
+    FewShotRegressor,
+    ImageCommittee,
+    RegressorCommittee,
+    TextCommittee,
+    TokenCommittee,
+    clear_cache,
+    expected_gain,
+)
 from modal_bemps.networks import cache
 from modal_bemps.runtime import devices
 from modal_bemps.strategies.names import STRATEGIES, strategy_named
@@ -21,6 +33,8 @@ TEXTS = [
     for row in range(60)
 ]
 LABELS = [row % 3 for row in range(60)]
+LABEL_SETS = [{name for name, step in [("a", 2), ("b", 3)] if row % step} for row in range(60)]
+ROWS = np.random.default_rng(0).normal(size=(60, 4))
 BF16 = 0.03
 
 
@@ -70,6 +84,50 @@ def test_images_and_words(tiny_model, tiny_image_model, tmp_path, kind, layers):
     committee.save(tmp_path)
     gpu, cpu = (c.vote_proba(X) for c in (committee, kind.load(tmp_path, device="cpu")))
     np.testing.assert_allclose(np.concatenate(gpu), np.concatenate(cpu), atol=BF16)
+
+
+@pytest.mark.parametrize("layers", [0, 1, "all"])
+def test_a_text_committee_with_several_labels(tiny_model, tmp_path, layers):
+    options = {"trainable_layers": layers, "n_members": 2, "max_epochs": 2, "random_state": 0}
+    committee = TextCommittee(tiny_model(), device="cuda", **options).fit(TEXTS, LABEL_SETS)
+    for name in ("cover", "coremse", "corelog", "badge", "margin"):
+        assert len(set(strategy_named(name)(committee, TEXTS, 5))) == 5
+    committee.save(tmp_path)
+    on_cpu = TextCommittee.load(tmp_path, device="cpu")
+    np.testing.assert_allclose(committee.vote_proba(TEXTS), on_cpu.vote_proba(TEXTS), atol=BF16)
+
+
+@pytest.mark.parametrize(
+    ("kind", "y", "predict", "vote"),
+    [
+        (FewShotCommittee, LABEL_SETS, "predict_proba", "vote_proba"),
+        (FewShotRegressor, np.sin(np.arange(60)), "predict", "vote"),
+    ],
+    ids=["several labels", "numbers"],
+)
+def test_few_shot_models(tiny_model, tmp_path, kind, y, predict, vote):
+    model = kind([tiny_model(), "words"], unlabelled=TEXTS, device="cuda").fit(TEXTS[:30], y[:30])
+    assert len(set(strategy_named("coremse")(model, TEXTS, 5))) == 5
+    assert np.isfinite(getattr(model, vote)(TEXTS)).all()
+    model.save(tmp_path)
+    gpu, cpu = (getattr(m, predict)(TEXTS) for m in (model, kind.load(tmp_path, device="cpu")))
+    np.testing.assert_allclose(gpu, cpu, atol=3 * BF16)
+
+
+@pytest.mark.parametrize(
+    ("model", "y"),
+    [
+        (ClassifierCommittee(LogisticRegression(), random_state=0), LABEL_SETS),
+        (RegressorCommittee(Ridge(), random_state=0), ROWS[:, 0] ** 2),
+        (GaussianProcessRegressor(alpha=0.1, optimizer=None), ROWS[:, 0] ** 2),
+    ],
+    ids=["several labels", "numbers", "process"],
+)
+def test_other_kinds_of_label_get_the_cpus_scores(model, y):
+    model, strategy = model.fit(ROWS, y), strategy_named("coremse")
+    order, scores = strategy(model, ROWS, 60, return_scores=True, device="cpu")
+    picks, gpu = strategy(model, ROWS, 5, return_scores=True, device="cuda")
+    np.testing.assert_allclose(gpu, scores[np.argsort(order)][picks], atol=1e-4 * scores.max())
 
 
 def test_auto_trains_all_layers_and_leaves_the_gpus_generator_alone(fit):

@@ -16,6 +16,7 @@ from sklearn.datasets import make_multilabel_classification
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
+from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputClassifier
 from sklearn.neighbors import KNeighborsClassifier
@@ -38,6 +39,7 @@ NAMES = np.array(["a", "b", "c", "d"])
 LISTS = [NAMES[row > 0].tolist() for row in Y]
 WORDS = ["card", "loan", "pin", "fees"]
 TEXTS = [f"about {' and '.join(np.array(WORDS)[row > 0])} {n}" for n, row in enumerate(Y)]
+ONE_ROUND = {"seeds": [0], "batch_size": 5, "n_rounds": 1}
 
 MODELS = {
     "few-shot": lambda: mb.FewShotCommittee(),
@@ -107,6 +109,34 @@ def test_rows_can_be_taught_one_by_one(kind):
         learner.teach(X[[row]], [labels])
     assert learner.y_training.tolist() == [["b"], ["c"], [], ["a", "b"], ["d"]]
     assert all(isinstance(labels, list) for labels in learner.predict(X))
+
+
+@pytest.mark.filterwarnings("ignore:A column-vector")
+def test_after_lists_of_one_label_zero_and_one_are_two_labels():
+    learner = mb.ActiveLearner(MODELS["forest"](), X_training=X[:2], y_training=[[0], [1]])
+    learner.teach(X[[2]], [[0, 1]])
+    assert learner.y_training.tolist() == [[0], [1], [0, 1]]
+
+
+def test_a_search_over_our_committee_takes_lists_in_every_round(tmp_path):
+    search = GridSearchCV(MODELS["neighbours"](), {"n_members": [2]}, cv=2)
+    learner = mb.ActiveLearner(search, X_training=X[:20], y_training=LISTS[:20])
+    learner.teach(X[20:40], LISTS[20:40])
+    assert learner.predict(X) == [NAMES[row > 0].tolist() for row in search.predict(X)]
+    data = {"tags": Dataset(X[:40], LISTS[:40], X[40:], LISTS[40:])}
+    results = run_experiment(tmp_path, data, search, ["random"], **ONE_ROUND)
+    assert results.f1_micro.min() > 0.6
+
+
+@pytest.mark.filterwarnings("ignore:A column-vector")
+@pytest.mark.parametrize("kind", ["few-shot", "logistic", "forest"])
+def test_a_lone_label_is_not_taken_for_its_absence(kind, tmp_path):
+    y = [["a"] * has for has in Y[:, 0]]
+    learner = mb.ActiveLearner(MODELS[kind](), X_training=X[:80], y_training=y[:80])
+    assert Y[mb.relevance_sampling(learner, X, 10, target="a"), 0].all()
+    data = {"tags": Dataset(X[:80], y[:80], X[80:], y[80:])}
+    results = run_experiment(tmp_path, data, MODELS[kind](), ["random"], **ONE_ROUND)
+    assert results.f1_micro.max() > 0.7
 
 
 @pytest.mark.parametrize(
@@ -219,6 +249,15 @@ def test_a_text_committee_learns_in_every_mode(minilm, options, tmp_path):
     assert f1_score(Y[60:], committee.predict(TEXTS[60:]), average="micro") > 0.85
     for strategy in (mb.bemps_coremse, mb.badge_sampling, mb.bemps_cover):
         assert len(set(strategy(committee, TEXTS[60:], 5))) == 5
+
+
+def test_a_top_layer_learns_many_labels_from_few_rows_each(minilm):
+    words = [*WORDS, "cash", "rate", "bank", "phone", "email", "limit", "date", "name"]
+    y = np.random.default_rng(0).random((120, len(words))) < 0.15
+    texts = [" and ".join(["hello", *np.array(words)[row]]) for row in y]
+    committee = mb.TextCommittee(minilm, trainable_layers=1, n_members=1, random_state=0)
+    committee.fit(texts[:80], y[:80])
+    assert f1_score(y[80:], committee.predict(texts[80:]), average="micro") > 0.85
 
 
 def test_a_neural_committee_saves_its_threshold_and_form(tiny_image_model, tmp_path):

@@ -15,6 +15,7 @@ from sklearn.datasets import make_friedman1
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, WhiteKernel
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -151,6 +152,16 @@ def test_a_model_that_cannot_serve_says_so():
         mb.bemps_coremse(Ridge().fit(X, y), X)
     with pytest.raises(TypeError, match="regressor"):
         mb.RegressorCommittee(LogisticRegression()).fit(X, y)
+    with pytest.raises(ValueError, match="several numbers per row"):
+        mb.bemps_coremse(ensemble.ExtraTreesRegressor(2).fit(X, X[:, :2]), X)
+
+
+@pytest.mark.parametrize("model", [process(), GridSearchCV(process(), {"alpha": [0.1]}, cv=2)])
+def test_a_regressor_needs_no_strategy_named(model):
+    learner = mb.ActiveLearner(model)
+    positions, rows = learner.query(X, n_instances=8)
+    learner.teach(rows, y[positions])
+    assert learner.query(X)[0] == mb.bemps_coremse(learner, X)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, None, "3", pd.NA])

@@ -14,7 +14,7 @@ from skorch import NeuralNet
 from modal_bemps.adapters.estimators import ENSEMBLES, classes_of, is_multi_label
 from modal_bemps.adapters.outputs import Committee
 from modal_bemps.adapters.regressors import REGRESSOR_ENSEMBLES, as_fit_takes, is_regressor
-from modal_bemps.adapters.wrappers import final_step, first_input, is_search
+from modal_bemps.adapters.wrappers import final_step, first_input, has_search, is_search
 from modal_bemps.compat.learners import estimator_of
 from modal_bemps.inputs.labels import Labels
 from modal_bemps.inputs.rows import Rows, check_rows, count
@@ -51,8 +51,15 @@ class Model:
 
     @property
     def is_gaussian_process(self) -> bool:
-        """Whether it is scikit-learn's, for numbers."""
+        """Whether it is scikit-learn's, for numbers, or a parameter search for one."""
+        if is_search(self.final_step):
+            return Model(self.final_step.estimator).is_gaussian_process
         return isinstance(self.final_step, GaussianProcessRegressor)
+
+    @property
+    def takes_lists(self) -> bool:
+        """Whether it can be fitted on lists of labels. A parameter search can't split them."""
+        return self.ends_in_our_committee and not has_search(self.estimator)
 
     @property
     def is_trained(self) -> bool:
@@ -119,7 +126,7 @@ class Model:
         self, X: Rows, y: Labels, target: Target, classes: Labels, options: dict[str, Any]
     ) -> None:
         """Fit on checked labels. Other libraries' models get lists as a matrix of ``classes``."""
-        if self.ends_in_our_committee or target.kind == "class":
+        if self.takes_lists or target.kind == "class":
             self.estimator.fit(X, y, **options)
         elif target.kind == "number":
             self.estimator.fit(X, as_fit_takes(self.estimator, y), **options)

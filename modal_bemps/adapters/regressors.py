@@ -46,7 +46,10 @@ def as_fit_takes(estimator: Any, y: Labels) -> Labels:
 def predicted_numbers(members: Iterable[Any], X: Rows) -> NDArray[np.float64]:
     """Return [rows, members]."""
     with torch_seed(0):  # A skorch net's data loader draws from torch's global generator.
-        votes = np.stack([np.ravel(member.predict(X)) for member in members], 1, dtype=np.float64)
+        answers = [np.asarray(member.predict(X)) for member in members]
+    if answers[0].size != len(answers[0]):
+        raise ValueError("The model predicts several numbers per row, which is not supported.")
+    votes = np.stack([answer.ravel() for answer in answers], 1, dtype=np.float64)
     check_vote_count(len(votes), count(X))
     return votes
 

@@ -47,6 +47,11 @@ def is_search(estimator: Any) -> bool:
     return hasattr(estimator, "param_grid") or hasattr(estimator, "param_distributions")
 
 
+def has_search(estimator: Any) -> bool:
+    """Tell whether a parameter search lies on the way to the final step."""
+    return is_search(estimator) or ((inner := _inner(estimator)) is not None and has_search(inner))
+
+
 def _inner(estimator: Any) -> Any:
     if isinstance(estimator, Pipeline):
         return estimator[-1]

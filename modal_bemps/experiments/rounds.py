@@ -121,10 +121,11 @@ class Round:
         X, target, model = self.data.X_test, self._target, Model(estimator, self._target)
         if target.kind == "number":
             outputs, classes = np.ravel(estimator.predict(X)), np.zeros(0)
-        elif target.kind == "class" or model.ends_in_our_committee:
+        elif target.kind == "class" or model.takes_lists:
             target, outputs, classes = model.target, estimator.predict_proba(X), estimator.classes_
-        else:
-            outputs, classes = probabilities(estimator, X), target.classes(self.data.y_pool)
+        else:  # Our committee in a search has a threshold. A lone label has a column for "no".
+            target, classes = model.target, target.classes(self.data.y_pool)
+            outputs = probabilities(estimator, X)[:, -len(classes) :]
         return target.metrics(self.data.y_test, outputs, np.asarray(classes))
 
     def _rng(self, stream: int, number: int = 0) -> np.random.Generator:

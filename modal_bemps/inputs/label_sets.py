@@ -44,7 +44,7 @@ def is_column_of_lists(y: Any) -> bool:
 def check_matrix(y: Any, n_rows: int, name: str, classes: Any) -> Labels:
     """Return a new integer array, [rows, labels]."""
     if isinstance(y, torch.Tensor):
-        y = y.detach().cpu()
+        y = y.detach().cpu().numpy()
     y = y.toarray() if sparse.issparse(y) else list(y) if isinstance(y, pd.Series) else y
     matrix = np.array(y, dtype=None if hasattr(y, "shape") else object)
     if not len(matrix) and not n_rows and matrix.ndim < 2:

@@ -30,6 +30,7 @@ def relevance_sampling(
         vote = query.pool.mean_vote[:, 0]
         if vote.ndim == 3:  # Several labels. A forest has the classes 0 and 1 for each column.
             vote, classes = vote[..., 1], range(len(classes)) if np.ndim(classes[0]) else classes
+            vote = vote[:, -len(classes) :]  # scikit-learn gives a lone label a column for "no".
         if target not in (classes := np.asarray(classes).tolist()):
             raise ValueError(
                 f"target={target!r} is not among the model's classes, {classes!r:.200}."

@@ -98,7 +98,7 @@ def _check_regressor(model: Model, needs: Needs) -> None:
     if needs != "covariance":
         raise TypeError(
             f"This strategy needs classes, and a {model.name} predicts numbers. Use bemps_coremse, "
-            "random_sampling or modAL's max_std_sampling."
+            "random_sampling or, where predict takes return_std, modAL's max_std_sampling."
         )
     if not (model.is_committee or model.is_gaussian_process):
         raise TypeError(
