@@ -68,9 +68,10 @@ def test_a_text_pool_is_checked_once_and_predicted_once(tiny_model, reviews, mon
     monkeypatch.setattr(text, "check_texts", lambda X, n: checked.append(len(X)) or check(X, n))
     monkeypatch.setattr(Heads, "logits", lambda s, x: predicted.append(len(x)) or logits(s, x))
     _, batch = learner.query(reviews[0][20:60], n_instances=4)
-    assert (checked, sum(predicted)) == ([40], 40)
+    in_query = [40, 20] if name == "herding" else [40]  # Herding reads the labelled rows too.
+    assert (checked, sum(predicted)) == (in_query, 40)
     learner.teach(batch, reviews[1][:4])
-    assert checked == [40, 4, 24]  # The new rows as they arrive, and then all in the fit.
+    assert checked == [*in_query, 4, 24]  # The new rows as they arrive, and then all in the fit.
 
 
 def test_a_subclass_keeps_its_own_probabilities():

@@ -122,7 +122,7 @@ def test_scores_are_the_mean_gain_at_the_other_rows(rule, others):
     a, b = model.at(pool), model.at(np.r_[pool, estimation])
     cov = a.features.kernel(b.features, model.view_weights).numpy()
     cov -= a.kernel.numpy() @ np.linalg.solve(known + model.noise * np.eye(30), b.kernel.numpy().T)
-    S = [np.diag(p) - np.outer(p, p) for p in softmax(SHARPNESS * b.logits.numpy(), 1)]
+    S = [np.diag(p) - np.outer(p, p) for p in softmax(SHARPNESS * b.outputs.numpy(), 1)]
     expected = np.zeros(20)
     for n, j in np.ndindex(20, len(estimation)):
         s, S_j = cov[n, 20 + j] / (cov[n, n] + model.noise), S[20 + j]

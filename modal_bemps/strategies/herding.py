@@ -79,6 +79,8 @@ def _pick(pool: Pool, rows: Positions, labelled: Rows | None, size: int) -> Batc
             f"Herding needs numeric features, and {pool.model.name} exposes none. Put the steps "
             "that make its features first in a Pipeline, or use bemps_cover."
         )
+    if not features.shape[1]:  # Sparse columns that are all zero have been dropped.
+        features = np.zeros((features.shape[0], 1))
     vectors = normalize(features).astype(np.float32)
     own, known = vectors[: len(rows)], vectors[len(rows) :]
     # Without two labelled rows, as many random rows as will be labelled say what the radius is.
