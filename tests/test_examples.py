@@ -111,7 +111,17 @@ def test_the_conll_reader_names_what_is_wrong(tmp_path, content, cause):
 
 @pytest.mark.parametrize(
     "page",
-    ["few-shot", "strategies", "committees", "extending", "pitfalls", "modes", "images", "tagging"],
+    [
+        "few-shot",
+        "strategies",
+        "committees",
+        "extending",
+        "pitfalls",
+        "modes",
+        "images",
+        "tagging",
+        "labels-and-numbers",
+    ],
 )
 def test_the_docs_code_runs(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
