@@ -1,12 +1,15 @@
-"""Recording what people say about rows: a class, or a skip."""
+"""Recording what people say about rows: a label, or a skip."""
 
 from typing import NamedTuple
 
 from modal_bemps.campaign.store import Row, Store
+from modal_bemps.data.cells import as_text
+
+MAX_NAME_LENGTH = 60
 
 
 class Answer(NamedTuple):
-    """A class for a row, or None to skip it."""
+    """A label for a row, or None to skip it."""
 
     row: Row
     label: str | None
@@ -30,9 +33,41 @@ class Report(NamedTuple):
     changed: list[Change]
 
 
-def record(store: Store, answers: list[Answer]) -> Report:
-    """Store answers for distinct rows, keeping those that they replace."""
-    earlier = store.answers([row.position for row, _label in answers])
+def checked_name(name: str | None) -> str:
+    """Return a person's name as it is stored, or "" for none."""
+    stored = " ".join(as_text(name).split())
+    if name is not None and not 0 < len(stored) <= MAX_NAME_LENGTH:
+        raise ValueError(f"A name needs 1 to {MAX_NAME_LENGTH} characters, got {name!r:.80}.")
+    return stored
+
+
+def find_row(store: Store, id: str | int) -> Row:
+    """Return the row that has this id."""
+    if row := store.row(as_text(id).strip()):
+        return row
+    raise ValueError(f"The id {id!r} is not in this campaign.")
+
+
+def checked_answer(store: Store, id: str | int, label: object) -> Answer:
+    """Return the answer that gives this row a class, a list of classes or a number."""
+    finder, cell = store.finder(), as_text(list(label) if isinstance(label, set) else label)
+    if (found := finder.find(cell)) is None:
+        raise ValueError(f"For id {id!r}, {finder.why_not(cell)}")
+    return Answer(find_row(store, id), found)
+
+
+def record(
+    store: Store, answers: list[Answer], person: str = "", *, is_review: bool = False
+) -> Report:
+    """Store answers for distinct rows, keeping those that they replace.
+
+    Where a row was given to this person and another has labelled it, theirs is a second answer.
+    A review always replaces the label, and confirms it.
+    """
+    positions = [row.position for row, _label in answers]
+    seconds = {} if is_review else store.second_turns(person)
+    earlier = store.answers([position for position in positions if position not in seconds])
+    earlier |= {position: label for position, (is_given, label) in seconds.items() if is_given}
     new, changed, replaced, n_skipped = {}, [], [], 0
     for (position, id, _text), label in answers:
         if position not in earlier:
@@ -42,10 +77,23 @@ def record(store: Store, answers: list[Answer]) -> Report:
             new[position] = label
             replaced.append(position)
             changed.append(Change(id, earlier[position], label))
-    store.withdraw_answers(replaced)
-    store.add_answers(sorted(new.items()))
-    n_labelled = len(new) - len(changed) - n_skipped
-    return Report(n_labelled, n_skipped, len(answers) - len(new), 0, changed)
+    report = Report(
+        len(new) - len(changed) - n_skipped, n_skipped, len(answers) - len(new), 0, changed
+    )
+    for position in seconds.keys() & new.keys():
+        store.set_second_answer(position, person, new.pop(position))
+    store.withdraw_answers([position for position in replaced if position in new])
+    store.add_answers(sorted(new.items()), person)
+    store.remove_claims(positions, person)
+    if is_review:
+        store.confirm(positions)
+    return report
+
+
+def take_back(store: Store, row: Row, person: str = "") -> None:
+    """Withdraw this person's second answer for a row, or else the row's answer."""
+    if not store.withdraw_second_answer(row.position, person):
+        store.withdraw_answers([row.position])
 
 
 def count_unknown(store: Store, answers: list[Answer]) -> int:

@@ -1,34 +1,37 @@
 """A resumable campaign to label one table."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 
-from modal_bemps.campaign import database, rounds, rows
-from modal_bemps.campaign.answers import Answer, Report, record
-from modal_bemps.campaign.model import (
-    ModelInputs,
-    check_device,
-    checked_model,
-    committee_for,
-    locked_model_folder,
+from modal_bemps.campaign import batches, intake, predictions, rounds, rows, search
+from modal_bemps.campaign.answers import (
+    Answer,
+    Report,
+    checked_answer,
+    checked_name,
+    find_row,
+    record,
 )
+from modal_bemps.campaign.class_changes import change_classes, class_named
+from modal_bemps.campaign.intake import Appended
+from modal_bemps.campaign.model import check_device
 from modal_bemps.campaign.outputs import Output
+from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.sheet_answers import answers_in, notice_unread
 from modal_bemps.campaign.sheets import PREDICTED, Sheet
 from modal_bemps.campaign.status import Status, status_in
-from modal_bemps.campaign.store import Row, Settings, Store, new_store, open_store
-from modal_bemps.data.cells import as_text, folded
-from modal_bemps.data.classes import ClassFinder, check_classes
-from modal_bemps.data.columns import read_columns
-from modal_bemps.data.tables import Source, name_of
-from modal_bemps.inputs.arguments import check_choice, check_count
-from modal_bemps.strategies.names import DEFAULT_STRATEGY, STRATEGIES
+from modal_bemps.campaign.store import database, new_store, open_store
+from modal_bemps.campaign.suspects import ranked_suspects
+from modal_bemps.data.classes import check_descriptions
+from modal_bemps.data.columns import texts_in
+from modal_bemps.data.finders import kind_of
+from modal_bemps.data.tables import Source
+from modal_bemps.inputs.arguments import check_count
 
 
 class Campaign:
@@ -62,12 +65,19 @@ class Campaign:
         table: Source,
         *,
         classes: Iterable[str] | None = None,
-        text_column: str | None = None,
+        text_column: str | Sequence[str] | None = None,
+        image_column: str | None = None,
         id_column: str | None = None,
         label_column: str | None = None,
+        multi_label: bool = False,
+        numeric: bool = False,
+        find: str | None = None,
         model: str | os.PathLike[str] | None = None,
-        strategy: str = DEFAULT_STRATEGY,
+        fine_tune: bool = False,
+        strategy: str | None = None,
         batch_size: int = 20,
+        check_share: float = 0.2,
+        double_share: float = 0.0,
         encoding: str | None = None,
         sheet_name: str | None = None,
         header: bool = True,
@@ -80,18 +90,32 @@ class Campaign:
         ----------
         folder : path
         table : path or DataFrame
-            A .csv, .tsv, .json, .jsonl or .parquet file, a workbook, or .txt with a text per line.
-        classes : list of str, optional
+            A .csv, .tsv, .json, .jsonl, .parquet or .ris file, a workbook, .txt with a text per
+            line, or a folder of images.
+        classes : list of str, or dict of name to description, optional
             By default, those among the table's labels.
         text_column, id_column, label_column : str, optional
             By default the columns named text, id and label, in any letter case. With no id
-            column the rows are numbered from 1. ``""`` ignores an id or label column.
+            column the rows are numbered from 1. ``""`` ignores an id or label column. A list of
+            text columns is read together, as title and abstract are by default.
+        image_column : str, optional
+            A column of image files, in place of texts. Paths start from the table's folder.
+        multi_label, numeric : bool
+            A row has any number of classes, or a number.
+        find : str, optional
+            Offer the rows most likely to have this class, to find nearly all of them.
         model : str or path, optional
-            A Hugging Face encoder, by default ``TextCommittee``'s.
-        strategy : str
-            A short name such as "cover", "coremse" or "random".
+            A Hugging Face encoder, in place of the default ones.
+        fine_tune : bool
+            Train a ``TextCommittee`` or an ``ImageCommittee``, and not the few-shot model.
+        strategy : str, optional
+            A short name. By default "coremse", or "cover" when fine-tuning.
         batch_size : int
             Rows per round.
+        check_share : float
+            The share of each batch that is chosen at random, to measure accuracy.
+        double_share : float
+            The share of rows that a second named person is given too.
         encoding : str, optional
             For text with no byte-order mark. By default UTF-8, or else Windows-1252.
         sheet_name : str, optional
@@ -104,34 +128,49 @@ class Campaign:
         """
         home = Path(folder).expanduser().absolute()
         database.check_absent(home)
-        strategy = check_choice("strategy", strategy, list(STRATEGIES))
-        batch_size = check_count("batch_size", batch_size)
-        random_state = check_count("random_state", random_state, minimum=0)
-        names = None if classes is None else check_classes(classes)
-        wanted = {"id": id_column, "text": text_column, "label": label_column}
-        cells, columns = read_columns(
-            table, wanted, encoding=encoding, sheet_name=sheet_name, header=header, quotes=quotes
+        kind = kind_of(multi_label, numeric, classes)
+        described = {} if classes is None else check_descriptions(classes)
+        if image_column and text_column:
+            raise ValueError("A row is a text or an image: name only one of the two columns.")
+        wanted = {"id": id_column, "text": image_column or text_column, "label": label_column}
+        reading = {
+            "encoding": encoding,
+            "sheet_name": sheet_name,
+            "header": header,
+            "quotes": quotes,
+        }
+        cells, columns, name, path, images = intake.read_rows(
+            table, wanted, has_images=bool(image_column), **reading
         )
         if label_column is None:
             rows.notice_unread_labels(cells, columns)
-        ids, labels, names = rows.checked_rows(cells, columns, names, name_of(table))
-        is_file = not isinstance(table, pd.DataFrame)
+        declared = None if classes is None else list(described)
+        ids, labels, names = rows.checked_rows(cells, columns, declared, kind, name)
         settings = Settings(
-            source=str(Path(table).expanduser().resolve()) if is_file else None,
+            source=path,
             n_rows=len(cells),
+            n_first_rows=len(cells),
             columns=list(cells.columns),
             id_column=columns.id,
-            text_column=columns.text,
+            text_column="" if columns.more_texts else columns.text,
+            joined_columns=[columns.text, *columns.more_texts] if columns.more_texts else [],
             label_column=columns.label,
-            model=None if model is None else checked_model(model),
+            kind=kind,
+            image_folder=images,
+            find=_class_to_find(names, find),
+        ).changed(
+            model=model,
+            fine_tune=fine_tune,
             strategy=strategy,
             batch_size=batch_size,
+            check_share=check_share,
+            double_share=double_share,
             random_state=random_state,
         )
         with new_store(home) as store:
             store.set_settings(settings)
-            store.add_classes(names)
-            rows.store_rows(store, cells, ids, settings)
+            store.set_classes({name: described.get(name) for name in names})
+            rows.store_rows(store, cells, ids, texts_in(cells, columns), settings)
             store.add_answers(labels)
         return cls(home)
 
@@ -144,13 +183,15 @@ class Campaign:
     def pending(self) -> pd.DataFrame:
         """Return the offered rows that have no answer yet, as id, text and an empty label."""
         with open_store(self.folder) as store:
-            cells = [(row.id, row.text, "") for row in store.pending_rows()]
-        return pd.DataFrame(cells, columns=["id", "text", "label"], dtype=object)
+            return batches.as_sheet(store, batches.tasks_for(store, store.pending_rows(), ()))
 
     def next(
         self,
         output: str | os.PathLike[str] | None = None,
         *,
+        name: str | None = None,
+        suggest: bool = False,
+        show: Iterable[str] = (),
         formula_guard: bool = True,
         force: bool = False,
         device: str = "auto",
@@ -159,19 +200,28 @@ class Campaign:
 
         With no row pending, this trains the model on ``device`` and chooses a new batch first.
         A file that holds anything the campaign doesn't is replaced only with ``force``.
+        People who give a ``name`` get different rows. ``suggest`` adds the model's suggestions,
+        and ``show`` names other columns to add.
         """
         check_device(device)
+        person, seconds = checked_name(name), batches.HOUR if output is None else batches.WEEK
         file = None if output is None else Output(self.folder, output, force, formula_guard)
-        while (batch := self.pending()).empty and self._has_open_rows():
-            rounds.offer_batch(self.folder, device)
+        while True:
+            with open_store(self.folder, writes=True) as store:
+                tasks = batches.tasks_for(store, batches.hand_out(store, person, seconds), show)
+                if tasks or not batches.has_rows_to_offer(store):
+                    sheet = batches.as_sheet(store, tasks, suggest=suggest)
+                    break
+            rounds.offer_batch(self.folder, device, person)
         if file:
-            file.write(batch)
-        return batch
+            file.write_sheet(sheet)
+        return sheet
 
     def add(
         self,
         sheet: Source,
         *,
+        name: str | None = None,
         encoding: str | None = None,
         sheet_name: str | None = None,
         header: bool = True,
@@ -192,66 +242,160 @@ class Campaign:
         )
         with open_store(self.folder, writes=True) as store:
             answers, edited = answers_in(store, cells)
-            report = record(store, answers)
+            report = record(store, answers, checked_name(name))
             notice_unread(store, cells, edited)
         return report._replace(blank=len(cells.numbers) - len(answers))
 
     def text(self, id: str | int) -> str:
         """Return one row's text."""
         with open_store(self.folder) as store:
-            return _row(store, id).text
+            return find_row(store, id).text
 
-    def label(self, id: str | int, label: str) -> Report:
-        """Give one row a label, or correct it."""
+    def label(self, id: str | int, label: Any, *, name: str | None = None) -> Report:
+        """Give one row a class, a list of classes or a number, or correct it."""
         with open_store(self.folder, writes=True) as store:
-            finder = ClassFinder(store.classes())
-            if (name := finder.find(as_text(label))) is None:
-                raise ValueError(f"For id {id!r}, {finder.why_not(as_text(label))}")
-            return record(store, [Answer(_row(store, id), name)])
+            return record(store, [checked_answer(store, id, label)], checked_name(name))
 
-    def skip(self, id: str | int) -> Report:
+    def skip(self, id: str | int, *, name: str | None = None) -> Report:
         """Leave one row without a label, and don't offer it again."""
         with open_store(self.folder, writes=True) as store:
-            return record(store, [Answer(_row(store, id), None)])
+            return record(store, [Answer(find_row(store, id), None)], checked_name(name))
 
     def clear(self, id: str | int) -> None:
         """Take back one row's label or skip. If it was in a batch, it is pending again."""
         with open_store(self.folder, writes=True) as store:
-            store.withdraw_answers([_row(store, id).position])
+            store.withdraw_answers([find_row(store, id).position])
+
+    def append(self, table: Source, **reading: Any) -> Appended:
+        """Add the table's new rows, with any labels, or none of them. Repeats are reported.
+
+        It needs the campaign's text and id columns. ``reading`` is ``encoding``, ``sheet_name``,
+        ``header`` or ``quotes``, as for ``create``.
+        """
+        more = intake.read_like(self._settings(), table, **reading)
+        with open_store(self.folder, writes=True) as store:
+            return intake.append(store, more)
 
     def update(
         self,
         *,
         add_classes: Iterable[str] = (),
+        rename_classes: Mapping[str, str] | None = None,
+        remove_classes: Iterable[str] = (),
+        find: str | None = None,
         model: str | os.PathLike[str] | None = None,
+        fine_tune: bool | None = None,
         strategy: str | None = None,
         batch_size: int | None = None,
+        check_share: float | None = None,
+        double_share: float | None = None,
     ) -> None:
-        """Add classes that are not there yet, or change the settings of later rounds."""
-        names = check_classes(add_classes, "add_classes")
-        model = None if model is None else checked_model(model)
+        """Change the classes, or the settings of later rounds. Replaced labels stay in the history.
+
+        ``add_classes`` may be a dict of name to description, which also describes known classes.
+        Renaming a class to another's name merges the two. A removed class's rows are open again.
+        ``find=""`` stops finding a class.
+        """
+        changes = {
+            "model": model,
+            "fine_tune": fine_tune,
+            "strategy": strategy,
+            "batch_size": batch_size,
+            "check_share": check_share,
+            "double_share": double_share,
+        }
+        if model is not None:
+            self._settings().changed(**changes)  # Ask the hub before the file is locked.
         with open_store(self.folder, writes=True) as store:
-            known = set(map(folded, store.classes()))
-            store.add_classes([name for name in names if folded(name) not in known])
-            new = store.settings()
-            if model is not None:
-                new = replace(new, model=model)
-            if strategy is not None:
-                new = replace(new, strategy=check_choice("strategy", strategy, list(STRATEGIES)))
-            if batch_size is not None:
-                new = replace(new, batch_size=check_count("batch_size", batch_size))
-            store.set_settings(new)
+            change_classes(store, add_classes, rename_classes or {}, remove_classes)
+            settings = store.settings().changed(**changes)
+            if find is not None:
+                settings = replace(settings, find=_class_to_find(store.classes(), find))
+            store.set_settings(settings)
 
     def status(self) -> Status:
-        """Return the counts, an estimate of accuracy, and how much predictions still change."""
+        """Return the counts, how good the model is, and whether more labels are still paying."""
         with open_store(self.folder) as store:
             return status_in(store)
+
+    def report(self, output: str | os.PathLike[str] | None = None) -> Path:
+        """Draw the status as one HTML page, by default report.html in the campaign's folder."""
+        from modal_bemps.campaign.report import write_page
+
+        file = self.folder / "report.html" if output is None else Path(output).expanduser()
+        write_page(self.status(), self.folder.name, file)
+        return file
+
+    def search(
+        self,
+        words: str | None = None,
+        like: str | int | None = None,
+        *,
+        n: int = 20,
+        device: str = "auto",
+    ) -> pd.DataFrame:
+        """Return open rows with any of the ``words``, or most ``like`` the row with that id.
+
+        The best ``n`` come first, as id, text and an empty label.
+        """
+        check_device(device)
+        if words is None and like is None:
+            raise ValueError(
+                "Search needs words, or the id of a row that the others should be like."
+            )
+        with open_store(self.folder) as store:
+            example = None if like is None else find_row(store, like)
+            found = search.open_matches(store, words)
+        if example:
+            found = search.most_alike(found, example, self._settings(), device)
+        cells = [(row.id, row.text, "") for row in found[: check_count("n", n)]]
+        return pd.DataFrame(cells, columns=["id", "text", "label"], dtype=object)
+
+    def suspects(self, n: int = 20, *, device: str = "auto") -> pd.DataFrame:
+        """Return the ``n`` labels that a model which has not seen them doubts most, worst first.
+
+        The columns are id, text, label, suggestion and doubt. Reviewed labels are left out.
+        """
+        check_device(device)
+        found = ranked_suspects(self.folder, device)[: check_count("n", n)]
+        cells = [(each.row.id, each.row.text, *each[1:]) for each in found]
+        columns = ["id", "text", "label", batches.SUGGESTION, "doubt"]
+        return pd.DataFrame(cells, columns=columns, dtype=object).astype({"doubt": float})
+
+    def model(self, *, device: str = "auto") -> Any:
+        """Return an estimator fitted on all labels. It saves and loads without the campaign."""
+        check_device(device)
+        return rounds.fitted_model(self.folder, device)
+
+    def predict(
+        self,
+        table: Source,
+        *,
+        text_column: str | Sequence[str] | None = None,
+        device: str = "auto",
+        **reading: Any,
+    ) -> pd.DataFrame:
+        """Return another table with the model's prediction, its confidence and the second best.
+
+        The texts are in columns named as the campaign's, unless ``text_column`` says otherwise.
+        ``reading`` is as for ``append``.
+        """
+        parts = list(intake.parts_to_predict(self._settings(), table, text_column, **reading))
+        predicted = predictions.with_predictions(self.model(device=device), parts)
+        result = pd.concat(predicted, ignore_index=True)
+        is_whole_frame = (
+            isinstance(table, pd.DataFrame)
+            and table.index.names == [None]
+            and len(table) == len(result)
+        )
+        return result.set_axis(table.index) if is_whole_frame else result  # type: ignore[union-attr]
 
     def export(
         self,
         output: str | os.PathLike[str] | None = None,
         *,
         predict: bool = False,
+        only_labelled: bool = False,
         formula_guard: bool = True,
         force: bool = False,
         device: str = "auto",
@@ -266,30 +410,29 @@ class Campaign:
         file = None if output is None else Output(self.folder, output, force, formula_guard)
         with open_store(self.folder) as store:
             settings = store.settings()
-            inputs = ModelInputs.read(store) if predict else None
-            if inputs and not inputs.is_learnable:
-                raise ValueError("Predicting needs labels of at least 2 classes. Label more rows.")
-            table, texts = rows.labelled_table(store, settings, PREDICTED if predict else [])
-        if inputs:
-            with locked_model_folder(self.folder) as model_folder:
-                committee = committee_for(inputs, model_folder, device)
-                probabilities = committee.predict_proba(texts)
-            table["prediction"] = committee.classes_[probabilities.argmax(1)].tolist()
-            table["confidence"] = np.round(probabilities.max(1), 4)
+            positions = (
+                sorted(at for at, label in store.answers().items() if label)
+                if only_labelled
+                else None
+            )
+            added = [*PREDICTED, *["spread"] * (settings.kind == "number")] if predict else []
+            table, texts = rows.labelled_table(store, settings, added, positions)
+        if settings.kind == "number":
+            table["label"] = table["label"].astype(float)
+        if predict and texts:
+            inputs = list(map(settings.model_input, texts))
+            model = self.model(device=device)
+            table = table.assign(**predictions.prediction_columns(model, inputs, with_second=False))
         if file:
-            file.write(table, has_predictions=predict)
+            file.write(table, has_predictions=predict and "confidence" in table)
         return table
 
     def _settings(self) -> Settings:
         with open_store(self.folder) as store:
             return store.settings()
 
-    def _has_open_rows(self) -> bool:
-        with open_store(self.folder) as store:
-            return sum(store.answer_counts().values()) < store.settings().n_rows
 
-
-def _row(store: Store, id: str | int) -> Row:
-    if row := store.row(as_text(id).strip()):
-        return row
-    raise ValueError(f"The id {id!r} is not in this campaign.")
+def _class_to_find(classes: list[str], name: str | None) -> str | None:
+    if name and not classes:
+        raise ValueError("find needs a class, and this campaign's labels are numbers.")
+    return class_named(classes, name) if name else None

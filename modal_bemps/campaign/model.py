@@ -1,4 +1,4 @@
-"""The campaign's committee: trained on the labels, and kept in a folder that may be deleted.
+"""The campaign's model, fitted anew from the labels whenever it is needed.
 
 Functions import what needs torch as they run: it takes seconds, and most commands need no model.
 """
@@ -6,63 +6,123 @@ Functions import what needs torch as they run: it takes seconds, and most comman
 import hashlib
 import json
 import logging
-import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
 import numpy as np
 from filelock import FileLock, Timeout
+from numpy.typing import NDArray
 
+from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Store
-
-if TYPE_CHECKING:
-    from modal_bemps.committees.text import TextCommittee
+from modal_bemps.data.finders import finder_for
+from modal_bemps.runtime.pacing import rows_in_reach
 
 logger = logging.getLogger(__name__)
+
+_MAX_UNLABELLED = 3000
 
 
 @dataclass(frozen=True)
 class ModelInputs:
-    """Everything that the trained committee depends on."""
+    """Everything that the fitted model depends on."""
 
-    model: str | None
-    random_state: int
-    texts: list[str]
+    settings: Settings
+    classes: dict[str, str | None]
+    positions: list[int]
+    """Of the labelled rows, in the file's order, so that the order of labelling doesn't matter."""
+    rows: list[str]
     labels: list[str]
+    unlabelled: list[str]
 
     @classmethod
-    def read(cls, store: Store) -> Self:
-        """Take the labelled rows in the file's order, so the order of labelling doesn't matter."""
+    def read(cls, store: Store, order: NDArray[np.intp]) -> Self:
+        """The first rows of ``order`` stand for the unlabelled ones."""
         settings = store.settings()
-        rows = [(text, label) for _, text, label in store.answered_texts() if label is not None]
-        texts, labels = [text for text, _ in rows], [label for _, label in rows]
-        return cls(settings.model, settings.random_state, texts, labels)
+        given = [(each.row, each.label) for each in store.answered() if each.label is not None]
+        sample = store.rows_at(order[: min(_MAX_UNLABELLED, rows_in_reach(len(given)))])
+        return cls(
+            settings,
+            store.descriptions(),
+            [row.position for row, _ in given],
+            [settings.model_input(row.text) for row, _ in given],
+            [label for _, label in given],
+            [settings.model_input(row.text) for row in sample],
+        )
 
     @property
-    def is_learnable(self) -> bool:
-        """Whether there is anything to learn."""
-        from modal_bemps.targets.classes import ClassTarget
+    def y(self) -> Any:
+        """The labels as a model takes them."""
+        kind = self.settings.kind
+        values = map(finder_for(kind, list(self.classes)).value, self.labels)
+        if kind != "labels":
+            return list(values)
+        return np.fromiter(values, object) if self.labels else np.zeros((0, len(self.classes)))
 
-        return ClassTarget().is_learnable(np.array(self.labels))
+    @property
+    def can_predict(self) -> bool:
+        """Whether there is anything to go by. The few-shot classifier has the classes' names."""
+        if self.settings.fine_tune:
+            return len(set(self.labels)) > 1
+        return bool(self.labels or self.classes)
+
+    def without(self, positions: Collection[int]) -> Self:
+        """Return the inputs less these rows' labels."""
+        kept = [at for at, position in enumerate(self.positions) if position not in positions]
+        return replace(
+            self,
+            positions=[self.positions[at] for at in kept],
+            rows=[self.rows[at] for at in kept],
+            labels=[self.labels[at] for at in kept],
+        )
 
     def digest(self) -> str:
-        """Return a digest of all fields. Campaigns store it, so their names must not change."""
-        return hashlib.sha256(json.dumps(vars(self)).encode()).hexdigest()
+        """Return what two inputs share if they give the same model."""
+        how = self.settings.model, self.settings.fine_tune, self.settings.n_rows
+        content = json.dumps([how, self.classes, self.positions, self.labels])
+        return hashlib.sha256(content.encode()).hexdigest()
+
+    def fit(self, device: str) -> Any:
+        """Return the model, which is not fitted if there is nothing to go by."""
+        model = self._fine_tuned(device) if self.settings.fine_tune else self._few_shot(device)
+        return model.fit(self.rows, self.y) if self.can_predict else model
+
+    def _fine_tuned(self, device: str) -> Any:
+        from modal_bemps.committees.image import ImageCommittee
+        from modal_bemps.committees.text import TextCommittee
+
+        settings = self.settings
+        kind = TextCommittee if settings.image_folder is None else ImageCommittee
+        committee = kind(random_state=settings.random_state, device=device)
+        return committee.set_params(model=settings.model) if settings.model else committee
+
+    def _few_shot(self, device: str) -> Any:
+        from modal_bemps.committees.few_shot.classifier import FewShotCommittee
+        from modal_bemps.committees.few_shot.regressor import FewShotRegressor
+
+        settings, encoders = self.settings, list[Any]()
+        if settings.image_folder is not None:
+            encoders = [encoder_for(settings, device)]
+        elif settings.model:
+            encoders = [settings.model, "words"]
+        model = FewShotCommittee(classes=self.classes) if self.classes else FewShotRegressor()
+        return model.set_params(
+            encoders=encoders or "auto",
+            unlabelled=self.unlabelled,
+            device=device,
+            random_state=settings.random_state,
+        )
 
 
-def checked_model(model: str | os.PathLike[str]) -> str:
-    """Return the name to store. A folder's is absolute, since later commands run from anywhere."""
-    if not os.fspath(model).strip():
-        raise ValueError("model must be a Hugging Face name or a folder, and it is empty.")
-    from modal_bemps.networks.model_files import check_model
+def encoder_for(settings: Settings, device: str) -> Any:
+    """Return the one encoder that says which rows are alike."""
+    from modal_bemps.encoders import ImageEncoder, TextEncoder
 
-    folder = Path(model).expanduser()
-    name = str(folder.resolve()) if folder.is_dir() else os.fspath(model)
-    check_model(name)
-    return name
+    encoder = (TextEncoder if settings.image_folder is None else ImageEncoder)(device=device)
+    return encoder.set_params(model=settings.model) if settings.model else encoder
 
 
 def check_device(device: str) -> None:
@@ -74,8 +134,8 @@ def check_device(device: str) -> None:
 
 
 @contextmanager
-def locked_model_folder(folder: Path) -> Iterator[Path]:
-    """Yield the model's folder to one command at a time. Labels can be given meanwhile."""
+def one_round_at_a_time(folder: Path) -> Iterator[None]:
+    """Let one command choose a batch. Labels can be given meanwhile."""
     lock = FileLock(folder / ".lock")
     try:
         lock.acquire(blocking=False)
@@ -83,33 +143,6 @@ def locked_model_folder(folder: Path) -> Iterator[Path]:
         logger.warning("Waiting for another command that is using this campaign's model.")
         lock.acquire()
     try:
-        yield folder / "model"
+        yield
     finally:
         lock.release()
-
-
-def committee_for(inputs: ModelInputs, folder: Path, device: str) -> "TextCommittee":
-    """Return the trained committee, or an untrained one before there are two classes."""
-    from modal_bemps.committees.text import TextCommittee
-
-    committee = TextCommittee(random_state=inputs.random_state, device=device)
-    if inputs.model is not None:
-        committee.set_params(model=inputs.model)
-    if not inputs.is_learnable:
-        return committee
-    marker = folder / f"trained-on-{inputs.digest()}"
-    if marker.exists():
-        try:
-            return TextCommittee.load(folder, device=device)
-        except (OSError, ValueError) as error:
-            logger.warning("The saved model is being rebuilt. %s", error)
-    committee.fit(inputs.texts, inputs.labels)
-    try:
-        # The old marker goes first, so that a crash can't leave it beside new weights.
-        for old in folder.glob("trained-on-*"):
-            old.unlink()
-        committee.save(folder)
-        marker.touch()
-    except OSError as error:
-        logger.warning("The model was not saved, and will be trained again when needed: %s", error)
-    return committee

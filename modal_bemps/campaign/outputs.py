@@ -1,19 +1,24 @@
 """Writing batches and exports, and never over anything that the campaign doesn't hold."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
 
 from modal_bemps.campaign import rows, written
 from modal_bemps.campaign.answers import count_unknown
+from modal_bemps.campaign.batches import SUGGESTION
 from modal_bemps.campaign.ids import RowFinder, normalised_text
-from modal_bemps.campaign.sheet_answers import answers_in
+from modal_bemps.campaign.settings import Settings
+from modal_bemps.campaign.sheet_answers import SKIP, answers_in
 from modal_bemps.campaign.sheets import Sheet
-from modal_bemps.campaign.store import Settings, Store, open_store
+from modal_bemps.campaign.store import Store, open_store
 from modal_bemps.data.cells import as_number, as_text, folded
+from modal_bemps.data.finders import NONE
 from modal_bemps.data.labels import plain_label
 from modal_bemps.data.writing import check_output, could_be_ours, write_table
+from modal_bemps.data.xlsx_writing import Choices
 
 
 class Output:
@@ -27,12 +32,25 @@ class Output:
         self._checked = self._version()
         self._check()
 
-    def write(self, table: pd.DataFrame, *, has_predictions: bool = False) -> None:
+    def write(
+        self,
+        table: pd.DataFrame | Iterable[pd.DataFrame],
+        *,
+        has_predictions: bool = False,
+        choices: Choices | None = None,
+    ) -> None:
         """Replace the file with the table."""
         if self._version() != self._checked:  # Somebody saved it while the model trained.
             self._check()
-        write_table(table, self._file, formula_guard=self._formula_guard)
+        write_table(table, self._file, formula_guard=self._formula_guard, choices=choices)
         written.remember(self._folder, self._file, table if has_predictions else None)
+
+    def write_sheet(self, sheet: pd.DataFrame) -> None:
+        """Replace the file with rows to label. A workbook gets a drop-down of the classes."""
+        with open_store(self._folder) as store:
+            classes, has_one = store.classes(), store.settings().kind == "class"
+        values = list(dict.fromkeys([*classes, SKIP] if has_one else [*classes, NONE, SKIP]))
+        self.write(sheet, choices=Choices(values, has_one) if classes else None)
 
     def _version(self) -> tuple[int, int] | None:
         found = self._file.stat() if self._file.exists() else None
@@ -44,7 +62,7 @@ class Output:
             return
         with open_store(self._folder) as store:
             settings = store.settings()
-            if str(file.resolve()) == settings.source:
+            if str(file.resolve()) in (settings.source, *settings.appended):
                 raise FileExistsError(
                     f"{file} is the campaign's original file. Name another output."
                 )
@@ -85,7 +103,7 @@ def _why_keep(store: Store, file: Path, sheet: Sheet) -> str | None:
         return f"The text in row {row} is not the campaign's."
     for name, cells in sheet.others.drop(columns=predicted).items():
         if name not in stored:
-            if not _is_row_count(name, cells):
+            if not _is_row_count(name, cells) and not _are_suggestions(store, name, cells):
                 return f"Its column {name!r} is not part of the campaign."
         elif row := _first_edit(sheet.numbers, cells.tolist(), stored[name].tolist()):
             return f"The {name!r} in row {row} is not the campaign's."
@@ -104,11 +122,11 @@ def _is_original(store: Store, settings: Settings, file: Path, sheet: Sheet) -> 
     has_its_name = file.name == Path(settings.source or "").name
     if has_its_name and not is_in_place:  # Moved, and perhaps edited since.
         return True
-    if len(sheet.table) != settings.n_rows:
+    if len(sheet.table) != settings.n_first_rows:
         return False
     if is_in_place and not has_its_name and could_be_ours(file):
         return False  # An export has the original's cells until a label is given.
-    original = rows.original_table(store, settings)
+    original = rows.original_table(store, settings)[: settings.n_first_rows]
     return not any(
         _first_edit(sheet.numbers, sheet.table[name].tolist(), original[name].tolist())
         for name in settings.columns
@@ -134,3 +152,7 @@ def _is_row_count(name: str, cells: pd.Series) -> bool:
     """pandas and R put one, with no name, before the columns that they save."""
     counts = (list(map(str, range(start, start + len(cells)))) for start in (0, 1))
     return name == "column 1" and cells.tolist() in counts
+
+
+def _are_suggestions(store: Store, name: str, cells: pd.Series) -> bool:
+    return name == SUGGESTION and all(map(store.finder().find, filter(plain_label, cells)))

@@ -3,47 +3,70 @@
 import json
 import logging
 import re
+from collections import Counter
 from itertools import repeat
 
 import pandas as pd
 
-from modal_bemps.campaign.store import Settings, Store
+from modal_bemps.campaign.settings import Settings
+from modal_bemps.campaign.store import Store
 from modal_bemps.data.cells import as_number, folded
-from modal_bemps.data.classes import ClassFinder, checked_labels, classes_among
-from modal_bemps.data.columns import Columns
-from modal_bemps.data.labels import notice_unlikely_classes
+from modal_bemps.data.classes import checked_labels, classes_among
+from modal_bemps.data.columns import Columns, texts_in
+from modal_bemps.data.finders import Kind, finder_for, labels_among
+from modal_bemps.data.labels import notice_unlikely_classes, split_labels
 from modal_bemps.data.problems import Problems
 
 logger = logging.getLogger(__name__)
 
-_ID, _TEXT, _LABEL = range(3)
+PERSON, NOTE = "labelled_by", "label_note"
+
+_ID, _TEXT, _LABEL, _PERSON, _NOTE = range(5)
 _LIKE_LABEL = re.compile(r"(.*[ _-])?(labels?|class(es)?|categor(y|ies)|targets?|annotations?)")
 
 
 def checked_rows(
-    table: pd.DataFrame, columns: Columns, classes: list[str] | None, table_name: str
+    table: pd.DataFrame, columns: Columns, classes: list[str] | None, kind: Kind, table_name: str
 ) -> tuple[list[str], list[tuple[int, str]], list[str]]:
-    """Return the ids, the position and class of each labelled row, and the classes."""
+    """Return the ids, the position and label of each labelled row, and the classes."""
     problems = Problems(table_name)
-    ids = _checked_ids(table, columns.id, problems)
+    ids = checked_ids(table, columns.id, problems)
     cells = table[columns.label] if columns.label else pd.Series(dtype=object)
-    names = classes_among(cells.tolist()) if classes is None else classes
-    labels = [
-        pair for pair in enumerate(checked_labels(cells, ClassFinder(names), problems)) if pair[1]
-    ]
+    names = _classes_in(cells, kind) if classes is None else classes
+    found = checked_labels(cells, finder_for(kind, names), problems)
+    labels = [pair for pair in enumerate(found) if pair[1]]
     problems.raise_any()
-    if len(names) < 2:
+    if len(names) < (least := {"class": 2, "labels": 1, "number": 0}[kind]):
         raise ValueError(
-            f"A campaign needs at least 2 classes, and has {names}. Name them with --classes"
+            f"A campaign needs at least {least} classes, and has {names}. Name them with --classes"
             f"{'' if labels else ', or the column of labels with --label-column'}."
         )
     if classes is None:
         notice_unlikely_classes(names, len(labels))
-    _notice_empty_texts(table, columns.text)
+    _notice_empty_texts(table, texts_in(table, columns))
     return ids, labels, names
 
 
-def _checked_ids(table: pd.DataFrame, column: str | None, problems: Problems) -> list[str]:
+def _classes_in(cells: pd.Series, kind: Kind) -> list[str]:
+    if kind != "class":
+        return labels_among(cells) if kind == "labels" else []
+    names = classes_among(cells.tolist())
+    own = set(map(folded, names))
+    parts = {name: split_labels(name) for name in names}
+    # A cell such as a;b is several labels if a or b is also seen alone, or in another such cell.
+    shared = Counter(folded(part) for each in parts.values() for part in set(each))
+    return [
+        name
+        for name, each in parts.items()
+        if len(each) < 2
+        or not (
+            all(folded(p) in own for p in each)
+            or ("," not in name and any(shared[folded(p)] > 1 for p in each))
+        )
+    ]
+
+
+def checked_ids(table: pd.DataFrame, column: str | None, problems: Problems) -> list[str]:
     """Return each row's id: its own, or its number from 1."""
     if column is None:
         return list(map(str, range(1, len(table) + 1)))
@@ -70,9 +93,9 @@ def notice_unread_labels(table: pd.DataFrame, columns: Columns) -> None:
             return
 
 
-def _notice_empty_texts(table: pd.DataFrame, column: str) -> None:
+def _notice_empty_texts(table: pd.DataFrame, texts: list[str]) -> None:
     """Point out rows with no text, which are often a total or a note below the table."""
-    if empty := [at for at, text in enumerate(table[column].tolist()) if not text.strip()]:
+    if empty := [at for at, text in enumerate(texts) if not text.strip()]:
         logger.warning(
             "The text is empty in %d of the rows, first in row %d. They are kept.",
             len(empty),
@@ -80,15 +103,21 @@ def _notice_empty_texts(table: pd.DataFrame, column: str) -> None:
         )
 
 
-def store_rows(store: Store, table: pd.DataFrame, ids: list[str], settings: Settings) -> None:
-    """Store every cell of the table."""
+def store_rows(
+    store: Store,
+    table: pd.DataFrame,
+    ids: list[str],
+    texts: list[str],
+    settings: Settings,
+    start: int = 0,
+) -> None:
+    """Store every cell of the table, at the positions from ``start`` on."""
     numbers = (None if (number := as_number(id)) == id else number for id in ids)
     columns = [table[name].tolist() for name in settings.other_columns]
     encode = json.JSONEncoder(ensure_ascii=False).encode
     cells = zip(*(map(encode, column) for column in columns), strict=True)
     others = (f"[{','.join(row)}]" for row in cells) if columns else repeat("[]", len(ids))
-    texts = table[settings.text_column].tolist()
-    rows = zip(range(len(ids)), ids, numbers, texts, others, strict=True)
+    rows = zip(range(start, start + len(ids)), ids, numbers, texts, others, strict=True)
     store.add_rows(rows, len(ids))
 
 
@@ -107,9 +136,12 @@ def labelled_table(
     """Return the table with ids and labels, and its texts. The names ``added`` are left free."""
     stored, positions_of = _stored(store, settings, positions), _column_positions(settings)
     columns = {} if settings.id_column else {"id": _ID}
-    for name, new_name in exported_names(settings, added).items():
+    used = zip({PERSON: _PERSON, NOTE: _NOTE}.items(), store.has_names_and_notes(), strict=True)
+    remarks = dict(column for column, is_used in used if is_used)
+    for name, new_name in exported_names(settings, [*added, *remarks]).items():
         columns[new_name] = _LABEL if new_name == "label" else positions_of[name]
     columns.setdefault("label", _LABEL)
+    columns |= remarks
     table = stored[list(columns.values())].set_axis(list(columns), axis="columns")
     return table, stored[_TEXT].tolist()
 
@@ -129,10 +161,12 @@ def exported_names(settings: Settings, added: list[str]) -> dict[str, str]:
 
 def _column_positions(settings: Settings) -> dict[str | None, int]:
     positions_of = {settings.id_column: _ID, settings.text_column: _TEXT}
-    return positions_of | {name: at for at, name in enumerate(settings.other_columns, _LABEL + 1)}
+    return positions_of | {name: at for at, name in enumerate(settings.other_columns, _NOTE + 1)}
 
 
 def _stored(store: Store, settings: Settings, positions: list[int] | None) -> pd.DataFrame:
-    """Return the id, text, label and other cells of the rows at ``positions``, or of all."""
-    rows = store.cells(positions, settings.n_rows)
-    return pd.DataFrame(rows, columns=range(3 + len(settings.other_columns)), dtype=object)
+    """Return what ``Store.cells`` gives. Rows lack the columns that later ones brought."""
+    rows, width = store.cells(positions, settings.n_rows), _NOTE + 1 + len(settings.other_columns)
+    if settings.appended or settings.n_rows > settings.n_first_rows:
+        rows = [row + ("",) * (width - len(row)) for row in rows]
+    return pd.DataFrame(rows, columns=range(width), dtype=object)

@@ -9,11 +9,11 @@ import pandas as pd
 
 from modal_bemps.campaign import rows
 from modal_bemps.campaign.answers import Answer
+from modal_bemps.campaign.batches import SUGGESTION
 from modal_bemps.campaign.ids import RowFinder, normalised_text
 from modal_bemps.campaign.sheets import Sheet
 from modal_bemps.campaign.store import Row, Store
 from modal_bemps.data.cells import folded
-from modal_bemps.data.classes import ClassFinder
 from modal_bemps.data.columns import listed_columns
 from modal_bemps.data.labels import notice_missing, plain_label
 from modal_bemps.data.limits import with_progress
@@ -40,7 +40,7 @@ def answers_in(store: Store, sheet: Sheet) -> tuple[list[Answer], list[int]]:
             "row of data, pass --no-header."
         )
     texts = sheet.texts or [""] * len(sheet.ids)
-    finder, classes = RowFinder(store, sheet.ids), ClassFinder(store.classes())
+    finder, classes = RowFinder(store, sheet.ids), store.finder()
     problems = Problems(sheet.name)
     first: dict[int, int] = {}
     lines: list[_Line] = []
@@ -84,13 +84,17 @@ def notice_unread(store: Store, sheet: Sheet, edited: list[int]) -> None:
             sheet.name,
             edited[0],
         )
-    classes, settings = ClassFinder(store.classes()), store.settings()
+    classes, settings = store.finder(), store.settings()
     labels = pd.Series(sheet.labels, sheet.numbers, dtype=object)
     notice_missing(labels[labels.map(classes.find).isna()], "add it with update --add-classes")
     ours = {*rows.exported_names(settings, sheet.predicted).values(), *settings.columns}
     for name, cells in sheet.others.items():
         filled = [cell for cell in cells.unique() if cell.strip()]
-        if name not in {*ours, *sheet.predicted} and filled and all(map(classes.find, filled)):
+        if (
+            name not in {*ours, *sheet.predicted, SUGGESTION, rows.PERSON, rows.NOTE}
+            and filled
+            and all(map(classes.find, filled))
+        ):
             logger.warning("The column %r holds classes, but only the column label is read.", name)
 
 
@@ -98,7 +102,7 @@ def _with_corrections(
     store: Store, lines: list[_Line], first_labels: pd.Series, problems: Problems
 ) -> Iterator[_Line]:
     """An export has the first labels' column beside ``label``, and people correct either."""
-    classes, settings = ClassFinder(store.classes()), store.settings()
+    classes, settings = store.finder(), store.settings()
     positions = [line.row.position for line in lines]
     originals = rows.original_table(store, settings, positions)[settings.label_column].tolist()
     known, cells = store.answers_ever_given(positions), first_labels.to_dict()

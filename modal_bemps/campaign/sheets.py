@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from modal_bemps.campaign import rows
-from modal_bemps.campaign.store import Settings
+from modal_bemps.campaign.settings import Settings
 from modal_bemps.data.cells import folded
 from modal_bemps.data.columns import find_column
 from modal_bemps.data.guards import unguarded
@@ -34,7 +34,7 @@ class Sheet(NamedTuple):
         """Read a batch, an export or the original table, with the options of ``read_table``."""
         roles = [
             (settings.id_column or "id", "id"),
-            (settings.text_column, "text"),
+            (settings.text_column or "text", "text"),
             ("label", settings.label_column or "label"),
         ]
         table = read_table(source, columns=[n for r in roles for n in r], keys=roles[0], **options)
@@ -46,6 +46,8 @@ class Sheet(NamedTuple):
         found = [find_column(table, first) or find_column(table, other) for first, other in roles]
         if found[1] == found[2]:  # The user's texts were in a column named "label".
             found[1] = find_column(table, "text")
+        if settings.joined_columns and all(name in table for name in settings.joined_columns):
+            found[1] = None  # An export, in which a column named text is only part of it.
         ids, texts, labels = (table[name].tolist() if name else None for name in found)
         predicted = _predicted_columns(table, settings)
         first = rows.exported_names(settings, predicted).get(settings.label_column or "")

@@ -9,7 +9,6 @@ from pathlib import Path
 import pandas as pd
 
 from modal_bemps.campaign.store import Store, open_store
-from modal_bemps.data.classes import ClassFinder
 
 
 def remember(folder: Path, file: Path, predictions: pd.DataFrame | None) -> None:
@@ -29,7 +28,7 @@ def is_untouched(store: Store, file: Path) -> bool:
 
 def are_our_predictions(store: Store, file: Path, table: pd.DataFrame) -> bool:
     """Check the columns prediction and confidence. The column "at" has the rows' positions."""
-    table, finder = table.sort_values("at"), ClassFinder(store.classes())
+    table, finder = table.sort_values("at"), store.finder()
     classes = table.prediction.map(finder.find)
     confidences = pd.to_numeric(table.confidence.str.replace(",", "."), errors="coerce")
     times = store.written("predictions")

@@ -1,147 +1,199 @@
 """The campaign's commands. Each imports what it needs as it runs, so that --help is instant."""
 
-import argparse
 import shlex
-from collections.abc import Callable
+from argparse import Namespace
+from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from modal_bemps.campaign import summary
 from modal_bemps.cli import reports
-from modal_bemps.cli.options import add_device, add_reading, class_names
+from modal_bemps.cli.options import READING, pairs
 from modal_bemps.cli.terminal import say
-from modal_bemps.strategies.names import DEFAULT_STRATEGY, STRATEGIES
 
 if TYPE_CHECKING:
+    import pandas as pd
+
+    from modal_bemps.campaign.campaign import Campaign
+    from modal_bemps.campaign.outputs import Output
+    from modal_bemps.campaign.status import Status
+
+
+def init(args: Namespace) -> None:
+    """Start a campaign from a file of texts, or a folder of images."""
     from modal_bemps.campaign.campaign import Campaign
 
-_READ = ".csv, .tsv, .json, .jsonl, .parquet, .xlsx, .xlsm, .xls or .ods"
-_WRITTEN = ".csv, .tsv, .jsonl, .parquet or .xlsx"
-
-
-def add_commands(subparsers: Any) -> None:
-    """Add init, label, next, add, status, export and update."""
-
-    def command(name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
-        parser: argparse.ArgumentParser = subparsers.add_parser(
-            name, help=run.__doc__, description=run.__doc__
-        )
-        parser.add_argument("folder", metavar="DIR", help="the campaign's folder")
-        parser.set_defaults(run=run)
-        return parser
-
-    init = command("init", _init)
-    init.add_argument("file", metavar="FILE", help=f"{_READ}, or .txt with one text per line")
-    init.add_argument(
-        "--classes",
-        type=class_names,
-        metavar="A,B,C",
-        help="default: those among the file's labels",
-    )
-    init.add_argument("--text-column", metavar="NAME", help="default: text")
-    init.add_argument("--id-column", metavar="NAME", help='default: id; "" numbers the rows')
-    init.add_argument("--label-column", metavar="NAME", help='default: label; "" takes no labels')
-    _add_settings(init)
-    init.add_argument("--seed", type=int, dest="random_state", metavar="N", help="default: 0")
-    label = command("label", _label)
-    label.add_argument("--id", help="label or correct this one row")
-    next_batch = command("next", _next)
-    _add_output(next_batch)
-    add = command("add", _add)
-    add.add_argument("file", metavar="FILE", help=f"{_READ}, with the columns id and label")
-    command("status", _status)
-    export = command("export", _export)
-    _add_output(export)
-    export.add_argument("--predict", action="store_true", help="add prediction and confidence")
-    update = command("update", _update)
-    update.add_argument("--add-classes", type=class_names, metavar="D,E", help="new classes")
-    _add_settings(update)
-    for parser in (init, add):
-        add_reading(parser.add_argument)
-    for parser in (label, next_batch, export):
-        add_device(parser.add_argument)
-
-
-def _add_settings(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="a Hugging Face encoder's name or folder")
-    parser.add_argument("--strategy", choices=STRATEGIES, help=f"at first {DEFAULT_STRATEGY}")
-    parser.add_argument("--batch-size", type=int, metavar="N", help="rows per round, at first 20")
-
-
-def _add_output(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-o", "--output", required=True, metavar="FILE", help=_WRITTEN)
-    parser.add_argument(
-        "--force", action="store_true", help="replace FILE even if it holds somebody's work"
-    )
-    parser.add_argument(
-        "--no-formula-guard",
-        dest="formula_guard",
-        action="store_false",
-        help="in CSV and TSV, put no apostrophe before a cell that starts with = + - or @",
-    )
-
-
-def _options(args: argparse.Namespace) -> dict[str, Any]:
-    """Return the options that were given, so that the defaults are ``Campaign``'s own."""
-    given = {name: value for name, value in vars(args).items() if value is not None}
-    return {name: given[name] for name in given.keys() - {"run", "folder", "file"}}
-
-
-def _open(args: argparse.Namespace) -> "Campaign":
-    from modal_bemps.campaign.campaign import Campaign
-
-    return Campaign(args.folder)
-
-
-def _init(args: argparse.Namespace) -> None:
-    """Start a campaign from a file of texts."""
-    from modal_bemps.campaign.campaign import Campaign
-
-    status = Campaign.create(args.folder, args.file, **_options(args)).status()
+    options = _options(args, "describe")
+    if args.describe:
+        described = pairs(args.describe, "--describe")
+        options["classes"] = _with_descriptions(args.classes or list(described), described)
+    status = _counts(Campaign.create(args.folder, args.file, **options))
     folder = shlex.quote(args.folder)
-    say(f"{reports.progress(status)}\n{reports.classes(status)}")
+    say(f"{summary.progress(status)}\n{reports.classes(status)}")
     say(f"Next: modal-bemps label {folder}, or modal-bemps next {folder} --output batch.csv")
 
 
-def _label(args: argparse.Namespace) -> None:
+def label(args: Namespace) -> None:
     """Label in the terminal, one text at a time."""
-    from modal_bemps.cli.labelling import label
+    from modal_bemps.cli.labelling import label_batches, label_rows
 
-    label(_open(args), args.id, args.device or "auto")
+    campaign = _open(args)
+    if args.id is None:
+        label_batches(campaign, **_options(args))
+    else:
+        label_rows(campaign, {args.id: None}, args.name, show=args.show or (), is_review=True)
 
 
-def _next(args: argparse.Namespace) -> None:
+def next_batch(args: Namespace) -> None:
     """Write the rows to label next, as a sheet."""
     campaign = _open(args)
     if campaign.pending().empty:
         say("Choosing the next batch.")
     batch = campaign.next(**_options(args))
     if batch.empty:
-        say(f"Every row is labelled or skipped, so {args.output} has no rows.")
-        return
-    say(f"Wrote {reports.rows(len(batch))} to {args.output}.\n{reports.classes(campaign.status())}")
-    say(f"Fill in the labels, then: {shlex.join(['modal-bemps', 'add', args.folder, args.output])}")
+        say(f"{reports.nothing_left(_counts(campaign))} So {args.output} has no rows.")
+    else:
+        _say_written(args, len(batch), campaign)
 
 
-def _add(args: argparse.Namespace) -> None:
+def add(args: Namespace) -> None:
     """Take the labels from a filled-in sheet, all or none."""
     campaign = _open(args)
     say(reports.added(campaign.add(args.file, **_options(args))))
-    say(reports.progress(campaign.status()))
+    say(summary.progress(_counts(campaign)))
 
 
-def _status(args: argparse.Namespace) -> None:
-    """Show the counts, an estimate of accuracy and a hint of when to stop."""
+def status(args: Namespace) -> None:
+    """Show the counts, how good the model is, and whether to go on."""
     say(reports.status(_open(args).status()))
 
 
-def _export(args: argparse.Namespace) -> None:
+def search(args: Namespace) -> None:
+    """Find open rows by their words, or by their likeness to a row."""
+    from modal_bemps.cli.labelling import label_rows
+
+    campaign, file = _open(args), _output(args)
+    words = " ".join(
+        f'"{word}"' if " " in word.strip() and len(args.words) > 1 else word for word in args.words
+    )
+    found = campaign.search(words or None, args.like, n=args.n, device=args.device or "auto")
+    if found.empty:
+        say("No open row fits.")
+    elif file:
+        file.write_sheet(found)
+        _say_written(args, len(found), campaign)
+    elif args.label:
+        label_rows(campaign, dict.fromkeys(found.id), args.name)
+    else:
+        say(reports.found(found))
+        say("To label these rows, add --label, or --output FILE for a sheet.")
+
+
+def review(args: Namespace) -> None:
+    """Go through the labels that the model doubts most."""
+    from modal_bemps.cli.labelling import label_rows
+
+    campaign, file = _open(args), _output(args)
+    found = campaign.suspects(args.n, device=args.device or "auto")
+    if found.empty:
+        say("There is no label to review.")
+    elif file:
+        file.write_sheet(found.drop(columns="doubt"))
+        _say_written(args, len(found), campaign)
+    else:
+        suggestions = dict(zip(found.id, found.suggestion, strict=True))
+        label_rows(campaign, suggestions, args.name, is_review=True)
+
+
+def append(args: Namespace) -> None:
+    """Add more rows. Those that the campaign already has are reported."""
+    campaign = _open(args)
+    say(reports.appended(campaign.append(args.file, **_options(args))))
+    say(summary.progress(_counts(campaign)))
+
+
+def update(args: Namespace) -> None:
+    """Add, describe, rename, merge or remove classes, or change the settings."""
+    campaign = _open(args)
+    options = _options(args, "describe", "rename_class")
+    if args.describe:
+        names = [*campaign.classes, *(args.add_classes or ())]
+        options["add_classes"] = _with_descriptions(names, pairs(args.describe, "--describe"))
+    campaign.update(rename_classes=pairs(args.rename_class or (), "--rename-class"), **options)
+    status = campaign.status()
+    say(f"{reports.classes(status)}\n{summary.settings(status)}\n{summary.progress(status)}")
+
+
+def export(args: Namespace) -> None:
     """Write every row with its label."""
     table = _open(args).export(**_options(args))
-    say(f"Wrote {reports.rows(len(table))} to {args.output}, {table.label.count():,} with a label.")
+    say(f"Wrote {summary.rows(len(table))} to {args.output}, {table.label.count():,} with a label.")
 
 
-def _update(args: argparse.Namespace) -> None:
-    """Add classes, or change the model, strategy or batch size."""
-    campaign = _open(args)
-    campaign.update(**_options(args))
-    status = campaign.status()
-    say(f"{reports.classes(status)}\n{reports.settings(status)}")
+def predict(args: Namespace) -> None:
+    """Write another file's rows with the model's predictions."""
+    from modal_bemps.campaign.intake import parts_to_predict
+    from modal_bemps.campaign.predictions import with_predictions
+
+    if Path(args.file).expanduser().resolve() == Path(args.output).expanduser().resolve():
+        raise ValueError(f"{args.output} is the file to predict. Name another output.")
+    campaign, file, sizes = _open(args), _output(args), []
+    reading = {name: value for name, value in _options(args).items() if name in READING}
+    parts = parts_to_predict(campaign._settings(), args.file, args.text_column, **reading)
+    first = next(parts)  # So that a fault in the file is reported before the model is fitted.
+    model = campaign.model(device=args.device or "auto")
+
+    def counted(part: "pd.DataFrame") -> "pd.DataFrame":
+        sizes.append(len(part))
+        return part
+
+    assert file
+    file.write(map(counted, with_predictions(model, chain([first], parts))))
+    say(f"Wrote {summary.rows(sum(sizes))} to {args.output}.")
+
+
+def _options(args: Namespace, *but: str) -> dict[str, Any]:
+    """Return the options that were given, so that the defaults are ``Campaign``'s own."""
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    return {name: given[name] for name in given.keys() - {"run", "folder", "file", *but}}
+
+
+def _open(args: Namespace) -> "Campaign":
+    from modal_bemps.campaign.campaign import Campaign
+
+    return Campaign(args.folder)
+
+
+def _counts(campaign: "Campaign") -> "Status":
+    from modal_bemps.campaign.status import counts_in
+    from modal_bemps.campaign.store import open_store
+
+    with open_store(campaign.folder) as store:
+        return counts_in(store)
+
+
+def _output(args: Namespace) -> "Output | None":
+    from modal_bemps.campaign.outputs import Output
+
+    folder = Path(args.folder).expanduser().absolute()
+    return Output(folder, args.output, args.force, args.formula_guard) if args.output else None
+
+
+def _with_descriptions(names: list[str], described: dict[str, str]) -> dict[str, str | None]:
+    from modal_bemps.campaign.class_changes import class_named
+
+    return dict.fromkeys(names) | {
+        class_named(names, name): text for name, text in described.items()
+    }
+
+
+def _say_written(args: Namespace, n_rows: int, campaign: "Campaign") -> None:
+    command = [
+        "modal-bemps",
+        "add",
+        args.folder,
+        args.output,
+        *["--name", args.name] * bool(args.name),
+    ]
+    say(f"Wrote {summary.rows(n_rows)} to {args.output}.\n{reports.classes(_counts(campaign))}")
+    say(f"Fill in the labels, then: {shlex.join(command)}")

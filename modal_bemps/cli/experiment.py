@@ -5,7 +5,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from modal_bemps.cli.options import READING, add_device, add_kinds, add_reading, class_names
+from modal_bemps.cli.options import (
+    READING,
+    add_device,
+    add_kinds,
+    add_reading,
+    class_names,
+    keep_abbreviations,
+)
 from modal_bemps.cli.terminal import say
 from modal_bemps.committees import VALIDATIONS
 from modal_bemps.strategies.names import STRATEGIES
@@ -34,15 +41,19 @@ def add_commands(subparsers: Any) -> None:
     _add_data(parser.add_argument_group("data").add_argument)
     _add_protocol(parser.add_argument_group("protocol").add_argument)
     _add_committee(parser.add_argument_group("committee").add_argument)
+    keep_abbreviations(parser, "--no-all-labels")
 
     parser = subparsers.add_parser(
         "report",
-        help="draw an experiment's results",
-        description="Write one HTML page, its figures as PNG and their numbers as CSV.",
+        help="draw a campaign's status, or an experiment's results",
+        description="Write one HTML page, and for an experiment its figures as PNG and their "
+        "numbers as CSV.",
     )
     parser.set_defaults(run=_report)
-    parser.add_argument("folder", help="the experiment's folder")
-    parser.add_argument("--output", metavar="FOLDER", help="where to write (folder/report)")
+    parser.add_argument("folder", help="the campaign's or the experiment's folder")
+    parser.add_argument(
+        "--output", help="a campaign's page, or an experiment's folder (folder/report)"
+    )
     parser.add_argument("--datasets", **_NAMES, help="only these data sets")
     parser.add_argument("--strategies", **_NAMES, help="only these strategies")
     parser.add_argument("--validations", **_NAMES, help="only these validation set-ups")
@@ -74,8 +85,6 @@ def _add_protocol(add: Any) -> None:
     add("--validations", **_NAMES, choices=VALIDATIONS, help="%(choices)s (dynamic)")
     add("--validation-size", dest="n_validation", **_NUMBER, help="rows in the fixed set (200)")
     add("--no-all-labels", action="store_true", help="skip the fit on the whole pool")
-    # Scripts may use these abbreviations, which --no-header would make ambiguous.
-    add("--n", "--no", "--no-", dest="no_all_labels", action="store_true", help=argparse.SUPPRESS)
 
 
 def _add_committee(add: Any) -> None:
@@ -174,7 +183,14 @@ def _experiment(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from modal_bemps.experiments import write_report
+    from modal_bemps.campaign.store.database import FILE
 
-    choices = _given(args, "output", "datasets", "strategies", "validations", "models")
-    say(f"Report: {write_report(args.folder, **choices)}")
+    choices = _given(args, "datasets", "strategies", "validations", "models")
+    if Path(args.folder, FILE).expanduser().exists() and not choices:
+        from modal_bemps.campaign.campaign import Campaign
+
+        say(f"Report: {Campaign(args.folder).report(args.output)}")
+    else:
+        from modal_bemps.experiments import write_report
+
+        say(f"Report: {write_report(args.folder, output=args.output, **choices)}")

@@ -2,6 +2,8 @@
 
 import shutil
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 from prompt_toolkit import Application
 from prompt_toolkit.input import create_input
@@ -10,6 +12,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.layout import FormattedTextControl, Layout, Window
 
+from modal_bemps.campaign import summary
 from modal_bemps.campaign.campaign import Campaign
 from modal_bemps.campaign.model import check_device
 from modal_bemps.cli import reports
@@ -28,24 +31,43 @@ _KEY_NAMES: dict[str, str] = {
 }
 
 
-def label(campaign: Campaign, only: str | None, device: str) -> None:
-    """Ask for labels until the user quits or the rows run out, or for the ``only`` id."""
+def label_batches(
+    campaign: Campaign, name: str | None = None, device: str = "auto", **shown: Any
+) -> None:
+    """Ask for labels until the user quits or the rows run out."""
     check_device(device)
-    session = Session(campaign, only)
-    ask = _ask_on_screen if sys.stdin.isatty() and sys.stdout.isatty() else _ask_in_lines
-    while not session.has_quit:
-        if session.row is not None:
-            ask(session)
-            continue
-        if session.status.n_labelled + session.status.n_skipped == session.status.n_rows:
-            say("Every row is labelled or skipped.")
-            break
-        say("Choosing the next batch. Your labels are saved, and Ctrl-C stops here.")
-        campaign.next(device=device)
-        session.refresh()
-    if only is not None and session.message:
+    session = Session(campaign, name=name, **shown)
+    try:
+        while not session.has_quit:
+            if session.task is not None:
+                _ask(session)
+                continue
+            if (status := campaign.status()).finding and status.finding.is_complete:
+                say(status.advice)
+            say("Choosing the next batch. Your labels are saved, and Ctrl-C stops here.")
+            is_done = campaign.next(name=name, device=device).empty
+            session.refresh()
+            if is_done:
+                say(reports.nothing_left(session.status))
+                break
+    finally:
+        session.release()
+    say(summary.progress(session.status))
+
+
+def label_rows(
+    campaign: Campaign, suggestions: Mapping[str, str | None], name: str | None, **shown: Any
+) -> None:
+    """Ask for the labels of the rows with these ids."""
+    session = Session(campaign, suggestions, name=name, **shown)
+    _ask(session)
+    if session.message:
         say(one_line(session.message))
-    say(reports.progress(campaign.status()))
+    say(summary.progress(session.status))
+
+
+def _ask(session: Session) -> None:
+    (_ask_on_screen if sys.stdin.isatty() and sys.stdout.isatty() else _ask_in_lines)(session)
 
 
 def _ask_on_screen(session: Session) -> None:
@@ -62,12 +84,12 @@ def _ask_on_screen(session: Session) -> None:
         except Exception as error:
             event.app.exit(exception=error)
             return
-        if session.has_quit or session.row is None:
+        if session.has_quit or session.task is None:
             event.app.exit()
 
     def content() -> list[tuple[str, str]]:
         size = app.output.get_size()
-        lines = draw(session, size.columns, size.rows) if session.row else []
+        lines = draw(session, size.columns, size.rows) if session.task else []
         return [(style, f"{line}\n") for style, line in lines]
 
     keyboard = create_input()
@@ -91,9 +113,9 @@ def _ask_on_screen(session: Session) -> None:
 def _ask_in_lines(session: Session) -> None:
     """Without a terminal, as in an editor's console, print each row and read the same keys."""
     shown = None
-    while session.row is not None and not session.has_quit:
-        if shown != session.row:
-            shown = session.row
+    while session.task is not None and not session.has_quit:
+        if shown != session.task:
+            shown = session.task
             lines = draw(session, shutil.get_terminal_size().columns, sys.maxsize)
             say("\n".join(line for _style, line in lines if line) + "\n")
         if key := sys.stdin.read(1):

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from modal_bemps.cli import campaign, experiment
+from modal_bemps.cli import campaign_options, experiment
 from modal_bemps.cli.options import with_classes_attached
 from modal_bemps.cli.terminal import say
 
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         epilog="Each command has its own --help.",
     )
     subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    campaign.add_commands(subparsers)
+    campaign_options.add_commands(subparsers)
     experiment.add_commands(subparsers)
     args = parser.parse_args(with_classes_attached(sys.argv[1:] if argv is None else argv))
     try:

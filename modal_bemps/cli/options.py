@@ -48,6 +48,27 @@ def class_names(text: str) -> list[str]:
     return next(csv.reader([text.replace("\n", " ")], skipinitialspace=True), [])
 
 
+def pairs(texts: Sequence[str], flag: str) -> dict[str, str]:
+    """Return the values of an option that is given as NAME=TEXT, any number of times."""
+    if odd := [text for text in texts if "=" not in text]:
+        raise ValueError(f"{flag} takes two parts with = between them, got {odd[0]!r}.")
+    return dict(text.split("=", 1) for text in texts)
+
+
+def keep_abbreviations(parser: argparse.ArgumentParser, *flags: str) -> None:
+    """Let each prefix that fits only one of these flags go on meaning it, beside newer flags."""
+    known = parser._option_string_actions
+    for flag in flags:
+        for prefix in (flag[:length] for length in range(3, len(flag))):
+            rivals = [
+                other
+                for other in known
+                if other.startswith(prefix) and known[other] is not known[flag]
+            ]
+            if rivals and not set(rivals) & set(flags):
+                known.setdefault(prefix, known[flag])
+
+
 def with_classes_attached(argv: Sequence[str]) -> list[str]:
     """Spare argparse a list such as -1,0,1, which it would take for an option.
 
@@ -57,9 +78,8 @@ def with_classes_attached(argv: Sequence[str]) -> list[str]:
     attached: list[str] = []
     for argument in argv:
         flag = attached[-1] if attached else ""
-        takes_classes = flag[2:] and (
-            "--classes".startswith(flag) or "--add-classes".startswith(flag)
-        )
+        lists = ("--classes", "--add-classes", "--remove-classes")
+        takes_classes = flag[2:] and any(name.startswith(flag) for name in lists)
         if takes_classes and argument.startswith("-") and "," in argument:
             attached[-1] += f"={argument}"
         else:

@@ -5,36 +5,31 @@ from __future__ import annotations
 import textwrap
 from typing import TYPE_CHECKING
 
+from modal_bemps.campaign import summary
 from modal_bemps.cli.terminal import one_line
-from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from modal_bemps.campaign.answers import Change, Report
+    from modal_bemps.campaign.intake import Appended
     from modal_bemps.campaign.status import Status
 
-
-def rows(count: int) -> str:
-    """Return a number of rows in words."""
-    return f"{count:,} row{'' if count == 1 else 's'}"
-
-
-def progress(state: Status) -> str:
-    """Say how far the campaign is."""
-    return (
-        f"{rows(state.n_rows)}: {state.n_labelled:,} labelled, {state.n_skipped:,} skipped, "
-        f"{state.n_pending:,} pending."
-    )
+_WIDTH, _N_POINTS, _N_IDS = 79, 6, 8
 
 
 def classes(state: Status) -> str:
     """List the classes."""
+    if not state.counts:
+        return "Labels are numbers."
     return f"Classes: {', '.join(map(one_line, state.counts))}"
 
 
-def settings(state: Status) -> str:
-    """Say how batches are chosen."""
-    model = state.model or DEFAULT_TEXT_MODEL
-    return f"Model: {model}. Strategy: {state.strategy}. Batch size: {state.batch_size}."
+def nothing_left(state: Status) -> str:
+    """Say why there is no row to label."""
+    if state.n_pending:
+        return f"Other people hold the {summary.rows(state.n_pending)} left."
+    return "Every row is labelled or skipped."
 
 
 def change(changed: Change) -> str:
@@ -53,38 +48,66 @@ def added(report: Report) -> str:
     return "\n".join([*map(change, report.changed), summary])
 
 
+def appended(result: Appended) -> str:
+    """Say which rows were new."""
+    lines = [f"Appended {summary.rows(result.added)}, {result.labelled:,} with a label."]
+    for ids, what in [
+        (result.repeats, "Left out as repeats of rows that the campaign has"),
+        (result.copies, "Appended, though another row has the same text"),
+    ]:
+        if ids:
+            shown = ", ".join(map(one_line, ids[:_N_IDS])) + ", ..." * (len(ids) > _N_IDS)
+            lines.append(f"{what}: {len(ids):,} (id {shown}).")
+    return "\n".join(lines)
+
+
+def found(table: pd.DataFrame) -> str:
+    """List rows, one per line."""
+    lines = (f"{row.id}  {' '.join(row.text.split())}" for row in table.itertuples())
+    return "\n".join(one_line(line if len(line) <= 160 else f"{line[:157]}...") for line in lines)
+
+
 def status(state: Status) -> str:
     """Say everything that is known about the campaign."""
-    digits = len(f"{max(state.counts.values()):,}")
-    counts = [f"  {count:>{digits},}  {one_line(name)}" for name, count in state.counts.items()]
-    parts = [[progress(state), settings(state)], ["Labels per class:", *counts]]
-    return "\n\n".join(map("\n".join, [*parts, _accuracy(state), _changes(state)]))
+    headline, method = summary.accuracy(state)
+    parts = [
+        [summary.progress(state), summary.settings(state)],
+        [headline, *_wrapped(method, "  ")],
+        _classes(state),
+        _titled(
+            "Commonest confusions:",
+            [f"{n:,}  {a} predicted as {b}" for a, b, n in state.confusions],
+        ),
+        _curve(state),
+        _titled("Answers per person:", [f"{n:,}  {name}" for name, n in state.people.items()]),
+        _wrapped(summary.agreement(state)),
+        _wrapped(state.advice),
+    ]
+    return "\n\n".join("\n".join(map(one_line, part)) for part in parts if part)
 
 
-def _accuracy(state: Status) -> list[str]:
-    if (accuracy := state.accuracy) is None:
-        return _note(
-            "Estimated accuracy: none yet.",
-            "It compares a trained model's predictions for a batch with the labels given "
-            "afterwards, so it needs one such batch. Actively chosen rows will bias it.",
-        )
-    return _note(
-        f"Estimated accuracy: {accuracy.estimate:.0%} "
-        f"(95% interval {accuracy.low:.0%} to {accuracy.high:.0%}).",
-        accuracy.method,
-    )
+def _classes(state: Status) -> list[str]:
+    digits = len(f"{max(state.counts.values(), default=0):,}")
+    room = min(30, max(map(len, state.counts), default=0))
+    scores = {name: summary.score(score) for name, score in state.scores.items()}
+    lines = [
+        f"{count:>{digits},}  {name:<{room}}  {scores.get(name, '')}"
+        for name, count in state.counts.items()
+    ]
+    return _titled("Labels per class:", list(map(str.rstrip, lines)))
 
 
-def _changes(state: Status) -> list[str]:
-    title = "Predictions changed between rounds:"
-    if not state.changes:
-        return _note(f"{title} not known yet.", "It needs two rounds with a trained model.")
-    return _note(
-        f"{title} {', '.join(f'{share:.1%}' for share in state.changes[-5:])} (latest last).",
-        "This is measured on the same random rows each round. Once it has stopped falling for a "
-        "few rounds, more labels change little: a hint to stop, not a proof.",
-    )
+def _curve(state: Status) -> list[str]:
+    sizes = list(state.curve)
+    shown = sizes[:: -max(1, -(-len(sizes) // _N_POINTS))][::-1] if len(sizes) > 1 else []
+    figures = ((n, state.curve[n]) for n in shown)
+    lines = [f"{n:>5,} labels  {summary.figure(each.estimate, each.metric)}" for n, each in figures]
+    return _titled("Learning curve:", lines)
 
 
-def _note(headline: str, explanation: str) -> list[str]:
-    return [headline, *textwrap.wrap(explanation, 79, initial_indent="  ", subsequent_indent="  ")]
+def _titled(title: str, lines: list[str]) -> list[str]:
+    return [title, *(f"  {line}" for line in lines)] if lines else []
+
+
+def _wrapped(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(text, _WIDTH, initial_indent=indent, subsequent_indent=indent)

@@ -5,19 +5,26 @@ from functools import lru_cache
 
 from wcwidth import clip, ljust, width, wrap
 
-from modal_bemps.cli.session import Session
+from modal_bemps.cli.session import NONE_KEY, Session
 from modal_bemps.cli.terminal import escape_controls, one_line
 
-_LONGEST_SHOWN = 20_000
+_LONGEST_SHOWN, _ONE_PER_LINE = 20_000, 9
+_KEYS = {
+    "class": "s skip   u undo   q quit   / search",
+    "labels": f"Enter saves   {NONE_KEY} none apply   s skip   u undo   q quit   / search",
+    "number": "Enter saves   s skip   u undo   q quit",
+}
 
 
 def draw(session: Session, columns: int, lines: int) -> list[tuple[str, str]]:
     """Return the screen's lines, each with its style. What doesn't fit is paged, not cut."""
-    assert session.row is not None
-    status, keypad = session.status, session.keypad
+    assert session.task is not None
+    (row, others, _), status, keypad = session.task, session.status, session.keypad
     columns, room = max(columns - 1, 20), max(lines - 6, 2)
-    text = _wrapped(session.row.text, columns)
-    menu = _in_columns([f"{k} {one_line(name)}" for k, name in keypad.matches().items()], columns)
+    text = _wrapped(
+        "\n".join([row.text, *(f"{name}: {cell}" for name, cell in others.items())]), columns
+    )
+    menu = _menu(session, columns)
     text_room = max(room - len(menu), min(max(len(text), 3), room // 2), 1)
     text_room = min(
         text_room, max(len(text), 6)
@@ -28,15 +35,18 @@ def draw(session: Session, columns: int, lines: int) -> list[tuple[str, str]]:
     page = session.page % n_pages
     shown = text[session.scroll * text_room :][:text_room]
     title = (
-        f"id {one_line(session.row.id)} | {status.n_pending} left in this batch | "
+        f"id {one_line(row.id)} | {session.n_left} left in this batch | "
         f"{status.n_labelled:,} of {status.n_rows:,} labelled"
     )
-    keys = "s skip   u undo   q quit   / search"
+    keys = "Space keeps it   " * bool(session.current) + _KEYS[session.kind]
     if keypad.searching:
         keys = "Enter takes the first class shown   Esc cancels"
     if n_pages > 1:
         keys += f"   Tab more classes ({page + 1}/{n_pages})"
     more = f"Up/Down: more text ({session.scroll + 1}/{n_screens})" if n_screens > 1 else ""
+    hints = {"Label": session.current, "Suggestion": session.task.suggestion}
+    more = "   ".join([*(f"{k}: {one_line(v)}" for k, v in hints.items() if v), more]).strip()
+    typed = keypad.typed or session.number or ", ".join(session.ticked)
     frame = [
         ("reverse", title),
         ("", ""),
@@ -45,9 +55,20 @@ def draw(session: Session, columns: int, lines: int) -> list[tuple[str, str]]:
         *(("", line) for line in menu[page * menu_room :][:menu_room] or ["No class fits."]),
         ("", ""),
         ("reverse", keys),
-        ("", one_line(f"> {keypad.typed}" if keypad.typed else session.message)),
+        ("", one_line(f"> {typed}" if typed else session.message)),
     ]
     return [(style, clip(line, 0, columns)) for style, line in frame]
+
+
+def _menu(session: Session, columns: int) -> list[str]:
+    if session.kind == "number":
+        return ["Type a number."]
+    matches, entries = session.keypad.matches(), []
+    for key, name in matches.items():
+        box = "" if session.kind == "class" else "[x] " if name in session.ticked else "[ ] "
+        description = session.descriptions[name] if len(matches) <= _ONE_PER_LINE else None
+        entries.append(one_line(f"{key} {box}{name}" + (f": {description}" if description else "")))
+    return _in_columns(entries, columns)
 
 
 @lru_cache(maxsize=1)
@@ -60,7 +81,7 @@ def _wrapped(text: str, columns: int) -> list[str]:
 
 def _in_columns(entries: list[str], columns: int) -> list[str]:
     """Set a long list in as many columns as fit. A wide entry takes several."""
-    if len(entries) <= 9:
+    if len(entries) <= _ONE_PER_LINE:
         return entries
     step = sorted(map(width, entries))[len(entries) * 4 // 5] + 2
     step = columns // max(columns // step, 1)

@@ -1,65 +1,135 @@
 """A labelling session in the terminal: what each key does to the campaign."""
 
-from typing import NamedTuple
+import time
+from collections.abc import Iterable, Mapping
 
-from modal_bemps.campaign.answers import Report
+from modal_bemps.campaign import batches
+from modal_bemps.campaign.answers import (
+    Answer,
+    Report,
+    checked_answer,
+    checked_name,
+    find_row,
+    record,
+    take_back,
+)
+from modal_bemps.campaign.batches import Task
 from modal_bemps.campaign.campaign import Campaign
+from modal_bemps.campaign.status import counts_in
+from modal_bemps.campaign.store import Row, open_store
 from modal_bemps.cli import reports
 from modal_bemps.cli.keypad import Keypad
 
-
-class Shown(NamedTuple):
-    """The row on the screen."""
-
-    id: str
-    text: str
+NONE_KEY = "-"
 
 
 class Session:
-    """The state behind the screen. Every answer is committed before the next row is shown."""
+    """The state behind the screen. Every answer is committed before the next row is shown.
 
-    def __init__(self, campaign: Campaign, only: str | None = None) -> None:
-        self.campaign = campaign
+    It goes through the batch, or through ``chosen``: ids, each with a suggestion or None.
+    """
+
+    def __init__(
+        self,
+        campaign: Campaign,
+        chosen: Mapping[str, str | None] | None = None,
+        *,
+        name: str | None = None,
+        suggest: bool = False,
+        show: Iterable[str] = (),
+        is_review: bool = False,
+    ) -> None:
+        self.folder, self._person = campaign.folder, checked_name(name)
         self.message = ""
         self.has_quit = False
-        self._only = None if only is None else Shown(only, campaign.text(only))
-        self._done: list[tuple[Shown, Report]] = []
+        self._chosen, self._suggest, self._show, self._is_review = chosen, suggest, show, is_review
+        self._done: list[tuple[Row, Report]] = []
         self.refresh()
 
-    def refresh(self, row: Shown | None = None) -> None:
-        """Show ``row`` or the first pending one, taking in what other commands did meanwhile."""
-        pending = self.campaign.pending()
-        first = None if pending.empty else Shown(pending.id[0], pending.text[0])
-        self.row = row or self._only or first
-        self.status = self.campaign.status()
-        self.keypad = Keypad(list(self.status.counts))
+    def refresh(self, row: Row | None = None) -> None:
+        """Show ``row`` or the next one, taking in what other commands did meanwhile."""
+        with open_store(self.folder, writes=self._chosen is None) as store:
+            if self._chosen is None:
+                rows = batches.hand_out(store, self._person, batches.HOUR)
+            else:
+                rows = [find_row(store, id) for id in list(self._chosen)[len(self._done) :]]
+            self.n_left, rows = len(rows), [row] if row else rows[:1]
+            self.task: Task | None = next(iter(batches.tasks_for(store, rows, self._show)), None)
+            self.status, self.descriptions = counts_in(store), store.descriptions()
+            self.kind = store.settings().kind
+            answers = store.answers([row.position for row in rows] if self._is_review else [])
+            self.current = next(iter(answers.values()), None)
+        if self.task and self._chosen is not None:
+            self.task = self.task._replace(suggestion=self._chosen.get(self.task.row.id))
+        elif self.task and not self._suggest:
+            self.task = self.task._replace(suggestion=None)
+        self.keypad = Keypad(list(self.descriptions))
+        self.ticked: list[str] = []
+        self.number = ""
         self.scroll = self.page = 0
+
+    def release(self) -> None:
+        """Give the rest of the batch back, but not the rows of a sheet that is out."""
+        with open_store(self.folder, writes=True) as store:
+            store.end_claims(self._person, time.time() + batches.HOUR)
 
     def press(self, key: str) -> None:
         """Act on a character, or on enter, backspace, escape, tab, up or down."""
-        assert self.row is not None
-        command = key.lower()
+        command = "" if self.keypad.searching else key.lower()
         if key in ("up", "down"):
             self.scroll += 1 if key == "down" else -1
         elif key == "tab":
             self.page += 1
-        elif self.keypad.searching or command not in ("q", "s", "u"):
-            self.page = 0
-            if name := self.keypad.press(key):
-                self._answered(self.row, self.campaign.label(self.row.id, name), name)
+        elif command == "q":
+            self.has_quit = True
         elif command == "s":
-            self._answered(self.row, self.campaign.skip(self.row.id), "skipped")
+            self._answer(None)
         elif command == "u":
             self._undo()
+        elif command == " " and self.current:
+            self._answer(self.current)
+        elif self.kind == "number":
+            self._type(key)
+        elif self.kind == "labels" and command == NONE_KEY:
+            self._answer([])
+        elif self.kind == "labels" and command == "enter" and self.ticked:
+            self._answer(self.ticked)
         else:
-            self.has_quit = True
+            self.page = 0
+            if name := self.keypad.press(key):
+                self._choose(name)
 
-    def _answered(self, row: Shown, report: Report, answer: str) -> None:
+    def _choose(self, name: str) -> None:
+        if self.kind == "class":
+            self._answer(name)
+        else:
+            self.ticked = sorted({*self.ticked} ^ {name})
+
+    def _type(self, key: str) -> None:
+        if key == "enter" and self.number:
+            self._answer(self.number)
+        elif key in ("backspace", "escape"):
+            self.number = self.number[:-1] if key == "backspace" else ""
+        elif len(key) == 1 and key in "0123456789.,+-eE":
+            self.number += key
+
+    def _answer(self, label: str | list[str] | None) -> None:
+        assert self.task is not None
+        row = self.task.row
+        try:
+            with open_store(self.folder, writes=True) as store:
+                answer = (
+                    Answer(row, None) if label is None else checked_answer(store, row.id, label)
+                )
+                report = record(store, [answer], self._person, is_review=self._is_review)
+        except ValueError as error:  # A mistyped number, or a class that has been removed.
+            self.message = str(error)
+            self.refresh(row)
+            return
         self._done.append((row, report))
-        self.message = f"Saved id {row.id}: {answer}"
+        self.message = f"Saved id {row.id}: {answer.label or 'skipped'}"
         if report.changed:
             self.message = reports.change(report.changed[0])
-        self.has_quit = self._only is not None
         self.refresh()
 
     def _undo(self) -> None:
@@ -67,13 +137,14 @@ class Session:
             self.message = "Nothing to undo. To correct an older label: label DIR --id ID"
             return
         row, report = self._done[-1]
-        # If another command had answered this row first, its answer is what comes back.
-        if report.changed and (before := report.changed[0].before):
-            self.campaign.label(row.id, before)
-        elif report.changed:
-            self.campaign.skip(row.id)
-        elif not report.unchanged:
-            self.campaign.clear(row.id)
+        with open_store(self.folder, writes=True) as store:
+            # If another command had answered this row first, its answer is what comes back.
+            before = report.changed[0].before if report.changed else None
+            if report.changed and (before is None or store.finder().find(before)):
+                record(store, [Answer(row, before)], self._person, is_review=self._is_review)
+            elif not report.unchanged:
+                take_back(store, row, self._person)
+                store.claim([row.position], self._person, time.time() + batches.HOUR)
         self._done.pop()
         self.message = f"Undid id {row.id}."
         self.refresh(row)

@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,13 @@ import pandas as pd
 
 from modal_bemps.data.cells import as_number, as_text, folded
 from modal_bemps.data.guards import unguarded
-from modal_bemps.data.labels import has_several, is_missing, notice_missing, plain_label
+from modal_bemps.data.labels import (
+    has_several,
+    is_missing,
+    notice_missing,
+    plain_label,
+    split_labels,
+)
 from modal_bemps.data.problems import Problems
 
 
@@ -29,6 +35,13 @@ def check_classes(classes: Iterable[str], name: str = "classes") -> list[str]:
             )
         names[key] = class_name
     return list(names.values())
+
+
+def check_descriptions(classes: Iterable[str], name: str = "classes") -> dict[str, str | None]:
+    """Return each class's description, from a list of names or a dict of name to description."""
+    names = check_classes(classes, name)
+    given = classes.values() if isinstance(classes, Mapping) else [None] * len(names)
+    return {name: as_text(text).strip() or None for name, text in zip(names, given, strict=True)}
 
 
 def classes_among(labels: Iterable[str]) -> list[str]:
@@ -74,9 +87,16 @@ class ClassFinder:
         """Return a label that ``find`` gave, as a model takes it."""
         return label
 
+    def classes_in(self, label: str) -> list[str]:
+        """Return the classes in a label that ``find`` gave."""
+        return [label]
+
     def why_not(self, label: str) -> str:
         """Say what is wrong with a label that means no class."""
-        if has_several(label):
+        parts = split_labels(label)
+        if has_several(label) or (
+            len(parts) > 1 and (any(map(self.find, parts)) or ";" in label or "|" in label)
+        ):
             return f"{label[:60]} is several labels, and a row takes one without --multi-label."
         names = list(self._by_name.values())
         if close := difflib.get_close_matches(folded(label)[:100], self._by_name, 1):

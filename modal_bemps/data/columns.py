@@ -14,6 +14,9 @@ from modal_bemps.data.writing import could_be_ours
 
 logger = logging.getLogger(__name__)
 
+_PAPER = ("title", "abstract")
+"""Read together where a table has no column named text."""
+
 
 class Columns(NamedTuple):
     """The names of the columns that have a role."""
@@ -21,35 +24,59 @@ class Columns(NamedTuple):
     id: str | None
     text: str
     label: str | None
+    more_texts: tuple[str, ...] = ()
+    """Columns that are read together with the text."""
 
 
 def read_columns(
-    source: Source, wanted: Mapping[str, str | None], **options: Any
+    source: Source, wanted: Mapping[str, Any], **options: Any
 ) -> tuple[pd.DataFrame, Columns]:
     """Return a table of texts, and its columns by role. The options are ``read_table``'s.
 
     ``wanted`` has the name that the user gave for each role. None stands for a column named
-    after the role, if there is one, and "" for no column.
+    after the role, if there is one, and "" for no column. The text may be a list of names.
     """
-    names = {role: name or role for role, name in wanted.items()}
-    table = read_table(source, columns=list(names.values()), keys=[names["text"]], **options)
+    texts = _listed(wanted["text"]) or ["text"]
+    names = [*texts, *(name or role for role, name in wanted.items() if role != "text")]
+    table = read_table(source, columns=names, keys=texts[:1], **options)
     if not isinstance(source, pd.DataFrame):
         file = Path(source).expanduser()
         if file.suffix.lower() in (".csv", ".tsv"):
             table = without_guards(table, "label" in table and could_be_ours(file))
-    if table.columns.empty or (table.empty and find_column(table, names["text"])):
-        raise ValueError(f"{name_of(source)} has no rows.")
-    if not options.get("header", True) and "text" not in table:
+    return with_roles(table, name_of(source), wanted, options.get("header", True))
+
+
+def with_roles(
+    table: pd.DataFrame, table_name: str, wanted: Mapping[str, Any], header: bool
+) -> tuple[pd.DataFrame, Columns]:
+    """Return a table that has been read, and its columns by role."""
+    texts = _listed(wanted["text"])
+    if not (texts or find_column(table, "text")) and all(find_column(table, n) for n in _PAPER):
+        texts = list(_PAPER)
+    wanted, more = {**wanted, "text": texts[0] if texts else None}, texts[1:]
+    if table.columns.empty or (table.empty and find_column(table, wanted["text"] or "text")):
+        raise ValueError(f"{table_name} has no rows.")
+    if not header and "text" not in table:
         table = table.rename(columns=_roles_by_number(table, wanted))
         wanted = {role: name and role for role, name in wanted.items()}
-    found = {role: _column(table, name_of(source), role, name) for role, name in wanted.items()}
+        more = [name if name in table else f"column {name}" for name in more]
+    found = {role: _column(table, table_name, role, name) for role, name in wanted.items()}
     for role, name in wanted.items():
         if name is None and list(found.values()).count(found[role]) > 1:
             found[role] = None  # As with --text-column label, where "label" holds no labels.
-    used = list(filter(None, found.values()))
+    more = [_column(table, table_name, "text", name) or name for name in more]
+    used = [*filter(None, found.values()), *more]
     if found["text"] is None or len(set(used)) < len(used):
         raise ValueError("The text, the id and the label must be in different columns.")
-    return table, Columns(found.get("id"), found["text"], found["label"])
+    return table, Columns(found.get("id"), found["text"], found["label"], tuple(more))
+
+
+def texts_in(table: pd.DataFrame, columns: Columns) -> list[str]:
+    """Return each row's text, with an empty line between those of several columns."""
+    if not columns.more_texts:
+        return list(table[columns.text])
+    cells = zip(*(table[name] for name in (columns.text, *columns.more_texts)), strict=True)
+    return ["\n\n".join(filter(str.strip, row)) for row in cells]
 
 
 def find_column(table: pd.DataFrame, name: str) -> str | None:
@@ -78,6 +105,10 @@ def no_such_column(table: pd.DataFrame, table_name: str, role: str, name: str) -
 def listed_columns(table: pd.DataFrame) -> str:
     """Return the names of the columns, for a message."""
     return ", ".join(f"{column!r:.40}" for column in table.columns[:20])
+
+
+def _listed(names: Any) -> list[str]:
+    return [names] if isinstance(names, str) and names else list(names or ())
 
 
 def _column(table: pd.DataFrame, table_name: str, role: str, name: str | None) -> str | None:

@@ -8,6 +8,7 @@ import math
 import re
 import zlib
 from pathlib import Path
+from typing import Any, TextIO
 
 import charset_normalizer
 
@@ -36,6 +37,16 @@ def open_text(path: Path, encoding: str | None) -> io.TextIOWrapper:
         _notice_code_page(path, text)
         text.seek(0)
     return text
+
+
+def open_stream(path: Path, encoding: str | None) -> TextIO:
+    """Open a file too large to hold, in the encoding that its first lines show."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rb") as stream:
+        start = stream.read(1 << 20)
+    return opener(
+        path, "rt", encoding=_encoding_of(start[: start.rfind(b"\n")], encoding), newline=""
+    )
 
 
 def _encoding_of(data: bytes, named: str | None) -> str:

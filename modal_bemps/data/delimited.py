@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple, TextIO
 
 import pandas as pd
@@ -36,6 +36,27 @@ def read_delimited(text: TextIO, options: ReadOptions) -> pd.DataFrame:
     """Read a table, whichever of the usual separators its header has."""
     with _long_fields():
         return _read(text, _layout(text, options), options)
+
+
+def delimited_parts(text: TextIO, options: ReadOptions, size: int) -> Iterator[pd.DataFrame]:
+    """Yield a table in parts of so many rows. Quotes enclose cells unless the user says not."""
+    with _long_fields():
+        layout = _layout(text, options)
+    if layout.width <= 1:
+        layout = layout._replace(separator=_NO_SEPARATOR)
+    rows, start = (
+        _records(text, layout, options.quotes is not False),
+        layout.header.at + options.header,
+    )
+    with _long_fields():
+        top = list(islice(rows, start))
+    while True:
+        with _long_fields():
+            if not (part := list(islice(rows, size))):
+                return
+        table = table_below([*top, *part], layout.header, options, first_number=start + 1)
+        start += len(part)
+        yield table
 
 
 def read_lines(text: TextIO, options: ReadOptions) -> pd.DataFrame:
@@ -126,28 +147,32 @@ def _grid_with_or_without_quotes(text: TextIO, layout: _Layout) -> Grid:
 
 
 def _grid(text: TextIO, layout: _Layout, quotes: bool) -> Grid:
+    rows = islice(_records(text, layout, quotes), layout.header.at + limits.MAX_ROWS + 2)
+    return list(limits.with_progress(rows, "Reading"))
+
+
+def _records(text: TextIO, layout: _Layout, quotes: bool) -> Iterator[tuple[str, ...]]:
     dialect: dict[str, Any] = {
         "delimiter": layout.separator,
         "skipinitialspace": layout.spaced,
         "quotechar": '"' if quotes else None,
     }
     text.seek(0)
-    grid = [tuple(row) for row in islice(csv.reader(text, **dialect), layout.header.at)]
+    above = islice(csv.reader(text, **dialect), layout.header.at)
     # Strict, because an unclosed quote would otherwise swallow the rows after it.
-    reader = csv.reader(text, strict=True, **dialect)
+    reader, number = csv.reader(text, strict=True, **dialect), 1
     try:
-        grid.extend(
-            map(tuple, limits.with_progress(islice(reader, limits.MAX_ROWS + 2), "Reading"))
-        )
+        for row in chain(above, reader):
+            yield tuple(row)
+            number += 1
     except csv.Error as error:
         if "field limit" in str(error):
-            raise limits.long_cell(len(grid) + 1) from None
+            raise limits.long_cell(number) from None
         raise ValueError(
-            f"row {len(grid) + 1} has a quote that is not closed where its cell ends. Close it, "
+            f"row {number} has a quote that is not closed where its cell ends. Close it, "
             'and write a quote inside a quoted text twice (""). If all quotes are part of the '
             "texts, pass --no-quotes."
         ) from error
-    return grid
 
 
 @contextmanager

@@ -60,6 +60,8 @@ class LabelSetFinder(ClassFinder):
         """Return the classes."""
         return [] if label == NONE else label.split(";")
 
+    classes_in = value
+
     def why_not(self, label: str) -> str:
         """Name the first part that is no class."""
         unknown = (part for part in split_labels(label) if not self._one.find(part))

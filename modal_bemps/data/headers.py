@@ -41,8 +41,10 @@ def find_header(grid: Grid, options: ReadOptions) -> Header:
     return Header(next((at for at, width in enumerate(widths) if width >= usual[0]), 0), 0)
 
 
-def table_below(grid: Grid, header: Header, options: ReadOptions) -> pd.DataFrame:
-    """Return the rows below the header, indexed by their numbers in the grid, from 1.
+def table_below(
+    grid: Grid, header: Header, options: ReadOptions, first_number: int | None = None
+) -> pd.DataFrame:
+    """Return the rows below the header, indexed by their numbers in the grid or from the first.
 
     For a file with no header, return every row, as wide as the one that ``header`` points to.
     """
@@ -56,10 +58,10 @@ def table_below(grid: Grid, header: Header, options: ReadOptions) -> pd.DataFram
     if options.header and len(names) == 1 and (n_above := sum(map(_width, grid[: header.at]))):
         notice = "Row %d is read as the header, and the %d above it are left out. %s"
         logger.warning(notice, start, n_above, "If they are data, pass --no-header.")
-    numbers = [number for number, row in enumerate(grid[start:], start + 1) if row]
     limits.check_shape(len(grid) - start)
-    limits.check_shape(len(numbers), len(names))
-    rows = {number: tuple(grid[number - 1]) for number in numbers}
+    numbered = enumerate(grid[start:], first_number or start + 1)
+    rows = {number: tuple(row) for number, row in numbered if row}
+    limits.check_shape(len(rows), len(names))
     _even_out(rows, grid[header.at], header.at + 1)
     if options.header and len(names) > 1:
         for number in [number for number, row in rows.items() if row == names]:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from modal_bemps.data.cells import as_number, folded
 from modal_bemps.data.classes import check_classes, checked_labels
-from modal_bemps.data.columns import no_such_column, read_columns
+from modal_bemps.data.columns import no_such_column, read_columns, texts_in
 from modal_bemps.data.finders import NONE, Kind, finder_for, labels_among
 from modal_bemps.data.guards import unguarded
 from modal_bemps.data.labels import has_several, notice_unlikely_classes, plain_label
@@ -33,9 +33,10 @@ def read_cells(
         raise ValueError(f"Give the number of the labels' column in {file} to --label-column.")
     if columns.label is None:
         raise no_such_column(table, os.fspath(file), "label", label_column)
-    if (table[columns.text].str.strip() == "").all():
+    texts = pd.Series(texts_in(table, columns), table.index, dtype=object)
+    if (texts.str.strip() == "").all():
         raise ValueError(f"{file} has no text in the column {columns.text!r}.")
-    return pd.DataFrame({"text": table[columns.text], "label": table[columns.label].str.strip()})
+    return pd.DataFrame({"text": texts, "label": table[columns.label].str.strip()})
 
 
 def choose_classes(

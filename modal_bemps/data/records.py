@@ -21,10 +21,10 @@ def read_json(text: TextIO) -> pd.DataFrame:
         if error.msg != "Extra data":
             raise ValueError(f"line {error.lineno} is not valid JSON: {error.msg}.") from error
         text.seek(0)
-        return _from_records(_decoded_lines(text))
+        return from_records(decoded_lines(text))
     except RecursionError:
         raise ValueError("its JSON is nested too deeply.") from None
-    return _from_records(enumerate(_records_in(document), 1))
+    return from_records(enumerate(_records_in(document), 1))
 
 
 def _records_in(document: Any) -> list[Any]:
@@ -45,13 +45,14 @@ def read_json_lines(text: TextIO) -> pd.DataFrame:
     """Read one object per line, or an array that was given this extension."""
     is_array = text.read(1) == "["
     text.seek(0)
-    return read_json(text) if is_array else _from_records(_decoded_lines(text))
+    return read_json(text) if is_array else from_records(decoded_lines(text))
 
 
-def _decoded_lines(text: TextIO) -> Iterator[tuple[int, Any]]:
+def decoded_lines(text: TextIO, *, is_held_whole: bool = True) -> Iterator[tuple[int, Any]]:
+    """Yield each line's number and value."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     for number, line in enumerate(text, 1):
-        limits.check_shape(number)
+        limits.check_shape(number if is_held_whole else 0)
         if not line.strip():
             continue
         try:
@@ -61,7 +62,7 @@ def _decoded_lines(text: TextIO) -> Iterator[tuple[int, Any]]:
             raise ValueError(f"row {number} is not one whole JSON object: {cause}.") from error
 
 
-def _from_records(numbered: Iterable[tuple[int, Any]]) -> pd.DataFrame:
+def from_records(numbered: Iterable[tuple[int, Any]]) -> pd.DataFrame:
     """A key that an object lacks is an empty cell."""
     records: dict[int, dict[str, str]] = {}
     names: dict[str, str] = {}

@@ -14,6 +14,7 @@ from modal_bemps.data.decoding import open_text
 from modal_bemps.data.delimited import read_delimited, read_lines
 from modal_bemps.data.options import ReadOptions
 from modal_bemps.data.records import from_frame, read_json, read_json_lines, read_parquet
+from modal_bemps.data.ris import read_ris
 from modal_bemps.data.workbooks import read_workbook
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
@@ -30,8 +31,8 @@ def read_table(source: Source, **options: Any) -> pd.DataFrame:
     how = ReadOptions(**options)
     try:
         if isinstance(source, pd.DataFrame):
-            return _cleaned(from_frame(source), how)
-        return _cleaned(_read(Path(source).expanduser(), how), how)
+            return cleaned(from_frame(source), how)
+        return cleaned(_read(Path(source).expanduser(), how), how)
     except ValueError as error:
         raise ValueError(f"Cannot read {name_of(source)}: {error}") from error
 
@@ -46,33 +47,39 @@ def is_workbook(path: str | os.PathLike[str]) -> bool:
     return Path(path).suffix.lower() in _WORKBOOKS
 
 
+def format_of(path: Path) -> str:
+    """Return a file's extension, or that of the file inside a .gz."""
+    return Path(path.stem if path.suffix.lower() == ".gz" else path).suffix.lower()
+
+
 def _read(path: Path, options: ReadOptions) -> pd.DataFrame:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file.")
     limits.check_bytes(path.stat().st_size)
-    suffix = path.suffix.lower()
     if is_workbook(path):
         return read_workbook(path, options)
     if options.sheet_name is not None:
         raise ValueError("only a workbook has sheets. Leave out --sheet.")
-    if suffix == ".parquet":
+    if path.suffix.lower() == ".parquet":
         return read_parquet(path)
-    match Path(path.stem).suffix.lower() if suffix == ".gz" else suffix:
+    match format_of(path):
         case ".csv" | ".tsv":
             return read_delimited(open_text(path, options.encoding), options)
         case ".json":
             return read_json(open_text(path, options.encoding))
         case ".jsonl" | ".ndjson":
             return read_json_lines(open_text(path, options.encoding))
+        case ".ris":
+            return read_ris(open_text(path, options.encoding))
         case ".txt":
             return read_lines(open_text(path, options.encoding), options)
     raise ValueError(
-        "its extension must say its format: .csv, .tsv, .json, .jsonl, .parquet, "
+        "its extension must say its format: .csv, .tsv, .json, .jsonl, .parquet, .ris, "
         f"{', '.join(_WORKBOOKS)}, or .txt for one text per line."
     )
 
 
-def _cleaned(table: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
+def cleaned(table: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
     """Check the cells, name the columns, and drop the rows and unnamed columns that are empty."""
     limits.check_shape(*table.shape)
     kept: dict[str, pd.Series] = {}

@@ -20,6 +20,7 @@ from modal_bemps.data.headers import Grid, Header, find_header, table_below
 from modal_bemps.data.options import ReadOptions
 from modal_bemps.data.workbook_xml import XmlScan, scan_xml
 from modal_bemps.data.xlsx_cells import with_missing_cells
+from modal_bemps.data.xlsx_writing import CHOICES_SHEET
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +77,8 @@ def _grids(path: Path, options: ReadOptions) -> dict[str, Grid]:
 def _titles(book: CalamineWorkbook, options: ReadOptions) -> list[str]:
     sheets = [about for about in book.sheets_metadata if about.typ == SheetTypeEnum.WorkSheet]
     if (name := options.sheet_name) is None:
-        return [s.name for s in sheets if s.visible == SheetVisibleEnum.Visible or options.whole]
+        shown = (s for s in sheets if s.visible == SheetVisibleEnum.Visible or options.whole)
+        return [about.name for about in shown if about.name != CHOICES_SHEET]
     titles = [about.name for about in sheets]
     if named := [title for title in titles if folded(title) == folded(as_text(name))]:
         return [name] if name in named else named

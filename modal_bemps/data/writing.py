@@ -17,8 +17,10 @@ from pyarrow import parquet
 
 from modal_bemps.data.guards import guarded
 from modal_bemps.data.limits import with_progress
-from modal_bemps.data.xlsx_writing import write_workbook
+from modal_bemps.data.xlsx_writing import Choices, write_workbook
 from modal_bemps.runtime.files import atomic_write
+
+Rows = Iterable[Sequence[Any]]
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 
@@ -41,20 +43,29 @@ def check_output(path: str | os.PathLike[str]) -> Path:
 
 
 def write_table(
-    table: pd.DataFrame, path: str | os.PathLike[str], *, formula_guard: bool = True
+    table: pd.DataFrame | Iterable[pd.DataFrame],
+    path: str | os.PathLike[str],
+    *,
+    formula_guard: bool = True,
+    choices: Choices | None = None,
 ) -> None:
-    """Write columns of floats, or of strings and None. An earlier file goes only on success."""
-    file = check_output(path)
-    suffix = file.suffix.lower()
+    """Write columns of floats, or of strings and None. An earlier file goes only on success.
+
+    The table may come in parts. A workbook offers the ``choices`` in its column "label".
+    """
+    file, parts = check_output(path), iter([table] if isinstance(table, pd.DataFrame) else table)
+    suffix, first = file.suffix.lower(), next(parts)
+    parts, names = chain([first], parts), list(first.columns)
+    rows = chain.from_iterable(map(_rows, parts))
     with _explained(file), atomic_write(file) as draft:
         if suffix == ".parquet":
-            _write_parquet(table, draft)
+            _write_parquet(parts, first.dtypes, draft)
         elif suffix == ".xlsx":
-            write_workbook(table, _rows(table), draft)
+            write_workbook(first, rows, draft, choices)
         elif suffix in (".csv", ".tsv"):
-            _write_delimited(table, draft, "," if suffix == ".csv" else "\t", formula_guard)
+            _write_delimited(names, rows, draft, "," if suffix == ".csv" else "\t", formula_guard)
         else:
-            _write_json_lines(table, draft)
+            _write_json_lines(names, rows, draft)
 
 
 def could_be_ours(file: Path) -> bool:
@@ -81,12 +92,17 @@ def _explained(file: Path) -> Iterator[None]:
 
 
 def _rows(table: pd.DataFrame) -> Iterator[Sequence[Any]]:
-    columns = [column.tolist() for _, column in table.items()]
+    columns = [_cells(column) for _, column in table.items()]
     return with_progress(zip(*columns, strict=True), "Writing", len(table))
 
 
-def _write_delimited(table: pd.DataFrame, path: Path, separator: str, guard: bool) -> None:
-    rows: Iterable[Sequence[Any]] = chain([list(table.columns)], _rows(table))
+def _cells(column: pd.Series) -> list[Any]:
+    has_gaps = column.dtype != object and column.hasnans
+    return list(column.astype(object).where(column.notna(), None) if has_gaps else column.tolist())
+
+
+def _write_delimited(names: list[str], rows: Rows, path: Path, separator: str, guard: bool) -> None:
+    rows = chain([names], rows)
     if guard:
         rows = ([guarded(c) if isinstance(c, str) else c for c in row] for row in rows)
     # Without the byte-order mark, Excel takes the file for the computer's legacy encoding.
@@ -94,19 +110,20 @@ def _write_delimited(table: pd.DataFrame, path: Path, separator: str, guard: boo
         csv.writer(stream, delimiter=separator).writerows(rows)
 
 
-def _write_json_lines(table: pd.DataFrame, path: Path) -> None:
-    encode, names = json.JSONEncoder(ensure_ascii=False).encode, list(table.columns)
+def _write_json_lines(names: list[str], rows: Rows, path: Path) -> None:
+    encode = json.JSONEncoder(ensure_ascii=False).encode
     with path.open("w", encoding="utf-8", newline="") as stream:
-        for row in _rows(table):
+        for row in rows:
             line = encode(dict(zip(names, row, strict=True)))
             for mark in "\x85\u2028\u2029":  # Some readers end a line at these.
                 line = line.replace(mark, f"\\u{ord(mark):04x}")
             stream.write(line + "\n")
 
 
-def _write_parquet(table: pd.DataFrame, path: Path) -> None:
-    columns = {
-        name: pa.array(column.tolist(), pa.float64() if column.dtype.kind == "f" else pa.string())
-        for name, column in table.items()
+def _write_parquet(parts: Iterable[pd.DataFrame], dtypes: pd.Series, path: Path) -> None:
+    types = {
+        name: pa.float64() if kind.kind == "f" else pa.string() for name, kind in dtypes.items()
     }
-    parquet.write_table(pa.table(columns), path)
+    with parquet.ParquetWriter(path, schema := pa.schema(types)) as writer:
+        for part in parts:
+            writer.write_table(pa.table({name: _cells(part[name]) for name in types}, schema))

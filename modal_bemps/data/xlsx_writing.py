@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import xlsxwriter
@@ -16,17 +16,24 @@ from xlsxwriter.worksheet import Worksheet
 
 from modal_bemps.data.cells import folded
 
+CHOICES_SHEET = "modal_bemps_choices"
+
 _EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_CELL_LENGTH = 1_048_576, 16_384, 32_767
 _NEEDS_CODE = re.compile(r"_(?=x[0-9a-fA-F]{4})|[\x00-\x08\x0b-\x1f\ufffe\uffff]")
 
 
-def write_workbook(table: pd.DataFrame, rows: Iterable[Sequence[Any]], path: Path) -> None:
+class Choices(NamedTuple):
+    """What a drop-down offers, and whether a cell may hold anything else."""
+
+    values: list[str]
+    are_all: bool
+
+
+def write_workbook(
+    table: pd.DataFrame, rows: Iterable[Sequence[Any]], path: Path, choices: Choices | None
+) -> None:
     """Write every text as a text cell, which no spreadsheet runs or converts."""
-    if len(table) >= _EXCEL_ROWS or table.shape[1] > _EXCEL_COLUMNS:
-        raise ValueError(
-            f"An xlsx sheet holds {_EXCEL_ROWS:,} rows and {_EXCEL_COLUMNS:,} columns, and this "
-            f"table has {len(table):,} and {table.shape[1]:,}. Write .csv, .jsonl or .parquet."
-        )
+    _check_size(*table.shape)
     packed = io.BytesIO()
     with tempfile.TemporaryDirectory() as scratch, _os_errors():
         options = {"constant_memory": True, "tmpdir": scratch, "use_zip64": True}
@@ -40,8 +47,30 @@ def write_workbook(table: pd.DataFrame, rows: Iterable[Sequence[Any]], path: Pat
                 sheet.set_column(at, at, width, style if is_text else None)
             _write_row(sheet, 0, list(table.columns), style)
             for number, row in enumerate(rows, 1):
+                _check_size(number, len(row))
                 _write_row(sheet, number, row, style)
+            if choices and len(table):
+                _add_drop_down(book, sheet, table, choices)
     path.write_bytes(packed.getbuffer())
+
+
+def _check_size(n_rows: int, n_columns: int) -> None:
+    if n_rows >= _EXCEL_ROWS or n_columns > _EXCEL_COLUMNS:
+        raise ValueError(
+            f"An xlsx sheet holds {_EXCEL_ROWS:,} rows and {_EXCEL_COLUMNS:,} columns, and this "
+            f"table has {n_rows:,} and {n_columns:,}. Write .csv, .jsonl or .parquet."
+        )
+
+
+def _add_drop_down(book: Any, sheet: Any, table: pd.DataFrame, choices: Choices) -> None:
+    """The values go on a hidden sheet, since a list in the rule itself holds 255 characters."""
+    listing = book.add_worksheet(CHOICES_SHEET, worksheet_class=_ExactSheet)
+    for number, value in enumerate(choices.values):
+        listing.write_string(number, 0, value)
+    listing.very_hidden()
+    source, at = f"={CHOICES_SHEET}!$A$1:$A${len(choices.values)}", table.columns.get_loc("label")
+    rule = {"validate": "list", "source": source, "show_error": choices.are_all}
+    sheet.data_validation(1, at, len(table), at, rule | {"error_type": "warning"})
 
 
 @contextmanager

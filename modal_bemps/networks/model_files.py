@@ -33,16 +33,16 @@ IMAGES = Modality(
 )
 
 
-def check_model(model: str | os.PathLike[str]) -> None:
-    """Raise unless this folder or hub name is a text encoder. Only its config is downloaded."""
+def check_model(model: str | os.PathLike[str], modality: Modality = TEXT) -> None:
+    """Raise unless this folder or hub name is such an encoder. Only its config is downloaded."""
     name, folder = os.fspath(model), Path(model).expanduser()
     if folder.is_dir():
-        check_complete(name, folder, TEXT)
+        check_complete(name, folder, modality)
     elif found := cached_folder(name) or _download_config(name):
         folder = found
     else:
         return
-    check_config(name, read_config(folder), TEXT)
+    check_config(name, read_config(folder), modality)
 
 
 def read_config(folder: Path) -> dict[str, Any]:

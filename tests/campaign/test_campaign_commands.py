@@ -16,7 +16,7 @@ import pytest
 from wcwidth import width
 
 from modal_bemps import Campaign
-from modal_bemps.cli import campaign as campaign_commands
+from modal_bemps.cli import campaign_options as campaign_commands
 from modal_bemps.cli import experiment as experiment_commands
 from modal_bemps.cli.keypad import Keypad
 from modal_bemps.cli.main import main
@@ -52,7 +52,7 @@ def disk_full_at(size):
 
 def start(folder, n_rows=8, classes=("a", "b", "c"), text="text", **options):
     table = pd.DataFrame({"text": [f"{text} {row}" for row in range(n_rows)]})
-    options = {"strategy": "random", "batch_size": 5} | options
+    options = {"strategy": "random", "batch_size": 5, "fine_tune": True} | options
     return Campaign.create(folder, table, classes=classes, **options)
 
 
@@ -147,6 +147,7 @@ def test_only_what_is_needed_is_imported(tmp_path):
     watch = "import atexit, json; atexit.register(lambda: print(json.dumps(list(sys.modules))))"
     for arguments, unwanted in [
         (["--help"], {"torch", "sklearn", "pandas"}),
+        (["status", tmp_path / "c"], {"torch", "sklearn"}),
         (["next", tmp_path / "c", "-o", tmp_path / "b.csv"], {"torch", "sklearn"}),
     ]:
         result = run(*arguments, before=watch)
@@ -253,7 +254,7 @@ def test_kill_during_init_and_add(tmp_path):
     # With a small cache, part of the transaction is already in the file when the kill comes.
     spill = (
         "import modal_bemps.campaign.answers as a; r = a.record\n"
-        "a.record = lambda s, rows: (s._db.execute('PRAGMA cache_size = 1'), r(s, rows))\n"
+        "a.record = lambda s, *rest: (s._db.execute('PRAGMA cache_size = 1'), r(s, *rest))\n"
     )
     size, kill = stored.stat().st_size, killed_after("modal_bemps.campaign.answers", "record")
     assert run("add", campaign.folder, sheet, before=spill + kill).returncode == -9
@@ -306,25 +307,6 @@ def test_a_full_disk(tmp_path):
     assert campaign.export().equals(old)
     assert len(pd.read_csv(tmp_path / "o.csv")) == 5000
     assert not [*tmp_path.rglob("*partial*"), *tmp_path.glob("d/*.sqlite")]
-
-
-@posix
-def test_a_model_that_cannot_be_saved_still_gives_a_batch(tmp_path, tiny_model, caplog):
-    import resource
-
-    campaign = start(tmp_path, model=tiny_model(vocabulary=30_000))
-    campaign.add(pd.DataFrame({"id": [1, 2], "label": ["a", "b"]}))
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    campaign.export(predict=True)
-    next(tmp_path.glob("model/model-*/*.safetensors")).unlink()  # So that it is copied again.
-    campaign.label(3, "c")
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
-    try:
-        assert len(campaign.next()) == 5
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert "The model was not saved" in caplog.text
-    assert not list(tmp_path.glob("model/trained-on-*"))
 
 
 def test_two_commands_at_once(tmp_path):

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from modal_bemps import Campaign
-from modal_bemps.campaign import database
+from modal_bemps.campaign.store import database
 from modal_bemps.data.tables import read_table
 
 CLASSES = ["billing", "card payment"]
@@ -327,9 +327,9 @@ def test_json_lines_hold_null_for_no_label(start, tmp_path):
     assert json.loads(last) == {"id": "=9", "text": "=c", "label": None}
 
 
-def test_predicting_needs_two_classes(start):
+def test_fine_tuning_needs_two_classes(start):
     with pytest.raises(ValueError, match="at least 2 classes"):
-        start().export(predict=True)
+        start(fine_tune=True).export(predict=True)
 
 
 def test_files_that_are_not_this_format(start, tmp_path):
@@ -337,8 +337,8 @@ def test_files_that_are_not_this_format(start, tmp_path):
         Campaign(tmp_path)
     file = start().folder / "campaign.sqlite"
     with closing(sqlite3.connect(file)) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(ValueError, match="format version 2"):
+        db.execute("PRAGMA user_version = 99")
+    with pytest.raises(ValueError, match="format version 99"):
         Campaign(file.parent)
     file.write_text("Not a database at all. " * 20)
     with pytest.raises(ValueError, match="damaged"):

@@ -15,6 +15,7 @@ from modal_bemps import Campaign
 from modal_bemps.campaign import rounds
 from modal_bemps.data.tables import read_table
 from modal_bemps.data.writing import write_table
+from modal_bemps.targets.classes import ClassTarget
 
 RELEASE = Path(__file__).parents[1] / "released" / "0.1"
 SOURCE = "id,text,label\n007,=one,\n8,two,\n9,three,\n10,1.50,\n"
@@ -29,15 +30,22 @@ def in_a_new_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def fixed_predictions(monkeypatch):
     committee = SimpleNamespace(
-        classes_=np.array(["a", "b"]), predict_proba=lambda X: np.tile([0.875, 0.125], (len(X), 1))
+        target=ClassTarget(),
+        classes_=np.array(["a", "b"]),
+        predict_proba=lambda X: np.tile([0.875, 0.125], (len(X), 1)),
     )
-    monkeypatch.setattr("modal_bemps.campaign.campaign.committee_for", lambda *_: committee)
+    monkeypatch.setattr(rounds, "fitted_model", lambda *_: committee)
 
 
 def start(content=SOURCE, **options):
     Path("work").mkdir()
     Path("work/pool.csv").write_text(content, encoding="utf-8", newline="")
-    options = {"classes": ["a", "b"], "strategy": "random", "batch_size": 2} | options
+    options = {
+        "classes": ["a", "b"],
+        "strategy": "random",
+        "batch_size": 2,
+        "fine_tune": True,
+    } | options
     return Campaign.create("work/c", "work/pool.csv", **options)
 
 

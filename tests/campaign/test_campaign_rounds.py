@@ -1,6 +1,5 @@
 """Rounds with a real model: the cold start, the cache, the estimates and the predictions."""
 
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
@@ -8,7 +7,6 @@ import pytest
 
 from modal_bemps import Campaign, TextCommittee
 from modal_bemps.campaign import rounds
-from modal_bemps.campaign.store import open_store
 from modal_bemps.cli.main import main
 
 THINGS = {
@@ -22,7 +20,8 @@ def start(folder, model, n_seeds=0, **options):
     table = pd.DataFrame({"text": list(TRUTH), "label": "", "prediction": "old"})
     seeds = [*range(n_seeds), *range(16, 16 + n_seeds)]
     table.loc[seeds, "label"] = table.text[seeds].map(TRUTH)
-    return Campaign.create(folder, table, classes=THINGS, model=model, batch_size=6, **options)
+    options = {"batch_size": 6, "fine_tune": True, "check_share": 0} | options
+    return Campaign.create(folder, table, classes=list(THINGS), model=model, **options)
 
 
 def answer(campaign):
@@ -43,11 +42,8 @@ def test_from_a_cold_start_to_predictions(tmp_path, minilm, caplog, capsys):
     assert pd.concat(batches).id.nunique() == 18
 
     status = campaign.status()
-    seen = pd.concat(guess.loc[b.id] for guess, b in zip(guesses, batches[1:], strict=True))
-    assert seen.label.isna().all()
-    assert status.accuracy.n_rows == 12
-    assert status.accuracy.estimate == (seen.prediction == seen.text.map(TRUTH)).mean()
-    assert status.changes == [(guesses[0].prediction != guesses[1].prediction).mean()]
+    assert status.accuracy is None
+    assert len(status.changes) == 1
 
     table = guesses[1]
     assert list(table) == ["text", "label", "prediction_original", "prediction", "confidence"]
@@ -56,57 +52,60 @@ def test_from_a_cold_start_to_predictions(tmp_path, minilm, caplog, capsys):
     assert table.confidence.between(0.5, 1).all()
     assert main(["status", str(tmp_path)]) == 0
     said = " ".join(capsys.readouterr().out.split())
-    assert "predicted each batch before it was labelled" in said
-    assert "Actively chosen rows bias it" in said
-    assert f"between rounds: {status.changes[0]:.1%}" in said
+    assert "Estimated accuracy: none yet" in said
 
 
-@pytest.mark.parametrize(
-    ("hits", "n", "low", "high"),
-    [(8, 10, 0.4902, 0.9433), (0, 20, 0, 0.1611), (50, 100, 0.4038, 0.5962), (12, 12, 0.7575, 1)],
-)
-def test_the_interval_is_wilsons(tmp_path, hits, n, low, high):
-    table = pd.DataFrame({"text": [f"text {row}" for row in range(n)]})
-    campaign = Campaign.create(tmp_path, table, classes=["a", "b"])
-    with open_store(tmp_path, writes=True) as store:
-        store.add_offers((row, "a") for row in range(n))
-    campaign.add(pd.DataFrame({"id": range(1, n + 1), "label": ["a"] * hits + ["b"] * (n - hits)}))
-    found = campaign.status().accuracy
-    assert (found.estimate, found.low, found.high) == pytest.approx((hits / n, low, high), abs=1e-4)
+def test_a_fine_tuned_model_is_judged_on_rows_that_it_did_not_get(
+    tmp_path, tiny_model, monkeypatch
+):
+    campaign, fit, trained_on = (
+        start(tmp_path, tiny_model(), 3, check_share=0.5),
+        TextCommittee.fit,
+        [],
+    )
+    monkeypatch.setattr(TextCommittee, "fit", lambda *a: trained_on.append(len(a[1])) or fit(*a))
+    answer(campaign)
+    campaign.next()
+    assert trained_on[-1] + campaign.status().accuracy.n_rows == 12
+    campaign.model()
+    assert trained_on[-1] == 12
 
 
 def test_status_names_the_default_model(tmp_path, capsys):
-    Campaign.create(tmp_path, pd.DataFrame({"text": ["a text"]}), classes=["a", "b"])
+    Campaign.create(
+        tmp_path, pd.DataFrame({"text": ["a text"]}), classes=["a", "b"], fine_tune=True
+    )
     assert main(["status", str(tmp_path)]) == 0
-    assert "Model: distilbert/distilbert-base-uncased." in capsys.readouterr().out
+    assert "Model: distilbert/distilbert-base-uncased, fine-tuned." in capsys.readouterr().out
 
 
-def test_the_model_is_only_a_cache(tmp_path, tiny_model, monkeypatch, caplog):
+def test_two_commands_share_one_round(tmp_path, tiny_model, monkeypatch):
     campaign, fits, fit = start(tmp_path, tiny_model(), n_seeds=3), [], TextCommittee.fit
     monkeypatch.setattr(TextCommittee, "fit", lambda *a: fits.append(1) or fit(*a))
     with ThreadPoolExecutor(2) as threads:
         one, other = threads.map(lambda _: Campaign(tmp_path).next(), range(2))
     assert one.equals(other)
     assert len(one) == 6
-    first = campaign.export(predict=True)
     assert len(fits) == 1
 
     campaign.add(one.assign(label="skip"))
     assert not set(campaign.next().id) & set(one.id)
     assert campaign.status().changes == []
-
-    next(tmp_path.glob("model/members-*")).write_bytes(b"cut short")
-    assert campaign.export(predict=True).equals(first)
-    assert "being rebuilt" in caplog.text
-    shutil.rmtree(tmp_path / "model")
-    assert campaign.export(predict=True).equals(first)
-    assert len(fits) == 3
+    assert {file.name for file in tmp_path.iterdir()} <= {"campaign.sqlite", ".lock"}
 
 
 def test_each_row_is_offered_once_and_copies_wait(tmp_path, monkeypatch):
     monkeypatch.setattr(rounds, "MAX_CANDIDATES", 4)
     table = pd.DataFrame({"text": ["same"] * 6 + list("abcde")})
-    campaign = Campaign.create(tmp_path, table, classes=["x", "y"], strategy="random", batch_size=3)
+    campaign = Campaign.create(
+        tmp_path,
+        table,
+        classes=["x", "y"],
+        strategy="random",
+        batch_size=3,
+        fine_tune=True,
+        check_share=0,
+    )
     campaign.label(1, "x")
     offered = []
     while len(batch := campaign.next()):

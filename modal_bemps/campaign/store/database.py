@@ -13,7 +13,34 @@ from filelock import FileLock
 from modal_bemps.runtime.files import atomic_write
 
 FILE = "campaign.sqlite"
-MIGRATIONS: tuple[tuple[str, ...], ...] = ()
+_TO_VERSION_2 = (
+    "INSERT INTO settings VALUES ('fine_tune', 'true')",
+    "INSERT INTO settings SELECT 'n_first_rows', json FROM settings WHERE name = 'n_rows'",
+    "ALTER TABLE classes ADD description TEXT",
+    "ALTER TABLE answers ADD person TEXT",
+    "ALTER TABLE answers ADD note TEXT",
+    # Set once somebody has looked at the answer again, so that it is not doubted any more.
+    "ALTER TABLE answers ADD is_confirmed INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE replaced ADD person TEXT",
+    "ALTER TABLE replaced ADD note TEXT",
+    # 'pick', 'check' or 'find'. This and the next three are NULL in what version 1 stored.
+    "ALTER TABLE offers ADD reason TEXT",
+    "ALTER TABLE rounds ADD n_labels INTEGER",
+    "ALTER TABLE rounds ADD positions TEXT",
+    "ALTER TABLE rounds ADD confidences TEXT",
+    # Who has been given a row, and until when it is kept from others. No name is ''.
+    """CREATE TABLE claims (
+        position INTEGER NOT NULL REFERENCES rows, person TEXT NOT NULL, until REAL NOT NULL,
+        PRIMARY KEY (position, person))""",
+    # What another person said of a row, beside the label that it had then.
+    """CREATE TABLE second_answers (
+        position INTEGER NOT NULL REFERENCES rows, person TEXT NOT NULL, label TEXT,
+        first_label TEXT, PRIMARY KEY (position, person))""",
+    # Digests of a 'file' or of its 'predictions', with the time that its file system gave it.
+    """CREATE TABLE IF NOT EXISTS written (
+        kind TEXT NOT NULL, digest TEXT PRIMARY KEY, time REAL NOT NULL)""",
+)
+MIGRATIONS: tuple[tuple[str, ...], ...] = (_TO_VERSION_2,)
 """The statements that take format version 1 to 2, then 2 to 3, and so on. Never change one."""
 
 _APPLICATION_ID = int.from_bytes(b"BMPS")
@@ -46,12 +73,6 @@ CREATE TABLE rounds (
     predictions TEXT NOT NULL      -- On the same sample of rows each round, as a JSON list.
 );
 """
-# Made on first use, since format version 1 doesn't require it.
-WRITTEN_TABLE = """CREATE TABLE IF NOT EXISTS written (
-    kind TEXT NOT NULL,            -- 'file' or 'predictions'
-    digest TEXT PRIMARY KEY,
-    time REAL NOT NULL             -- The file's, as its file system gave it.
-)"""
 # Built after the rows are in, which takes one sort and not a search per row.
 _INDEXES = (
     "CREATE UNIQUE INDEX rows_by_id ON rows (id)",

@@ -1,0 +1,81 @@
+"""Adding, describing, renaming, merging and removing classes."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from modal_bemps.campaign.store import Store
+from modal_bemps.data.cells import as_text, folded
+from modal_bemps.data.classes import ClassFinder, check_classes, check_descriptions
+from modal_bemps.data.finders import finder_for, joined
+
+
+def change_classes(
+    store: Store, add: Iterable[str], rename: Mapping[str, str], remove: Iterable[str]
+) -> None:
+    """Add, then rename, then remove. A new name that is another class's merges the two."""
+    settings, classes = store.settings(), store.descriptions()
+    added, removed = check_descriptions(add, "add_classes"), check_classes(remove, "remove_classes")
+    if not isinstance(rename, Mapping):
+        raise TypeError(f"rename_classes must be a dict of old to new name, got {rename!r:.60}.")
+    if not (added or rename or removed):
+        return
+    if settings.kind == "number":
+        raise ValueError("This campaign's labels are numbers, so it has no classes.")
+    known = {folded(name): name for name in classes}
+    for name, description in added.items():
+        name = known.get(folded(name), name)
+        classes[name] = description or classes.get(name)
+    if isinstance(add, Mapping):  # There, an empty description takes the old one away.
+        classes |= {class_named(classes, name): None for name, text in add.items() if text == ""}
+
+    new_names = _new_names(list(classes), rename, removed)
+    kept: dict[str, str | None] = {}
+    for old, new in new_names.items():
+        if new is not None:
+            kept[new] = (classes[old] if old == new else None) or kept.get(new) or classes[old]
+    if len(kept) < (least := 1 if settings.kind == "labels" else 2):
+        raise ValueError(f"A campaign needs at least {least} classes, and would have {list(kept)}.")
+    finder_for(settings.kind, list(kept))  # Raises for a name that this kind can't have.
+    if any(old != new for old, new in new_names.items()):
+        _relabel(store, new_names)
+    store.set_classes(kept)
+    store.set_settings(replace(settings, find=settings.find and new_names[settings.find]))
+
+
+def class_named(classes: Iterable[str], name: str) -> str:
+    """Return the class that a person means by this name."""
+    finder = ClassFinder(list(classes))
+    if (found := finder.find(as_text(name))) is None:
+        raise ValueError(finder.why_not(as_text(name)).replace("the label", "The name", 1))
+    return found
+
+
+def _new_names(
+    classes: list[str], rename: Mapping[str, str], removed: list[str]
+) -> dict[str, str | None]:
+    """Return each class's name afterwards, or None. All renames happen at once."""
+    renamed = {class_named(classes, old): check_classes([new])[0] for old, new in rename.items()}
+    gone = [class_named(classes, name) for name in removed]
+    spellings = {folded(name): name for name in classes if name not in renamed}
+    if both := [
+        name for name in gone if name in renamed or folded(name) in map(folded, renamed.values())
+    ]:
+        raise ValueError(f"The class {both[0]!r} can't be removed and be part of a renaming.")
+    names = {old: renamed.get(old, old) for old in classes}
+    return {o: None if o in gone else spellings.setdefault(folded(n), n) for o, n in names.items()}
+
+
+def _relabel(store: Store, new_names: dict[str, str | None]) -> None:
+    finder, is_multi_label = store.finder(), store.settings().kind == "labels"
+
+    def relabelled(label: str) -> str | None:
+        names = [new_names.get(name, name) for name in finder.classes_in(label)]
+        return joined(filter(None, names)) if is_multi_label else names[0]
+
+    store.replace_labels(
+        {old: new for old in store.labels_in_use() if (new := relabelled(old)) != old}
+    )
+    # A prediction of a removed class stays, and counts as wrong.
+    store.set_round_predictions(
+        [[p and (relabelled(p) or p) for p in round.predictions] for round in store.rounds()]
+    )

@@ -1,0 +1,59 @@
+"""Finding rows by their words, or by their likeness to one row."""
+
+import math
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from modal_bemps.campaign.checks import random_order
+from modal_bemps.campaign.model import encoder_for
+from modal_bemps.campaign.settings import Settings
+from modal_bemps.campaign.store import Row, Store
+from modal_bemps.data.cells import folded
+
+MAX_COMPARED = 50_000
+"""Likeness is measured on at most this many rows, since each has to be encoded."""
+
+
+def open_matches(store: Store, words: str | None) -> list[Row]:
+    """Return the open rows that have the words, or with none a sample to compare by likeness."""
+    if words is not None:
+        return with_words(store.open_rows(), words)
+    order = random_order(store.settings())
+    return store.rows_at(order[~np.isin(order, list(store.answers()))][:MAX_COMPARED])
+
+
+def with_words(rows: Iterable[Row], words: str) -> list[Row]:
+    """Return the rows that have any of the words, best first: more and rarer words, shorter texts.
+
+    A word also finds the longer ones that it starts. Quotes keep a phrase together.
+    """
+    terms = {a or b for a, b in re.findall(r'"([^"]+)"|([^\s"]+)', folded(words))}
+    if not terms:
+        raise ValueError("There is no word to search for.")
+    # Scripts that leave no space between words have no start of a word to find.
+    patterns = {
+        term: re.compile(r"(?<![0-9a-z])" * term.isascii() + re.escape(term)) for term in terms
+    }
+    found, counts, n_rows = [], dict.fromkeys(terms, 0), 0
+    for row in rows:
+        text, n_rows = folded(row.text), n_rows + 1
+        if has := [term for term in terms if term in text and patterns[term].search(text)]:
+            found.append((row, has))
+            counts |= {term: counts[term] + 1 for term in has}
+
+    def rank(match: tuple[Row, list[str]]) -> tuple[float, int]:
+        row, has = match
+        return -math.fsum(math.log(1 + n_rows / counts[term]) for term in has), len(row.text)
+
+    return [row for row, _ in sorted(found, key=rank)]
+
+
+def most_alike(rows: list[Row], example: Row, settings: Settings, device: str) -> list[Row]:
+    """Return the rows by the cosine of their embeddings with the example's, best first."""
+    rows = [row for row in rows if row != example][:MAX_COMPARED]
+    texts = [settings.model_input(row.text) for row in (example, *rows)]
+    vectors = encoder_for(settings, device).transform(texts)
+    cosines = vectors[1:] @ vectors[0] / np.linalg.norm(vectors[1:], axis=1).clip(min=1e-12)
+    return [rows[at] for at in np.argsort(-cosines, kind="stable")]

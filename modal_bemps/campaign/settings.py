@@ -1,0 +1,86 @@
+"""What a campaign was told, and what it found in its file."""
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from modal_bemps.data.finders import Kind
+from modal_bemps.inputs.arguments import check_choice, check_count, check_fraction
+from modal_bemps.strategies.names import STRATEGIES
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The fields' names are stored, and a default stands for a field that an older file lacks."""
+
+    source: str | None
+    n_rows: int
+    n_first_rows: int
+    """Those that were not appended."""
+    columns: list[str]
+    id_column: str | None
+    text_column: str
+    """Empty where a row's text is ``joined_columns`` put together."""
+    label_column: str | None
+    model: str | None = None
+    strategy: str = "coremse"
+    batch_size: int = 20
+    random_state: int = 0
+    fine_tune: bool = False
+    kind: Kind = "class"
+    joined_columns: list[str] = field(default_factory=list)
+    image_folder: str | None = None
+    """Where it is set, a row's text is an image's path from there."""
+    appended: list[str] = field(default_factory=list)
+    check_share: float = 0.2
+    double_share: float = 0.0
+    find: str | None = None
+
+    @property
+    def other_columns(self) -> list[str]:
+        """The columns that are neither the id nor the text."""
+        return [name for name in self.columns if name not in (self.id_column, self.text_column)]
+
+    def model_input(self, text: str) -> str:
+        """Return the text, or the image's whole path."""
+        return text if self.image_folder is None else str(Path(self.image_folder, text))
+
+    def changed(self, **given: Any) -> "Settings":
+        """Return these settings with the user's values, checked. None leaves a value as it is."""
+        values = {name: value for name, value in given.items() if value is not None}
+        if (fine_tune := bool(values.pop("fine_tune", self.fine_tune))) != self.fine_tune:
+            values["fine_tune"] = fine_tune
+            if self.strategy == _best_strategy(self.fine_tune):
+                values.setdefault("strategy", _best_strategy(fine_tune))
+        if "model" in values:
+            values["model"] = _checked_model(values["model"], is_text=self.image_folder is None)
+        new = replace(self, **values)
+        check_choice("strategy", new.strategy, list(STRATEGIES))
+        if new.kind == "number" and (new.fine_tune or new.strategy not in ("coremse", "random")):
+            raise ValueError("Numbers take the strategy coremse or random, and no fine-tuning.")
+        if new.strategy == "alps" and new.image_folder is not None:
+            raise ValueError("The strategy alps is for texts only.")
+        return replace(
+            new,
+            batch_size=check_count("batch_size", new.batch_size),
+            random_state=check_count("random_state", new.random_state, minimum=0),
+            check_share=check_fraction("check_share", new.check_share),
+            double_share=check_fraction("double_share", new.double_share),
+        )
+
+
+def _best_strategy(fine_tune: bool) -> str:
+    return "cover" if fine_tune else "coremse"
+
+
+def _checked_model(model: str | os.PathLike[str], *, is_text: bool) -> str:
+    """Return the name to store. A folder's is absolute, since later commands run from anywhere."""
+    if not os.fspath(model).strip():
+        raise ValueError("model must be a Hugging Face name or a folder, and it is empty.")
+    from modal_bemps.networks.model_files import IMAGES, TEXT, check_model
+
+    folder = Path(model).expanduser()
+    name = str(folder.resolve()) if folder.is_dir() else os.fspath(model)
+    check_model(name, TEXT if is_text else IMAGES)
+    return name
