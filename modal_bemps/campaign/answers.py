@@ -1,11 +1,15 @@
 """Recording what people say about rows: a label, or a skip."""
 
+import time
 from typing import NamedTuple
 
 from modal_bemps.campaign.store import Row, Store
 from modal_bemps.data.cells import as_text
 
 MAX_NAME_LENGTH = 60
+
+_UNDO_SECONDS = 600
+"""How long a row whose answer was undone is kept from other people."""
 
 
 class Answer(NamedTuple):
@@ -90,10 +94,15 @@ def record(
     return report
 
 
-def take_back(store: Store, row: Row, person: str = "") -> None:
-    """Withdraw this person's second answer for a row, or else the row's answer."""
-    if not store.withdraw_second_answer(row.position, person):
-        store.withdraw_answers([row.position])
+def undo(store: Store, row: Row, report: Report, person: str, *, is_review: bool) -> None:
+    """Take back the one answer that gave this report. What it replaced comes back."""
+    before = report.changed[0].before if report.changed else None
+    if report.changed and (before is None or store.finder().find(before)):
+        record(store, [Answer(row, before)], person, is_review=is_review)
+    elif not report.unchanged:
+        if not store.withdraw_second_answer(row.position, person):
+            store.withdraw_answers([row.position])
+        store.claim([row.position], person, time.time() + _UNDO_SECONDS)
 
 
 def count_unknown(store: Store, answers: list[Answer]) -> int:

@@ -30,15 +30,18 @@ def hand_out(store: Store, person: str, seconds: float, size: int | None = None)
 
     People with no name all count as one, and get every pending row that no named person holds.
     """
-    settings, now = store.settings(), time.time()
-    rows = store.pending_for(person, now)
-    if person:
-        rows = store.due_a_second_answer(person, now, settings.double_share) + rows
-        held = store.claimed(person, now)
-        rows = [row for row in rows if row.position in held] or rows
-        rows = rows[: size or max(settings.batch_size, len(held))]
-    store.claim([row.position for row in rows], person, now + seconds)
+    if not person:
+        rows = _available(store, person)
+    elif not (rows := held_by(store, person)[:size]):
+        rows = _available(store, person)[: size or store.settings().batch_size]
+    store.claim([row.position for row in rows], person, time.time() + seconds)
     return rows
+
+
+def held_by(store: Store, person: str) -> list[Row]:
+    """Return the rows that a person has been given, and is still to answer."""
+    held = store.claimed(person, time.time())
+    return [row for row in _available(store, person) if row.position in held] if held else []
 
 
 def has_rows_to_offer(store: Store) -> bool:
@@ -79,6 +82,12 @@ def as_sheet(store: Store, tasks: list[Task], *, suggest: bool = False) -> pd.Da
         if folded(names[name]) not in sheet:
             sheet[names[name]] = pd.Series([task.others[name] for task in tasks], dtype=object)
     return sheet
+
+
+def _available(store: Store, person: str) -> list[Row]:
+    now, share = time.time(), store.settings().double_share
+    seconds = store.due_a_second_answer(person, now, share) if person and share else []
+    return seconds + store.pending_for(person, now)
 
 
 def _column(columns: list[str], name: str) -> str:

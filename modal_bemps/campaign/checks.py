@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Store
 
-N_SAMPLED = 1000
-"""So many of the first rows are predicted in every round."""
+N_SAMPLED, MAX_SAMPLED = 1000, 5000
+"""So many of the first rows are predicted in every round: more as the check rows grow."""
 
 
 def random_order(settings: Settings) -> NDArray[np.intp]:

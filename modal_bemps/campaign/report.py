@@ -23,23 +23,17 @@ class Chart(NamedTuple):
     y_ticks: list[tuple[float, str]]
 
 
-def environment(*packages: str) -> jinja2.Environment:
-    """Return the templates of the campaign and of these packages. All values are escaped."""
-    loaders = [jinja2.PackageLoader(name) for name in (*packages, "modal_bemps.campaign")]
-    templates = jinja2.Environment(
-        loader=jinja2.ChoiceLoader(loaders), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    templates.globals.update(summary=summary, chart_of=chart_of)
-    return templates
-
-
 def write_page(status: Status, title: str, file: Path) -> None:
     """Write the page. Only an earlier report is replaced."""
     if file.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"Cannot write {file}: a campaign's report is one page, named *.html.")
     if file.exists() and file.stat().st_size and b'content="modal-bemps"' not in file.read_bytes():
         raise FileExistsError(f"{file} is not a campaign's report, and is left as it is.")
-    page = environment().get_template("report.html").render(status=status, title=title)
+    loader = jinja2.PackageLoader("modal_bemps.campaign")
+    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
+    page = templates.get_template("report.html").render(
+        TEMPLATE_GLOBALS, status=status, title=title
+    )
     with atomic_write(file) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
 
@@ -74,3 +68,7 @@ def _ticks(low: float, high: float, least_step: float) -> list[float]:
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= wanted)
     first = math.floor(low / step)
     return [step * n for n in range(first, max(math.ceil(high / step), first + 1) + 1)]
+
+
+TEMPLATE_GLOBALS = {"summary": summary, "chart_of": chart_of}
+"""What templates/status.html needs beside the status."""

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from modal_bemps.campaign import checks, predictions
 from modal_bemps.campaign.model import ModelInputs, one_round_at_a_time
 from modal_bemps.campaign.store import Row, Store, open_store
-from modal_bemps.campaign.store.offers import Offer
+from modal_bemps.campaign.store.offers import Offer, Reason
 from modal_bemps.campaign.store.rounds import Round
 from modal_bemps.runtime.pacing import rows_in_reach
 from modal_bemps.strategies.names import labelled_argument, strategy_named
@@ -36,28 +36,31 @@ def offer_batch(folder: Path, device: str, person: str = "", *, renew: int = 0) 
                 return
             state = _State.read(store)
             size = renew or state.inputs.settings.batch_size
-            given = {offer.position for offer in store.offers()}
-            given -= set(store.unclaimed_offers() if renew else ())
-            taken = given | store.answers().keys()
-            is_check = checks.check_turns(state.inputs.settings, len(given), size)
-            if state.inputs.settings.find:
-                is_check = [False] * size
-            free = state.order[~np.isin(state.order, list(taken))]
-            check_rows = store.rows_at(free[: sum(is_check)])
-            candidates = _candidates(store, free[sum(is_check) :], state.inputs, size)
+            is_check, check_rows, free = _plan(store, state.order, size, renews=bool(renew))
+            candidates = _candidates(store, free, state.inputs, size)
         if state.inputs.settings.find:
-            offers, round = _found(state.inputs, candidates, size, device), None
+            picks, round = _found(state.inputs, candidates, size, device), None
         else:
-            model = state.fit(device)
-            picks = _picked(model, state.inputs, candidates, size - len(check_rows))
-            offers = _offers(model, state, _interleaved(is_check, check_rows, picks))
+            model = state.training.fit(device)
+            picks = _picked(model, state, candidates, size - len(check_rows))
             round = state.round_of(model, device)
         with open_store(folder, writes=True) as store:
             if store.descriptions().keys() != state.inputs.classes.keys():
                 return  # They changed meanwhile, and these predictions would name the old ones.
             store.remove_offers(store.unclaimed_offers() if renew else [])
-            store.add_offers(offers)
+            # Again, since people may have taken check rows while the model was fitted.
+            is_check, check_rows, _ = _plan(store, state.order, size, renews=False)
+            sources = {True: (Offer(at, None, "check") for at in check_rows), False: iter(picks)}
+            store.add_offers(filter(None, [next(sources[kind], None) for kind in is_check]))
             state.save(store, round)
+
+
+def offer_at_random(store: Store) -> None:
+    """Offer one row without a model, so that nobody waits for it. That makes it a check row."""
+    settings = store.settings()
+    free = _free(store, checks.random_order(settings), {offer.position for offer in store.offers()})
+    reason: Reason = "check" if settings.check_share and not settings.find else "pick"
+    store.add_offers(Offer(at, None, reason) for at in free[:1].tolist())
 
 
 def fitted_model(folder: Path, device: str) -> Any:
@@ -93,12 +96,10 @@ class _State:
     def read(cls, store: Store) -> Self:
         order = checks.random_order(store.settings())
         inputs, checked = ModelInputs.read(store, order), checks.check_labels(store, order)
-        sample = store.rows_at(order[: max(checks.N_SAMPLED, len(checked))])
+        size = min(checks.N_SAMPLED, rows_in_reach(len(inputs.labels)))
+        sample = store.rows_at(order[: min(max(size, 2 * len(checked)), checks.MAX_SAMPLED)])
         held_back = inputs.without(checked if inputs.settings.fine_tune else ())
         return cls(inputs, order, sample, held_back if held_back.can_predict else inputs)
-
-    def fit(self, device: str) -> Any:
-        return self.training.fit(device)
 
     def predict(self, model: Any, rows: list[Row]) -> predictions.Outputs:
         texts = [self.inputs.settings.model_input(row.text) for row in rows]
@@ -125,6 +126,21 @@ class _State:
             store.add_round(self.inputs.digest(), round, self.inputs.settings.batch_size)
 
 
+def _plan(
+    store: Store, order: NDArray[np.intp], size: int, *, renews: bool
+) -> tuple[list[bool], list[int], NDArray[np.intp]]:
+    """Return which of the next offers are check rows, those rows, and the other free ones."""
+    settings, given = store.settings(), {offer.position for offer in store.offers()}
+    given -= set(store.unclaimed_offers() if renews else ())
+    is_check = [False] * size if settings.find else checks.check_turns(settings, len(given), size)
+    free = _free(store, order, given)
+    return is_check, free[: sum(is_check)].tolist(), free[sum(is_check) :]
+
+
+def _free(store: Store, order: NDArray[np.intp], given: set[int]) -> NDArray[np.intp]:
+    return order[~np.isin(order, [*given, *store.answers()])]
+
+
 def _candidates(store: Store, free: NDArray[np.intp], inputs: ModelInputs, size: int) -> list[Row]:
     """Return the first free rows, whose features stay cached. Copies only fill up a batch."""
     settings = inputs.settings
@@ -140,30 +156,17 @@ def _candidates(store: Store, free: NDArray[np.intp], inputs: ModelInputs, size:
     return new + list(islice((row for row in rows() if row.text in known), max(size - len(new), 0)))
 
 
-def _picked(model: Any, inputs: ModelInputs, candidates: list[Row], size: int) -> list[Row]:
+def _picked(model: Any, state: _State, candidates: list[Row], size: int) -> list[Offer]:
     if not (size := min(size, len(candidates))):
         return []
-    strategy = strategy_named(inputs.settings.strategy)
+    inputs, strategy = state.inputs, strategy_named(state.inputs.settings.strategy)
     rows = [inputs.settings.model_input(row.text) for row in candidates]
     picks = strategy(model, rows, size, **labelled_argument(strategy, inputs.rows))
-    return [candidates[at] for at in picks]
-
-
-def _interleaved(
-    is_check: list[bool], checked: list[Row], picks: list[Row]
-) -> list[tuple[Row, bool]]:
-    sources = {True: iter(checked), False: iter(picks)}
-    return [(row, kind) for kind in is_check if (row := next(sources[kind], None))]
-
-
-def _offers(model: Any, state: _State, batch: list[tuple[Row, bool]]) -> list[Offer]:
-    labels: list[str | None] = [None] * len(batch)
-    if batch and state.training.can_predict:
-        labels, _ = predictions.as_labels(model, state.predict(model, [row for row, _ in batch]))
-    return [
-        Offer(row.position, label, "check" if is_check else "pick")
-        for (row, is_check), label in zip(batch, labels, strict=True)
-    ]
+    batch = [candidates[at] for at in picks]
+    labels: list[str | None] = [None] * size
+    if state.training.can_predict:
+        labels, _ = predictions.as_labels(model, state.predict(model, batch))
+    return [Offer(row.position, label, "pick") for row, label in zip(batch, labels, strict=True)]
 
 
 def _found(inputs: ModelInputs, candidates: list[Row], size: int, device: str) -> list[Offer]:

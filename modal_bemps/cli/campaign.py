@@ -30,7 +30,7 @@ def init(args: Namespace) -> None:
     status = _counts(Campaign.create(args.folder, args.file, **options))
     folder = shlex.quote(args.folder)
     say(f"{summary.progress(status)}\n{reports.classes(status)}")
-    say(f"Next: modal-bemps label {folder}, or modal-bemps next {folder} --output batch.csv")
+    say(f"Next: modal-bemps serve {folder} (browser), or modal-bemps label {folder} (terminal)")
 
 
 def label(args: Namespace) -> None:
@@ -42,6 +42,21 @@ def label(args: Namespace) -> None:
         label_batches(campaign, **_options(args))
     else:
         label_rows(campaign, {args.id: None}, args.name, show=args.show or (), is_review=True)
+
+
+def serve(args: Namespace) -> None:
+    """Label in the browser, alone or as a team."""
+    import webbrowser
+    from threading import Thread
+
+    from modal_bemps.web.server import Server
+
+    with Server(_open(args), args.host, args.port, args.device or "auto") as server:
+        say(f"Open this link, and share it only with those who should label:\n\n  {server.link}\n")
+        say("Every label is saved at once. Ctrl-C stops the server.")
+        if not args.no_browser:  # In a thread, since a text browser would wait for the server.
+            Thread(target=webbrowser.open, args=[server.link], daemon=True).start()
+        server.run()
 
 
 def next_batch(args: Namespace) -> None:

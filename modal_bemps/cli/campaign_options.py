@@ -34,6 +34,10 @@ def add_commands(subparsers: Any) -> None:
     _add_init(init := command("init", commands.init))
     label = command("label", commands.label)
     label.add_argument("--id", help="label or correct this one row")
+    serve = command("serve", commands.serve)
+    serve.add_argument("--port", **_NUMBER, help="default: 8750, or any free one if that is taken")
+    serve.add_argument("--host", default="127.0.0.1", help="0.0.0.0 lets in other computers")
+    serve.add_argument("--no-browser", action="store_true", help="only print the link")
     next_batch = command("next", commands.next_batch)
     add = command("add", commands.add)
     add.add_argument("file", metavar="FILE", help=f"{_READ}, with the columns id and label")
@@ -66,7 +70,7 @@ def add_commands(subparsers: Any) -> None:
         _add_output(parser, required=parser not in (search, review))
     for parser in (init, add, append, predict):
         add_reading(parser.add_argument)
-    for parser in (label, next_batch, export, predict, search, review):
+    for parser in (label, serve, next_batch, export, predict, search, review):
         add_device(parser.add_argument)
     keep_abbreviations(init, "--classes", "--id-column", "--model")
     keep_abbreviations(update, "--add-classes", "--model", "--strategy")

@@ -11,7 +11,7 @@ from modal_bemps.campaign.answers import (
     checked_name,
     find_row,
     record,
-    take_back,
+    undo,
 )
 from modal_bemps.campaign.batches import Task
 from modal_bemps.campaign.campaign import Campaign
@@ -138,13 +138,7 @@ class Session:
             return
         row, report = self._done[-1]
         with open_store(self.folder, writes=True) as store:
-            # If another command had answered this row first, its answer is what comes back.
-            before = report.changed[0].before if report.changed else None
-            if report.changed and (before is None or store.finder().find(before)):
-                record(store, [Answer(row, before)], self._person, is_review=self._is_review)
-            elif not report.unchanged:
-                take_back(store, row, self._person)
-                store.claim([row.position], self._person, time.time() + batches.HOUR)
+            undo(store, row, report, self._person, is_review=self._is_review)
         self._done.pop()
         self.message = f"Undid id {row.id}."
         self.refresh(row)

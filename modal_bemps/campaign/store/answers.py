@@ -49,11 +49,13 @@ class AnswerQueries(Queries):
         tables = ("answers", "replaced", "second_answers")
         return {answer for table in tables for answer in self._answers_in(table, positions)}
 
-    def answered(self) -> list[Given]:
-        """Return every answered row, in the file's order."""
+    def answered(self, positions: list[int] | None = None) -> list[Given]:
+        """Return those of these rows that are answered, or all that are, in the file's order."""
+        clause = "" if positions is None else f"WHERE position IN {LISTED}"
         found = self._db.execute(
             "SELECT position, id, text, label, person, note, is_confirmed "
-            "FROM answers JOIN rows USING (position) ORDER BY position"
+            f"FROM answers JOIN rows USING (position) {clause} ORDER BY position",
+            [] if positions is None else [listed(positions)],
         )
         return [Given(Row(*values[:3]), *values[3:]) for values in found]
 
@@ -99,7 +101,7 @@ class AnswerQueries(Queries):
         return self._column(f"SELECT label FROM ({' UNION '.join(each)}) WHERE label IS NOT NULL")
 
     def set_note(self, position: int, note: str) -> None:
-        """Put a note on a row's answer."""
+        """Put a note on a row's answer, in place of any that it has."""
         self._db.execute("UPDATE answers SET note = ? WHERE position = ?", [note or None, position])
 
     def confirm(self, positions: list[int]) -> None:

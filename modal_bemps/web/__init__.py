@@ -1,0 +1,1 @@
+"""Labelling in the browser: a thin layer over a campaign."""
