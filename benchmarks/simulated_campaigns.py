@@ -66,7 +66,7 @@ def review(folder: Path, seed: int, home: str) -> Result:
     rows = rng.permutation(len(codes))[:500]
     flipped, rows = rows[:25], np.sort(rows)
     codes[flipped] = (codes[flipped] + rng.integers(1, len(classes), 25)) % len(classes)
-    table = pd.DataFrame({"text": data.X_pool, "label": pd.Series(classes[codes[rows]], rows)})
+    table = pd.DataFrame({"text": data.X_pool}).assign(label=pd.Series(classes[codes[rows]], rows))
     campaign = mb.Campaign.create(home, table, classes=classes.tolist())
     found = {"ours": campaign.suspects(50).id.astype(int) - 1}
     P = campaign.model()._left_out.softmax(1).numpy()

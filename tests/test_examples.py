@@ -119,7 +119,7 @@ def test_the_conll_reader_names_what_is_wrong(tmp_path, content, cause):
         "pitfalls",
         "modes",
         "images",
-        "tagging",
+        "tagging", "stopping",
         "labels-and-numbers",
     ],
 )
@@ -146,6 +146,18 @@ def test_every_public_name_is_in_the_reference():
     assert [name for name in experiments.__all__ if f"`{name}(" not in page] == []
 
 
+_A_CAMPAIGN = """
+import pandas, modal_bemps
+from modal_bemps.web import app, guard, worker
+campaign = modal_bemps.Campaign.create("c", pandas.DataFrame({"text": pool}), classes=labels[1:3])
+campaign.label(campaign.next().id[0], "good")
+assert "Estimated accuracy" in campaign.report().read_text()
+site = app.create_app(campaign, worker.Worker("c", "cpu"), guard.Guard("t", 80, "localhost", False))
+assert "Estimated accuracy" in site.test_client().get("/progress?token=t").text
+print(modal_bemps.__file__)
+"""
+
+
 def test_the_readme_snippet_runs_from_a_wheel_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "modal_bemps", source / "modal_bemps")
@@ -153,9 +165,9 @@ def test_the_readme_snippet_runs_from_a_wheel_outside_the_checkout(tmp_path):
         shutil.copy(ROOT / file, source)
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--target", site, source], check=True)  # Builds and unpacks a wheel.
-    code = python_in("README.md") + "\nimport modal_bemps; print(modal_bemps.__file__)"
+    code = python_in("README.md") + _A_CAMPAIGN
     environment = os.environ | {"PYTHONPATH": str(site)}
     output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment)
     assert str(site) in output.decode()
-    for file in ("py.typed", "experiments/report.html"):
+    for file in ("py.typed", "experiments/report.html", "web/static/pages.js"):
         assert (site / "modal_bemps" / file).exists()

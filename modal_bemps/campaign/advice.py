@@ -25,16 +25,17 @@ def advice(status: Status, recent: tuple[int, float] | None) -> str:
         return f"Keep labelling: it takes rounds {WINDOW} labels apart to tell whether they pay."
     n_labels, changed = recent
     evidence = f"the last {n_labels:,} labels changed {changed:.1%} of the predictions"
-    if scarce := [name for name, n in status.counts.items() if n < _MIN_LABELS]:
+    is_slowing = changed < TOLERANCE or _has_levelled_off(status)
+    if is_slowing and (scarce := [name for name, n in status.counts.items() if n < _MIN_LABELS]):
         return (
-            f"Keep labelling: {evidence}, and there are under {_MIN_LABELS} labels of "
+            f"Keep labelling: {evidence}, but there are under {_MIN_LABELS} labels of "
             f"{some_of(scarce)}. Search for such rows, or remove a class that doesn't occur."
         )
     if changed < TOLERANCE:
         rare = [name for name, score in status.scores.items() if score.is_too_rare]
         doubt = f" But the model may still miss rows of {some_of(rare)}." if rare else ""
         return f"More labels are no longer paying much: {evidence}.{doubt}"
-    if _has_levelled_off(status):
+    if is_slowing:
         return (
             f"More labels may no longer be paying: {evidence}, but the check rows show no gain "
             "since the labels were half as many."

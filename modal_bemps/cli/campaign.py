@@ -46,11 +46,13 @@ def label(args: Namespace) -> None:
 
 def serve(args: Namespace) -> None:
     """Label in the browser, alone or as a team."""
+    import signal
     import webbrowser
     from threading import Thread
 
     from modal_bemps.web.server import Server
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop as for Ctrl-C.
     with Server(_open(args), args.host, args.port, args.device or "auto") as server:
         say(f"Open this link, and share it only with those who should label:\n\n  {server.link}\n")
         say("Every label is saved at once. Ctrl-C stops the server.")
