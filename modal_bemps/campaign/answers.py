@@ -66,7 +66,7 @@ def record(
     """Store answers for distinct rows, keeping those that they replace.
 
     Where a row was given to this person and another has labelled it, theirs is a second answer.
-    A review always replaces the label, and confirms it.
+    A review always replaces the label, and confirms it unless it is the row's first.
     """
     positions = [row.position for row, _label in answers]
     seconds = {} if is_review else store.second_turns(person)
@@ -90,7 +90,7 @@ def record(
     store.add_answers(sorted(new.items()), person)
     store.remove_claims(positions, person)
     if is_review:
-        store.confirm(positions)
+        store.confirm(list(earlier))
     return report
 
 
@@ -103,6 +103,8 @@ def undo(store: Store, row: Row, report: Report, person: str, *, is_review: bool
         if not store.withdraw_second_answer(row.position, person):
             store.withdraw_answers([row.position])
         store.claim([row.position], person, time.time() + _UNDO_SECONDS)
+    if is_review:
+        store.confirm([row.position], False)
 
 
 def count_unknown(store: Store, answers: list[Answer]) -> int:

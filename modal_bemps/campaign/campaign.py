@@ -23,7 +23,7 @@ from modal_bemps.campaign.model import check_device
 from modal_bemps.campaign.outputs import Output
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.sheet_answers import answers_in, notice_unread
-from modal_bemps.campaign.sheets import PREDICTED, Sheet
+from modal_bemps.campaign.sheets import Sheet
 from modal_bemps.campaign.status import Status, status_in
 from modal_bemps.campaign.store import database, new_store, open_store
 from modal_bemps.campaign.suspects import ranked_suspects
@@ -382,13 +382,10 @@ class Campaign:
         """
         parts = list(intake.parts_to_predict(self._settings(), table, text_column, **reading))
         predicted = predictions.with_predictions(self.model(device=device), parts)
-        result = pd.concat(predicted, ignore_index=True)
-        is_whole_frame = (
-            isinstance(table, pd.DataFrame)
-            and table.index.names == [None]
-            and len(table) == len(result)
-        )
-        return result.set_axis(table.index) if is_whole_frame else result  # type: ignore[union-attr]
+        result = pd.concat(predicted)
+        if isinstance(table, pd.DataFrame) and table.index.names == [None]:
+            return result.set_axis(table.index[result.index - 1])  # Empty rows are left out.
+        return result.reset_index(drop=True)
 
     def export(
         self,
@@ -415,7 +412,7 @@ class Campaign:
                 if only_labelled
                 else None
             )
-            added = [*PREDICTED, *["spread"] * (settings.kind == "number")] if predict else []
+            added = settings.predicted_columns if predict else []
             table, texts = rows.labelled_table(store, settings, added, positions)
         if settings.kind == "number":
             table["label"] = table["label"].astype(float)
@@ -424,7 +421,7 @@ class Campaign:
             model = self.model(device=device)
             table = table.assign(**predictions.prediction_columns(model, inputs, with_second=False))
         if file:
-            file.write(table, has_predictions=predict and "confidence" in table)
+            file.write(table, predictions=table[added] if predict and texts else None)
         return table
 
     def _settings(self) -> Settings:

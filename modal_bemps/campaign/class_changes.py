@@ -29,12 +29,12 @@ def change_classes(
         classes |= {class_named(classes, name): None for name, text in add.items() if text == ""}
 
     new_names = _new_names(list(classes), rename, removed)
-    kept: dict[str, str | None] = {}
-    for old, new in new_names.items():
-        if new is not None:
-            kept[new] = (classes[old] if old == new else None) or kept.get(new) or classes[old]
+    kept = {new: _description(new, classes, new_names) for new in new_names.values() if new}
     if len(kept) < (least := 1 if settings.kind == "labels" else 2):
-        raise ValueError(f"A campaign needs at least {least} classes, and would have {list(kept)}.")
+        raise ValueError(
+            f"A campaign needs at least {least} class{'es' * (least > 1)}, "
+            f"and would have {list(kept)}."
+        )
     finder_for(settings.kind, list(kept))  # Raises for a name that this kind can't have.
     if any(old != new for old, new in new_names.items()):
         _relabel(store, new_names)
@@ -63,6 +63,16 @@ def _new_names(
         raise ValueError(f"The class {both[0]!r} can't be removed and be part of a renaming.")
     names = {old: renamed.get(old, old) for old in classes}
     return {o: None if o in gone else spellings.setdefault(folded(n), n) for o, n in names.items()}
+
+
+def _description(
+    name: str, descriptions: dict[str, str | None], new_names: dict[str, str | None]
+) -> str | None:
+    """The model reads a description in place of the name, so a part's can't stand for a merger."""
+    merged = [old for old, new in new_names.items() if new == name]
+    if name in merged:
+        return descriptions[name]
+    return descriptions[merged[0]] if len(merged) == 1 else None
 
 
 def _relabel(store: Store, new_names: dict[str, str | None]) -> None:

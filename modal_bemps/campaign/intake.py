@@ -17,7 +17,7 @@ from modal_bemps.data.classes import checked_labels
 from modal_bemps.data.columns import Columns, find_column, read_columns, texts_in, with_roles
 from modal_bemps.data.parts import read_in_parts
 from modal_bemps.data.problems import Problems
-from modal_bemps.data.tables import Source, name_of
+from modal_bemps.data.tables import Source, name_of, path_of
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def read_rows(
     source: Source, wanted: dict[str, Any], *, has_images: bool, **options: Any
 ) -> Intake:
     """Read a table or a folder of images. Images that can't be read are left out with a notice."""
-    path = None if isinstance(source, pd.DataFrame) else Path(source).expanduser().resolve()
+    path = (given := path_of(source)) and given.resolve()
     folder = None
     if path and path.is_dir():
         table, columns, folder = image_tables.list_folder(path), Columns("id", "image", None), path
@@ -63,7 +63,8 @@ def read_rows(
 def read_like(settings: Settings, source: Source, **options: Any) -> Intake:
     """Read further rows, whose columns have the names that the campaign's have."""
     wanted = {"id": settings.id_column or "", "text": _text_columns(settings), "label": None}
-    intake = read_rows(source, wanted, has_images=settings.image_folder is not None, **options)
+    has_images = settings.image_folder is not None
+    intake = read_rows(source, wanted, has_images=has_images, like=settings.columns, **options)
     _check_kind(settings, intake)
     label = settings.label_column and find_column(intake.table, settings.label_column)
     return intake._replace(columns=intake.columns._replace(label=label or intake.columns.label))
@@ -76,10 +77,10 @@ def parts_to_predict(
     names = (
         [text_column] if isinstance(text_column, str) else text_column or _text_columns(settings)
     )
-    wanted = {"text": list(names), "label": ""}
-    if settings.image_folder is not None or (
-        isinstance(source, str | os.PathLike) and Path(source).is_dir()
-    ):
+    header, path = options.get("header", True), path_of(source)
+    # With no header, names find nothing, and the column with the most text is taken.
+    wanted = {"text": list(names) if header or text_column else [], "label": ""}
+    if settings.image_folder is not None or (path and path.is_dir()):
         intake = read_rows(source, wanted, has_images=True, **options)
         _check_kind(settings, intake)
         images = intake.table[intake.columns.text]
@@ -88,8 +89,10 @@ def parts_to_predict(
     for table in read_in_parts(source, columns=[*names, "text", "id"], keys=[names[0]], **options):
         if text_column is None and find_column(table, "text") and not find_column(table, names[0]):
             wanted["text"] = ["text"]  # As in a .txt file, or a sheet.
-        table, columns = with_roles(table, name_of(source), wanted, options.get("header", True))
-        yield table, texts_in(table, columns)
+        named, columns = with_roles(table, name_of(source), wanted, header)
+        if not wanted["text"]:  # Later parts go by the first one's column.
+            wanted["text"] = [table.columns[list(named).index(columns.text)]]
+        yield named, texts_in(named, columns)
 
 
 def append(store: Store, intake: Intake) -> Appended:
@@ -119,6 +122,8 @@ def append(store: Store, intake: Intake) -> Appended:
         logger.warning(
             "%d of the repeated rows have labels, which were not taken. Use add.", unread
         )
+    if not new:  # So that its columns don't become the campaign's.
+        return Appended(0, 0, repeats, [])
 
     start, texts = settings.n_rows, [texts[at] for at in new]
     ids = [ids[at] if settings.id_column else str(start + n) for n, at in enumerate(new, 1)]

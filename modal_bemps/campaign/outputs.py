@@ -36,14 +36,14 @@ class Output:
         self,
         table: pd.DataFrame | Iterable[pd.DataFrame],
         *,
-        has_predictions: bool = False,
+        predictions: pd.DataFrame | None = None,
         choices: Choices | None = None,
     ) -> None:
-        """Replace the file with the table."""
+        """Replace the file with the table, whose columns of ``predictions`` are remembered."""
         if self._version() != self._checked:  # Somebody saved it while the model trained.
             self._check()
         write_table(table, self._file, formula_guard=self._formula_guard, choices=choices)
-        written.remember(self._folder, self._file, table if has_predictions else None)
+        written.remember(self._folder, self._file, predictions)
 
     def write_sheet(self, sheet: pd.DataFrame) -> None:
         """Replace the file with rows to label. A workbook gets a drop-down of the classes."""
@@ -108,7 +108,7 @@ def _why_keep(store: Store, file: Path, sheet: Sheet) -> str | None:
         elif row := _first_edit(sheet.numbers, cells.tolist(), stored[name].tolist()):
             return f"The {name!r} in row {row} is not the campaign's."
     if predicted and not written.are_our_predictions(
-        store, file, sheet.others.assign(at=positions)
+        store, file, sheet.others[predicted].set_axis(positions)
     ):
         return "Its predictions are not as the campaign wrote them."
     return None

@@ -9,6 +9,7 @@ import jinja2
 from modal_bemps.campaign import summary
 from modal_bemps.campaign.estimates import Accuracy
 from modal_bemps.campaign.status import Status
+from modal_bemps.data.writing import write_errors
 from modal_bemps.runtime.files import atomic_write
 
 LEFT, TOP, RIGHT, BOTTOM = 48, 12, 620, 222
@@ -34,7 +35,7 @@ def write_page(status: Status, title: str, file: Path) -> None:
     page = templates.get_template("report.html").render(
         TEMPLATE_GLOBALS, status=status, title=title
     )
-    with atomic_write(file) as draft:
+    with write_errors(file), atomic_write(file) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
 
 

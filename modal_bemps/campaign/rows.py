@@ -33,16 +33,18 @@ def checked_rows(
     ids = checked_ids(table, columns.id, problems)
     cells = table[columns.label] if columns.label else pd.Series(dtype=object)
     names = _classes_in(cells, kind) if classes is None else classes
-    found = checked_labels(cells, finder_for(kind, names), problems)
+    found = checked_labels(cells, finder := finder_for(kind, names), problems)
     labels = [pair for pair in enumerate(found) if pair[1]]
     problems.raise_any()
     if len(names) < (least := {"class": 2, "labels": 1, "number": 0}[kind]):
         raise ValueError(
-            f"A campaign needs at least {least} classes, and has {names}. Name them with --classes"
+            f"A campaign needs at least {least} class{'es' * (least > 1)}, and has {names}. "
+            "Name them with --classes"
             f"{'' if labels else ', or the column of labels with --label-column'}."
         )
     if classes is None:
-        notice_unlikely_classes(names, len(labels))
+        n_labels = sum(len(finder.classes_in(label)) for _, label in labels)
+        notice_unlikely_classes(names, n_labels)
     _notice_empty_texts(table, texts_in(table, columns))
     return ids, labels, names
 

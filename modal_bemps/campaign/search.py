@@ -29,6 +29,8 @@ def with_words(rows: Iterable[Row], words: str) -> list[Row]:
 
     A word also finds the longer ones that it starts. Quotes keep a phrase together.
     """
+    if not isinstance(words, str):
+        raise TypeError(f'words must be one string, such as "lawyer court", got {words!r:.60}.')
     terms = {a or b for a, b in re.findall(r'"([^"]+)"|([^\s"]+)', folded(words))}
     if not terms:
         raise ValueError("There is no word to search for.")

@@ -42,6 +42,11 @@ class Settings:
         """The columns that are neither the id nor the text."""
         return [name for name in self.columns if name not in (self.id_column, self.text_column)]
 
+    @property
+    def predicted_columns(self) -> list[str]:
+        """The columns that an export with predictions adds."""
+        return ["prediction", "spread" if self.kind == "number" else "confidence"]
+
     def model_input(self, text: str) -> str:
         """Return the text, or the image's whole path."""
         return text if self.image_folder is None else str(Path(self.image_folder, text))

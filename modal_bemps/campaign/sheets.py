@@ -11,8 +11,6 @@ from modal_bemps.data.columns import find_column
 from modal_bemps.data.guards import unguarded
 from modal_bemps.data.tables import Source, name_of, read_table
 
-PREDICTED = ["prediction", "confidence"]
-
 
 class Sheet(NamedTuple):
     """A returned table, and its cells by role. A missing column is None."""
@@ -66,9 +64,10 @@ class Sheet(NamedTuple):
 
 def _predicted_columns(table: pd.DataFrame, settings: Settings) -> list[str]:
     """The user's own columns of these names would have been renamed to make room."""
-    names = rows.exported_names(settings, PREDICTED)
-    renamed = [new_name for name, new_name in names.items() if folded(name) in PREDICTED]
-    return PREDICTED if {*PREDICTED, *renamed} <= set(table.columns) else []
+    added = settings.predicted_columns
+    names = rows.exported_names(settings, added)
+    renamed = [new_name for name, new_name in names.items() if folded(name) in added]
+    return added if {*added, *renamed} <= set(table.columns) else []
 
 
 def _with_batch_header(table: pd.DataFrame, name: str) -> pd.DataFrame:

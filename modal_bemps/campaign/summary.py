@@ -41,7 +41,10 @@ def figure(value: float, metric: str) -> str:
 def accuracy(status: Status) -> tuple[str, str]:
     """Return the estimate with its interval, and how it was made."""
     if (found := status.accuracy) is None:
-        why = "It needs labels on check rows, which are chosen at random and mixed into batches."
+        why = (
+            "It needs labels on check rows, which are chosen at random and mixed into batches, "
+            "and a round that has predicted them."
+        )
         if status.finding:
             why = "There are no check rows while a class is being found."
         return "Estimated accuracy: none yet.", why
@@ -51,6 +54,8 @@ def accuracy(status: Status) -> tuple[str, str]:
 
 def score(of_class: ClassScore) -> str:
     """Say how well one class is predicted."""
+    if not of_class.n_true:
+        return "too rare to judge: no check row has it"
     if of_class.recall is None:
         return f"too rare to judge: {of_class.n_hits} of {of_class.n_true} check rows found"
     precision = (

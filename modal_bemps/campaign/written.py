@@ -16,7 +16,7 @@ def remember(folder: Path, file: Path, predictions: pd.DataFrame | None) -> None
     with suppress(OSError):  # A campaign that is read-only can still be exported.
         digests = {"file": _file_digest(file)}
         if predictions is not None:
-            digests["predictions"] = _digest(predictions.prediction, predictions.confidence)
+            digests["predictions"] = _digest(*(column for _, column in predictions.items()))
         with open_store(folder, writes=True) as store:
             store.add_written(digests, file.stat().st_mtime)
 
@@ -27,12 +27,13 @@ def is_untouched(store: Store, file: Path) -> bool:
 
 
 def are_our_predictions(store: Store, file: Path, table: pd.DataFrame) -> bool:
-    """Check the columns prediction and confidence. The column "at" has the rows' positions."""
-    table, finder = table.sort_values("at"), store.finder()
-    classes = table.prediction.map(finder.find)
-    confidences = pd.to_numeric(table.confidence.str.replace(",", "."), errors="coerce")
+    """Check a prediction and its confidence or spread, whose index has the rows' positions."""
+    table, finder = table.sort_index(), store.finder()
+    is_numeric = store.settings().kind == "number"
+    classes = _numbers(table.prediction) if is_numeric else table.prediction.map(finder.find)
+    confidences = _numbers(table.iloc[:, 1])
     times = store.written("predictions")
-    if any(when <= file.stat().st_mtime for when in times.values()):
+    if is_numeric or any(when <= file.stat().st_mtime for when in times.values()):
         return _digest(classes, confidences) in times
     # Older than every digest, so perhaps from release 0.1, which kept none.
     is_plausible = classes.notna().all() and confidences.between(0, 1).all()
@@ -45,6 +46,11 @@ def _file_digest(file: Path) -> str:
         return hashlib.file_digest(stream, lambda: named).hexdigest()
 
 
-def _digest(classes: pd.Series, confidences: pd.Series) -> str:
-    content = [classes.tolist(), [f"{confidence:.4f}" for confidence in confidences.tolist()]]
+def _numbers(cells: pd.Series) -> pd.Series:
+    return pd.to_numeric(cells.str.replace(",", "."), errors="coerce").astype(float)
+
+
+def _digest(*columns: pd.Series) -> str:
+    """Numbers are rounded, since a spreadsheet saves fewer digits."""
+    content = [[f"{c:.4f}" if isinstance(c, float) else c for c in each] for each in columns]
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()

@@ -193,7 +193,9 @@ def _output(args: Namespace) -> "Output | None":
     from modal_bemps.campaign.outputs import Output
 
     folder = Path(args.folder).expanduser().absolute()
-    return Output(folder, args.output, args.force, args.formula_guard) if args.output else None
+    if args.output is None:
+        return None
+    return Output(folder, args.output, args.force, args.formula_guard)
 
 
 def _with_descriptions(names: list[str], described: dict[str, str]) -> dict[str, str | None]:

@@ -44,6 +44,7 @@ def label_batches(
                 continue
             if (status := campaign.status()).finding and status.finding.is_complete:
                 say(status.advice)
+                session.message = status.advice  # The next screen covers what was said.
             say("Choosing the next batch. Your labels are saved, and Ctrl-C stops here.")
             is_done = campaign.next(name=name, device=device).empty
             session.refresh()
@@ -114,8 +115,8 @@ def _ask_in_lines(session: Session) -> None:
     """Without a terminal, as in an editor's console, print each row and read the same keys."""
     shown = None
     while session.task is not None and not session.has_quit:
-        if shown != session.task:
-            shown = session.task
+        if shown != (session.task, session.message):  # A refused label changes only the latter.
+            shown = session.task, session.message
             lines = draw(session, shutil.get_terminal_size().columns, sys.maxsize)
             say("\n".join(line for _style, line in lines if line) + "\n")
         if key := sys.stdin.read(1):

@@ -59,12 +59,14 @@ class Session:
             self.kind = store.settings().kind
             answers = store.answers([row.position for row in rows] if self._is_review else [])
             self.current = next(iter(answers.values()), None)
+            # Ticked from the start, or adding one class would take the others away.
+            has_ticks = self.kind == "labels" and self.current
+            self.ticked = store.finder().classes_in(self.current or "") if has_ticks else []
         if self.task and self._chosen is not None:
             self.task = self.task._replace(suggestion=self._chosen.get(self.task.row.id))
         elif self.task and not self._suggest:
             self.task = self.task._replace(suggestion=None)
         self.keypad = Keypad(list(self.descriptions))
-        self.ticked: list[str] = []
         self.number = ""
         self.scroll = self.page = 0
 

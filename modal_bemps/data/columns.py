@@ -1,15 +1,14 @@
 """Finding the columns that hold a table's ids, texts and labels."""
 
 import logging
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from modal_bemps.data.cells import folded
 from modal_bemps.data.guards import without_guards
-from modal_bemps.data.tables import Source, name_of, read_table
+from modal_bemps.data.tables import Source, name_of, path_of, read_table
 from modal_bemps.data.writing import could_be_ours
 
 logger = logging.getLogger(__name__)
@@ -29,21 +28,23 @@ class Columns(NamedTuple):
 
 
 def read_columns(
-    source: Source, wanted: Mapping[str, Any], **options: Any
+    source: Source, wanted: Mapping[str, Any], like: Sequence[str] = (), **options: Any
 ) -> tuple[pd.DataFrame, Columns]:
     """Return a table of texts, and its columns by role. The options are ``read_table``'s.
 
     ``wanted`` has the name that the user gave for each role. None stands for a column named
     after the role, if there is one, and "" for no column. The text may be a list of names.
+    ``like`` is the header of an earlier table, which this one continues.
     """
     texts = _listed(wanted["text"]) or ["text"]
     names = [*texts, *(name or role for role, name in wanted.items() if role != "text")]
     table = read_table(source, columns=names, keys=texts[:1], **options)
-    if not isinstance(source, pd.DataFrame):
-        file = Path(source).expanduser()
-        if file.suffix.lower() in (".csv", ".tsv"):
-            table = without_guards(table, "label" in table and could_be_ours(file))
-    return with_roles(table, name_of(source), wanted, options.get("header", True))
+    name, header = name_of(source), options.get("header", True)
+    if (file := path_of(source)) and file.suffix.lower() in (".csv", ".tsv"):
+        table = without_guards(table, "label" in table and could_be_ours(file))
+    if like:
+        table, header = _continuing(table, name, like, [*texts, wanted["id"]], header), True
+    return with_roles(table, name, wanted, header)
 
 
 def with_roles(
@@ -105,6 +106,22 @@ def no_such_column(table: pd.DataFrame, table_name: str, role: str, name: str) -
 def listed_columns(table: pd.DataFrame) -> str:
     """Return the names of the columns, for a message."""
     return ", ".join(f"{column!r:.40}" for column in table.columns[:20])
+
+
+def _continuing(
+    table: pd.DataFrame, table_name: str, like: Sequence[str], needed: list[str], header: bool
+) -> pd.DataFrame:
+    """With no header, the columns are the earlier table's, in its order."""
+    if not header:
+        table = table.rename(columns={f"column {at}": name for at, name in enumerate(like, 1)})
+    missing = [name for name in needed if name and not find_column(table, name)]
+    if missing and not table.empty:
+        raise ValueError(
+            f"{table_name} has no column {missing[0]!r}, as the campaign's rows have: its header "
+            f"is {listed_columns(table)}. If that is a row of data, pass --no-header. Otherwise "
+            "rename or add the column."
+        )
+    return table
 
 
 def _listed(names: Any) -> list[str]:

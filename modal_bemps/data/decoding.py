@@ -7,6 +7,8 @@ import logging
 import math
 import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -27,26 +29,32 @@ def open_text(path: Path, encoding: str | None) -> io.TextIOWrapper:
     chosen = _encoding_of(data, encoding)
     _check_decodes(data, chosen)
     text = io.TextIOWrapper(io.BytesIO(data), chosen, newline="")
+    _check_text(path, text, is_guessed=not encoding)
+    return text
+
+
+@contextmanager
+def open_stream(path: Path, encoding: str | None) -> Iterator[TextIO]:
+    """Open a file too large to hold, in the encoding that its first lines show."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rb") as stream:
+        start = stream.read(1 << 20)
+    chosen = _encoding_of(start[: start.rfind(b"\n")], encoding)
+    with opener(path, "rt", encoding=chosen, newline="") as text:
+        _check_text(path, text, is_guessed=not encoding)
+        yield text
+
+
+def _check_text(path: Path, text: io.TextIOWrapper, *, is_guessed: bool) -> None:
     if "\0" in text.readline(200):
         raise ValueError(
             "it is not text, or it is UTF-16 with no byte-order mark. Check its extension, or "
             "pass --encoding utf-16-le or utf-16-be."
         )
     text.seek(0)
-    if chosen == "cp1252" and not encoding:
+    if text.encoding == "cp1252" and is_guessed:
         _notice_code_page(path, text)
         text.seek(0)
-    return text
-
-
-def open_stream(path: Path, encoding: str | None) -> TextIO:
-    """Open a file too large to hold, in the encoding that its first lines show."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rb") as stream:
-        start = stream.read(1 << 20)
-    return opener(
-        path, "rt", encoding=_encoding_of(start[: start.rfind(b"\n")], encoding), newline=""
-    )
 
 
 def _encoding_of(data: bytes, named: str | None) -> str:
@@ -55,6 +63,10 @@ def _encoding_of(data: bytes, named: str | None) -> str:
     matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
     match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     if named and not (match and match.bom):
+        try:
+            "".encode(named)
+        except LookupError:
+            raise ValueError(f"there is no encoding {named!r}. Try utf-8 or cp1252.") from None
         return named
     return match.encoding if match and not data.startswith(codecs.BOM_UTF8) else "utf-8-sig"
 
@@ -68,8 +80,6 @@ def _check_decodes(data: bytes, encoding: str) -> None:
             f"line {line} is not valid {encoding.removesuffix('-sig')}. Name its encoding with "
             "--encoding, or save it as UTF-8."
         ) from None
-    except LookupError:
-        raise ValueError(f"there is no encoding {encoding!r}. Try utf-8 or cp1252.") from None
 
 
 def _notice_code_page(path: Path, text: io.TextIOWrapper) -> None:

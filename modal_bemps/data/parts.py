@@ -12,7 +12,7 @@ from modal_bemps.data.decoding import open_stream
 from modal_bemps.data.delimited import delimited_parts
 from modal_bemps.data.options import ReadOptions
 from modal_bemps.data.records import decoded_lines, from_frame, from_records
-from modal_bemps.data.tables import Source, cleaned, format_of, read_table
+from modal_bemps.data.tables import Source, cleaned, format_of, path_of, read_table
 
 MAX_WHOLE_BYTES, PART_ROWS = 10_000_000, 5000
 
@@ -21,7 +21,7 @@ _STREAMED = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
 
 def read_in_parts(source: Source, **options: Any) -> Iterator[pd.DataFrame]:
     """Yield ``read_table``'s result: whole, or for a large CSV, JSON Lines or Parquet in parts."""
-    path = None if isinstance(source, pd.DataFrame) else Path(source).expanduser()
+    path = path_of(source)
     if not path or format_of(path) not in _STREAMED or path.stat().st_size <= MAX_WHOLE_BYTES:
         yield read_table(source, **options)
         return

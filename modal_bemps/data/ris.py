@@ -16,12 +16,15 @@ _NAMES = {
     "id": "reference_id",
     "label": "reference_label",
 }
+_REPEATED = [*rispy.LIST_TYPE_TAGS, "AB", "N2"]
+"""An abstract may have a tag per paragraph, and of other tags only the first is kept."""
 
 
 def read_ris(text: TextIO) -> pd.DataFrame:
     """Return a row per reference, with the title and the abstract first."""
-    content = re.sub(r"\r\n?", "\n", text.read())
-    references = rispy.loads(content, skip_unknown_tags=True)
+    # Exports that were joined into one file each bring a byte-order mark, which hides a "TY".
+    content = re.sub(r"\r\n?", "\n", text.read()).replace("\ufeff", "")
+    references = rispy.loads(content, skip_unknown_tags=True, list_tags=_REPEATED)
     if len(references) < (n_started := len(re.findall(r"^TY  -", content, re.MULTILINE))):
         raise ValueError(
             f'{n_started - len(references)} of its references lack the last line, "ER  -".'
@@ -35,5 +38,6 @@ def _cells(reference: dict[str, str | list[str]]) -> dict[str, str]:
     cells = {"title": "", "abstract": ""}
     for key, value in reference.items():
         name = _NAMES.get(key, key)
-        cells[name] = cells.get(name) or (value if isinstance(value, str) else "; ".join(value))
+        parts = filter(None, [value] if isinstance(value, str) else value)
+        cells[name] = cells.get(name) or (" " if name == "abstract" else "; ").join(parts)
     return cells

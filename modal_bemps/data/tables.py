@@ -28,18 +28,30 @@ def read_table(source: Source, **options: Any) -> pd.DataFrame:
     The options are those of ``ReadOptions``. The index holds each row's number as a spreadsheet
     or an editor shows it.
     """
-    how = ReadOptions(**options)
+    how, name = ReadOptions(**options), name_of(source)
     try:
         if isinstance(source, pd.DataFrame):
             return cleaned(from_frame(source), how)
         return cleaned(_read(Path(source).expanduser(), how), how)
     except ValueError as error:
-        raise ValueError(f"Cannot read {name_of(source)}: {error}") from error
+        raise ValueError(f"Cannot read {name}: {error}") from error
+
+
+def path_of(source: Source) -> Path | None:
+    """Return a table's file or folder, or None for a DataFrame."""
+    if isinstance(source, pd.DataFrame):
+        return None
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"A table must be a path or a DataFrame, got a {type(source).__name__}. For texts, "
+            'pass pd.DataFrame({"text": texts}).'
+        )
+    return Path(source).expanduser()
 
 
 def name_of(source: Source) -> str:
     """Return what messages call a table."""
-    return "the table" if isinstance(source, pd.DataFrame) else os.fspath(source)
+    return "the table" if path_of(source) is None else os.fspath(source)
 
 
 def is_workbook(path: str | os.PathLike[str]) -> bool:

@@ -37,7 +37,7 @@ def check_output(path: str | os.PathLike[str]) -> Path:
     if not file.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {file}: there is no folder {file.parent}.")
     if file.is_file():
-        with _explained(file):
+        with write_errors(file):
             file.open("rb+").close()
     return file
 
@@ -57,7 +57,7 @@ def write_table(
     suffix, first = file.suffix.lower(), next(parts)
     parts, names = chain([first], parts), list(first.columns)
     rows = chain.from_iterable(map(_rows, parts))
-    with _explained(file), atomic_write(file) as draft:
+    with write_errors(file), atomic_write(file) as draft:
         if suffix == ".parquet":
             _write_parquet(parts, first.dtypes, draft)
         elif suffix == ".xlsx":
@@ -81,7 +81,8 @@ def could_be_ours(file: Path) -> bool:
 
 
 @contextmanager
-def _explained(file: Path) -> Iterator[None]:
+def write_errors(file: Path) -> Iterator[None]:
+    """Make an error name this file, and not its draft."""
     try:
         yield
     except OSError as error:

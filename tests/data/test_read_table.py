@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import xlsxwriter
 
-from modal_bemps.data import limits
+from modal_bemps.data import limits, parts
 from modal_bemps.data.columns import find_column
 from modal_bemps.data.tables import read_table
 
@@ -348,3 +348,17 @@ def test_the_limit_holds_for_what_a_file_unpacks_to(read, monkeypatch):
     monkeypatch.setattr(limits, "MAX_BYTES", 1000)
     with pytest.raises(ValueError, match="limit of 1,000 bytes"):
         read(gzip.compress(b"text\n" * 1000), "t.csv.gz")
+
+
+def test_joined_ris_exports_and_abstracts_of_several_paragraphs(read):
+    reference = "\ufeffTY  - JOUR\nTI  - Nudges\nAB  - They\nAB  - may\n work\nER  - \n"
+    assert read(reference * 2, "a.ris").abstract.tolist() == ["They may work"] * 2
+
+
+def test_the_encoding_of_a_file_in_parts_is_checked(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(parts, "MAX_WHOLE_BYTES", 0)
+    (file := tmp_path / "a.csv").write_bytes("text\nun café\n".encode("cp1252"))
+    assert next(parts.read_in_parts(file)).text.tolist() == ["un café"]
+    assert "read as Windows-1252" in caplog.text
+    with pytest.raises(ValueError, match="no encoding 'zz'"):
+        next(parts.read_in_parts(file, encoding="zz"))

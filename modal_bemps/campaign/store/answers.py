@@ -104,10 +104,10 @@ class AnswerQueries(Queries):
         """Put a note on a row's answer, in place of any that it has."""
         self._db.execute("UPDATE answers SET note = ? WHERE position = ?", [note or None, position])
 
-    def confirm(self, positions: list[int]) -> None:
-        """Mark these rows' answers as looked at again."""
-        query = f"UPDATE answers SET is_confirmed = 1 WHERE position IN {LISTED}"
-        self._db.execute(query, [listed(positions)])
+    def confirm(self, positions: list[int], is_confirmed: bool = True) -> None:
+        """Mark these rows' answers as looked at again, or take the mark away."""
+        query = f"UPDATE answers SET is_confirmed = ? WHERE position IN {LISTED}"
+        self._db.execute(query, [is_confirmed, listed(positions)])
 
     def second_turns(self, person: str) -> dict[int, tuple[bool, str | None]]:
         """Return the rows that another has labelled, and that this person was given as well.

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import chain
 from pathlib import Path, PurePath
 from urllib.parse import quote
@@ -123,14 +123,16 @@ def transaction(folder: Path, *, writes: bool = False) -> Iterator[sqlite3.Conne
         raise FileNotFoundError(
             f"{folder} holds no campaign: it has no {FILE}. Make one with init."
         )
-    with (
-        _clear_errors(folder),
-        closing(sqlite3.connect(_uri(file), _TIMEOUT, isolation_level=None, uri=True)) as db,
-    ):
+    with _clear_errors(folder), ExitStack() as stack:
+        db = sqlite3.connect(_uri(file), _TIMEOUT, isolation_level=None, uri=True)
+        stack.callback(db.close)
         # No write-ahead log: between commands the one file is everything, and can be copied.
         db.executescript(f"{_DURABLE}; PRAGMA trusted_schema = OFF; PRAGMA cache_size = -262144")
         if _version(db, file) <= len(MIGRATIONS):
-            _migrate(db, file)
+            if os.access(file, os.W_OK) and os.access(folder, os.W_OK):
+                _migrate(db, file)
+            else:
+                db = stack.enter_context(_upgraded_copy(db, file))
         db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
         yield db
         db.execute("COMMIT")
@@ -165,6 +167,17 @@ def _migrate(db: sqlite3.Connection, file: Path) -> None:
             source.backup(backup)
         _apply_migrations(db, version)
     db.execute("COMMIT")
+
+
+@contextmanager
+def _upgraded_copy(db: sqlite3.Connection, file: Path) -> Iterator[sqlite3.Connection]:
+    """A read-only file of an older version is read through a temporary copy, read-only too."""
+    with closing(sqlite3.connect("", isolation_level=None)) as copy:
+        db.backup(copy)
+        copy.execute("PRAGMA trusted_schema = OFF")
+        _apply_migrations(copy, _version(copy, file))
+        copy.execute("PRAGMA query_only = ON")
+        yield copy
 
 
 def _apply_migrations(db: sqlite3.Connection, version: int) -> None:
