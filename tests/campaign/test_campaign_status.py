@@ -64,7 +64,8 @@ def test_the_status_is_honest_and_is_drawn(new, work, tickets, capsys):
         " ".join(capsys.readouterr().out.split()),
         (campaign.folder / "report.html").read_text(),
     )
-    for text in ("95% interval", "too rare to judge", "precision", "under 5 labels of"):
+    assert "too rare to judge: no check row has it" in said
+    for text in ("95% interval", "precision", "under 5 labels of"):
         assert text in said
         assert text in page
     assert "<polyline" in page
