@@ -13,7 +13,7 @@ from modal_bemps.campaign.status import counts_in
 from modal_bemps.campaign.store import open_store
 from modal_bemps.data.cells import folded
 from modal_bemps.data.writing import write_table
-from modal_bemps.web.context import go_to, site, waiting, way_back
+from modal_bemps.web.context import from_model, go_to, site, waiting, way_back
 
 routes = Blueprint("classes", __name__)
 
@@ -59,7 +59,7 @@ def download(what: str, suffix: str) -> str | Response:
     if what == "labels":
         table = campaign.export(only_labelled=True)
     else:
-        table = worker.result(what, partial(campaign.export, predict=True, device=worker.device))
+        table = from_model(what, partial(campaign.export, predict=True, device=worker.device))
     if table is None:
         return waiting("Predicting every row. The download starts when that is done")
     with tempfile.TemporaryDirectory() as folder:

@@ -1,7 +1,8 @@
 """What a request's handler works with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlencode
 
 from flask import abort, current_app, redirect, render_template, request
@@ -61,15 +62,21 @@ def way_back(default: str = "/") -> str:
     return path if is_ours else default
 
 
-def this_page() -> str:
-    """Return the request's own address, without the token."""
-    query = urlencode({name: value for name, value in request.args.items() if name != "token"})
+def this_page(**more: str) -> str:
+    """Return the request's own address, without the token, and with these arguments."""
+    kept = {name: value for name, value in request.args.items() if name not in ("token", "waiting")}
+    query = urlencode(kept | more)
     return quote(request.path) + f"?{query}" * bool(query)
 
 
 def go_to(path: str) -> Response:
     """Answer a change with another page, so that a reload doesn't send the change again."""
     return redirect(path, 303)
+
+
+def from_model(key: str, job: Callable[[], Any]) -> Any:
+    """Return the result of a job in the model's process, or None if it is not there yet."""
+    return site().worker.result(key, job, is_waiting="waiting" in request.args)
 
 
 def waiting(title: str) -> str:

@@ -99,6 +99,8 @@ def undo_last() -> Response:
         row = requested_row(store)
         if done and done[-1].row == row:
             last = done.pop()
+            if not last.report.unchanged and _conflicts(store, Answer(row, last.label)):
+                return go_to(f"/row?row={row.position}&conflict")  # Keep another's correction.
             undo(store, row, last.report, person(), is_review=last.is_review)
     site().worker.refit()
     return go_to(f"/row?row={row.position}")
@@ -148,6 +150,7 @@ def _page(store: Store, row: Row | None, *, may_review: bool = False) -> str:
     is_second_turn = store.second_turns(person()).get(row.position, (True,))[0] is False
     answered = store.answered([row.position]) if may_review and not is_second_turn else []
     current = answered[0] if answered else None
+    seconds = store.second_answers() if current else []
     return render_template(
         "label.html",
         task=task,
@@ -156,6 +159,7 @@ def _page(store: Store, row: Row | None, *, may_review: bool = False) -> str:
         descriptions=descriptions,
         suggested=finder.classes_in(task.suggestion) if task.suggestion else [],
         current=current,
+        seconds=[each for each in seconds if each.position == row.position],
         chosen=finder.classes_in(current.label) if current and current.label else [],
         max_note_length=MAX_NOTE_LENGTH,
         **shown,

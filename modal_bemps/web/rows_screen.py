@@ -11,7 +11,7 @@ from werkzeug import Response
 from modal_bemps.campaign.search import with_words
 from modal_bemps.campaign.store import Row, Store, open_store
 from modal_bemps.campaign.store.answers import Given
-from modal_bemps.web.context import requested_row, site, waiting
+from modal_bemps.web.context import from_model, requested_row, site, waiting
 
 routes = Blueprint("rows", __name__)
 
@@ -58,7 +58,7 @@ def like() -> str:
     with open_store(campaign.folder) as store:
         example = requested_row(store)
     job = partial(campaign.search, like=example.id, n=PAGE_SIZE, device=worker.device)
-    if (found := worker.result(f"like {example.position}", job)) is None:
+    if (found := from_model(f"like {example.position}", job)) is None:
         return waiting("Comparing the rows")
     with open_store(campaign.folder) as store:
         return _list(store, "like", _lines(store, dict.fromkeys(found.id, "")), example=example)
@@ -69,7 +69,7 @@ def doubted() -> str:
     """List the labels that are likely to be wrong."""
     campaign, worker = site().campaign, site().worker
     job = partial(campaign.suspects, PAGE_SIZE, device=worker.device)
-    if (found := worker.result("doubted", job)) is None:
+    if (found := from_model("doubted", job)) is None:
         return waiting("Going through the labels")
     remarks = {
         each.id: f"The model says {each.suggestion}"

@@ -15,6 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from modal_bemps.campaign.rounds import offer_batch
 from modal_bemps.campaign.store import open_store
 
@@ -26,7 +28,7 @@ MIN_QUEUE = 20
 _CONTEXT = multiprocessing.get_context("spawn")
 _PAUSE, _PAUSE_AFTER_ERROR, _PATIENCE = 0.2, 10, 3  # Seconds.
 _BAR = re.compile(r"([^\r\n:\x1b]{1,60}): +([0-9]+%|[0-9.]+[kMG]B)")
-_LOADING, _LINE_BYTES = "Loading the model", 300
+_LOADING, _DOWNLOADING, _LINE_BYTES = "Loading the model", "Downloading the model", 300
 
 
 class Worker:
@@ -63,9 +65,12 @@ class Worker:
         """Ask for a round with the labels as they are now."""
         self._is_due.set()
 
-    def result(self, key: str, job: Callable[[], Any]) -> Any:
-        """Return a job's result, or None while it runs: then call again with the same key."""
-        future = self._jobs.get(key) or self._jobs.setdefault(key, self._submit(job))
+    def result(self, key: str, job: Callable[[], Any], *, is_waiting: bool) -> Any:
+        """Return a job's result, or None while it runs: then call again, with ``is_waiting``."""
+        future = self._jobs.get(key)
+        # A result that nobody stayed for may be hours old.
+        if future is None or (future.done() and not is_waiting):
+            future = self._jobs[key] = self._submit(job)
         if not wait([future], _PATIENCE).done:
             return None
         self._jobs.pop(key, None)
@@ -110,13 +115,17 @@ class _ProgressLine(io.TextIOBase):
 
     def write(self, text: str) -> int:
         if bar := _BAR.search(text):
-            self._line.value = f"{bar[1].strip()}: {bar[2]}".encode()[: _LINE_BYTES - 1]
+            # The hub names a download by the end of its address, and leaves full bars standing.
+            name = _DOWNLOADING if "B/s" in text else bar[1].strip()
+            line = "" if bar[2] == "100%" else f"{name}: {bar[2]}"
+            self._line.value = line.encode()[: _LINE_BYTES - 1]
         return len(text)
 
 
 def _set_up_process(line: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The server ends this process.
     sys.stderr = _ProgressLine(line)
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process leaks.
     if hasattr(os, "nice"):
         os.nice(10)
     threading.Thread(target=_exit_with_parent, daemon=True).start()

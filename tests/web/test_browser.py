@@ -23,9 +23,9 @@ def press(page, *keys):
     return row
 
 
-def test_a_job_by_keyboard_with_the_model_behind_it(start, serve, visit):
+def test_a_job_by_keyboard_with_the_model_behind_it(start, serve, visit, capfd):
     campaign = start()
-    page = visit(serve(campaign))
+    page = visit(server := serve(campaign))
     assert "token" not in page.url
     expect(page.locator("dl")).to_contain_text("mail")
     first, skipped = press(page, "1"), press(page, "s")
@@ -64,6 +64,10 @@ def test_a_job_by_keyboard_with_the_model_behind_it(start, serve, visit):
     with page.expect_download(timeout=60_000) as download:
         page.click("a[href='/download/predictions.csv']")
     assert pd.read_csv(download.value.path()).prediction.count() == 60
+    capfd.readouterr()
+    server.terminate()
+    server.stdout.read()  # The pipe ends when its last process does.
+    assert (server.wait(), capfd.readouterr().err) == (0, "")
 
 
 def test_no_label_is_lost_or_repeated(start, serve, visit):
@@ -75,7 +79,9 @@ def test_no_label_is_lost_or_repeated(start, serve, visit):
     row, tab = shown(page), page.context.new_page()
     page.reload()
     page.click("text=Progress")
+    page.wait_for_url("**/progress")
     page.go_back()
+    page.wait_for_selector("article")
     tab.goto(page.url)
     assert shown(page) == shown(tab) == row
     assert shown(visit(server, "Bob")) != row
@@ -105,6 +111,9 @@ def test_many_classes_and_markup_on_a_phone(start, serve, visit):
     assert page.inner_text("article .text").startswith(MARKUP)
     rows = [press(page, "7", "7"), press(page, "/", *"many 41", "Enter"), press(page, "0", "2")]
     assert campaign.export().label[rows].tolist() == [MARKUP, "class 41 of many", "class 1 of many"]
+    for key in ("/", *"zz", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("#search")).to_be_focused()
     for path in ("/", "/progress", "/rows", "/classes"):
         page.click(f"header nav a[href='{path}']")
         expect(page.locator("main img, main script")).to_have_count(0)
@@ -113,17 +122,21 @@ def test_many_classes_and_markup_on_a_phone(start, serve, visit):
 
 
 def test_several_labels_and_a_new_class(start, serve, visit):
-    campaign = start(multi_label=True)
+    campaign = start(multi_label=True, classes=list("abcdefghij"))
     page = visit(serve(campaign))
     page.keyboard.press("Enter")
     expect(page.locator("#problem")).to_contain_text("Give a label first")
-    rows = [press(page, "1", "2", "3", "2", "Enter"), press(page, "-")]
+    page.keyboard.type("1232")
+    expect(page.locator("#ticked")).to_have_text("a, c")
+    rows = [press(page, "Enter"), press(page, "-")]
     page.click("summary")
-    page.fill("details [name=name]", "d")
+    page.fill("details [name=name]", "new")
+    second_click = "b => b.dispatchEvent(new MouseEvent('click', {detail: 2, cancelable: true}))"
+    assert not page.locator("details button").evaluate(second_click)
     page.keyboard.press("Enter")
-    page.wait_for_selector("input[value=d]")
-    rows.append(press(page, "4", "Enter"))
-    assert campaign.export().label[rows].tolist() == ["a;c", "(none)", "d"]
+    page.wait_for_selector("input[value=new]")
+    rows.append(press(page, "b", "Enter"))
+    assert campaign.export().label[rows].tolist() == ["a;c", "(none)", "new"]
 
 
 def test_numbers_for_images(start, serve, visit, tmp_path, tiny_image_model):

@@ -4,10 +4,13 @@ import io
 import re
 import socket
 import time
+from concurrent.futures import Future
 
 import pandas as pd
 import pytest
 
+from modal_bemps.campaign.store import open_store
+from modal_bemps.campaign.store.offers import Offer
 from modal_bemps.cli.main import main
 from modal_bemps.web.app import create_app
 from modal_bemps.web.guard import Guard
@@ -104,6 +107,37 @@ def test_a_request_sent_twice_counts_once(start):
     assert campaign.export().label.dropna().to_dict() == {first: "a"}
 
 
+def test_undo_keeps_what_another_has_corrected(start):
+    campaign = start()
+    app = app_of(campaign)
+    ann, bob = enter(app), enter(app, "Bob")
+    row = answer(ann, "a")
+    answer(bob, "b", row=row, review="")
+    page = ann.post("/undo", data={"row": row}, follow_redirects=True)
+    assert "answered meanwhile" in page.text
+    assert campaign.export().label[row] == "b"
+
+
+def test_a_result_that_nobody_waited_for_is_not_served_later(start, monkeypatch):
+    jobs = []
+    monkeypatch.setattr("modal_bemps.web.worker._PATIENCE", 0)
+    monkeypatch.setattr(Worker, "_submit", lambda *_: jobs.append(Future()) or jobs[-1])
+    client = enter(app_of(start()))
+    for text in ("old", "new"):
+        page = client.get("/download/predictions.csv").text
+        jobs[-1].set_result(pd.DataFrame({"text": [text]}))
+    assert "new" in client.get(re.search('url=(.*?)"', page)[1]).text
+
+
+def test_suggestions_among_many_classes_come_with_their_keys(start):
+    campaign = start(classes=[f"class {n}" for n in range(1, 41)], multi_label=True, check_share=0)
+    with open_store(campaign.folder, writes=True) as store:
+        store.add_offers([Offer(0, "class 2;class 40", "pick"), Offer(1, "(none)", "pick")])
+    client = enter(app_of(campaign))
+    assert re.findall(r'for="key-(\d+)"', client.get("/").text) == ["02", "40"]
+    assert "Suggested: none apply" in client.get("/row?row=1").text
+
+
 def test_an_abandoned_row_comes_back_and_the_disagreement_is_settled(start, monkeypatch):
     campaign, now = start(), time.time()
     app = app_of(campaign)
@@ -114,6 +148,7 @@ def test_an_abandoned_row_comes_back_and_the_disagreement_is_settled(start, monk
     answer(ann, "b", row=row, note="hers")
     assert campaign.export().loc[row, ["label", "label_note"]].tolist() == ["a", "mine\nhers"]
     assert "Ann said b" in ann.get("/rows/disagreements").text
+    assert "Ann</bdi> said" in bob.get(f"/row?row={row}").text
     answer(ann, "b", row=row, review="")
     assert "Ann said b" not in ann.get("/rows/disagreements").text
     assert (campaign.status().counts["b"], campaign.status().agreement.n_agreed) == (1, 0)
@@ -162,11 +197,19 @@ def test_classes_change_and_a_merge_is_confirmed_first(start):
     assert "Every row is labelled" in client.get("/").text
 
 
-def test_a_progress_bar_reaches_the_page(start):
+@pytest.mark.parametrize(
+    ("bar", "shown"),
+    [
+        ("Encoding:  45%|██  | 9/20 [00:02]", "Encoding: 45%"),
+        ("(…)4d41/model.bin:  46%|█ | 4M/9M [00:01, 4MB/s]", "Downloading the model: 46%"),
+        ("Reconstruction complete: 100%|██|", "Loading the model"),
+    ],
+)
+def test_a_progress_bar_reaches_the_page(start, bar, shown):
     app = app_of(start())
     assert "Loading the model" in enter(app).get("/activity").text
-    _ProgressLine(app.extensions["site"].worker._line).write("\rEncoding:  45%|██  | 9/20 [00:02]")
-    assert "Encoding: 45%" in enter(app).get("/").text
+    _ProgressLine(app.extensions["site"].worker._line).write(f"\r{bar}")
+    assert shown in enter(app).get("/").text
 
 
 def test_a_port_in_use_and_an_open_host_are_explained(start, capsys, caplog):

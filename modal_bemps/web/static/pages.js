@@ -43,9 +43,9 @@ document.addEventListener("submit", async (event) => {
   isSaving = false;
 });
 
-// The second click of a double click would land on the next row.
+// The second click of a double click would land on the next row, or send a change again.
 document.addEventListener("click", (event) => {
-  if (event.detail > 1 && event.target.closest("[data-quick] button")) event.preventDefault();
+  if (event.detail > 1 && event.target.closest("button, .button")) event.preventDefault();
 }, true);
 
 // Return the classes whose names have every word, best fit first, and hide the others.
@@ -59,13 +59,17 @@ function searchClasses(query) {
 
 document.addEventListener("input", (event) => {
   if (event.target.id === "search") searchClasses(words(event.target.value));
+  const ticked = find("#ticked");
+  if (ticked) ticked.textContent = all(".choice :checked").map((box) => box.value).join(", ");
 });
 
 function onKeyInField(event, field) {
   const isClassSearch = field.id === "search" && field.form.id === "answer";
   if (event.key === "Enter" && isClassSearch) {
     event.preventDefault();
-    if (words(field.value)) searchClasses(words(field.value))[0]?.click();
+    const [best] = searchClasses(words(field.value));
+    if (!best) return;  // Stay in the field, or the letters of a second try would label rows.
+    if (words(field.value)) best.click();
   } else if (event.key === "Enter" && field.id === "note" && find("button.choice")) {
     field.blur();
   } else if (field.id === "number" && /^[su]$/.test(event.key)) {
