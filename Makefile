@@ -10,15 +10,21 @@ FLOORS := $(VENV)/floors
 # The tests' models are small, so a process per core beats threads within one.
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-floors lint format bench
+.PHONY: demo test browser test-floors lint format bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/quickstart.py
 
 test test-floors: export OMP_NUM_THREADS = 1
-test: lint $(NEWER_MODAL)
+test: lint $(NEWER_MODAL) browser
 	$(BIN)/python $(PYTEST)
 	PYTHONPATH=$(abspath $(NEWER_MODAL)) $(BIN)/python $(PYTEST) -m modal
+
+# An installed Chromium or Chrome, or else Playwright's own. Without one, those tests are skipped.
+browser: $(VENV)/.test
+	@command -v chromium || command -v chromium-browser || command -v google-chrome \
+		|| $(BIN)/playwright install --only-shell chromium \
+		|| echo "No browser was found or could be installed, so the browser tests are skipped."
 
 # The tests again, with the oldest release of each dependency that setup.cfg allows.
 test-floors:
@@ -41,6 +47,7 @@ format: $(VENV)/.test
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/scoring.py
 	$(BIN)/python benchmarks/rounds.py
+	$(BIN)/python benchmarks/few_shot.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

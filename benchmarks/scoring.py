@@ -1,6 +1,7 @@
 """BEMPS scoring against the formula as whole-array products: python benchmarks/scoring.py"""
 
 import argparse
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from measure import (
     random_votes,
     report,
     seconds_and_gb,
+    timed,
 )
 from sklearn.cluster import KMeans
 from sklearn.datasets import make_classification
@@ -19,6 +21,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import pairwise_distances_argmin
 
 from modal_bemps import bemps_corelog, bemps_coremse, expected_gain, mocu_sampling, wmocu_sampling
+from modal_bemps.scoring import rules
 from modal_bemps.strategies.names import strategy_named
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -95,11 +98,26 @@ def scale() -> None:
         report(f"{strategy}, 10,000 rows, 300 trees", f"{seconds:.2f} s, {gb:.2f} GB")
 
 
+def many_classes() -> None:
+    """The exact batch is timed on a tenth of the rows, since its time is linear in them."""
+    votes, pool = random_votes(10_000, 5, 77), np.arange(10_000)[:, None]
+    exact = 10 * timed(lambda: bemps_corelog(FixedVotes(votes[:1000]), pool[:1000], 50, exact=True))
+    for classes in (77, 154, 308):
+        committee = FixedVotes(random_votes(10_000, 5, classes))
+        ours = median_seconds(lambda c=committee: bemps_corelog(c, pool, 50, random_state=0), 3)
+        ratio = f", exact {exact:.0f} s: {exact / ours:.0f}x" if classes == 77 else ""
+        report(f"CoreLog, 10,000 rows, {classes} classes", f"{ours:.2f} s{ratio}")
+    P, R = (torch.from_numpy(part).double() for part in (votes[:200], votes[-800:]))
+    for rule in (rules.mocu_gain, rules.weighted_mocu_gain):
+        skipping, whole = (median_seconds(partial(f, P, R), 1) for f in (rule, rule.__wrapped__))
+        report(f"{rule.__name__}, 77 classes", f"{whole / skipping:.0f}x faster than with no skips")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["speed", "scale"])
+    parser.add_argument("--only", choices=["speed", "scale", "many_classes"])
     only = parser.parse_args().only
     print_machine()
-    for part in (speed, scale):
+    for part in (speed, scale, many_classes):
         if only in (None, part.__name__):
             part()

@@ -119,7 +119,8 @@ def test_the_conll_reader_names_what_is_wrong(tmp_path, content, cause):
         "pitfalls",
         "modes",
         "images",
-        "tagging", "stopping",
+        "tagging",
+        "stopping",
         "labels-and-numbers",
     ],
 )

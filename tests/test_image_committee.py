@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 from transformers import AutoImageProcessor, AutoModel
 
 from modal_bemps import ActiveLearner, ImageCommittee, TextCommittee, bemps_coremse, margin_sampling
-from modal_bemps.inputs import images
+from modal_bemps.inputs import pixels
 from modal_bemps.networks.batches import pad
 
 DIGITS, LABELS = load_digits(n_class=3, return_X_y=True)
@@ -36,8 +36,8 @@ def files(tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    seen, load = [], images.load
-    monkeypatch.setattr(images, "load", lambda picture: seen.append(picture) or load(picture))
+    seen, load = [], pixels.load
+    monkeypatch.setattr(pixels, "load", lambda picture: seen.append(picture) or load(picture))
     return seen
 
 
@@ -105,8 +105,8 @@ def test_a_file_that_changed_is_read_again(quick, files):
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(quick, files, monkeypatch, tmp_path):
-    committee, load = quick(cache_dir=tmp_path).fit(files[2:], LABELS[2:40]), images.load
-    monkeypatch.setattr(images, "load", lambda file: load(shutil.copyfile(files[1], file)))
+    committee, load = quick(cache_dir=tmp_path).fit(files[2:], LABELS[2:40]), pixels.load
+    monkeypatch.setattr(pixels, "load", lambda file: load(shutil.copyfile(files[1], file)))
     with pytest.raises(OSError, match=r"0\.png' changed while"):
         committee.predict(files[:1])
 

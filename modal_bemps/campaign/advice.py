@@ -22,7 +22,7 @@ def advice(status: Status, recent: tuple[int, float] | None) -> str:
     if status.n_labelled + status.n_skipped == status.n_rows:
         return "Every row is labelled or skipped."
     if recent is None:
-        return f"Keep labelling: it takes rounds {WINDOW} labels apart to tell whether they pay."
+        return f"Keep labelling. After about {WINDOW} labels, this says whether more still pay."
     n_labels, changed = recent
     evidence = f"the last {n_labels:,} labels changed {changed:.1%} of the predictions"
     is_slowing = changed < TOLERANCE or _has_levelled_off(status)

@@ -94,8 +94,23 @@ def record(
     return report
 
 
-def undo(store: Store, row: Row, report: Report, person: str, *, is_review: bool) -> None:
-    """Take back the one answer that gave this report. What it replaced comes back."""
+def conflicts(store: Store, given: Answer, person: str) -> bool:
+    """Tell whether the row has another label by now, which this person's answer would replace."""
+    position = given.row.position
+    if turn := store.second_turns(person).get(position):
+        is_answered, label = turn
+        return is_answered and label != given.label
+    return (store.answers([position]).get(position) or given.label) != given.label
+
+
+def undo(store: Store, given: Answer, report: Report, person: str, *, is_review: bool) -> bool:
+    """Take back the one answer that gave this report. What it replaced comes back.
+
+    Returns False, and changes nothing, if somebody has corrected the answer since.
+    """
+    if not report.unchanged and conflicts(store, given, person):
+        return False
+    row = given.row
     before = report.changed[0].before if report.changed else None
     if report.changed and (before is None or store.finder().find(before)):
         record(store, [Answer(row, before)], person, is_review=is_review)
@@ -105,6 +120,7 @@ def undo(store: Store, row: Row, report: Report, person: str, *, is_review: bool
         store.claim([row.position], person, time.time() + _UNDO_SECONDS)
     if is_review:
         store.confirm([row.position], False)
+    return True
 
 
 def count_unknown(store: Store, answers: list[Answer]) -> int:

@@ -125,8 +125,9 @@ def kappa(first: Sequence[object], second: Sequence[object]) -> float | None:
 
 
 def _checked(n_rows: int) -> str:
-    rows = "row" if n_rows == 1 else "rows"
-    return f"{n_rows:,} check {rows}, chosen at random and predicted without their own labels"
+    if n_rows == 1:
+        return "1 check row, chosen at random and predicted without its own label"
+    return f"{n_rows:,} check rows, chosen at random and predicted without their own labels"
 
 
 def _bootstrapped(

@@ -47,7 +47,7 @@ def accuracy(status: Status) -> tuple[str, str]:
         )
         if status.finding:
             why = "There are no check rows while a class is being found."
-        return "Estimated accuracy: none yet.", why
+        return f"Estimated {'accuracy' if status.counts else 'error'}: none yet.", why
     estimate, low, high = (figure(x, found.metric) for x in (found.estimate, found.low, found.high))
     return f"Estimated {found.metric}: {estimate} (95% interval {low} to {high}).", found.method
 

@@ -52,7 +52,7 @@ def add_commands(subparsers: Any) -> None:
     parser.set_defaults(run=_report)
     parser.add_argument("folder", help="the campaign's or the experiment's folder")
     parser.add_argument(
-        "--output", help="a campaign's page, or an experiment's folder (folder/report)"
+        "-o", "--output", help="a campaign's page, or an experiment's folder (folder/report)"
     )
     parser.add_argument("--datasets", **_NAMES, help="only these data sets")
     parser.add_argument("--strategies", **_NAMES, help="only these strategies")

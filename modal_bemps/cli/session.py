@@ -43,7 +43,7 @@ class Session:
         self.message = ""
         self.has_quit = False
         self._chosen, self._suggest, self._show, self._is_review = chosen, suggest, show, is_review
-        self._done: list[tuple[Row, Report]] = []
+        self._done: list[tuple[Answer, Report]] = []
         self.refresh()
 
     def refresh(self, row: Row | None = None) -> None:
@@ -128,7 +128,7 @@ class Session:
             self.message = str(error)
             self.refresh(row)
             return
-        self._done.append((row, report))
+        self._done.append((answer, report))
         self.message = f"Saved id {row.id}: {answer.label or 'skipped'}"
         if report.changed:
             self.message = reports.change(report.changed[0])
@@ -138,9 +138,10 @@ class Session:
         if not self._done:
             self.message = "Nothing to undo. To correct an older label: label DIR --id ID"
             return
-        row, report = self._done[-1]
+        answer, report = self._done[-1]
         with open_store(self.folder, writes=True) as store:
-            undo(store, row, report, self._person, is_review=self._is_review)
+            is_undone = undo(store, answer, report, self._person, is_review=self._is_review)
         self._done.pop()
-        self.message = f"Undid id {row.id}."
-        self.refresh(row)
+        id = answer.row.id
+        self.message = f"Undid id {id}." if is_undone else f"Id {id} has been corrected since."
+        self.refresh(answer.row if is_undone else None)

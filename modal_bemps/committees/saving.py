@@ -16,7 +16,7 @@ from skorch import NeuralNet
 from torch import Tensor
 
 from modal_bemps.committees import folders
-from modal_bemps.inputs import images
+from modal_bemps.inputs import pixels
 from modal_bemps.inputs.labels import check_labels
 from modal_bemps.networks.backbones.base import Backbone
 from modal_bemps.networks.modes import choose_mode
@@ -115,7 +115,7 @@ def _parameters(committee: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
             if isinstance(row, Path):
                 rows[at] = str(row)
             elif not isinstance(row, str | list):
-                tensors[f"validation.{at}"] = torch.from_numpy(np.array(images.load(row)))
+                tensors[f"validation.{at}"] = torch.from_numpy(np.array(pixels.load(row)))
                 rows[at] = None
         labels = committee.target.check(labels, len(rows)).tolist()
         parameters["validation_data"] = rows, [list(y) if isinstance(y, set) else y for y in labels]

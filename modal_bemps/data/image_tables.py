@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from modal_bemps.data import limits
+from modal_bemps.inputs.pixels import load
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +41,6 @@ def list_folder(folder: Path) -> pd.DataFrame:
 
 def readable_rows(table: pd.DataFrame, column: str, folder: Path, name: str) -> pd.DataFrame:
     """Return the rows whose image can be read, and report the others."""
-    from modal_bemps.inputs.images import load
-
     table, causes = table.assign(**{column: table[column].str.strip().astype(object)}), {}
     for number, path in limits.with_progress(table[column].items(), "Reading", len(table)):
         try:

@@ -2,46 +2,29 @@
 
 import hashlib
 import os
-import stat
 import time
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import Image
 from scipy import sparse
 
 from modal_bemps.inputs.keys import Keys
+from modal_bemps.inputs.pixels import (
+    Picture,
+    check_size,
+    checked_stat,
+    errors_with_name,
+    load,
+    white_level,
+)
 from modal_bemps.inputs.rows import Rows, as_rows
 from modal_bemps.runtime.progress import progress
 
-Picture: TypeAlias = Path | Image.Image | NDArray[Any]
-"""An array is [height, width] or [height, width, channels]."""
-
-MAX_PIXELS = 120_000_000
-MAX_FILE_BYTES = 1_000_000_000
-MAX_ASPECT = 200
-"""Scaling a thinner image's short side up to the model's would take gigabytes."""
-
-# Not all that Pillow reads: it hands EPS to Ghostscript, which runs the program in the file.
-_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
-# By EXIF orientation. Pillow's exif_transpose also rewrites the other tags, and fails on odd ones.
-_ROTATIONS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _CHANNELS = (1, 3, 4)
 _CLOCK_TICK_NS = 3_000_000_000
 
@@ -73,29 +56,13 @@ def check_images(X: Rows, name: str = "X") -> list[Picture]:
     return pictures
 
 
-def load(picture: Picture) -> Image.Image:
-    """Return the image upright and in RGB, with white behind what is transparent."""
-    with _errors_with_name(picture):
-        if isinstance(picture, np.ndarray):
-            return _rgb(_from_array(picture))
-        if isinstance(picture, Image.Image):
-            return _rgb(picture)
-        _checked_stat(picture)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # We set the limit.
-            Image.init()
-            with Image.open(picture, formats=[f for f in _FORMATS if f in Image.OPEN]) as image:
-                _check_size(*image.size)
-                return _rgb(image)
-
-
 def digest(picture: Picture) -> bytes:
     """Return a hash of the image's content, which for a file is its bytes."""
     if not isinstance(picture, Path):
         image = load(picture)
         return hashlib.sha256(b"%d,%d:%b" % (*image.size, image.tobytes())).digest()
-    with _errors_with_name(picture):
-        about = _checked_stat(picture)
+    with errors_with_name(picture):
+        about = checked_stat(picture)
         times = about.st_mtime_ns, about.st_ctime_ns
         # A file that was just written can change again without its times changing.
         settled = time.time_ns() - max(times) > _CLOCK_TICK_NS
@@ -137,7 +104,7 @@ def _picture(row: object) -> Picture:
     if isinstance(row, str | os.PathLike):
         return Path(os.path.expanduser(row)).absolute()  # noqa: PTH111 (Path's fails on "~$a.jpg".)
     if isinstance(row, Image.Image):
-        _check_size(*row.size)
+        check_size(*row.size)
         return row
     is_tensor = isinstance(row, torch.Tensor)
     if isinstance(row, torch.Tensor):
@@ -151,84 +118,6 @@ def _picture(row: object) -> Picture:
             raise ValueError(f"an array of shape {array.shape} has no axis of 1, 3 or 4 channels.")
         if first and (is_tensor or not last):
             array = np.moveaxis(array, 0, -1)
-    _check_size(array.shape[1], array.shape[0])
-    _white_level(array)
+    check_size(array.shape[1], array.shape[0])
+    white_level(array)
     return array
-
-
-def _check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise ValueError(
-            f"it has {width:,} x {height:,} pixels, and the limit is {MAX_PIXELS:,}. Shrink it."
-        )
-    if not 0 < max(width, height) <= MAX_ASPECT * min(width, height):
-        raise ValueError(
-            f"it has {width:,} x {height:,} pixels, and one side may be at most {MAX_ASPECT} times "
-            "the other. Crop it."
-        )
-
-
-def _checked_stat(file: Path) -> os.stat_result:
-    about = file.stat()
-    if not stat.S_ISREG(about.st_mode):
-        raise ValueError("it is a folder or a device, not a file.")
-    if about.st_size > MAX_FILE_BYTES:
-        raise ValueError(f"it has {about.st_size:,} bytes, and the limit is {MAX_FILE_BYTES:,}.")
-    return about
-
-
-def _white_level(array: NDArray[Any]) -> int:
-    """Return the brightest value, by type. Guessing it from the values would brighten the dark."""
-    wide = array.dtype.kind == "u" and array.dtype.itemsize == 2
-    white = 1 if array.dtype.kind in "bf" else 65535 if wide else 255
-    # Resampling leaves floats a little out of range.
-    if array.dtype != np.uint8 and not -0.01 <= array.min() <= array.max() <= white + 0.01:
-        raise ValueError(
-            f"its {array.dtype} pixels run from {array.min():g} to {array.max():g}, but must lie "
-            f"between 0 and {white}. Divide by the value of white, and don't standardise."
-        )
-    return white
-
-
-def _from_array(array: NDArray[Any]) -> Image.Image:
-    if array.dtype != np.uint8:
-        array = (
-            (array * np.float32(255 / _white_level(array))).round().clip(0, 255).astype(np.uint8)
-        )
-    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
-
-
-def _rgb(image: Image.Image) -> Image.Image:
-    image.load()  # First, because Pillow rotates a TIFF as it loads.
-    rotation = None
-    with suppress(Exception):  # Broken EXIF data is common, and the pixels are still usable.
-        rotation = _ROTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    if image.mode[0] in "IF":  # Pillow would clip deep greys to white.
-        array = np.asarray(image)
-        is_16_bit = image.mode == "I" and image.format == "PPM"
-        image = _from_array(array.astype(np.uint16) if is_16_bit else array)
-    if rotation is not None:
-        image = image.transpose(rotation)
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-@contextmanager
-def _errors_with_name(picture: Picture) -> Iterator[None]:
-    file = picture if isinstance(picture, Path) else getattr(picture, "filename", None)
-    name = repr(str(file)) if file else f"{picture!r:.80}"
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise FileNotFoundError(f"The image {name} does not exist.") from error
-    except Image.UnidentifiedImageError as error:
-        raise ValueError(
-            f"The image {name} is damaged, or in none of the formats {', '.join(_FORMATS)}."
-        ) from error
-    except MemoryError:
-        raise
-    except Exception as error:  # Pillow's decoders raise all kinds on damaged files.
-        cause = str(error) or "its file was closed before it was read. Pass its path."
-        raise ValueError(f"The image {name} can't be used: {cause}") from error

@@ -65,8 +65,8 @@ class LabelSetRecipes(Recipes):
         return replace(recipe, learning_rate=8e-4, max_epochs=epochs, patience=5, prior_above=0)
 
     def all_layers(self) -> Recipe:
-        """Return the paper's settings."""
-        return replace(super().all_layers(), prior_above=0)
+        """Return the higher rate that tagging needs too, where most outputs are also negative."""
+        return replace(super().all_layers(), learning_rate=1e-4, prior_above=0)
 
 
 class WordRecipes(Recipes):

@@ -6,7 +6,14 @@ from flask import Blueprint, abort, render_template, request
 from werkzeug import Response
 
 from modal_bemps.campaign import batches, rounds
-from modal_bemps.campaign.answers import Answer, checked_answer, checked_name, record, undo
+from modal_bemps.campaign.answers import (
+    Answer,
+    checked_answer,
+    checked_name,
+    conflicts,
+    record,
+    undo,
+)
 from modal_bemps.campaign.keys import keys_for
 from modal_bemps.campaign.status import counts_in
 from modal_bemps.campaign.store import Row, Store, open_store
@@ -76,7 +83,7 @@ def answer() -> Response:
     with open_store(site().campaign.folder, writes=True) as store:
         given = _answer_in_form(store)
         position = given.row.position
-        if not is_review and _conflicts(store, given):
+        if not is_review and conflicts(store, given, person()):
             return go_to(f"/row?row={position}&conflict&back={quote(way_back(), safe='')}")
         report = record(store, [given], person(), is_review=is_review)
         if note or is_review:
@@ -99,9 +106,9 @@ def undo_last() -> Response:
         row = requested_row(store)
         if done and done[-1].row == row:
             last = done.pop()
-            if not last.report.unchanged and _conflicts(store, Answer(row, last.label)):
-                return go_to(f"/row?row={row.position}&conflict")  # Keep another's correction.
-            undo(store, row, last.report, person(), is_review=last.is_review)
+            given = Answer(row, last.label)
+            if not undo(store, given, last.report, person(), is_review=last.is_review):
+                return go_to(f"/row?row={row.position}&conflict")
     site().worker.refit()
     return go_to(f"/row?row={row.position}")
 
@@ -115,15 +122,6 @@ def _answer_in_form(store: Store) -> Answer:
     if not any(map(str.strip, labels)):
         raise ValueError("Give a label first.")
     return checked_answer(store, row.id, labels if store.settings().kind == "labels" else labels[0])
-
-
-def _conflicts(store: Store, given: Answer) -> bool:
-    """Tell whether a page that is out of date would replace an answer that it didn't show."""
-    position = given.row.position
-    if turn := store.second_turns(person()).get(position):
-        is_answered, label = turn
-        return is_answered and label != given.label
-    return (store.answers([position]).get(position) or given.label) != given.label
 
 
 def _with_earlier_note(store: Store, position: int, note: str) -> str:

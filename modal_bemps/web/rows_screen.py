@@ -11,6 +11,7 @@ from werkzeug import Response
 from modal_bemps.campaign.search import with_words
 from modal_bemps.campaign.store import Row, Store, open_store
 from modal_bemps.campaign.store.answers import Given
+from modal_bemps.inputs.pixels import load
 from modal_bemps.web.context import from_model, requested_row, site, waiting
 
 routes = Blueprint("rows", __name__)
@@ -104,8 +105,6 @@ def image() -> Response:
         settings, row = store.settings(), requested_row(store)
     if settings.image_folder is None:
         abort(404, "This campaign has no images.")
-    from modal_bemps.inputs.images import load
-
     picture, content = load(Path(settings.model_input(row.text))), io.BytesIO()
     picture.thumbnail((_THUMBNAIL if "small" in request.args else _LARGE,) * 2)
     picture.save(content, "JPEG", quality=92, subsampling=0)

@@ -202,6 +202,15 @@ def test_undo_restores_another_persons_label(tmp_path):
     assert labels_of(campaign, [first]) == ["b"]
 
 
+def test_undo_keeps_a_later_correction(tmp_path):
+    campaign = start(tmp_path)
+    first, session = campaign.next().id[0], Session(campaign)
+    session.press("1")
+    campaign.label(first, "b")
+    session.press("u")
+    assert labels_of(campaign, [first]) == ["b"]
+
+
 @pytest.mark.parametrize(("columns", "lines"), [(80, 24), (40, 12), (200, 60)])
 def test_every_class_and_word_can_be_seen(tmp_path, columns, lines):
     words = [f"w{number}" for number in range(300)]

@@ -32,6 +32,15 @@ COMMITTEES = {
     "token_one_layer": ("TokenCommittee", {"model": "text_model", "trainable_layers": 1, **_SMALL}),
 }
 
+_VIEWS = {"encoders": ["text_model", "words"], "unlabelled": TEXTS}
+_SETS = [set(text.split()) for text in TEXTS]
+FEW_SHOT = {
+    "classes": ("FewShotCommittee", {"classes": ["yes", "no"], **_VIEWS}, LABELS),
+    "label_sets": ("FewShotCommittee", {"classes": WORDS, **_VIEWS}, _SETS),
+    "numbers": ("FewShotRegressor", {"encoders": ["text_model"]}, list(map(len, TEXTS))),
+    "neural_label_sets": ("TextCommittee", COMMITTEES["text_frozen"][1], _SETS),
+}
+
 
 def rows_for(kind):
     if kind == "ImageCommittee":

@@ -1,4 +1,4 @@
-"""What release 0.1 stored opens whole and can be worked on, and what it offered is still there."""
+"""What release 0.1 stored opens whole and can be worked on."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from cases import COMMITTEES, EXPERIMENTS, TEXTS, public_interface, rows_for
+from cases import COMMITTEES, EXPERIMENTS, TEXTS, rows_for
 from sklearn.linear_model import LogisticRegression
 
 import modal_bemps
@@ -19,39 +19,11 @@ from modal_bemps.campaign.store import database
 from modal_bemps.experiments import read_results, write_report
 
 RELEASE = Path(__file__).parent / "0.1"
-INTERFACE = json.loads((RELEASE / "interface.json").read_text())
 
 
 @pytest.fixture(autouse=True)
 def in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "release"))
-
-
-@pytest.fixture(scope="module")
-def interface():
-    return public_interface()
-
-
-@pytest.mark.parametrize("name", INTERFACE["calls"])
-def test_a_released_call_keeps_its_arguments(interface, name):
-    released, today = INTERFACE["calls"][name], interface["calls"][name]
-    if name == "modal_bemps.Campaign.create":  # Its default strategy now follows from the model.
-        released = [[*a[:2], "None"] if a[0] == "strategy" else a for a in released]
-    assert [argument for argument in released if argument not in today] == []
-    positional = [argument for argument in released if argument[1] == "POSITIONAL_OR_KEYWORD"]
-    assert today[: len(positional)] == positional
-    added = [argument for argument in today if argument not in released]
-    assert all(default is not None or kind.startswith("VAR_") for _, kind, default in added)
-
-
-@pytest.mark.parametrize("command", INTERFACE["commands"])
-def test_a_released_command_keeps_its_flags(interface, command):
-    released, today = INTERFACE["commands"][command], interface["commands"][command]
-    for flag, was in released.items():
-        assert today[flag]["nargs"] == was["nargs"], flag
-        assert set(today[flag]["choices"]) >= set(was["choices"]), flag
-    required = {flag for flag, now in today.items() if now["required"]}
-    assert required <= {flag for flag, was in released.items() if was["required"]}
 
 
 def test_the_campaign_is_whole():

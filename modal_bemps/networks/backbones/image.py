@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from modal_bemps.inputs import images
+from modal_bemps.inputs import images, pixels
 from modal_bemps.networks.backbones.base import CPU, Backbone
 from modal_bemps.networks.batches import pad
 from modal_bemps.networks.model_files import IMAGES
@@ -95,7 +95,7 @@ class ImageBackbone(Backbone):
         """Return [channels, height, width] for each image, holding one at full size at a time."""
         process = self.model.preprocessor()
         rows = [
-            process(images.load(picture), return_tensors="pt")["pixel_values"][0].float()
+            process(pixels.load(picture), return_tensors="pt")["pixel_values"][0].float()
             for picture in pictures
         ]
         if len({row.shape for row in rows}) > 1:

@@ -1,0 +1,129 @@
+"""Decoding one image, within limits. This needs no torch, so the labelling server can use it."""
+
+import os
+import stat
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+
+Picture: TypeAlias = Path | Image.Image | NDArray[Any]
+"""An array is [height, width] or [height, width, channels]."""
+
+MAX_PIXELS = 120_000_000
+MAX_FILE_BYTES = 1_000_000_000
+MAX_ASPECT = 200
+"""Scaling a thinner image's short side up to the model's would take gigabytes."""
+
+# Not all that Pillow reads: it hands EPS to Ghostscript, which runs the program in the file.
+_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
+# By EXIF orientation. Pillow's exif_transpose also rewrites the other tags, and fails on odd ones.
+_ROTATIONS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def load(picture: Picture) -> Image.Image:
+    """Return the image upright and in RGB, with white behind what is transparent."""
+    with errors_with_name(picture):
+        if isinstance(picture, np.ndarray):
+            return _rgb(_from_array(picture))
+        if isinstance(picture, Image.Image):
+            return _rgb(picture)
+        checked_stat(picture)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # We set the limit.
+            Image.init()
+            with Image.open(picture, formats=[f for f in _FORMATS if f in Image.OPEN]) as image:
+                check_size(*image.size)
+                return _rgb(image)
+
+
+def check_size(width: int, height: int) -> None:
+    """Refuse an image that is too large or too thin."""
+    if width * height > MAX_PIXELS:
+        raise ValueError(
+            f"it has {width:,} x {height:,} pixels, and the limit is {MAX_PIXELS:,}. Shrink it."
+        )
+    if not 0 < max(width, height) <= MAX_ASPECT * min(width, height):
+        raise ValueError(
+            f"it has {width:,} x {height:,} pixels, and one side may be at most {MAX_ASPECT} times "
+            "the other. Crop it."
+        )
+
+
+def checked_stat(file: Path) -> os.stat_result:
+    """Refuse what is no file, or is too large."""
+    about = file.stat()
+    if not stat.S_ISREG(about.st_mode):
+        raise ValueError("it is a folder or a device, not a file.")
+    if about.st_size > MAX_FILE_BYTES:
+        raise ValueError(f"it has {about.st_size:,} bytes, and the limit is {MAX_FILE_BYTES:,}.")
+    return about
+
+
+def white_level(array: NDArray[Any]) -> int:
+    """Return the brightest value, by type. Guessing it from the values would brighten the dark."""
+    wide = array.dtype.kind == "u" and array.dtype.itemsize == 2
+    white = 1 if array.dtype.kind in "bf" else 65535 if wide else 255
+    # Resampling leaves floats a little out of range.
+    if array.dtype != np.uint8 and not -0.01 <= array.min() <= array.max() <= white + 0.01:
+        raise ValueError(
+            f"its {array.dtype} pixels run from {array.min():g} to {array.max():g}, but must lie "
+            f"between 0 and {white}. Divide by the value of white, and don't standardise."
+        )
+    return white
+
+
+def _from_array(array: NDArray[Any]) -> Image.Image:
+    if array.dtype != np.uint8:
+        array = (array * np.float32(255 / white_level(array))).round().clip(0, 255).astype(np.uint8)
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    image.load()  # First, because Pillow rotates a TIFF as it loads.
+    rotation = None
+    with suppress(Exception):  # Broken EXIF data is common, and the pixels are still usable.
+        rotation = _ROTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    if image.mode[0] in "IF":  # Pillow would clip deep greys to white.
+        array = np.asarray(image)
+        is_16_bit = image.mode == "I" and image.format == "PPM"
+        image = _from_array(array.astype(np.uint16) if is_16_bit else array)
+    if rotation is not None:
+        image = image.transpose(rotation)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@contextmanager
+def errors_with_name(picture: Picture) -> Iterator[None]:
+    """Turn whatever goes wrong into an error that names the image."""
+    file = picture if isinstance(picture, Path) else getattr(picture, "filename", None)
+    name = repr(str(file)) if file else f"{picture!r:.80}"
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"The image {name} does not exist.") from error
+    except Image.UnidentifiedImageError as error:
+        raise ValueError(
+            f"The image {name} is damaged, or in none of the formats {', '.join(_FORMATS)}."
+        ) from error
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders raise all kinds on damaged files.
+        cause = str(error) or "its file was closed before it was read. Pass its path."
+        raise ValueError(f"The image {name} can't be used: {cause}") from error
