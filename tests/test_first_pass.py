@@ -51,7 +51,7 @@ def test_features_cached_in_float32_serve_bf16_too(tiny_model, tmp_path, request
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The texts that reach a model, with ten rows in reach at first."""
+    """The texts that reach a model, when the first query may encode ten."""
     monkeypatch.setenv("MODAL_BEMPS_FIRST_ROWS", "10")
     mb.clear_cache()
     texts = []

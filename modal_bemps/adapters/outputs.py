@@ -67,7 +67,7 @@ class Outputs:
         """Return the model's posterior in closed form, if it has one, and the rows for it."""
         return None
 
-    def n_in_reach(self, is_cold: bool) -> int | None:
+    def max_rows_to_encode(self, is_cold: bool) -> int | None:
         """Return the most rows that a query should encode, if there is such a limit."""
         return None
 

@@ -45,9 +45,9 @@ class Pool:
         """Return the pool of some of these rows."""
         return Pool(self.model, take(self.X, rows))
 
-    def in_reach(self, batch_size: int, *, is_cold: bool) -> Positions | None:
+    def rows_to_encode(self, batch_size: int, *, is_cold: bool) -> Positions | None:
         """Return the rows to pick from, where encoding all would keep the user waiting."""
-        limit = self._outputs.n_in_reach(is_cold) if self.model.is_our_committee else None
+        limit = self._outputs.max_rows_to_encode(is_cold) if self.model.is_our_committee else None
         if limit is None or len(self) <= (size := max(limit, 4 * batch_size)):
             return None
         return first_rows(self.X, size)

@@ -13,7 +13,7 @@ from modal_bemps.data.cells import folded
 HOUR, WEEK = 3600.0, 7 * 24 * 3600.0
 SUGGESTION = "suggestion"
 
-_DECOYS = 8
+_UNSUGGESTED_EVERY = 8
 """One in so many other rows has no suggestion either, so that its absence marks no check row."""
 
 
@@ -63,7 +63,8 @@ def tasks_for(store: Store, rows: list[Row], show: Iterable[str] | None) -> list
     suggestions = {
         offer.position: offer.prediction
         for offer in store.offers(positions)
-        if offer.reason != "check" and (not settings.check_share or (offer.position + 1) % _DECOYS)
+        if offer.reason != "check"
+        and (not settings.check_share or (offer.position + 1) % _UNSUGGESTED_EVERY)
     }
     return [
         Task(row, dict(zip(cells.columns, values, strict=True)), suggestions.get(row.position))

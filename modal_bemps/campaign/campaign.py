@@ -266,13 +266,27 @@ class Campaign:
         with open_store(self.folder, writes=True) as store:
             store.withdraw_answers([find_row(store, id).position])
 
-    def append(self, table: Source, **reading: Any) -> Appended:
+    def append(
+        self,
+        table: Source,
+        *,
+        encoding: str | None = None,
+        sheet_name: str | None = None,
+        header: bool = True,
+        quotes: bool | None = None,
+    ) -> Appended:
         """Add the table's new rows, with any labels, or none of them. Repeats are reported.
 
-        It needs the campaign's text and id columns. ``reading`` is ``encoding``, ``sheet_name``,
-        ``header`` or ``quotes``, as for ``create``.
+        It needs the campaign's text and id columns. The options are those of ``create``.
         """
-        more = intake.read_like(self._settings(), table, **reading)
+        more = intake.read_like(
+            self._settings(),
+            table,
+            encoding=encoding,
+            sheet_name=sheet_name,
+            header=header,
+            quotes=quotes,
+        )
         with open_store(self.folder, writes=True) as store:
             return intake.append(store, more)
 
@@ -373,14 +387,27 @@ class Campaign:
         *,
         text_column: str | Sequence[str] | None = None,
         device: str = "auto",
-        **reading: Any,
+        encoding: str | None = None,
+        sheet_name: str | None = None,
+        header: bool = True,
+        quotes: bool | None = None,
     ) -> pd.DataFrame:
         """Return another table with the model's prediction, its confidence and the second best.
 
         The texts are in columns named as the campaign's, unless ``text_column`` says otherwise.
-        ``reading`` is as for ``append``.
+        The other options are those of ``create``.
         """
-        parts = list(intake.parts_to_predict(self._settings(), table, text_column, **reading))
+        parts = list(
+            intake.parts_to_predict(
+                self._settings(),
+                table,
+                text_column,
+                encoding=encoding,
+                sheet_name=sheet_name,
+                header=header,
+                quotes=quotes,
+            )
+        )
         predicted = predictions.with_predictions(self.model(device=device), parts)
         result = pd.concat(predicted)
         if isinstance(table, pd.DataFrame) and table.index.names == [None]:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Store
 from modal_bemps.data.finders import finder_for
-from modal_bemps.runtime.pacing import rows_in_reach
+from modal_bemps.runtime.pacing import max_rows_to_encode
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class ModelInputs:
         """The first rows of ``order`` stand for the unlabelled ones."""
         settings = store.settings()
         given = [(each.row, each.label) for each in store.answered() if each.label is not None]
-        sample = store.rows_at(order[: min(_MAX_UNLABELLED, rows_in_reach(len(given)))])
+        sample = store.rows_at(order[: min(_MAX_UNLABELLED, max_rows_to_encode(len(given)))])
         return cls(
             settings,
             store.descriptions(),

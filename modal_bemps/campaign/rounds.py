@@ -16,7 +16,7 @@ from modal_bemps.campaign.model import ModelInputs, one_round_at_a_time
 from modal_bemps.campaign.store import Row, Store, open_store
 from modal_bemps.campaign.store.offers import Offer, Reason
 from modal_bemps.campaign.store.rounds import Round
-from modal_bemps.runtime.pacing import rows_in_reach
+from modal_bemps.runtime.pacing import max_rows_to_encode
 from modal_bemps.strategies.names import labelled_argument, strategy_named
 
 MAX_CANDIDATES, MAX_FEW_SHOT_CANDIDATES = 20_000, 5000
@@ -96,7 +96,7 @@ class _State:
     def read(cls, store: Store) -> Self:
         order = checks.random_order(store.settings())
         inputs, checked = ModelInputs.read(store, order), checks.check_labels(store, order)
-        size = min(checks.N_SAMPLED, rows_in_reach(len(inputs.labels)))
+        size = min(checks.N_SAMPLED, max_rows_to_encode(len(inputs.labels)))
         sample = store.rows_at(order[: min(max(size, 2 * len(checked)), checks.MAX_SAMPLED)])
         held_back = inputs.without(checked if inputs.settings.fine_tune else ())
         return cls(inputs, order, sample, held_back if held_back.can_predict else inputs)
@@ -145,7 +145,7 @@ def _candidates(store: Store, free: NDArray[np.intp], inputs: ModelInputs, size:
     """Return the first free rows, whose features stay cached. Copies only fill up a batch."""
     settings = inputs.settings
     most = MAX_CANDIDATES if settings.fine_tune else MAX_FEW_SHOT_CANDIDATES
-    most = MAX_SEARCHED if settings.find else min(most, rows_in_reach(len(inputs.labels)))
+    most = MAX_SEARCHED if settings.find else min(most, max_rows_to_encode(len(inputs.labels)))
     most, known = max(most, size), {each.row.text for each in store.answered()}
 
     def rows() -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""Finding rows by their words, or by their likeness to one row."""
+"""Finding rows by their words, or by their similarity to one row."""
 
 import math
 import re
@@ -13,11 +13,11 @@ from modal_bemps.campaign.store import Row, Store
 from modal_bemps.data.cells import folded
 
 MAX_COMPARED = 50_000
-"""Likeness is measured on at most this many rows, since each has to be encoded."""
+"""Similarity is measured on at most this many rows, since each has to be encoded."""
 
 
 def open_matches(store: Store, words: str | None) -> list[Row]:
-    """Return the open rows that have the words, or with none a sample to compare by likeness."""
+    """Return the open rows that have the words, or with none a sample to compare by similarity."""
     if words is not None:
         return with_words(store.open_rows(), words)
     order = random_order(store.settings())

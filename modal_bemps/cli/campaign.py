@@ -86,7 +86,7 @@ def status(args: Namespace) -> None:
 
 
 def search(args: Namespace) -> None:
-    """Find open rows by their words, or by their likeness to a row."""
+    """Find open rows by their words, or by their similarity to a row."""
     from modal_bemps.cli.labelling import label_rows
 
     campaign, file = _open(args), _output(args)

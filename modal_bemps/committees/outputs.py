@@ -15,7 +15,7 @@ from modal_bemps.networks.backbones.text import TextBackbone
 from modal_bemps.networks.batches import concatenate
 from modal_bemps.networks.inference import last_layer_input, last_layer_output
 from modal_bemps.runtime.devices import resolve_device
-from modal_bemps.runtime.pacing import rows_in_reach
+from modal_bemps.runtime.pacing import max_rows_to_encode
 
 
 class CommitteeOutputs(MemberOutputs):
@@ -80,10 +80,10 @@ class NeuralOutputs(CommitteeOutputs):
         vote = self.estimator.target.probabilities(logits).mean(1)
         return vote.cpu().numpy(), features.cpu().numpy()
 
-    def n_in_reach(self, is_cold: bool) -> int | None:
+    def max_rows_to_encode(self, is_cold: bool) -> int | None:
         """Limit the cold start. The paper's strategies then score the whole pool."""
         on_gpu = resolve_device(self.estimator.device).type == "cuda"
-        return rows_in_reach(0, on_gpu=on_gpu) if is_cold else None
+        return max_rows_to_encode(0, on_gpu=on_gpu) if is_cold else None
 
     def embeddings(self) -> Tensor:
         """Return the pretrained encoder's mean state for each row."""

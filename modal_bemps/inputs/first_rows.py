@@ -18,7 +18,7 @@ def first_rows(rows: list[Rows], size: int) -> Positions:
     """
     if len(rows) <= size:
         return np.arange(len(rows))
-    if all(isinstance(row, str | os.PathLike | list) for row in rows):
+    if all(issubclass(kind, str | os.PathLike | list) for kind in set(map(type, rows))):
         keys = np.array([zlib.crc32(str(row).encode(errors="replace")) for row in rows])
     else:
         keys = image_keys(rows)

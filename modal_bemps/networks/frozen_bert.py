@@ -14,6 +14,9 @@ from torch.nn import functional
 
 from modal_bemps.networks import bert
 
+_FEED_FORWARD_TOKENS = 1024
+"""Larger buffers are mapped anew for each product, and the page faults cost a tenth of the time."""
+
 
 def states_after(
     model: Any, inputs: Tensor, mask: Tensor, depths: Sequence[int], *, bf16: bool
@@ -71,6 +74,10 @@ class _FrozenLayer:
 
     def __call__(self, tokens: Tensor, runs: list[tuple[int, int]]) -> Tensor:
         """``tokens`` is [all tokens, width], and each run is a number of texts and their length."""
+        tokens = self._add_and_norm(tokens, self._context(tokens, runs), self._mix, self._mix_norm)
+        return torch.cat([self._feed_forward(part) for part in tokens.split(_FEED_FORWARD_TOKENS)])
+
+    def _context(self, tokens: Tensor, runs: list[tuple[int, int]]) -> Tensor:
         sizes = [count * length for count, length in runs]
         projected, context = functional.linear(tokens, *self._attend), torch.empty_like(tokens)
         for run, source, target in zip(
@@ -79,7 +86,9 @@ class _FrozenLayer:
             query, key, value = source.view(*run, 3, self._heads, -1).permute(2, 0, 3, 1, 4)
             attended = functional.scaled_dot_product_attention(query, key, value)
             target.view(*run, self._heads, -1).copy_(attended.transpose(1, 2))
-        tokens = self._add_and_norm(tokens, context, self._mix, self._mix_norm)
+        return context
+
+    def _feed_forward(self, tokens: Tensor) -> Tensor:
         hidden = self._activation(functional.linear(tokens, *self._up))
         return self._add_and_norm(tokens, hidden, self._down, self._down_norm)
 

@@ -29,7 +29,7 @@ _LABELS_PER_ROW, _PRIOR_ROWS = 1.5, 5
 
 @dataclass(frozen=True)
 class NameScores:
-    """A row's likeness to each label's name, in meaning and in words."""
+    """A row's similarity to each label's name, in meaning and in words."""
 
     views: list[int]
     vectors: Tensor

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modal_bemps.inputs.rows import Rows, count, take
 from modal_bemps.posterior.features import Features
-from modal_bemps.posterior.readers import Reader
+from modal_bemps.posterior.readers import NGrams, Reader
 from modal_bemps.posterior.unlabelled import read
 from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.devices import block_size
@@ -52,8 +52,11 @@ class Posterior:
 
     def without_kernel(self) -> "Posterior":
         """Return a model of far cheaper, rougher logits, if they have a linear part to go by."""
-        is_possible = self.readout.works_without_kernel
-        return replace(self, inducing=self.inducing[:0]) if is_possible else self
+        if not self.readout.works_without_kernel:
+            return self
+        # Only the kernel reads n-grams. Earlier views keep their places, which the readout knows.
+        last = max(at for at, reader in enumerate(self.readers) if not isinstance(reader, NGrams))
+        return replace(self, readers=self.readers[: last + 1], inducing=self.inducing[:0])
 
     def in_blocks(self, rows: Rows, activity: str) -> Iterator["Points"]:
         """Yield the posterior at any number of rows, in bounded memory."""

@@ -5,7 +5,7 @@ import os
 _LABELS_PER_STEP = 40
 
 
-def rows_in_reach(n_labels: int, *, on_gpu: bool = False) -> int:
+def max_rows_to_encode(n_labels: int, *, on_gpu: bool = False) -> int:
     """Return so many rows at first, and as many more for every 40 labels.
 
     This depends on the labels and not on what is cached, so that a seed still fixes the batch.

@@ -54,19 +54,19 @@ def run(
             )
         rng = _generator(random_state, model, len(pool))
         is_cold = needs != "nothing" and model.is_cold(learner)
-        reach = None if needs == "nothing" else pool.in_reach(size, is_cold=is_cold)
-        if reach is not None:
+        encoded = None if needs == "nothing" else pool.rows_to_encode(size, is_cold=is_cold)
+        if encoded is not None:
             logger.info(
-                "Picking from %d of %d rows: see MODAL_BEMPS_FIRST_ROWS.", len(reach), len(pool)
+                "Picking from %d of %d rows: see MODAL_BEMPS_FIRST_ROWS.", len(encoded), len(pool)
             )
-            pool = pool.subset(reach)
+            pool = pool.subset(encoded)
         if is_cold:
             choose = _cold_start
         elif needs == "committee" or (needs in ("posterior", "covariance") and not pool.posterior):
             _check_members(pool)
         taught = (getattr(learner, name, None) for name in ("X_training", "y_training"))
         positions, scores = choose(Query(pool, min(size, len(pool)), rng, *taught))
-    positions = positions if reach is None else reach[positions]
+    positions = positions if encoded is None else encoded[positions]
     return (positions, scores) if return_scores or queries.wants_scores(learner) else positions
 
 

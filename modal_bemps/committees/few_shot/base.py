@@ -47,7 +47,7 @@ from modal_bemps.posterior.names import describe_classes
 from modal_bemps.posterior.numbers import fit_numbers
 from modal_bemps.posterior.unlabelled import Unlabelled, prepare, read, sample_size
 from modal_bemps.runtime.devices import Device, resolve_device
-from modal_bemps.runtime.pacing import rows_in_reach
+from modal_bemps.runtime.pacing import max_rows_to_encode
 from modal_bemps.runtime.seeds import Seed, peek_seed
 from modal_bemps.targets.base import Target
 from modal_bemps.targets.label_sets import LabelSetTarget, target_for
@@ -246,18 +246,20 @@ class FewShotModel(BaseEstimator):
     def _sample(self, rows: Rows, kind: Kind, n_classes: int, n_labels: int) -> Rows:
         """Return the rows to learn from without labels, the same ones from round to round."""
         size = sample_size(n_classes)
-        if (n_in_reach := self._n_in_reach(kind, n_labels)) is not None:
-            return take(rows, first_rows(rows, min(size, n_in_reach)))
+        if (limit := self._max_rows_to_encode(kind, n_labels)) is not None:
+            return take(rows, first_rows(rows, min(size, limit)))
         if count(rows) <= size:
             return rows
         return take(
             rows, np.sort(np.random.default_rng(0).choice(count(rows), size, replace=False))
         )
 
-    def _n_in_reach(self, kind: Kind, n_labels: int) -> int | None:
+    def _max_rows_to_encode(self, kind: Kind, n_labels: int) -> int | None:
         on_gpu = resolve_device(self.device).type == "cuda"
         return (
-            rows_in_reach(n_labels, on_gpu=on_gpu) if uses_pretrained(self.encoders, kind) else None
+            max_rows_to_encode(n_labels, on_gpu=on_gpu)
+            if uses_pretrained(self.encoders, kind)
+            else None
         )
 
 

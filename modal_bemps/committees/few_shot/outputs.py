@@ -35,10 +35,10 @@ class FewShotOutputs(Outputs):
         """Return the features of all rows."""
         return _features(*self._posterior)
 
-    def n_in_reach(self, is_cold: bool) -> int | None:
+    def max_rows_to_encode(self, is_cold: bool) -> int | None:
         """Limit the rows that go through a pretrained model."""
         fit, kind = self.estimator._fit, self.estimator._kind(self.rows)
-        return self.estimator._n_in_reach(kind, fit.n_labels if fit else 0)
+        return self.estimator._max_rows_to_encode(kind, fit.n_labels if fit else 0)
 
     def embeddings(self) -> Tensor | None:
         """Return the dense features before any label. They don't depend on the classes."""
