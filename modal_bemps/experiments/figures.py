@@ -64,9 +64,9 @@ def learning_curves(
     handles = dict(zip(_short_names(styles), lines, strict=True))
     if all_labels:
         handles["all labels"] = Line2D([], [], **_REFERENCE)
-    n_columns = min(2, len(panels))
+    n_columns = 3 if len(panels) > 4 else min(2, len(panels))
     n_rows = math.ceil(len(panels) / n_columns)
-    size = (11, 4.4 * n_rows + 0.8) if n_columns > 1 else (9, 6.2)
+    size = (5.5 * n_columns, 4.4 * n_rows + 0.8) if n_columns > 1 else (9, 6.2)
     figure = Figure(size, layout="constrained")
     for place, (dataset, table) in enumerate(panels, 1):
         axes = figure.add_subplot(n_rows, n_columns, place)
