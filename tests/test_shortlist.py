@@ -21,7 +21,7 @@ X, y = load_digits(return_X_y=True)
 @pytest.fixture
 def always_shortlist(monkeypatch):
     monkeypatch.setattr(shortlist, "MAX_EXACT_WORK", 0)
-    monkeypatch.setattr(shortlist, "shortlist_size", lambda R: shortlist.MIN_SHORTLIST)
+    monkeypatch.setattr(shortlist, "shortlist_size", lambda n_picks, R: 2 * n_picks + 50)
 
 
 @given(st.integers(0, 10_000), st.integers(2, 12), st.integers(2, 4))
@@ -53,6 +53,16 @@ def test_the_shortlist_holds_the_best_rows_and_their_exact_scores(model, always_
     )
     batch, batch_scores = mb.bemps_corelog(model, pool, 10, **options)
     assert batch_scores == pytest.approx(scores[np.isin(rows, batch)], rel=1e-4)
+
+
+def test_a_shortlist_that_fills_its_budget_is_still_scored_exactly(monkeypatch):
+    monkeypatch.setattr(shortlist, "MAX_EXACT_WORK", 0)
+    monkeypatch.setattr(shortlist, "SHORTLIST_WORK", 60 * 300 * 8**2)
+    table = Table(random_votes(300, classes=8))
+    expected = mb.expected_gain(table.votes, "log")
+    rows, scores = mb.bemps_corelog(table, table.pool, return_scores=True)
+    assert rows == expected.argmax()
+    assert scores == pytest.approx(expected.max(), rel=1e-5)
 
 
 def test_past_its_budget_the_shortlist_is_scored_at_fewer_rows(always_shortlist, monkeypatch):

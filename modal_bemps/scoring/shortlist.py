@@ -20,9 +20,9 @@ def is_slow(P: Tensor, R: Tensor) -> bool:
     return len(P) * _work_per_row(R) > MAX_EXACT_WORK
 
 
-def shortlist_size(R: Tensor) -> int:
-    """Return how many rows to score exactly."""
-    return max(MIN_SHORTLIST, SHORTLIST_WORK // _work_per_row(R))
+def shortlist_size(n_picks: int, R: Tensor) -> int:
+    """Return as many rows as can be scored exactly, or more where the picks need more."""
+    return max(2 * n_picks + MIN_SHORTLIST, SHORTLIST_WORK // _work_per_row(R))
 
 
 def rescored(P: Tensor, R: Tensor, device: torch.device) -> Tensor:

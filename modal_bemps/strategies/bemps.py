@@ -234,7 +234,7 @@ class _Bemps:
         rough = replace(self, rule=rules.second_order_log_gain)
         if size == 1 or not self.diversify:
             rough = replace(rough, diversify=False)
-            size = min(len(query.pool), 2 * size + shortlist.shortlist_size(R))
+            size = min(len(query.pool), shortlist.shortlist_size(size, R))
         rows, _ = rough._from_votes(replace(query, size=size), P, R, device)
         items, _ = pooling.items(rows)
         scores = torch.zeros(len(P), dtype=torch.float64)
