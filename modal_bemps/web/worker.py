@@ -57,7 +57,8 @@ class Worker:
         """End the process. Whatever it was writing is whole or absent."""
         self._is_stopped.set()
         self._is_due.set()
-        for process in multiprocessing.active_children():
+        # Before Python 3.14, a pool has no public way to end a job that is running.
+        for process in list((self._pool._processes or {}).values()):
             process.kill()
         self._pool.shutdown(cancel_futures=True)
 

@@ -1,6 +1,7 @@
 """The routes, without a browser. The model's process is never started."""
 
 import io
+import multiprocessing
 import re
 import socket
 import time
@@ -219,3 +220,14 @@ def test_a_port_in_use_and_an_open_host_are_explained(start, capsys, caplog):
     assert "another --port" in capsys.readouterr().err
     Server(campaign, "0.0.0.0", 0, "cpu").__exit__()
     assert "no TLS" in caplog.text
+
+
+def test_stopping_leaves_the_programs_other_processes_running(start):
+    other = multiprocessing.get_context("spawn").Process(target=time.sleep, args=(60,))
+    other.start()
+    try:
+        Worker(start().folder, "cpu").stop()
+        other.join(0.2)
+        assert other.is_alive()
+    finally:
+        other.kill()
