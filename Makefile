@@ -3,8 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
-# pip would byte-compile on one core, the packages' own tests included. A few files don't compile.
-COMPILE := -W ignore -m compileall -qq -j 0 -x /tests/
+# Python byte-compiles the few modules that are imported, once, in far less time than pip does all.
+unexport PYTHONDONTWRITEBYTECODE
 NEWER_MODAL := $(VENV)/modal-0.4.2.1
 FLOORS := $(VENV)/floors
 # The tests' models are small, so a process per core beats threads within one.
@@ -31,7 +31,6 @@ test-floors:
 	$(PYTHON) -m venv $(FLOORS)
 	sed -n 's/^    \([A-Za-z_-]*\)>=\([0-9.]*\)$$/\1==\2/p' setup.cfg > $(FLOORS)/floors.txt
 	$(FLOORS)/bin/pip install --quiet --no-compile -c $(FLOORS)/floors.txt --editable ".[test]"
-	$(FLOORS)/bin/python $(COMPILE) $(FLOORS)/lib || true
 	$(FLOORS)/bin/python $(PYTEST)
 
 lint: $(VENV)/.test
@@ -54,7 +53,6 @@ $(BIN)/python:
 
 $(VENV)/.demo $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: setup.cfg constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[$*]"
-	$(BIN)/python $(COMPILE) $(VENV)/lib || true
 	touch $@
 
 # Beside the environment and without its dependencies: it pins a skorch that no longer imports.

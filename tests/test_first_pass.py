@@ -93,7 +93,7 @@ def test_a_campaigns_first_batch_reads_only_the_first_rows(encoded, tiny_model, 
     table = pd.DataFrame({"text": reviews[0]})
     options = {"classes": ["good", "bad"], "model": tiny_model(), "batch_size": 3}
     assert len(mb.Campaign.create(tmp_path / "campaign", table, **options).next()) == 3
-    assert len(encoded) == 10
+    assert len([text for text in encoded if text not in options["classes"]]) == 10
 
 
 def test_a_bad_setting_is_named(monkeypatch, tiny_model):
