@@ -11,6 +11,8 @@ from functools import partial
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
+from scipy import stats
 from sklearn.decomposition import PCA
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
@@ -18,6 +20,8 @@ from sklearn.linear_model import LogisticRegression
 from modal_bemps import ClassifierCommittee, TextEncoder, bemps_corelog, random_sampling
 from modal_bemps.experiments import load_dataset
 from modal_bemps.scoring import shortlist
+
+N_SEEDS = 20
 
 data = load_dataset("banking77", data_dir=sys.argv[1], pool_size=1500, test_size=800)
 features = PCA(64, random_state=0).fit_transform(TextEncoder().transform(data.X_pool + data.X_test))
@@ -36,7 +40,7 @@ STRATEGIES = {
 with patch.multiple(shortlist, MAX_EXACT_WORK=0, SHORTLIST_WORK=shortlist.SHORTLIST_WORK // 8):
     for name, model in MODELS.items():
         accuracies, is_best = {strategy: [] for strategy in STRATEGIES}, []
-        for seed in range(5):
+        for seed in range(N_SEEDS):
             order = np.random.default_rng(seed).permutation(len(y))
             for strategy, pick in STRATEGIES.items():
                 known, free = order[:126], order[126:]
@@ -52,7 +56,12 @@ with patch.multiple(shortlist, MAX_EXACT_WORK=0, SHORTLIST_WORK=shortlist.SHORTL
                 accuracies[strategy].append(
                     model.fit(X[known], y[known]).score(X_test, data.y_test)
                 )
-        means = ", ".join(
-            f"{key} {100 * np.mean(values):.1f}" for key, values in accuracies.items()
-        )
-        print(f"{name}: the best row in {sum(is_best)} of {len(is_best)}; at 276 labels, {means}")
+        points = 100 * pd.DataFrame(accuracies)
+        print(f"{name}: the best row in {sum(is_best)} of {len(is_best)}")
+        for strategy in STRATEGIES:
+            lead = points["shortlist"] - points[strategy]
+            half_width = stats.t.ppf(0.975, N_SEEDS - 1) * lead.sem()
+            print(
+                f"  {strategy}: {points[strategy].mean():.1f} at 276 labels; "
+                f"the shortlist is {lead.mean():+.1f} ± {half_width:.1f} above it"
+            )
