@@ -152,7 +152,8 @@ def test_rows_are_read_once_and_results_are_the_callers_own(tiny_model, monkeypa
 
 
 def test_pandas_output_keeps_the_index(tiny_model):
-    rows = pd.Series(TEXTS, index=[5, 3, 1, 2, 4])
+    # A table, since scikit-learn keeps a Series' index only from 1.7.1.
+    rows = pd.DataFrame({"text": TEXTS}, index=[5, 3, 1, 2, 4])
     table = mb.TextEncoder(tiny_model()).set_output(transform="pandas").fit_transform(rows)
     assert (table.index.tolist(), table.columns[-1]) == ([5, 3, 1, 2, 4], "textencoder15")
 
