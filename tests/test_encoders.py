@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from huggingface_hub import constants
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from sklearn.base import clone
@@ -15,7 +16,10 @@ from sklearn.pipeline import make_pipeline
 from transformers import AutoModel, AutoTokenizer
 
 import modal_bemps as mb
+from modal_bemps.networks import sentence_head
 from modal_bemps.networks.backbones.sentence import SentenceBackbone
+from modal_bemps.networks.model_files import model_files
+from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.networks.sentence_head import POOLINGS
 
 TEXTS = ["Where is my CARD?", "", "  two  spaces ", "Nice 😀, très bien", "a b c d e f g h i j k"]
@@ -44,6 +48,32 @@ def test_real_models_embed_as_in_sentence_transformers(name, prompt):
     ours = mb.TextEncoder(name, prompt=prompt, device="cpu").transform(TEXTS)
     theirs = SentenceTransformer(name, device="cpu").encode(TEXTS, prompt=prompt)
     assert ours == pytest.approx(theirs, abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["minilm", "distilbert"])
+def test_settings_that_could_not_be_downloaded_are_not_guessed(
+    kind, request, tmp_path, monkeypatch
+):
+    name = request.getfixturevalue(kind)
+    expected = mb.TextEncoder(name).transform(TEXTS)
+    # A hub cache as transformers leaves it: the weights, and none of the settings.
+    folder, cache = Pretrained.find(name).folder, constants.HF_HUB_CACHE
+    copy = tmp_path / folder.relative_to(cache)
+    copy.mkdir(parents=True)
+    for file in model_files(folder):
+        (copy / file.name).symlink_to(file)
+    shutil.copytree(folder.parents[1] / "refs", copy.parents[1] / "refs")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+
+    def embed(*, offline):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        return mb.TextEncoder(name).transform(TEXTS)
+
+    with pytest.raises(OSError, match="Run once with the network"):
+        embed(offline=True)
+    assert (embed(offline=False) == expected).all()
+    sentence_head._download_settings.cache_clear()  # As in a new process.
+    assert (embed(offline=True) == expected).all()
 
 
 @pytest.mark.parametrize("pools_prompt", [True, False])

@@ -5,7 +5,6 @@ Only data is read. No class that the files name is ever imported.
 
 import hashlib
 import json
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -18,8 +17,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from modal_bemps.networks.pretrained import Pretrained
-
-logger = logging.getLogger(__name__)
 
 
 def _weighted_mean(states: Tensor, weights: Tensor) -> Tensor:
@@ -107,7 +104,7 @@ class SentenceHead:
 def read_head(model: Pretrained) -> SentenceHead:
     """Return the model's own pooling, dense layers, prompt and length."""
     if not Path(model.name).expanduser().is_dir():
-        _download_settings(model.name, commit=model.folder.name)
+        _download_settings(model)
     if not (model.folder / "modules.json").is_file():
         return SentenceHead()
     try:
@@ -170,18 +167,22 @@ def _settings(file: Path) -> dict[str, Any]:
 
 
 @lru_cache
-def _download_settings(name: str, commit: str) -> None:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+def _download_settings(model: Pretrained) -> None:
+    """Raise unless the folder ends up with all the settings that the hub has, if any."""
+    from huggingface_hub import get_cached_repo_tree, snapshot_download
 
-    if isinstance(try_to_load_from_cache(name, "modules.json", revision=commit), str):
+    if (model.folder / "modules.json").is_file():
         return
+    commit = model.folder.name
     try:
         # modules.json comes last, so that it shows that the download was whole.
         for files in (_SETTINGS_FILES, ["config.json", "modules.json"]):
-            snapshot_download(name, revision=commit, allow_patterns=files)
+            snapshot_download(model.name, revision=commit, allow_patterns=files)
+            # Where the hub's files were never listed, the download fails silently and this raises.
+            get_cached_repo_tree(model.name, revision=commit)
     except Exception as error:  # The hub client's network errors share no narrower base.
-        logger.warning(
-            "The hub can't say whether %r has sentence-transformers settings, so it is read as a "
-            "plain language model. The cause: %s",
-            *(name, error),
-        )
+        raise OSError(
+            f"The Hugging Face hub could not be asked how model={model.name!r} pools its tokens. "
+            f"Run once with the network. A plain language model can be passed as its folder, "
+            f"{model.folder}. The cause: {error}"
+        ) from error
