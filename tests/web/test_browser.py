@@ -42,6 +42,7 @@ def test_a_job_by_keyboard_with_the_model_behind_it(start, serve, visit, capfd):
     while 14 not in campaign.status().curve:  # The model has learned from the last label.
         assert time.monotonic() < deadline
         time.sleep(0.2)
+    press(page, "s")  # The row on the screen came with an earlier model's suggestion.
     while not page.locator(".suggested").count():
         press(page, "s")
     assert page.inner_text(".suggested .name") == (
@@ -56,7 +57,7 @@ def test_a_job_by_keyboard_with_the_model_behind_it(start, serve, visit, capfd):
     page.locator("a.row").first.click()
     doubted = shown(page)
     page.keyboard.press("3")
-    page.wait_for_url("**/rows/doubted")
+    page.wait_for_url(lambda url: urlsplit(url).path == "/rows/doubted")
     assert campaign.export().label[doubted] == "c"
     page.locator("text=More like this").first.click()
     expect(page.locator("main")).to_contain_text("Open rows like", timeout=60_000)
@@ -99,6 +100,20 @@ def test_no_label_is_lost_or_repeated(start, serve, visit):
     page.goto(serve(campaign, urlsplit(server.link).port).link)
     assert press(page, "3") == row
     assert campaign.status().counts == {"a": 1, "b": 1, "c": 1}
+
+
+def test_a_page_takes_keys_as_soon_as_it_shows(start, serve, visit):
+    campaign = start()
+    page = visit(serve(campaign))
+
+    def send_late(route):
+        page.wait_for_timeout(1000)
+        route.continue_()
+
+    page.route("**/pages.js", send_late)
+    page.reload(wait_until="commit")
+    row = press(page, "2")
+    assert campaign.export().label[row] == "b"
 
 
 def test_many_classes_and_markup_on_a_phone(start, serve, visit):
