@@ -21,7 +21,7 @@ from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.model_files import DEFAULT_IMAGE_MODEL, DEFAULT_SENTENCE_MODEL
 from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.networks.sentence_head import read_head
-from modal_bemps.runtime.devices import Device
+from modal_bemps.runtime.devices import Device, without_callers_modes
 
 
 class Encoder(TransformerMixin, BaseEstimator, ABC):
@@ -33,6 +33,7 @@ class Encoder(TransformerMixin, BaseEstimator, ABC):
         self.backbone()
         return self
 
+    @without_callers_modes()
     def transform(self, X: Rows) -> NDArray[np.float32]:
         """Return an embedding per row. The model reads each distinct row once, ever."""
         rows = self.check_rows(X)

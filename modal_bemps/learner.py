@@ -15,6 +15,7 @@ from modal_bemps.adapters.model import Model
 from modal_bemps.adapters.regressors import is_regressor
 from modal_bemps.adapters.votes import check_vote_count
 from modal_bemps.adapters.wrappers import final_step, weight_argument
+from modal_bemps.committees.few_shot.base import FewShotModel
 from modal_bemps.committees.scores import accuracy
 from modal_bemps.committees.splits import bootstrap_sample
 from modal_bemps.compat.refits import InitialWeights, restart_module, warn_if_it_forgets
@@ -40,9 +41,9 @@ class ActiveLearner(models.ActiveLearner):
     ----------
     estimator : classifier or regressor
         Fitted in place. One that comes fitted is used as it is until two classes are taught.
-    query_strategy : callable
-        One of ours, of modAL's, or your own ``(learner, X, ...) -> positions``. For a
-        regressor, ``bemps_coremse`` takes the place of the default.
+    query_strategy : callable, optional
+        One of ours, of modAL's, or your own ``(learner, X, ...) -> positions``. The default is
+        ``bemps_coremse`` for a few-shot model or a regressor, and otherwise ``bemps_cover``.
     X_training, y_training : optional
         The first labelled rows. With none, or with one class, queries are cold starts.
     bootstrap_init : bool
@@ -82,7 +83,7 @@ class ActiveLearner(models.ActiveLearner):
     def __init__(
         self,
         estimator: Any,
-        query_strategy: Callable[..., Any] = bemps_cover,
+        query_strategy: Callable[..., Any] | None = None,
         X_training: Rows | None = None,
         y_training: Any = None,
         bootstrap_init: bool = False,
@@ -91,14 +92,14 @@ class ActiveLearner(models.ActiveLearner):
         force_all_finite: bool = True,
         **fit_kwargs: Any,
     ) -> None:
+        if query_strategy is None:
+            query_strategy = _default_strategy(estimator)
         if not callable(query_strategy):
             raise TypeError(
                 f"query_strategy must be a function such as bemps_cover, got {query_strategy!r}."
             )
         if (X_training is None) != (y_training is None):
             raise ValueError("Pass both X_training and y_training, or neither.")
-        if query_strategy is bemps_cover and is_regressor(estimator):
-            query_strategy = bemps_coremse
         super().__init__(
             estimator,
             query_strategy,
@@ -338,3 +339,8 @@ class ActiveLearner(models.ActiveLearner):
                 "The learner needs labels of two classes, or a number, before it can predict."
             )
         return self.estimator
+
+
+def _default_strategy(estimator: Any) -> Callable[..., Any]:
+    has_posterior = isinstance(final_step(estimator), FewShotModel)
+    return bemps_coremse if has_posterior or is_regressor(estimator) else bemps_cover

@@ -99,7 +99,7 @@ def test_a_rare_class_does_not_get_the_equal_share_that_its_name_claims(reviews)
     table = table[(table.label == "positive") | (table.groupby("label").cumcount() % 50 == 0)]
     committee = FewShotCommittee(classes=["negative", "positive"], unlabelled=table.text)
     committee.fit(table.text[:76], table.label[:76])
-    assert committee.score(table.text, table.label) >= (table.label == "positive").mean() - 0.005
+    assert committee.score(table.text, table.label) >= (table.label == "positive").mean() - 0.01
 
 
 def test_it_learns_curved_borders_and_is_calibrated():

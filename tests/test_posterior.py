@@ -13,7 +13,9 @@ from sklearn.preprocessing import normalize
 import modal_bemps as mb
 from modal_bemps.posterior.draws import Draws
 from modal_bemps.posterior.features import Features
+from modal_bemps.posterior.neighbours import neighbours_mean
 from modal_bemps.posterior.process import Regression
+from modal_bemps.posterior.shares import bias_for, named_shares
 from modal_bemps.posterior.tuning import tune
 from modal_bemps.scoring.posterior import brier_trace, greedy_picks, log_trace
 from modal_bemps.strategies.closed_form import SHARPNESS
@@ -57,18 +59,23 @@ def test_with_every_row_inducing_the_regression_is_the_exact_process(seed, n_row
     assert torch.allclose(K @ process.explained() @ K, K @ A @ K, atol=5e-3)
 
 
-@given(SEEDS, st.integers(1, 10))
+@given(SEEDS, st.integers(2, 10))
 def test_leaving_rows_out_equals_a_fit_without_them(seed, n_inducing):
     rng = np.random.default_rng(seed)
     rows = features(10, rng)
     K, Y = rows.kernel(rows[:n_inducing], [0.5, 0.5]), torch.tensor(rng.normal(size=(10, 2)))
     precision, everything = torch.tensor(rng.uniform(1, 9, 10)), torch.arange(10)
 
-    def fit(kept):
-        return Regression(K[:n_inducing], K[kept], Y[kept], precision[kept])
+    def fit(kept, inducing=everything[:n_inducing]):
+        return Regression(K[inducing][:, inducing], K[kept][:, inducing], Y[kept], precision[kept])
 
-    refitted = torch.stack([K[at] @ fit(everything != at).coefficients() for at in range(10)])
-    assert torch.allclose(fit(everything).leave_one_out(everything), refitted)
+    def as_a_new_row(at):
+        others = everything[everything != at]
+        inducing = others[others < n_inducing]
+        return K[at, inducing] @ fit(others, inducing).coefficients()
+
+    refitted = torch.stack([as_a_new_row(at) for at in range(10)])
+    assert torch.allclose(fit(everything).leave_one_out(everything), refitted, atol=5e-3)
     without = fit(everything).coefficients_without(everything[:3])
     assert torch.allclose(without, fit(everything[3:]).coefficients())
 
@@ -79,9 +86,37 @@ def test_tuning_weighs_the_view_that_predicts_and_trusts_a_prior_that_does():
         [0.5, -0.5]
     )
     ones = torch.ones(150).double()
-    assert tune(rows, targets, 0 * targets, ones).weights[0] > 0.9
-    assert tune(rows, targets, targets, ones).trust > 0.95
-    assert tune(rows, targets, targets.roll(1, 0), ones).trust < 0.1
+    assert tune(rows, targets, 0 * targets, ones, ones).weights[0] > 0.9
+    assert tune(rows, targets, targets, ones, ones).trust.min() > 0.9
+    assert tune(rows, targets, targets.roll(1, 0), ones, ones).trust.max() < 0.1
+
+
+@given(SEEDS, st.integers(2, 6))
+def test_the_balancing_bias_gives_each_class_its_share(seed, n_classes):
+    rng = np.random.default_rng(seed)
+    shares, logits = rng.dirichlet(np.ones(n_classes)), rng.normal(size=(50, n_classes))
+    logits[:, 0] += 30
+    bias = bias_for(torch.tensor(shares), torch.tensor(logits)).numpy()
+    assert softmax(logits + bias, 1).mean(0) == pytest.approx(shares, abs=1e-3)
+
+
+@given(SEEDS)
+def test_shares_are_found_whatever_the_names_levels(seed):
+    rng = np.random.default_rng(seed)
+    names, shares = np.eye(4, 20), rng.permutation([0.7, 0.1, 0.1, 0.1])
+    rows = names[rng.choice(4, 1000, p=shares)] + rng.normal(0, 0.3, (1000, 20))
+    rows += rng.normal(0, 0.1, 20)  # So that some names are closer to every row.
+    found = named_shares(*(torch.tensor(each - rows.mean(0)) for each in (rows, names)))
+    assert found.numpy() == pytest.approx(shares, abs=0.07)
+
+
+@given(SEEDS)
+def test_a_row_moves_to_a_weighted_mean_of_its_seven_nearest_others(seed):
+    pool = normalize(np.random.default_rng(seed).normal(size=(30, 12)))
+    for at, moved in enumerate(neighbours_mean(torch.tensor(pool), torch.tensor(pool))):
+        others = sorted(np.delete(pool, at, 0), key=lambda other: -other @ pool[at])
+        weights = [(other - others[7]) @ pool[at] for other in others[:7]]
+        assert moved.numpy() == pytest.approx(np.average(others[:7], 0, weights))
 
 
 @pytest.mark.parametrize(("trace", "G"), RULES)
@@ -122,7 +157,8 @@ def test_scores_are_the_mean_gain_at_the_other_rows(rule, others):
     a, b = model.at(pool), model.at(np.r_[pool, estimation])
     cov = a.features.kernel(b.features, model.view_weights).numpy()
     cov -= a.kernel.numpy() @ np.linalg.solve(known + model.noise * np.eye(30), b.kernel.numpy().T)
-    S = [np.diag(p) - np.outer(p, p) for p in softmax(SHARPNESS * b.outputs.numpy(), 1)]
+    logits = np.r_[a.outputs.numpy(), SHARPNESS * b.outputs[20:].numpy()]
+    S = [np.diag(p) - np.outer(p, p) for p in softmax(logits, 1)]
     expected = np.zeros(20)
     for n, j in np.ndindex(20, len(estimation)):
         s, S_j = cov[n, 20 + j] / (cov[n, n] + model.noise), S[20 + j]

@@ -25,6 +25,7 @@ from modal_bemps.inputs.arguments import check_choice, check_count
 from modal_bemps.inputs.keys import Keys, content_keys
 from modal_bemps.inputs.labels import (
     Labels,
+    are_numbered,
     check_labels,
     encode,
     warn_if_blank,
@@ -32,6 +33,7 @@ from modal_bemps.inputs.labels import (
 )
 from modal_bemps.inputs.rows import Rows, count, join, not_empty
 from modal_bemps.inputs.weights import ClassWeight, Weights, class_weights, without_zero_weights
+from modal_bemps.runtime.devices import without_callers_modes
 from modal_bemps.runtime.parallel import streaming
 from modal_bemps.runtime.progress import progress
 from modal_bemps.runtime.seeds import Seed, draw_seed, peek_seed
@@ -70,6 +72,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
     needs_labels = True
     _replaces_members = True
 
+    @without_callers_modes()
     def fit(self, X: Rows, y: Any, sample_weight: Any = None) -> Self:
         """Train every member from scratch. If that fails, the committee stays as it was.
 
@@ -80,10 +83,13 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         warn_if_misaligned(X, sample_weight, "sample_weight")
         draft = copy.copy(self)
         draft._target = target_for(y, self._target)
+        if are_numbered(y, self.classes):
+            draft.classes = None
         draft._fit(*draft._check_labelled(X, y), sample_weight)
-        self.__dict__ = draft.__dict__
+        self.__dict__ = draft.__dict__ | {"classes": self.classes}
         return self
 
+    @without_callers_modes()
     def vote_proba(self, X: Rows) -> Any:
         """Return each member's probabilities, of shape (rows, members, classes)."""
         check_is_fitted(self, "members_")

@@ -29,15 +29,15 @@ from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.runtime.files import sync
 from modal_bemps.runtime.seeds import Seed, peek_seed
 
-FORMAT_VERSION = 1
-
 Manifest: TypeAlias = dict[str, Any]
 
 _MANIFEST = "committee.json"
 _OUR_NAMES = re.compile(r"members-[0-9a-f]{32}\.safetensors|(model|partial)-[0-9a-f]{24,32}")
 
 
-def write(committee: Any, folder: Path, content: Manifest, tensors: dict[str, Tensor]) -> None:
+def write(
+    committee: Any, folder: Path, version: int, content: Manifest, tensors: dict[str, Tensor]
+) -> None:
     """Write the folder. A ``Pretrained`` anywhere in ``content`` becomes the name of its copy."""
     scratch = folder / f"partial-{uuid.uuid4().hex}"
     scratch.mkdir(parents=True)
@@ -53,7 +53,7 @@ def write(committee: Any, folder: Path, content: Manifest, tensors: dict[str, Te
         save_file(tensors, scratch / "members")
         names.append(members := _members_name(scratch / "members"))
         (scratch / "members").rename(scratch / members)
-        manifest = {"format_version": FORMAT_VERSION, "kind": _kind(committee), "members": members}
+        manifest = {"format_version": version, "kind": _kind(committee), "members": members}
         (scratch / _MANIFEST).write_text(json.dumps(manifest | content, indent=1, default=plain))
         for file in filter(Path.is_file, scratch.rglob("*")):
             sync(file)
@@ -70,7 +70,10 @@ def write(committee: Any, folder: Path, content: Manifest, tensors: dict[str, Te
 
 
 def read(
-    committee: Any, folder: Path, restore: Callable[[Manifest, dict[str, Tensor]], None]
+    committee: Any,
+    folder: Path,
+    latest_version: int,
+    restore: Callable[[Manifest, dict[str, Tensor]], None],
 ) -> None:
     """Call ``restore`` with the folder's manifest and tensors, and explain what goes wrong."""
     if not (folder / _MANIFEST).is_file():
@@ -78,21 +81,21 @@ def read(
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         version, kind = manifest["format_version"], manifest.get("kind", "TextCommittee")
-        if version == FORMAT_VERSION and kind == _kind(committee):
+        if version in range(1, latest_version + 1) and kind == _kind(committee):
             restore(manifest, load_file(_unchanged(folder, manifest["members"], _members_name)))
             return
     except (OSError, SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
             f"The committee in {folder} is damaged or incomplete: {type(error).__name__}: {error}"
         ) from error
-    if version == FORMAT_VERSION:
+    if kind != _kind(committee):
         raise ValueError(
             f"The committee in {folder} is of the class {kind!r}, not a {_kind(committee)}. "
             "Call that class's load."
         )
     raise ValueError(
         f"The committee in {folder} has format version {version!r}, and this modal_bemps reads "
-        f"version {FORMAT_VERSION}. Upgrade modal_bemps."
+        f"up to version {latest_version}. Upgrade modal_bemps."
     )
 
 

@@ -17,6 +17,7 @@ from modal_bemps.inputs.labels import Labels, warn_if_misaligned
 from modal_bemps.inputs.rows import Positions, Rows, check_rows, count, not_empty, take
 from modal_bemps.inputs.weights import Weights, without_zero_weights
 from modal_bemps.networks.guards import interruptible
+from modal_bemps.runtime.devices import without_callers_modes
 from modal_bemps.runtime.parallel import streaming
 from modal_bemps.runtime.seeds import Seed, draw_seed, peek_seed, torch_seed
 from modal_bemps.scoring.squared_error import out_of_bag_noise
@@ -66,6 +67,7 @@ class RegressorCommittee(RegressorMixin, BaseEstimator):
         self.random_state = random_state
         self.n_jobs = n_jobs
 
+    @without_callers_modes()
     def fit(self, X: Rows, y: Any, sample_weight: Any = None) -> Self:
         """Train every member from scratch. If that fails, the committee stays as it was."""
         if isinstance(self.estimator, type) or not is_regressor(self.estimator):
@@ -88,6 +90,7 @@ class RegressorCommittee(RegressorMixin, BaseEstimator):
         self.members_ = list(fitted)
         return self
 
+    @without_callers_modes()
     def vote(self, X: Rows) -> NDArray[np.float64]:
         """Return each member's predictions, of shape (rows, members)."""
         check_is_fitted(self, "members_")

@@ -24,6 +24,8 @@ from modal_bemps.networks.training import new_net
 from modal_bemps.runtime.seeds import torch_seed
 from modal_bemps.targets.label_sets import LabelSetTarget
 
+FORMAT_VERSION = 1
+
 _NOT_SAVED = ("device", "cache_dir", "n_jobs")
 
 
@@ -47,12 +49,12 @@ def save(committee: Any, folder: Path) -> None:
     }
     if isinstance(committee.target, LabelSetTarget):
         manifest["label_sets"] = asdict(committee.target)
-    folders.write(committee, folder, manifest, weights)
+    folders.write(committee, folder, FORMAT_VERSION, manifest, weights)
 
 
 def restore(committee: Any, folder: Path, device: torch.device) -> None:
     """Give a new committee the parameters and the fitted state that ``folder`` holds."""
-    folders.read(committee, folder, partial(_restore, committee, folder, device))
+    folders.read(committee, folder, FORMAT_VERSION, partial(_restore, committee, folder, device))
 
 
 def _restore(

@@ -1,5 +1,6 @@
 """Class labels: one per row, all of one kind, given back as they came."""
 
+import logging
 import warnings
 from collections.abc import Mapping
 from numbers import Real
@@ -11,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.exceptions import DataConversionWarning
+
+logger = logging.getLogger(__name__)
 
 Labels: TypeAlias = NDArray[Any]
 
@@ -54,6 +57,41 @@ def check_classes(classes: Any) -> Labels:
     """Return the distinct classes, sorted. They may be the keys of a dict of descriptions."""
     names = list(classes) if isinstance(classes, Mapping) else classes
     return np.unique(check_labels(names, name="classes"))
+
+
+def are_numbered(y: Any, declared: Any) -> bool:
+    """Tell whether ``y`` has numbers from 0 in place of the declared classes.
+
+    scikit-learn's ``cross_val_predict``, voting and stacking fit on such numbers.
+    """
+    is_numbers = isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "iu" and len(y) > 0
+    if declared is None or not is_numbers:
+        return False
+    classes, numbers = check_classes(declared).tolist(), set(y.tolist())
+    every_number = set(range(len(classes)))
+    if classes and isinstance(classes[0], str):
+        return numbers <= every_number
+    return numbers == every_number != set(classes)
+
+
+def numbered_classes(y: Labels, declared: Any) -> Labels | None:
+    """Return the class that each of those numbers stands for, or None if that can't be told."""
+    classes = check_classes(declared)
+    if y.max() < len(classes) - 1:
+        logger.warning(
+            "The labels are numbers up to %d, and %d classes are declared. Which is which can't "
+            "be told, so classes= is not used. Pass the classes themselves as labels.",
+            y.max(),
+            len(classes),
+        )
+        return None
+    if classes.tolist() != list(declared):
+        logger.warning(
+            "The labels are numbers, which are read as the classes in sorted order, %.200r. If "
+            "they are numbered otherwise, pass the classes themselves as labels.",
+            classes.tolist(),
+        )
+    return classes
 
 
 def warn_if_misaligned(X: Any, y: Any, name: str = "y") -> None:

@@ -7,6 +7,7 @@ The axes used throughout:
     m   inducing rows: the labelled rows, or a sample of them where there are thousands
     u   a sample of the unlabelled rows
 
-``unlabelled`` prepares what needs no labels. ``classes``, ``label_sets`` and ``numbers`` each add
-their kind of label, through ``fitting``, and ``model`` is the result.
+``unlabelled`` prepares what needs no labels, with ``readers``, ``neighbours``, ``names`` and
+``shares``. ``classes``, ``label_sets`` and ``numbers`` each add their kind of label, through
+``fitting``, and ``model`` is the result.
 """

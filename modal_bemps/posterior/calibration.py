@@ -35,12 +35,20 @@ def fit_temperature(scores: Tensor, labels: Tensor, row_weights: Tensor) -> floa
     return default * minimise(loss, scores.new_zeros(1), 20).exp().item()
 
 
-def calibrate(scores: Tensor, default: Tensor, labels: Tensor, row_weights: Tensor) -> Calibration:
-    """Combine several kinds of logit, [l, c, kinds], starting from their ``default`` weights."""
+def calibrate(
+    scores: Tensor, default: Tensor, labels: Tensor, row_weights: Tensor, other: int | None
+) -> Calibration:
+    """Combine several kinds of logit, [l, c, kinds], starting from their ``default`` weights.
+
+    The bias of the catch-all class, ``other``, moves more freely: its share is a rough guess.
+    """
     _, n_classes, n_kinds = scores.shape
     identity = torch.eye(n_classes, dtype=scores.dtype, device=scores.device)
     mixes = n_classes <= MAX_MIXED_CLASSES
     sizes = [1, n_kinds, n_classes, mixes * n_classes**2]
+    bias_spreads = scores.new_full((n_classes,), _BIAS_PRECISION**-0.5)
+    if other is not None:
+        bias_spreads[other] = 1
 
     def unpack(point: Tensor) -> Calibration:
         """The point is in units of each value's prior standard deviation."""
@@ -49,7 +57,7 @@ def calibrate(scores: Tensor, default: Tensor, labels: Tensor, row_weights: Tens
         weights = (default + weights / _WEIGHT_PRECISION**0.5) * (
             scale / _SCALE_PRECISION**0.5
         ).exp()
-        return Calibration(weights, mixing, bias / _BIAS_PRECISION**0.5)
+        return Calibration(weights, mixing, bias * bias_spreads)
 
     def loss(point: Tensor) -> Tensor:
         weights, mixing, bias = unpack(point)

@@ -1,21 +1,28 @@
-"""One class per row: regress, learn from the names and the unlabelled rows, and calibrate."""
+"""One class per row: regress, learn from the names and the unlabelled rows, and calibrate.
 
-from dataclasses import dataclass
+A label tells which class rows like its own are. How common a class is, only the pool can tell.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from modal_bemps.posterior.calibration import calibrate, fit_temperature
+from modal_bemps.posterior.calibration import Calibration, calibrate, fit_temperature
 from modal_bemps.posterior.features import Features
-from modal_bemps.posterior.fitting import Labelled, Process
+from modal_bemps.posterior.fitting import Labelled, PriorMean, Process
 from modal_bemps.posterior.model import Posterior
-from modal_bemps.posterior.names import ROWS_PER_CLASS, NamePrior
-from modal_bemps.posterior.self_training import self_train
+from modal_bemps.posterior.names import NamePrior
+from modal_bemps.posterior.self_training import LinearModels, self_train
+from modal_bemps.posterior.shares import bias_for
 from modal_bemps.posterior.unlabelled import Unlabelled
+from modal_bemps.posterior.word_model import WordModel, held_out_scores
 
-_MIN_SELF_TRAINING_WIDTH = 32
-_SELF_TRAINED_WEIGHTS = (0.3, 0.5, 0.2)
+_MIN_SELF_TRAINING_ROWS, _MIN_SELF_TRAINING_WIDTH = 100, 32
+_SELF_TRAINED_WEIGHTS, _WORD_WEIGHTS = (0.3, 0.5, 0.2), (0.5, 0.5)
+_FEW_LABELS, _FEW_RANDOM_ROWS = 3, 5
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,9 @@ class ClassReadout:
     prior_weights: Tensor | None
     """[c, c]"""
     bias: Tensor
+    words: WordModel | None = None
+    word_weights: Tensor | None = None
+    """[c, c]"""
 
     @property
     def works_without_kernel(self) -> bool:
@@ -43,48 +53,114 @@ class ClassReadout:
             logits += features.dense_times(self.feature_weights)
         if self.prior is not None and self.prior_weights is not None:
             logits += self.prior(features) @ self.prior_weights
+        if self.words is not None and self.word_weights is not None:
+            logits += self.words(features) @ self.word_weights
         return logits
 
 
-def fit_classes(pool: Unlabelled, data: Labelled, *, self_trains: bool) -> tuple[Posterior, Tensor]:
+def fit_classes(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]:
     """Return the posterior after any number of labels, and the held rows' left-out logits."""
-    rows, n_classes, held = data.features, data.n_classes, data.held
-    targets = one_hot(data.codes, n_classes).to(rows.dtype)
-    names = pool.prior(counts=targets.sum(0))
-    prior = _centred_prior(names, rows, n_classes)
-    process = Process.fit(data, targets.sub_(1 / n_classes), prior)
-    regression, (view_weights, _, trust) = process.regression, process.settings
-
-    labels = data.codes[held], data.held_weights
-    means = regression.leave_one_out(held) + trust * prior[held]
-    temperature = fit_temperature(means, *labels)
-    scores, default, linear = temperature * means[..., None], [1.0], None
-    if self_trains and _can_self_train(pool, data):
-        kernel = pool.features.kernel(process.inducing, view_weights)
-        pool_prior = trust * _centred_prior(names, pool.features, n_classes)
-        linear = self_train(pool, regression, kernel, pool_prior, temperature, rows[: len(held)])
-        scores, default = torch.cat([scores, linear.held_out], -1), [*_SELF_TRAINED_WEIGHTS]
-
-    kinds, mixing, bias = calibrate(scores, scores.new_tensor(default), *labels)
-    mean_to_logits = kinds[0] * temperature * mixing
-    readout = ClassReadout(
-        kernel_weights=regression.coefficients() @ mean_to_logits,
-        feature_weights=linear.slopes @ kinds[1:] @ mixing if linear else None,
-        prior=names,
-        prior_weights=trust * (mean_to_logits - mean_to_logits.mean(0)) if names else None,
-        bias=bias + linear.biases @ kinds[1:] @ mixing if linear else bias,
-    )
-    return process.posterior(pool.readers, temperature, readout), scores @ kinds @ mixing + bias
+    scores = _Scores(pool, data)
+    held_out, default = scores.held_out()
+    calibration = calibrate(held_out, default, *scores.labels, pool.task.other)
+    readout = scores.readout(calibration)
+    left_out = held_out @ calibration.weights @ calibration.mixing + calibration.bias
+    if pool.prior and pool.is_enough and len(data.codes):
+        # The shares are rough, so they hold only as far as the labels can't stand for the pool.
+        logits = readout(pool.features, scores.pool_kernel)
+        balance = scores.unknown * scores.unlike_the_pool() * bias_for(pool.shares, logits)
+        readout, left_out = replace(readout, bias=readout.bias + balance), left_out + balance
+    return scores.process.posterior(pool.readers, scores.temperature, readout), left_out
 
 
-def _centred_prior(names: NamePrior | None, rows: Features, n_classes: int) -> Tensor:
-    if names is None:
-        return torch.zeros(len(rows), n_classes, dtype=rows.dtype, device=rows.device)
-    return names(rows) - 1 / n_classes
+class _Scores:
+    """What calibration weighs: the process's means, and any linear models beside them."""
+
+    def __init__(self, pool: Unlabelled, data: Labelled) -> None:
+        self._pool, self._data, rows = pool, data, data.features
+        self.labels = data.codes[data.held], data.held_weights
+        targets = one_hot(data.codes, data.n_classes).to(rows.dtype)
+        with_few_labels = pool.shares @ (_FEW_LABELS / (_FEW_LABELS + targets.sum(0)))
+        self.unknown = min(1, 2 * with_few_labels.item())
+        names = None
+        if pool.prior:
+            average_row = pool.features.average() if pool.is_enough else None
+            names = PriorMean(pool.prior(rows) - pool.shares, average_row, self.unknown)
+        contrast = _contrast(targets, data.weights)
+        self.process = Process.fit(data, targets - pool.shares, names, contrast)
+        residuals = self.process.regression.leave_one_out(data.held)
+        self._means = residuals + self._prior_mean(data.held_features)
+        self.temperature = fit_temperature(self._means, *self.labels)
+
+    @cached_property
+    def pool_kernel(self) -> Tensor:
+        return self._pool.features.kernel(self.process.inducing, self.process.settings.weights)
+
+    def held_out(self) -> tuple[Tensor, Tensor]:
+        """Return the held rows' scores, [l, c, kinds], and each kind's default weight."""
+        scores = self.temperature * self._means[..., None]
+        if self._linear:
+            default = scores.new_tensor(_SELF_TRAINED_WEIGHTS)
+            return torch.cat([scores, self._linear.held_out], -1), default
+        if self._words:
+            by_words = self._word_scale * held_out_scores(self._data)[..., None]
+            return torch.cat([scores, by_words], -1), scores.new_tensor(_WORD_WEIGHTS)
+        return scores, scores.new_ones(1)
+
+    def readout(self, calibration: Calibration) -> ClassReadout:
+        """Return the calibrated sum of the scores, for any rows."""
+        (kinds, mixing, bias), pool, linear = calibration, self._pool, self._linear
+        trust, mean_to_logits = self.process.settings.trust, kinds[0] * self.temperature * mixing
+        bias = bias + ((1 - trust) * pool.shares - 1 / len(trust)) @ mean_to_logits
+        return ClassReadout(
+            kernel_weights=self.process.regression.coefficients() @ mean_to_logits,
+            feature_weights=linear.slopes @ kinds[1:] @ mixing if linear else None,
+            prior=pool.prior,
+            prior_weights=trust[:, None] * mean_to_logits if pool.prior else None,
+            bias=bias + linear.biases @ kinds[1:] @ mixing if linear else bias,
+            words=self._words,
+            word_weights=kinds[1] * self._word_scale * mixing if self._words else None,
+        )
+
+    def unlike_the_pool(self) -> Tensor:
+        """Return nearly 1 if the labelled rows' mean is as far off as a few random rows' is."""
+        in_pool = self.pool_kernel @ self.process.regression.coefficients() + self._pool_prior
+        distance = (self._means.mean(0) - in_pool.mean(0)).square().sum()
+        n_random_rows = in_pool.var(0).sum() / distance.clamp(min=1e-12)
+        return 1 / (1 + (n_random_rows / _FEW_RANDOM_ROWS) ** 2)
+
+    def _prior_mean(self, rows: Features) -> Tensor:
+        shares, prior = self._pool.shares, self._pool.prior
+        guesses = prior(rows) if prior else shares.expand(len(rows), -1)
+        return torch.lerp(shares, guesses, self.process.settings.trust) - 1 / len(shares)
+
+    @cached_property
+    def _pool_prior(self) -> Tensor:
+        return self._prior_mean(self._pool.features)
+
+    @cached_property
+    def _linear(self) -> LinearModels | None:
+        """Self-training needs many unlabelled rows, and features that a linear model suits."""
+        n_rows, width = self._pool.features.dense.shape
+        has_rows = self._pool.is_enough and n_rows >= _MIN_SELF_TRAINING_ROWS
+        if not has_rows or width < _MIN_SELF_TRAINING_WIDTH:
+            return None
+        guesses = self.process.regression, self.pool_kernel, self._pool_prior, self.temperature
+        return self_train(self._pool, *guesses, self._data.held_features)
+
+    @cached_property
+    def _words(self) -> WordModel | None:
+        has_only_ngrams = not self._pool.features.dense.shape[1]
+        return WordModel.fit(self._data) if has_only_ngrams and len(self._data.codes) else None
+
+    @property
+    def _word_scale(self) -> float:
+        """Its scores span twice the range of the process's means."""
+        return self.temperature / 2
 
 
-def _can_self_train(pool: Unlabelled, data: Labelled) -> bool:
-    """It needs enough unlabelled rows for the classes, and features that a linear model suits."""
-    n_rows, width = pool.features.dense.shape
-    has_rows = n_rows >= ROWS_PER_CLASS * data.n_classes
-    return has_rows and width >= _MIN_SELF_TRAINING_WIDTH
+def _contrast(targets: Tensor, weights: Tensor) -> Tensor:
+    """Return how much each label counts in tuning: not at all, if every label is of its class."""
+    label_shares = weights @ targets / weights.sum()
+    when_equal = 1 - 1 / max(2, len(label_shares))
+    return (targets @ (1 - label_shares) / when_equal).clamp(0, 1)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from scipy import sparse
 from sklearn.utils.extmath import safe_sparse_dot
 from torch import Tensor
+from torch.nn.functional import normalize
 
 View: TypeAlias = Tensor | sparse.csr_matrix
 """[rows, width]. Rows have unit length, or a mean squared length that sets the kernel's range."""
@@ -44,6 +46,28 @@ class Features:
         views = [view.to(self.dtype) for view in self.views if isinstance(view, Tensor)]
         empty = torch.empty(len(self), 0, dtype=self.dtype, device=self.device)
         return torch.cat([empty, *views], 1).div_(max(1, len(views)) ** 0.5)
+
+    def joined(self, views: list[int]) -> Tensor:
+        """Return these dense views side by side, with unit length."""
+        parts = [normalize(self.views[at].to(self.dtype)) for at in views]
+        return torch.cat(parts, 1) / len(parts) ** 0.5
+
+    def average(self) -> "Features":
+        """Return one row, the mean of these."""
+        weights = sparse.csr_matrix(np.full((1, len(self)), 1 / len(self), np.float32))
+        means = [
+            view.mean(0, keepdim=True) if isinstance(view, Tensor) else weights @ view
+            for view in self.views
+        ]
+        return Features(means, self.device)
+
+    def followed_by(self, other: "Features") -> "Features":
+        """Return these rows and then the other's."""
+        views = [
+            torch.cat([x, z]) if isinstance(x, Tensor) else sparse.vstack([x, z], "csr")
+            for x, z in zip(self.views, other.views, strict=True)
+        ]
+        return Features(views, self.device)
 
     def dense_times(self, matrix: Tensor) -> Tensor:
         """Return ``dense @ matrix``, without copying the views."""

@@ -1,10 +1,11 @@
 """What every kind of label needs: tune the process, and regress on the labels."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from modal_bemps.posterior.features import Features
 from modal_bemps.posterior.model import Posterior, Readout
@@ -15,7 +16,7 @@ from modal_bemps.posterior.tuning import Settings, tune
 MAX_TUNED, MAX_INDUCING, MAX_CALIBRATED = 800, 2500, 3000
 """The most labelled rows that each step uses, so that time stays linear in the labels."""
 
-_MAX_WEIGHT = 10
+_MAX_WEIGHT, _AVERAGE_ROW_WEIGHT = 10, 30
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,25 @@ class Labelled:
         return torch.arange(min(len(self.codes), MAX_CALIBRATED), device=self.codes.device)
 
     @property
+    def held_features(self) -> Features:
+        """Their features."""
+        return self.features[:MAX_CALIBRATED]
+
+    @property
     def held_weights(self) -> Tensor:
         """Their weights, in full."""
         return self.weights[self.held] / self.weights.mean()
+
+
+class PriorMean(NamedTuple):
+    """What is known of the targets without labels. Its mean over the pool is 0."""
+
+    at_labelled: Tensor
+    """[l, c]"""
+    average_row: Features | None
+    """The pool's, if there is one. The process there is close to its mean over the pool."""
+    unknown: float
+    """From 0 to 1: how much of the pool may be unlike every labelled row."""
 
 
 @dataclass(frozen=True)
@@ -47,18 +64,35 @@ class Process:
     regression: Regression
 
     @classmethod
-    def fit(cls, data: Labelled, targets: Tensor, prior: Tensor | None = None) -> Self:
-        """Regress centred ``targets``, [l, c], less the trusted share of a ``prior`` mean."""
-        rows, first = data.features, slice(MAX_TUNED)
-        prior = torch.zeros_like(targets) if prior is None else prior
+    def fit(
+        cls,
+        data: Labelled,
+        targets: Tensor,
+        prior: PriorMean | None = None,
+        contrast: Tensor | None = None,
+    ) -> Self:
+        """Regress centred ``targets``, [l, c], less the trusted share of a ``prior`` mean.
+
+        ``contrast`` is how much each row counts in tuning.
+        """
+        rows = data.features
+        expected = torch.zeros_like(targets) if prior is None else prior.at_labelled
         # Beside far heavier rows the others would look like noise.
         weights = (data.weights / data.weights.median()).clamp(max=_MAX_WEIGHT)
-        settings = tune(rows[first], targets[first], prior[first], weights[first])
+        contrast = torch.ones_like(weights) if contrast is None else contrast
+        parts = targets, expected, weights, contrast
+        settings = tune(rows[:MAX_TUNED], *(part[:MAX_TUNED] for part in parts))
+        residuals = targets - settings.trust * expected
+        # Labels of one class must not lift it everywhere.
+        if prior and prior.average_row is None:
+            residuals -= prior.unknown * residuals.mean(0)
+        if prior and prior.average_row is not None:
+            rows = rows.followed_by(prior.average_row)
+            residuals = pad(residuals, (0, 0, 0, 1))
+            weights = pad(weights, (0, 1), value=_AVERAGE_ROW_WEIGHT)
         kernel = rows.kernel(inducing := rows[:MAX_INDUCING], settings.weights)
-        residuals, precision = targets - settings.trust * prior, weights / settings.noise
-        return cls(
-            inducing, settings, Regression(kernel[:MAX_INDUCING], kernel, residuals, precision)
-        )
+        regression = Regression(kernel[:MAX_INDUCING], kernel, residuals, weights / settings.noise)
+        return cls(inducing, settings, regression)
 
     def posterior(self, readers: list[Reader], temperature: float, readout: Readout) -> Posterior:
         """Return the finished model."""

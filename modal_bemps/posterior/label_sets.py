@@ -17,7 +17,7 @@ from modal_bemps.posterior.features import Features
 from modal_bemps.posterior.fitting import Labelled, Process
 from modal_bemps.posterior.keywords import Keywords
 from modal_bemps.posterior.model import Posterior
-from modal_bemps.posterior.names import meaning
+from modal_bemps.posterior.names import Names
 from modal_bemps.posterior.optimise import minimise
 from modal_bemps.posterior.unlabelled import Unlabelled
 
@@ -38,18 +38,18 @@ class NameScores:
     words: sparse.csr_matrix | None
 
     @classmethod
-    def fit(cls, pool: Unlabelled, names: Features) -> Self:
+    def fit(cls, pool: Unlabelled, names: Names) -> Self:
         """Standardise the cosines on the unlabelled rows."""
-        vectors, at = meaning(names, pool.meaning), pool.words_view
-        vectors = vectors - vectors.mean(0)
-        cosines = meaning(pool.features, pool.meaning) @ vectors.T
+        vectors, at = names.features.joined(names.views), pool.words_view
+        vectors = (vectors - vectors.mean(0)) * names.is_named[:, None]
+        cosines = pool.features.joined(names.views) @ vectors.T
         spread = (cosines - cosines.mean(0)).square().mean().sqrt().clamp(min=1e-3)
-        words = None if at is None else names.views[at]
-        return cls(pool.meaning, vectors / spread, cosines.mean(0) / spread, at, words)
+        words = None if at is None else names.features.views[at]
+        return cls(names.views, vectors / spread, cosines.mean(0) / spread, at, words)
 
     def __call__(self, rows: Features) -> list[Tensor]:
         """Return both scores, each [n, c]."""
-        cosines = meaning(rows, self.views) @ self.vectors.T - self.mean
+        cosines = rows.joined(self.views) @ self.vectors.T - self.mean
         if self.words_view is None or self.words is None:
             return [cosines, torch.zeros_like(cosines)]
         return [
@@ -84,7 +84,7 @@ def fit_label_sets(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]
     share = (Y.mean(1).sum().item() + _PRIOR_ROWS * expected) / (len(Y) + _PRIOR_ROWS)
     process = Process.fit(data, Y - share)
     names = None if pool.names is None else NameScores.fit(pool, pool.names)
-    rows, keywords, left_out = data.features[: len(held)], None, None
+    rows, keywords, left_out = data.held_features, None, None
     if pool.words_view is not None and len(Y):
         keywords = Keywords.fit(data.features, pool.words_view, data.codes)
         left_out = keywords(rows, own_labels=data.codes[held])

@@ -6,10 +6,13 @@ from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+import torch
+from scipy import sparse
 from torch import Tensor
 
 from modal_bemps.inputs.rows import Rows, count, take
-from modal_bemps.posterior.features import Features
+from modal_bemps.posterior.features import Features, View
+from modal_bemps.posterior.neighbours import Neighbourhood
 from modal_bemps.posterior.readers import NGrams, Reader
 from modal_bemps.posterior.unlabelled import read
 from modal_bemps.runtime.blocks import blocks
@@ -54,9 +57,8 @@ class Posterior:
         """Return a model of far cheaper, rougher logits, if they have a linear part to go by."""
         if not self.readout.works_without_kernel:
             return self
-        # Only the kernel reads n-grams. Earlier views keep their places, which the readout knows.
-        last = max(at for at, reader in enumerate(self.readers) if not isinstance(reader, NGrams))
-        return replace(self, readers=self.readers[: last + 1], inducing=self.inducing[:0])
+        readers = [_roughly(reader) for reader in self.readers]
+        return replace(self, readers=readers, inducing=self.inducing[:0])
 
     def in_blocks(self, rows: Rows, activity: str) -> Iterator["Points"]:
         """Yield the posterior at any number of rows, in bounded memory."""
@@ -98,3 +100,15 @@ class Points:
     @cached_property
     def _explained(self) -> Tensor:
         return self.kernel @ self.posterior.explained
+
+
+def _roughly(reader: Reader) -> Reader:
+    """Only the kernel reads n-grams, but their view keeps its place, which later ones count on."""
+    if isinstance(reader, NGrams):
+        return _NoNGrams(reader.unit, reader.weights)
+    return reader.without_rows() if isinstance(reader, Neighbourhood) else reader
+
+
+class _NoNGrams(NGrams):
+    def __call__(self, texts: list[str], device: torch.device) -> list[View]:
+        return [sparse.csr_matrix((len(texts), len(self.weights)), dtype=np.float32)]

@@ -12,12 +12,13 @@ from torch.nn.functional import normalize
 
 from modal_bemps.inputs.labels import Labels
 from modal_bemps.posterior.features import Features
+from modal_bemps.posterior.shares import bias_for, named_shares, rows_that_fit_no_name
 
 ROWS_PER_CLASS = 5
 """With fewer unlabelled rows than this per class, the names' vectors stay as they are."""
 
-_SMOOTHINGS = (1e6, 30, 10, 3, 1, 0.5)
 _STEPS, _NAME_SHARE = 5, 0.5
+_OTHER_LOGIT = 0.7
 _SPREAD, _COSINE_SPREAD = 2.0, 0.12
 """The standard deviation that the logits get, and the cosines' where there are few rows."""
 
@@ -35,28 +36,80 @@ def describe_classes(declared: Any, classes: Labels) -> list[str]:
     return texts if has_words else []
 
 
+def position_of_other(other_class: Any, classes: Labels) -> int | None:
+    """Return where the catch-all class is, if there is one beside other classes."""
+    if other_class is None or len(classes) < 2:
+        return None
+    names = classes.tolist()
+    if other_class in names:
+        return int(names.index(other_class))
+    folded = [str(name).strip().casefold() for name in names]
+    wanted = str(other_class).strip().casefold()
+    return folded.index(wanted) if wanted in folded else None
+
+
+@dataclass(frozen=True)
+class Names:
+    """The classes' names, read as rows."""
+
+    features: Features
+    views: list[int]
+    """The views that compare meaning."""
+    positions: Tensor
+    """[c, width]: as ``features.joined(views)``, but at their true distances from the rows."""
+    other: int | None
+    """The catch-all class, whose name says nothing about its rows."""
+
+    @property
+    def is_named(self) -> Tensor:
+        """Which classes are not the catch-all, [c]."""
+        classes = torch.arange(len(self.positions), device=self.positions.device)
+        return classes != (-1 if self.other is None else self.other)
+
+    def directions(self, names: Tensor) -> Tensor:
+        """Return what sets each of these vectors apart from the rest, and 0 for the catch-all."""
+        named = names[self.is_named]
+        centre = named.mean(0) if len(named) > 1 else 0
+        return normalize(names - centre) * self.is_named[:, None]
+
+    def shares(self, pool: Features) -> Tensor:
+        """Return each class's share of the unlabelled rows, [c]."""
+        rows, is_named = pool.joined(self.views), self.is_named
+        if self.other is None:
+            return named_shares(rows, self.positions)
+        is_other = rows_that_fit_no_name(rows, self.features.joined(self.views)[is_named])
+        shares = is_other.to(rows.dtype).mean().repeat(len(is_named))
+        shares[is_named] = (1 - shares[0]) * named_shares(rows[~is_other], self.positions[is_named])
+        return shares
+
+
 @dataclass(frozen=True)
 class NamePrior:
     """A softmax over a row's cosines with a vector per class."""
 
     views: list[int]
-    """The views that compare meaning."""
     vectors: Tensor
     bias: Tensor
 
     @classmethod
-    def fit(cls, names: Features, rows: Features, views: list[int], shares: Tensor) -> Self:
-        """Start at the names, and move each class's vector to its share of the rows."""
-        named, X = meaning(names, views), meaning(rows, views)
-        named = vectors = normalize(named - named.mean(0))
-        if len(X) < ROWS_PER_CLASS * len(named):
-            return cls(views, vectors * _SPREAD / _COSINE_SPREAD, shares.log())
+    def of_names_alone(cls, names: Names) -> Self:
+        """Measure from the names' centre, which no choice of rows can move."""
+        vectors = names.directions(names.positions) * _SPREAD / _COSINE_SPREAD
+        bias = -vectors @ names.positions.mean(0)
+        return cls(names.views, vectors, bias + _OTHER_LOGIT * ~names.is_named)
+
+    @classmethod
+    def fit(cls, names: Names, pool: Features, shares: Tensor) -> Self:
+        """Start at the names, and move each class's vector to its share of the unlabelled rows."""
+        rows, is_named = pool.joined(names.views), names.is_named
+        start = vectors = names.directions(names.features.joined(names.views))
         for _ in range(_STEPS + 1):
-            cosines = X @ vectors.T  # [u, c]
-            sharpness = _SPREAD / cosines.std().clamp(min=1e-3)
-            prior = cls(views, sharpness * vectors, _bias_for(shares, sharpness * cosines))
+            cosines = rows @ vectors.T  # [u, c]
+            sharpness = _SPREAD / cosines[:, is_named].std().clamp(min=1e-3)
+            prior = cls(names.views, sharpness * vectors, bias_for(shares, sharpness * cosines))
             belongs = (sharpness * cosines + prior.bias).softmax(1)
-            vectors = normalize(normalize(belongs.T @ X) + _NAME_SHARE * named)
+            centroids = normalize(belongs.T @ rows)
+            vectors = normalize(centroids + _NAME_SHARE * start) * is_named[:, None]
         return prior
 
     def __call__(self, rows: Features) -> Tensor:
@@ -67,32 +120,3 @@ class NamePrior:
             x @ part.T / x.norm(dim=1, keepdim=True).clamp(min=1e-12) for x, part in parts
         )
         return (self.bias + cosines / math.sqrt(len(views))).softmax(1)
-
-
-def estimate_shares(counts: Tensor) -> Tensor:
-    """Return the classes' shares of the rows: equal, unless the labels' counts speak against that.
-
-    The counts are smoothed by the symmetric Dirichlet prior that makes them likeliest.
-    """
-    counts, n_classes = counts.double(), len(counts)
-    a = counts.new_tensor(_SMOOTHINGS)[:, None]
-    evidence = (counts + a).lgamma().sum(1) - n_classes * a[:, 0].lgamma()
-    evidence += (n_classes * a[:, 0]).lgamma() - (n_classes * a[:, 0] + counts.sum()).lgamma()
-    evidence[0] += 1  # Equal shares win unless another is clearly likelier.
-    smoothed = counts * (evidence.argmax() > 0) + _SMOOTHINGS[evidence.argmax()]
-    return smoothed / smoothed.sum()
-
-
-def meaning(rows: Features, views: list[int]) -> Tensor:
-    """Return these views side by side, with unit length."""
-    parts = [normalize(rows.views[at].to(rows.dtype)) for at in views]
-    return torch.cat(parts, 1) / math.sqrt(len(parts))
-
-
-def _bias_for(shares: Tensor, logits: Tensor) -> Tensor:
-    """Return the bias under which each class gets about its share of the rows."""
-    odds, factors = logits.softmax(1) + 1e-20, logits.new_ones(logits.shape[1])
-    for _ in range(20):
-        factors = shares / (odds.T @ (1 / (odds @ factors)))
-        factors /= factors.mean()
-    return factors.log()

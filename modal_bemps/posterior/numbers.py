@@ -11,6 +11,8 @@ from modal_bemps.posterior.unlabelled import Unlabelled
 
 _PRIOR_ROWS = 2
 """Before the labels say otherwise, the process has the spread of the labels themselves."""
+_SPREAD_OF_EQUAL = 0.1
+"""The spread, as a share of their value, that is assumed while all labels are equal."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,9 @@ def fit_numbers(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]:
     """Return the posterior after any number of labels, and the held rows' left-out predictions."""
     y, shares = data.codes[:, None], data.weights.double() / data.weights.double().sum()
     mean = shares @ y
-    spread = (shares @ (y - mean).square()).sqrt().item() or 1.0
+    spread = (shares @ (y - mean).square()).sqrt().item()
+    if len(y.unique()) < 2:  # Their size is the only hint of their unit.
+        spread = _SPREAD_OF_EQUAL * (y.abs().sum().item() / max(1, len(y)) or 1.0)
     process = Process.fit(data, ((y - mean) / spread).to(data.features.dtype))
     regression, errors = process.regression, process.regression.standard_errors(data.held)
     variance = (errors.square().sum().item() + _PRIOR_ROWS) / (len(errors) + _PRIOR_ROWS)

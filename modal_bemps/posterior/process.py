@@ -12,7 +12,10 @@ _JITTER = 1e-4
 
 
 class Regression:
-    """The fit to ``targets``, [l, c], whose noise has variance ``1 / precision``, [l]."""
+    """The fit to ``targets``, [l, c], whose noise has variance ``1 / precision``, [l].
+
+    The inducing rows are the first labelled ones.
+    """
 
     def __init__(self, K_mm: Tensor, K_lm: Tensor, targets: Tensor, precision: Tensor) -> None:
         self._dtype, self._root = K_mm.dtype, precision.double().sqrt()[:, None]
@@ -36,14 +39,13 @@ class Regression:
 
     def leave_one_out(self, rows: Tensor) -> Tensor:
         """Return the mean at each of these labelled rows, had it alone been left out."""
-        residuals, leverage = self._residuals(rows)
-        left_out = self._targets[rows] - residuals / (1 - leverage)
-        return (left_out / self._root[rows]).to(self._dtype)
+        errors, _ = self._left_out(rows)
+        return ((self._targets[rows] - errors) / self._root[rows]).to(self._dtype)
 
     def standard_errors(self, rows: Tensor) -> Tensor:
         """Return those means' errors, in units of the spread that the process expects of them."""
-        residuals, leverage = self._residuals(rows)
-        return residuals / (1 - leverage).sqrt()
+        errors, leverage = self._left_out(rows)
+        return errors * (1 - leverage).sqrt()
 
     def coefficients_without(self, rows: Tensor) -> Tensor:
         """Return the coefficients had these labelled rows been left out together."""
@@ -53,7 +55,20 @@ class Regression:
         residuals = torch.linalg.solve(remaining, self._targets[rows] - phi @ self._solution)
         return (self._whitening @ (self._solution - directions @ residuals)).to(self._dtype)
 
-    def _residuals(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        phi = self._phi[rows]
-        leverage = (phi @ self._covariance * phi).sum(1, keepdim=True)
-        return self._targets[rows] - phi @ self._solution, leverage
+    def _left_out(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the rows' leave-one-out errors, and their leverages."""
+        phi, n_inducing = self._phi[rows], len(self._solution)
+        directions = phi @ self._covariance
+        leverage = (directions * phi).sum(1, keepdim=True)
+        errors = (self._targets[rows] - phi @ self._solution) / (1 - leverage)
+        if len(self._phi) == n_inducing:
+            return errors, leverage
+        # Other rows can still use a left-out row's inducing column, which a new row lacks. So
+        # condition on that column's coefficient being 0.
+        own = rows < n_inducing
+        columns, remaining = self._whitening[rows[own]], 1 - leverage[own]
+        shared = (directions[own] * columns).sum(1, keepdim=True)
+        coefficient = columns @ self._solution - shared * errors[own]
+        variance = (columns @ self._covariance * columns).sum(1, keepdim=True)
+        errors[own] += shared / remaining * coefficient / (variance + shared.square() / remaining)
+        return errors, leverage

@@ -4,7 +4,8 @@ import logging
 import multiprocessing
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeAlias, TypeVar
 
 import torch
@@ -84,6 +85,17 @@ def uses_bf16(device: torch.device) -> bool:
 def autocast(device: torch.device, bf16: bool) -> torch.autocast:
     """Return the context that encoder layers run in."""
     return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
+
+
+@contextmanager
+def without_callers_modes() -> Iterator[None]:
+    """Leave the caller's autocast and inference mode: we need gradients and our own precision."""
+    with (
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
+        yield
 
 
 def retry_on_oom(work: Callable[[int], T], size: int) -> T:

@@ -26,7 +26,7 @@ TRACES: dict[rules.Rule, dict[str, Trace]] = {
 }
 """The rules that have a closed form."""
 SHARPNESS, LABEL_SHARPNESS = 2.0, 0.5
-"""The logits are multiplied by this, so that only near-ties count as uncertain.
+"""Estimation rows' logits are multiplied by this, so that only near-ties count as uncertain.
 
 With several labels they are softened instead, so that a rare label that may apply counts too.
 """
@@ -128,7 +128,10 @@ class ClosedForm:
         if self.target.kind == "number":
             traces = torch.ones_like(covariance)
         else:
-            both = (_sharpened(each.outputs, self.target) for each in (points, self.estimation))
+            both = (
+                _label_probabilities(points.outputs, self.target),
+                _sharpened(self.estimation.outputs, self.target),
+            )
             traces = TRACES[self.rule][self.target.kind](*(p.to(self.device) for p in both))
         # A row's gain at itself says nothing of new rows, and would favour the sampled ones.
         is_own = torch.from_numpy(rows[:, None] == self.own_rows).to(self.device)
@@ -142,6 +145,11 @@ def _sharpened(logits: Tensor, target: Target) -> Tensor:
     else:
         probabilities = (SHARPNESS * logits).softmax(1)
     return probabilities.clamp_(min=1e-9)  # Their cubes would be denormal numbers, which are slow.
+
+
+def _label_probabilities(logits: Tensor, target: Target) -> Tensor:
+    """A candidate's classes keep their real chances. Near-ties alone would favour noisy rows."""
+    return _sharpened(logits if isinstance(target, LabelSetTarget) else logits / SHARPNESS, target)
 
 
 def _uncertainty(posterior: Posterior, X: Rows, target: Target, *, roughly: bool) -> np.ndarray:

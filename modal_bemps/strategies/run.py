@@ -13,6 +13,7 @@ from modal_bemps.compat import queries
 from modal_bemps.compat.learners import estimator_of
 from modal_bemps.inputs.arguments import check_count
 from modal_bemps.inputs.rows import Positions, Rows
+from modal_bemps.runtime.devices import without_callers_modes
 from modal_bemps.runtime.seeds import Seed, generator, peek_seed
 from modal_bemps.scoring.votes import members_agree
 from modal_bemps.strategies.query import Batch, Query
@@ -39,7 +40,7 @@ def run(
     needs: Needs,
 ) -> Picks:
     """Check a strategy's arguments, let ``choose`` pick, and answer in the caller's form."""
-    with queries.no_second_attempt():
+    with queries.no_second_attempt(), without_callers_modes():
         size = check_count("n_instances", n_instances)
         model = Model(estimator_of(learner), getattr(learner, "_target", None))
         pool = Pool(model, model.check_rows(X, "The pool"))

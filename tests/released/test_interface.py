@@ -24,6 +24,8 @@ def test_a_released_call_keeps_its_arguments(interface, release, name):
     released, today = INTERFACES[release]["calls"][name], interface["calls"][name]
     if name == "modal_bemps.Campaign.create":  # Its default strategy now follows from the model.
         released = [[*a[:2], "None"] if a[0] == "strategy" else a for a in released]
+    if name == "modal_bemps.ActiveLearner":  # So does this one.
+        released = [[*a[:2], "None"] if a[0] == "query_strategy" else a for a in released]
     assert [argument for argument in released if argument not in today] == []
     positional = [argument for argument in released if argument[1] == "POSITIONAL_OR_KEYWORD"]
     assert today[: len(positional)] == positional

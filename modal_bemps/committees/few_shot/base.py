@@ -42,11 +42,11 @@ from modal_bemps.networks.cache import CacheDir
 from modal_bemps.posterior.classes import fit_classes
 from modal_bemps.posterior.fitting import Labelled
 from modal_bemps.posterior.label_sets import fit_label_sets
-from modal_bemps.posterior.model import Points, Posterior
-from modal_bemps.posterior.names import describe_classes
+from modal_bemps.posterior.model import Points
+from modal_bemps.posterior.names import describe_classes, position_of_other
 from modal_bemps.posterior.numbers import fit_numbers
-from modal_bemps.posterior.unlabelled import Unlabelled, prepare, read, sample_size
-from modal_bemps.runtime.devices import Device, resolve_device
+from modal_bemps.posterior.unlabelled import Task, prepare, read, sample_size
+from modal_bemps.runtime.devices import Device, resolve_device, without_callers_modes
 from modal_bemps.runtime.pacing import max_rows_to_encode
 from modal_bemps.runtime.seeds import Seed, peek_seed
 from modal_bemps.targets.base import Target
@@ -54,6 +54,7 @@ from modal_bemps.targets.label_sets import LabelSetTarget, target_for
 
 logger = logging.getLogger(__name__)
 
+_FITS = {"class": fit_classes, "labels": fit_label_sets, "number": fit_numbers}
 _MANY_COPIES = 3
 _LEARNED = ("_fit", "_left_out", "n_features_in_", "feature_names_in_")
 
@@ -63,6 +64,7 @@ class FewShotModel(BaseEstimator):
 
     encoders: Any
     classes: Any = None
+    other_class: Any = None
     unlabelled: Rows | None
     n_members: int
     cache_dir: CacheDir
@@ -76,11 +78,9 @@ class FewShotModel(BaseEstimator):
     _left_out: Tensor
     """Each labelled row's outputs had it been left out. Beyond the calibrated rows they are NaN."""
 
+    @without_callers_modes()
     def fit(self, X: Rows, y: Any, sample_weight: Any = None) -> Self:
-        """Learn these labels, and forget earlier ones. If that fails, nothing changes.
-
-        With ``classes``, there may be none: ``fit([], [])``.
-        """
+        """Learn these labels, and forget earlier ones. If that fails, nothing changes."""
         warn_if_misaligned(X, y)
         warn_if_misaligned(X, sample_weight, "sample_weight")
         draft = copy.copy(self)
@@ -96,6 +96,7 @@ class FewShotModel(BaseEstimator):
         self.__dict__ = draft.__dict__
         return self
 
+    @without_callers_modes()
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the committee, with its pretrained models, as safetensors and JSON.
 
@@ -161,6 +162,7 @@ class FewShotModel(BaseEstimator):
     def _names(self, classes: Labels, kind: Kind) -> list[str]:
         return describe_classes(self.classes, classes) if kind == "texts" else []
 
+    @without_callers_modes()
     def _gather(self, X: Rows, activity: str, value: Callable[[Fit, Points], Tensor]) -> Any:
         """Return a value at every row, computed in blocks."""
         fit, rows = self._fit_for(X)
@@ -227,13 +229,15 @@ class FewShotModel(BaseEstimator):
             self.encoders, kind, self.cache_dir, device, list(filter(count, parts))
         )
         sample = self._sample(parts[0], kind, len(classes), len(y))
-        prepared = prepare(sources, sample, keys_of(kind, sample), names, device)
+        other = position_of_other(self.other_class, classes)
+        task = Task(len(classes), names, other, has_pool=pool is not None)
+        prepared = prepare(sources, sample, keys_of(kind, sample), task, device)
         if not len(y) and prepared.names is None and len(classes):
             logger.info("There is no label, and no class name to go by: all classes are as likely.")
         features = read(prepared.readers, X, device) if len(y) else prepared.features[:0]
         weights_there = torch.from_numpy(weights).to(device, features.dtype)
         data = Labelled(features, torch.from_numpy(codes).to(device), weights_there, len(classes))
-        posterior, left_out = _regress(prepared, data, target, has_pool=pool is not None)
+        posterior, left_out = _FITS[target.kind](prepared, data)
         padded = pad(left_out.cpu(), (0, 0, 0, 1), value=torch.nan)
         self._left_out = padded[places.clip(max=len(left_out))]
         if isinstance(target, LabelSetTarget):
@@ -261,14 +265,6 @@ class FewShotModel(BaseEstimator):
             if uses_pretrained(self.encoders, kind)
             else None
         )
-
-
-def _regress(
-    pool: Unlabelled, data: Labelled, target: Target, *, has_pool: bool
-) -> tuple[Posterior, Tensor]:
-    if target.kind == "class":
-        return fit_classes(pool, data, self_trains=has_pool)
-    return (fit_label_sets if target.kind == "labels" else fit_numbers)(pool, data)
 
 
 def _merge_copies(keys: Keys, codes: Labels) -> tuple[Positions, Positions]:

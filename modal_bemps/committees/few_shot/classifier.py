@@ -1,6 +1,8 @@
 """A committee that is good from the first label: a Gaussian process on frozen features."""
 
-from typing import Any
+import copy
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from modal_bemps.committees.few_shot.base import FewShotModel
 from modal_bemps.committees.scores import accuracy
-from modal_bemps.inputs.labels import Labels, check_classes
+from modal_bemps.inputs.labels import Labels, are_numbered, check_classes, numbered_classes
 from modal_bemps.inputs.rows import Rows
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.runtime.devices import Device
@@ -34,6 +36,9 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
     classes : list, or dict of class to description, optional
         Every class. Then the committee predicts before any label, texts by what the names or
         descriptions mean.
+    other_class : str or None
+        If a class has this name, in any letter case, it means "none of the others": it gets the
+        rows that fit no name.
     unlabelled : rows, optional
         The pool, or any rows like those to be predicted. A sample of 3,000 is used.
     n_members : int
@@ -63,6 +68,7 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
         encoders: Any = "auto",
         *,
         classes: Any = None,
+        other_class: Any = "other",
         unlabelled: Rows | None = None,
         n_members: int = 10,
         cache_dir: CacheDir = None,
@@ -71,11 +77,29 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
     ) -> None:
         self.encoders = encoders
         self.classes = classes
+        self.other_class = other_class
         self.unlabelled = unlabelled
         self.n_members = n_members
         self.cache_dir = cache_dir
         self.device = device
         self.random_state = random_state
+
+    def fit(self, X: Rows, y: Any, sample_weight: Any = None) -> Self:
+        """Learn these labels, and forget earlier ones. If that fails, nothing changes.
+
+        With ``classes``, there may be none: ``fit([], [])``.
+        """
+        if not are_numbered(y, self.classes):
+            return super().fit(X, y, sample_weight)
+        draft = copy.copy(self)
+        if (classes := numbered_classes(y, self.classes)) is None:
+            draft.set_params(classes=None).fit(X, y, sample_weight)
+        else:
+            draft.fit(X, classes[y], sample_weight)
+            assert draft._fit is not None
+            draft._fit = replace(draft._fit, classes=np.arange(len(classes)))
+        self.__dict__ = draft.__dict__ | {"classes": self.classes}
+        return self
 
     def predict_proba(self, X: Rows) -> NDArray[np.float64]:
         """Return calibrated probabilities, with a column for each of ``classes_``."""

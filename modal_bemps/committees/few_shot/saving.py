@@ -31,12 +31,17 @@ from modal_bemps.posterior.keywords import Keywords
 from modal_bemps.posterior.label_sets import LabelSetReadout, NameScores
 from modal_bemps.posterior.model import Posterior
 from modal_bemps.posterior.names import NamePrior
+from modal_bemps.posterior.neighbours import Neighbourhood
 from modal_bemps.posterior.numbers import NumberReadout
-from modal_bemps.posterior.readers import Embeddings, NGrams, Numbers
+from modal_bemps.posterior.readers import Embeddings, NGrams, Numbers, Ranks
+from modal_bemps.posterior.word_model import WordModel
 from modal_bemps.runtime.devices import resolve_device
 from modal_bemps.targets.classes import ClassTarget
 from modal_bemps.targets.label_sets import LabelSetTarget
 from modal_bemps.targets.numbers import NumberTarget
+
+FORMAT_VERSION = 2
+"""Version 1 lacks some parts, and the fields that default to None. It is read as it stands."""
 
 _PARTS: dict[str, Any] = {
     "fit": Fit,
@@ -54,6 +59,9 @@ _PARTS: dict[str, Any] = {
     "embeddings": Embeddings,
     "n-grams": NGrams,
     "numbers": Numbers,
+    "ranks": Ranks,
+    "neighbourhood": Neighbourhood,
+    "word model": WordModel,
     "text model": SentenceBackbone,
     "image model": ImageBackbone,
     "sentence head": SentenceHead,
@@ -74,13 +82,15 @@ def save(committee: Any, fit: Fit | None, folder: Path) -> None:
         "n_members": committee.n_members,
         "random_state": folders.plain_seed(committee.random_state),
     }
+    if "other_class" in committee.get_params(deep=False):
+        parameters["other_class"] = committee.other_class
     if (classes := committee.classes) is not None:
         parameters["classes"] = classes if isinstance(classes, Mapping) else list(classes)
     attributes = {name: getattr(committee, name, None) for name in _INPUT_ATTRIBUTES}
     attributes = {name: value for name, value in attributes.items() if value is not None}
     content = {"parameters": parameters, "attributes": attributes | {"_fit": fit}}
     written = {name: _Writer(tensors).fields(values) for name, values in content.items()}
-    folders.write(committee, folder, written, tensors)
+    folders.write(committee, folder, FORMAT_VERSION, written, tensors)
 
 
 def restore(committee: Any, folder: Path) -> None:
@@ -94,7 +104,7 @@ def restore(committee: Any, folder: Path) -> None:
         for name in attributes.keys() & {*_INPUT_ATTRIBUTES, "_fit"}:
             setattr(committee, name, attributes[name])
 
-    folders.read(committee, folder, from_content)
+    folders.read(committee, folder, FORMAT_VERSION, from_content)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,84 @@
+"""How common each class is, judged from the unlabelled rows and the classes' names.
+
+The labels' counts can't tell: people label what they searched for, and strategies what is hard.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from modal_bemps.posterior.neighbours import neighbours_mean
+
+_STEPS = 30
+_SMOOTHING, _TRUST_IN_LEVELS = 0.05, 0.1
+_OWN_WEIGHT = 0.15
+_UNEQUAL = (0.22, 0.34)
+"""Names misplace so many rows of equal classes that only a larger difference is believed."""
+_AGREEMENT = (0.0, 0.2)
+_TELLING = (3.8, 4.3)
+"""How many standard deviations a good fit must stand out by before a poor one means anything."""
+_POOR_FIT, _POOR_AMONG_NAMED, _POOR_AMONG_OTHERS = 0.35, 0.06, 0.68
+"""A poor fit as a share of a good one, and how often each kind of row has one."""
+
+
+def named_shares(rows: Tensor, names: Tensor) -> Tensor:
+    """Return each name's share of the rows, [c]. Both are centred on the unlabelled rows.
+
+    Some names are close to every text, so a high mean cosine is weak evidence of a common class.
+    The cosines' shape is better: a rare class's have a tail above, and a common one's below. So
+    this fits a mixture, in which a row is a centre, a multiple of its class's name, and noise.
+    """
+    n_classes, centre = len(names), names.mean(0)
+    shares = equal = names.new_full((n_classes,), 1 / n_classes)
+    directions = normalize(names - centre)
+    overlaps = directions @ directions.T
+    cosines = (rows - centre) @ directions.T
+    cosines /= cosines.var(0).mean().sqrt().clamp(min=1e-6)
+    levels = cosines.mean(0)
+    belongs = (2 * cosines).softmax(1)
+    cosines -= levels
+    for _ in range(_STEPS):
+        shares = belongs.mean(0)
+        expected = shares @ overlaps
+        signal = (belongs * cosines).sum(1).mean() / (1 - shares @ expected).clamp(min=1e-6)
+        noise = 1 - signal**2 * (shares @ (overlaps - expected).square()).mean()
+        offsets = torch.lerp(signal * expected, levels, _TRUST_IN_LEVELS)
+        evidence = signal / noise.clamp(min=0.1) * (cosines + offsets)
+        belongs = (evidence + (shares + _SMOOTHING * equal).log()).softmax(1)
+    belief = _ramp((shares - equal).abs().sum() / 2, *_UNEQUAL)
+    # Names that are nearly the same, as of grades, give shapes that the mean cosines contradict.
+    belief *= _ramp(torch.cosine_similarity(expected, levels, 0), *_AGREEMENT)
+    return torch.lerp(equal, shares, belief.clamp(max=0.97))
+
+
+def rows_that_fit_no_name(rows: Tensor, names: Tensor) -> Tensor:
+    """Return which rows to count as the catch-all class, [u]. Rows and names have unit length.
+
+    Where names fit even their own rows loosely, it gets the share of any other class.
+    """
+    # A name's best rows show what a good fit is. Each row is averaged with its neighbours.
+    n_best = max(3, len(rows) // (8 * max(20, len(names))))
+    best_rows = rows[(rows @ names.T).topk(n_best, dim=0).indices]
+    vectors = normalize(names + normalize(best_rows.mean(0)))
+    cosines = normalize(_OWN_WEIGHT * rows + neighbours_mean(rows, rows)) @ vectors.T
+    fits = cosines.amax(1)
+    good_fit = fits.quantile(1 - min(0.03, 0.005 * len(names)))
+    poor = (fits < _POOR_FIT * good_fit).to(fits.dtype).mean()
+    estimate = _ramp(poor, _POOR_AMONG_NAMED, _POOR_AMONG_OTHERS).clamp(0.01, 0.9)
+    belief = _ramp(good_fit / cosines.std().clamp(min=1e-6), *_TELLING)
+    share = belief * estimate + (1 - belief) / (len(names) + 1)
+    return fits.argsort().argsort() < share * len(rows)
+
+
+def bias_for(shares: Tensor, logits: Tensor) -> Tensor:
+    """Return the bias under which each class gets about its share of the rows, by Sinkhorn."""
+    odds = logits.double().softmax(1) + 1e-200
+    factors = odds.new_ones(len(shares))
+    for _ in range(20):
+        factors = shares / (odds.T @ (1 / (odds @ factors)))
+        factors /= factors.mean()
+    return factors.log().to(logits.dtype)
+
+
+def _ramp(value: Tensor, low: float, high: float) -> Tensor:
+    return ((value - low) / (high - low)).clamp(0, 1)
