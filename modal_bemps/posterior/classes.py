@@ -16,13 +16,13 @@ from modal_bemps.posterior.fitting import Labelled, PriorMean, Process
 from modal_bemps.posterior.model import Posterior
 from modal_bemps.posterior.names import NamePrior
 from modal_bemps.posterior.self_training import LinearModels, self_train
-from modal_bemps.posterior.shares import bias_for
+from modal_bemps.posterior.shares import bias_for, unlike
 from modal_bemps.posterior.unlabelled import Unlabelled
 from modal_bemps.posterior.word_model import WordModel, held_out_scores
 
 _MIN_SELF_TRAINING_ROWS, _MIN_SELF_TRAINING_WIDTH = 100, 32
 _SELF_TRAINED_WEIGHTS, _WORD_WEIGHTS = (0.3, 0.5, 0.2), (0.5, 0.5)
-_FEW_LABELS, _FEW_RANDOM_ROWS = 3, 5
+_FEW_LABELS = 3
 
 
 @dataclass(frozen=True)
@@ -123,11 +123,10 @@ class _Scores:
         )
 
     def unlike_the_pool(self) -> Tensor:
-        """Return nearly 1 if the labelled rows' mean is as far off as a few random rows' is."""
+        """Return from 0 to 1 how far the labelled rows' scores are from the pool's."""
         in_pool = self.pool_kernel @ self.process.regression.coefficients() + self._pool_prior
         distance = (self._means.mean(0) - in_pool.mean(0)).square().sum()
-        n_random_rows = in_pool.var(0).sum() / distance.clamp(min=1e-12)
-        return 1 / (1 + (n_random_rows / _FEW_RANDOM_ROWS) ** 2)
+        return unlike(distance, in_pool.var(0).sum())
 
     def _prior_mean(self, rows: Features) -> Tensor:
         shares, prior = self._pool.shares, self._pool.prior

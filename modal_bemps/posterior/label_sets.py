@@ -5,7 +5,7 @@ how close the row is to the label's name; whether it has a word of that name; an
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -14,17 +14,19 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from modal_bemps.posterior.features import Features
-from modal_bemps.posterior.fitting import Labelled, Process
+from modal_bemps.posterior.fitting import Labelled, PriorMean, Process
 from modal_bemps.posterior.keywords import Keywords
 from modal_bemps.posterior.model import Posterior
 from modal_bemps.posterior.names import Names
 from modal_bemps.posterior.optimise import minimise
+from modal_bemps.posterior.shares import unlike
 from modal_bemps.posterior.unlabelled import Unlabelled
 
 _WEIGHTS, _WEIGHT_SPREADS = (7.0, 2.0, 0.8, 0.7, 2.0), (2.0, 1.5, 0.3, 0.4, 1.3)
 """The mean and the standard deviation of each score's weight, before any label."""
 _LABELS_PER_ROW, _PRIOR_ROWS = 1.5, 5
 """How many labels a row is expected to have, and how many labelled rows that guess is worth."""
+_MAX_BALANCED = 1000
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ def fit_label_sets(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]
     Y, held = data.codes.to(data.features.dtype), data.held
     expected = min(0.5, _LABELS_PER_ROW / data.n_classes)
     share = (Y.mean(1).sum().item() + _PRIOR_ROWS * expected) / (len(Y) + _PRIOR_ROWS)
-    process = Process.fit(data, Y - share)
+    prior = PriorMean(torch.zeros_like(Y), pool.features.average(), 1) if pool.is_enough else None
+    process = Process.fit(data, Y - share, prior)
     names = None if pool.names is None else NameScores.fit(pool, pool.names)
     rows, keywords, left_out = data.held_features, None, None
     if pool.words_view is not None and len(Y):
@@ -91,8 +94,32 @@ def fit_label_sets(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]
     scores = _scores(process.regression.leave_one_out(held), names, rows, left_out)
     weights, bias = _calibrate(scores, Y[held], data.held_weights, math.log(share / (1 - share)))
     readout = LabelSetReadout(process.regression.coefficients(), names, keywords, weights, bias)
+    logits = scores @ weights + bias
+    if pool.is_enough and len(Y):
+        sample = pool.features[:: math.ceil(len(pool.features) / _MAX_BALANCED)]
+        in_pool = readout(sample, sample.kernel(process.inducing, process.settings.weights))
+        balance = _balance(in_pool, logits, Y[held], share)
+        readout, logits = replace(readout, bias=bias + balance), logits + balance
     temperature = max(1.0, weights[:2].sum().item())
-    return process.posterior(pool.readers, temperature, readout), scores @ weights + bias
+    return process.posterior(pool.readers, temperature, readout), logits
+
+
+def _balance(in_pool: Tensor, left_out: Tensor, Y: Tensor, usual_share: float) -> Tensor:
+    """Return the bias that takes a label which was searched for down to its share of the pool.
+
+    Such a label's scores are higher at the labelled rows than in the pool. Its share is where the
+    pool's mean score lies between those of the rows without it and with it, or else the usual one.
+    """
+    mean = in_pool.mean(0)
+    excess = (left_out.mean(0) - mean).clamp(min=0)
+    was_searched_for = unlike(excess.square(), in_pool.var(0))
+    with_label, without = ((left_out * has).sum(0) / has.sum(0) for has in (Y, 1 - Y))
+    shares = ((mean - without) / (with_label - without).clamp(min=0.1)).nan_to_num(0)
+    wanted = shares.clamp(usual_share, max(usual_share, 0.999)).logit(1e-6)
+    bias = torch.zeros_like(mean)
+    for _ in range(20):
+        bias += wanted - (in_pool + bias).sigmoid().mean(0).logit(1e-6)
+    return was_searched_for * bias.clamp(max=0)
 
 
 def _scores(

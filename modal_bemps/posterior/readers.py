@@ -170,16 +170,16 @@ def _ranker(quantiles: np.ndarray) -> QuantileTransformer:
 
 
 def _outlier_limits(values: np.ndarray) -> np.ndarray:
-    """Return limits well outside most values, or none for a column that is nearly constant."""
-    low, high = np.percentile(values, [2, 98], axis=0, method="nearest")
-    margin = np.where(high > low, (high - low) / 2, np.inf)
+    """Return limits well outside most values. A column that is mostly one value gets none."""
+    low, quarter, three_quarters, high = np.percentile(values, [2, 25, 75, 98], 0, method="nearest")
+    margin = np.where(three_quarters > quarter, (high - low) / 4, np.inf)
     return np.stack([low - margin, high + margin])
 
 
 def _standardisation(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the mean and the scale that give rows a mean squared length of 1."""
     # A column that is nearly constant must not blow up at the few rows where it isn't.
-    spread = np.maximum(values.std(0), np.ptp(values, axis=0) / 8)
+    spread = np.maximum(values.std(0), np.ptp(values, axis=0) / 4)
     spread[np.ptp(values, axis=0) == 0] = np.inf
     length = np.linalg.norm(values.std(0) / spread) or 1
     return values.mean(0), 1 / (spread * length)

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from modal_bemps.posterior.neighbours import neighbours_mean
 
-_STEPS = 30
+_STEPS, _FEW_ROWS = 30, 5
 _SMOOTHING, _TRUST_IN_LEVELS = 0.05, 0.1
 _OWN_WEIGHT = 0.15
 _UNEQUAL = (0.22, 0.34)
@@ -78,6 +78,15 @@ def bias_for(shares: Tensor, logits: Tensor) -> Tensor:
         factors = shares / (odds.T @ (1 / (odds @ factors)))
         factors /= factors.mean()
     return factors.log().to(logits.dtype)
+
+
+def unlike(squared_distance: Tensor, variance: Tensor) -> Tensor:
+    """Return how unlike the pool the labelled rows are, from 0 to 1, given their mean's distance.
+
+    It is a half where the mean of five random rows would be as far off.
+    """
+    n_random_rows = variance.clamp(min=1e-9) / squared_distance.clamp(min=1e-12)
+    return 1 / (1 + (n_random_rows / _FEW_ROWS) ** 2)
 
 
 def _ramp(value: Tensor, low: float, high: float) -> Tensor:
