@@ -34,7 +34,7 @@ class Neighbourhood:
     @classmethod
     def fit(cls, rows: Features, views: list[int]) -> Self:
         """Keep the unlabelled rows, as these views see them."""
-        X = rows.joined(views)
+        X = Features([rows.views[at] for at in views], rows.device).dense
         axes = torch.linalg.eigh(X.T @ X).eigenvectors[:, -_WIDTH:].contiguous()
         return cls(views, axes, normalize(X @ axes))
 
@@ -44,7 +44,8 @@ class Neighbourhood:
 
     def __call__(self, features: Features) -> list[View]:
         """Return one view."""
-        own = normalize(features.joined(self.views).to(self.axes.dtype) @ self.axes)
+        views = Features([features.views[at] for at in self.views], features.device)
+        own = normalize(views.dense_times(self.axes))
         if not len(self.rows):
             return [own]
         return [normalize(_OWN_WEIGHT * own + neighbours_mean(own, self.rows))]
