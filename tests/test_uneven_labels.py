@@ -99,6 +99,18 @@ def test_without_other_class_the_name_is_read_like_any_other(committee):
     assert committee(rows, other_class=None).score(rows.text, rows.label) < 0.7
 
 
+def test_without_a_pool_labels_of_one_class_leave_the_catch_all_its_rows(committee):
+    rows = FOUR.assign(label=FOUR.label.where(FOUR.label == "sports", "other"))
+    model, known = committee(rows, unlabelled=None), rows[rows.label == "sports"][:10]
+    by_names = model.score(rows.text, rows.label)
+    assert model.fit(known.text, known.label).score(rows.text, rows.label) > by_names - 0.05
+
+
+def test_a_catch_all_that_is_no_class_is_refused():
+    with pytest.raises(ValueError, match="other_class='misc' is not among"):
+        FewShotCommittee(classes=NAMES, other_class="misc").fit(X, NAMES[y])
+
+
 def test_a_catch_all_that_no_row_needs_takes_few(committee):
     model = committee(ROWS, classes=[*TOPICS, "other"])
     assert (model.predict(ROWS.text) == "other").mean() < 0.03
@@ -128,9 +140,10 @@ def test_words_alone_have_no_step_at_the_limit_on_inducing_rows(reviews, monkeyp
     assert past_confidence.mean() == pytest.approx(confidence.mean(), abs=0.03)
 
 
-@pytest.mark.parametrize("n_columns", [5, 300])
-def test_one_wild_cell_among_the_unlabelled_rows_changes_little(n_columns):
+@pytest.mark.parametrize(("n_columns", "n_zeros"), [(5, 0), (300, 0), (5, 6)])
+def test_one_wild_cell_among_the_unlabelled_rows_changes_little(n_columns, n_zeros):
     rows = np.random.default_rng(0).normal(size=(1000, n_columns))
+    rows[np.arange(1000) % 10 < n_zeros, 0] = 0
     wild = rows.copy()
     wild[-1, 0] = 999
     for Model, labels in [(FewShotCommittee, rows[:, 0] > 0), (FewShotRegressor, rows[:, 0])]:
@@ -180,16 +193,22 @@ def test_scikit_learns_tools_may_number_the_declared_classes(kind, classes):
     assert model.fit(X, y).classes == classes.tolist()
 
 
-def test_numbered_classes_keep_their_names(committee, caplog):
-    model, codes = committee(FOUR), FOUR.label.rank(method="dense").to_numpy(int) - 1
-    one_of_the_last = np.flatnonzero(codes == 3)[:1]
-    model.fit(FOUR.text.iloc[one_of_the_last], codes[one_of_the_last])
+@pytest.mark.parametrize("numbering", [sorted, list])
+def test_numbered_classes_keep_their_names(committee, numbering):
+    listed = ["sports", "cars", "music", "food"]
+    model, codes = committee(FOUR, classes=listed), FOUR.label.map(numbering(listed).index)
+    last = (codes == 3).to_numpy()
+    model.fit(FOUR.text[last][:3], codes[last][:3].to_numpy())
     assert model.score(FOUR.text, codes) > 0.9
-    assert not caplog.records
-    model.set_params(classes=model.classes[::-1]).fit(FOUR.text[:20], codes[:20])
-    assert "in sorted order" in caplog.text
-    assert model.fit(FOUR.text[:2], np.array([0, 1])).classes_.tolist() == [0, 1]
-    assert "classes= is not used" in caplog.text
+
+
+@pytest.mark.parametrize("kind", COMMITTEES)
+@pytest.mark.parametrize("classes", [list("abcde"), [1, 2, 3, 4, 5]])
+def test_numbers_for_only_some_of_the_classes_are_learned_with_a_warning(kind, classes):
+    model, labels = COMMITTEES[kind](classes=classes), np.array(classes)[y]
+    with pytest.warns(UserWarning, match="classes= is not used"):
+        P = cross_val_predict(model, X, labels, cv=3, method="predict_proba")
+    assert (P.argmax(1) == y).mean() > 0.9
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ from modal_bemps.inputs.labels import (
     are_numbered,
     check_labels,
     encode,
+    numbers_match,
     warn_if_blank,
     warn_if_misaligned,
 )
@@ -84,7 +85,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         draft = copy.copy(self)
         draft._target = target_for(y, self._target)
         if are_numbered(y, self.classes):
-            draft.classes = None
+            draft.classes = np.arange(y.max() + 1) if numbers_match(y, self.classes) else None
         draft._fit(*draft._check_labelled(X, y), sample_weight)
         self.__dict__ = draft.__dict__ | {"classes": self.classes}
         return self

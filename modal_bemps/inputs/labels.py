@@ -1,6 +1,5 @@
 """Class labels: one per row, all of one kind, given back as they came."""
 
-import logging
 import warnings
 from collections.abc import Mapping
 from numbers import Real
@@ -12,8 +11,6 @@ import torch
 from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.exceptions import DataConversionWarning
-
-logger = logging.getLogger(__name__)
 
 Labels: TypeAlias = NDArray[Any]
 
@@ -68,30 +65,22 @@ def are_numbered(y: Any, declared: Any) -> bool:
     if declared is None or not is_numbers:
         return False
     classes, numbers = check_classes(declared).tolist(), set(y.tolist())
-    every_number = set(range(len(classes)))
-    if classes and isinstance(classes[0], str):
-        return numbers <= every_number
-    return numbers == every_number != set(classes)
+    if numbers <= set(classes) or not numbers <= set(range(len(classes))):
+        return False
+    # Among classes that are numbers themselves, a lone 0 is likelier to be a slip.
+    return isinstance(classes[0], str) or {0, 1} <= numbers
 
 
-def numbered_classes(y: Labels, declared: Any) -> Labels | None:
-    """Return the class that each of those numbers stands for, or None if that can't be told."""
-    classes = check_classes(declared)
-    if y.max() < len(classes) - 1:
-        logger.warning(
-            "The labels are numbers up to %d, and %d classes are declared. Which is which can't "
-            "be told, so classes= is not used. Pass the classes themselves as labels.",
-            y.max(),
-            len(classes),
+def numbers_match(y: Labels, declared: Any) -> bool:
+    """Tell whether numbered labels reach the last declared class, and warn if they don't."""
+    n_classes = len(check_classes(declared))
+    if y.max() < n_classes - 1:
+        warnings.warn(
+            f"The labels are numbers up to {y.max()}, and {n_classes} classes are declared. "
+            "Which is which can't be told, so classes= is not used. Pass the classes as labels.",
+            stacklevel=3,
         )
-        return None
-    if classes.tolist() != list(declared):
-        logger.warning(
-            "The labels are numbers, which are read as the classes in sorted order, %.200r. If "
-            "they are numbered otherwise, pass the classes themselves as labels.",
-            classes.tolist(),
-        )
-    return classes
+    return bool(y.max() == n_classes - 1)
 
 
 def warn_if_misaligned(X: Any, y: Any, name: str = "y") -> None:

@@ -16,13 +16,13 @@ from modal_bemps.posterior.fitting import Labelled, PriorMean, Process
 from modal_bemps.posterior.model import Posterior
 from modal_bemps.posterior.names import NamePrior
 from modal_bemps.posterior.self_training import LinearModels, self_train
-from modal_bemps.posterior.shares import bias_for, unlike
+from modal_bemps.posterior.shares import bias_for, evenness, unlike
 from modal_bemps.posterior.unlabelled import Unlabelled
 from modal_bemps.posterior.word_model import WordModel, held_out_scores
 
 _MIN_SELF_TRAINING_ROWS, _MIN_SELF_TRAINING_WIDTH = 100, 32
 _SELF_TRAINED_WEIGHTS, _WORD_WEIGHTS = (0.3, 0.5, 0.2), (0.5, 0.5)
-_FEW_LABELS = 3
+_FEW_LABELS, _TRUST_IN_EQUAL_SHARES = 3, 0.7
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,12 @@ def fit_classes(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]:
     """Return the posterior after any number of labels, and the held rows' left-out logits."""
     scores = _Scores(pool, data)
     held_out, default = scores.held_out()
-    calibration = calibrate(held_out, default, *scores.labels, pool.task.other)
+    calibration = calibrate(held_out, default, *scores.labels, pool.other)
     readout = scores.readout(calibration)
     left_out = held_out @ calibration.weights @ calibration.mixing + calibration.bias
     if pool.prior and pool.is_enough and len(data.codes):
-        # The shares are rough, so they hold only as far as the labels can't stand for the pool.
         logits = readout(pool.features, scores.pool_kernel)
-        balance = scores.unknown * scores.unlike_the_pool() * bias_for(pool.shares, logits)
+        balance = scores.need_to_balance() * bias_for(pool.shares, logits)
         readout, left_out = replace(readout, bias=readout.bias + balance), left_out + balance
     return scores.process.posterior(pool.readers, scores.temperature, readout), left_out
 
@@ -81,11 +80,11 @@ class _Scores:
         self.labels = data.codes[data.held], data.held_weights
         targets = one_hot(data.codes, data.n_classes).to(rows.dtype)
         with_few_labels = pool.shares @ (_FEW_LABELS / (_FEW_LABELS + targets.sum(0)))
-        self.unknown = min(1, 2 * with_few_labels.item())
+        self._unknown = min(1, 2 * with_few_labels.item())  # Half the pool counts in full.
         names = None
         if pool.prior:
             average_row = pool.features.average() if pool.is_enough else None
-            names = PriorMean(pool.prior(rows) - pool.shares, average_row, self.unknown)
+            names = PriorMean(pool.prior(rows) - pool.shares, average_row, self._unknown)
         contrast = _contrast(targets, data.weights)
         self.process = Process.fit(data, targets - pool.shares, names, contrast)
         residuals = self.process.regression.leave_one_out(data.held)
@@ -111,7 +110,8 @@ class _Scores:
         """Return the calibrated sum of the scores, for any rows."""
         (kinds, mixing, bias), pool, linear = calibration, self._pool, self._linear
         trust, mean_to_logits = self.process.settings.trust, kinds[0] * self.temperature * mixing
-        bias = bias + ((1 - trust) * pool.shares - 1 / len(trust)) @ mean_to_logits
+        constant_in_prior_mean = (1 - trust) * pool.shares - 1 / len(trust)
+        bias = bias + constant_in_prior_mean @ mean_to_logits
         return ClassReadout(
             kernel_weights=self.process.regression.coefficients() @ mean_to_logits,
             feature_weights=linear.slopes @ kinds[1:] @ mixing if linear else None,
@@ -122,11 +122,16 @@ class _Scores:
             word_weights=kinds[1] * self._word_scale * mixing if self._words else None,
         )
 
-    def unlike_the_pool(self) -> Tensor:
-        """Return from 0 to 1 how far the labelled rows' scores are from the pool's."""
+    def need_to_balance(self) -> Tensor:
+        """Return how firmly to hold the classes to their shares of the pool, from 0 to 1.
+
+        The shares count only while many classes have few labels. Unequal ones are rough, so they
+        also need labelled rows that are unlike the pool.
+        """
         in_pool = self.pool_kernel @ self.process.regression.coefficients() + self._pool_prior
         distance = (self._means.mean(0) - in_pool.mean(0)).square().sum()
-        return unlike(distance, in_pool.var(0).sum())
+        at_least = _TRUST_IN_EQUAL_SHARES * evenness(self._pool.shares)
+        return self._unknown * unlike(distance, in_pool.var(0).sum()).maximum(at_least)
 
     def _prior_mean(self, rows: Features) -> Tensor:
         shares, prior = self._pool.shares, self._pool.prior

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -12,13 +12,17 @@ from torch.nn.functional import normalize
 
 from modal_bemps.inputs.labels import Labels
 from modal_bemps.posterior.features import Features
-from modal_bemps.posterior.shares import bias_for, named_shares, rows_that_fit_no_name
+from modal_bemps.posterior.shares import (
+    bias_for,
+    named_shares,
+    names_fit_closely,
+    rows_that_fit_no_name,
+)
 
 ROWS_PER_CLASS = 5
 """With fewer unlabelled rows than this per class, the names' vectors stay as they are."""
 
 _STEPS, _NAME_SHARE = 5, 0.5
-_OTHER_LOGIT = 0.7
 _SPREAD, _COSINE_SPREAD = 2.0, 0.12
 """The standard deviation that the logits get, and the cosines' where there are few rows."""
 
@@ -37,15 +41,14 @@ def describe_classes(declared: Any, classes: Labels) -> list[str]:
 
 
 def position_of_other(other_class: Any, classes: Labels) -> int | None:
-    """Return where the catch-all class is, if there is one beside other classes."""
-    if other_class is None or len(classes) < 2:
+    """Return where the catch-all class is, if there is one. An exact match comes first."""
+    if other_class is None:
         return None
-    names = classes.tolist()
-    if other_class in names:
-        return int(names.index(other_class))
-    folded = [str(name).strip().casefold() for name in names]
-    wanted = str(other_class).strip().casefold()
-    return folded.index(wanted) if wanted in folded else None
+    for spelling in (str, lambda name: str(name).strip().casefold()):
+        names = [spelling(name) for name in classes.tolist()]
+        if spelling(other_class) in names:
+            return names.index(spelling(other_class))
+    return None
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,14 @@ class Names:
     """The views that compare meaning."""
     positions: Tensor
     """[c, width]: as ``features.joined(views)``, but at their true distances from the rows."""
-    other: int | None
+    other: int | None = None
     """The catch-all class, whose name says nothing about its rows."""
+
+    def with_catch_all(self, other: int, pool: Features) -> Self:
+        """Mark the catch-all. Beside names that fit loosely, it does better as any other class."""
+        marked = replace(self, other=other)
+        named = self.features.joined(self.views)[marked.is_named]
+        return marked if names_fit_closely(pool.joined(self.views), named) else self
 
     @property
     def is_named(self) -> Tensor:
@@ -95,8 +104,7 @@ class NamePrior:
     def of_names_alone(cls, names: Names) -> Self:
         """Measure from the names' centre, which no choice of rows can move."""
         vectors = names.directions(names.positions) * _SPREAD / _COSINE_SPREAD
-        bias = -vectors @ names.positions.mean(0)
-        return cls(names.views, vectors, bias + _OTHER_LOGIT * ~names.is_named)
+        return cls(names.views, vectors, -vectors @ names.positions.mean(0))
 
     @classmethod
     def fit(cls, names: Names, pool: Features, shares: Tensor) -> Self:

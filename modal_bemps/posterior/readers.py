@@ -170,9 +170,11 @@ def _ranker(quantiles: np.ndarray) -> QuantileTransformer:
 
 
 def _outlier_limits(values: np.ndarray) -> np.ndarray:
-    """Return limits well outside most values. A column that is mostly one value gets none."""
+    """Return limits well outside most of each column's values."""
     low, quarter, three_quarters, high = np.percentile(values, [2, 25, 75, 98], 0, method="nearest")
-    margin = np.where(three_quarters > quarter, (high - low) / 4, np.inf)
+    for at in np.flatnonzero(quarter == three_quarters):  # Mostly zeros, say: judge the rest.
+        low[at], high[at] = np.percentile(np.unique(values[:, at]), [2, 98], method="nearest")
+    margin = (high - low) / 4
     return np.stack([low - margin, high + margin])
 
 

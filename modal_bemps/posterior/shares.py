@@ -11,14 +11,16 @@ from modal_bemps.posterior.neighbours import neighbours_mean
 
 _STEPS, _FEW_ROWS = 30, 5
 _SMOOTHING, _TRUST_IN_LEVELS = 0.05, 0.1
-_OWN_WEIGHT = 0.15
 _UNEQUAL = (0.22, 0.34)
 """Names misplace so many rows of equal classes that only a larger difference is believed."""
 _AGREEMENT = (0.0, 0.2)
-_TELLING = (3.8, 4.3)
-"""How many standard deviations a good fit must stand out by before a poor one means anything."""
-_POOR_FIT, _POOR_AMONG_NAMED, _POOR_AMONG_OTHERS = 0.35, 0.06, 0.68
-"""A poor fit as a share of a good one, and how often each kind of row has one."""
+_OWN_WEIGHT = 0.15
+_CLOSE_FIT = 0.33
+"""The cosine of a name with its best rows: about 0.2 for a broad topic, and 0.6 for an intent."""
+_POOR_FIT, _FAIR_FIT = 0.35, 0.6
+"""As shares of a good fit. Rows with a fair one are never counted as others."""
+_POOR_AMONG_NAMED, _POOR_AMONG_OTHERS = 0.06, 0.68
+"""How often rows of the named classes fit poorly, and how often the others do."""
 
 
 def named_shares(rows: Tensor, names: Tensor) -> Tensor:
@@ -51,23 +53,21 @@ def named_shares(rows: Tensor, names: Tensor) -> Tensor:
     return torch.lerp(equal, shares, belief.clamp(max=0.97))
 
 
-def rows_that_fit_no_name(rows: Tensor, names: Tensor) -> Tensor:
-    """Return which rows to count as the catch-all class, [u]. Rows and names have unit length.
+def names_fit_closely(rows: Tensor, names: Tensor) -> bool:
+    """Tell whether names fit their own rows so well that a poor fit means none of them."""
+    return bool(_best_rows(rows, names).values.mean() > _CLOSE_FIT)
 
-    Where names fit even their own rows loosely, it gets the share of any other class.
-    """
-    # A name's best rows show what a good fit is. Each row is averaged with its neighbours.
-    n_best = max(3, len(rows) // (8 * max(20, len(names))))
-    best_rows = rows[(rows @ names.T).topk(n_best, dim=0).indices]
-    vectors = normalize(names + normalize(best_rows.mean(0)))
-    cosines = normalize(_OWN_WEIGHT * rows + neighbours_mean(rows, rows)) @ vectors.T
-    fits = cosines.amax(1)
+
+def rows_that_fit_no_name(rows: Tensor, names: Tensor) -> Tensor:
+    """Return which rows to count as the catch-all class, [u]. Rows and names have unit length."""
+    vectors = normalize(names + normalize(rows[_best_rows(rows, names).indices].mean(0)))
+    smoothed = normalize(_OWN_WEIGHT * rows + neighbours_mean(rows, rows))
+    fits = (smoothed @ vectors.T).amax(1)
     good_fit = fits.quantile(1 - min(0.03, 0.005 * len(names)))
-    poor = (fits < _POOR_FIT * good_fit).to(fits.dtype).mean()
-    estimate = _ramp(poor, _POOR_AMONG_NAMED, _POOR_AMONG_OTHERS).clamp(0.01, 0.9)
-    belief = _ramp(good_fit / cosines.std().clamp(min=1e-6), *_TELLING)
-    share = belief * estimate + (1 - belief) / (len(names) + 1)
-    return fits.argsort().argsort() < share * len(rows)
+    poor, not_fair = ((fits < part * good_fit).float().mean() for part in (_POOR_FIT, _FAIR_FIT))
+    share = _ramp(poor, _POOR_AMONG_NAMED, _POOR_AMONG_OTHERS).minimum(not_fair).clamp(0.01, 0.9)
+    ranks = fits.argsort().argsort()
+    return ranks < share * len(rows)
 
 
 def bias_for(shares: Tensor, logits: Tensor) -> Tensor:
@@ -87,6 +87,16 @@ def unlike(squared_distance: Tensor, variance: Tensor) -> Tensor:
     """
     n_random_rows = variance.clamp(min=1e-9) / squared_distance.clamp(min=1e-12)
     return 1 / (1 + (n_random_rows / _FEW_ROWS) ** 2)
+
+
+def evenness(shares: Tensor) -> Tensor:
+    """Return 1 for equal shares, and 0 once a tenth of the rows would have to move."""
+    return 1 - _ramp((shares - 1 / len(shares)).abs().sum() / 2, 0, 0.1)
+
+
+def _best_rows(rows: Tensor, names: Tensor) -> torch.return_types.topk:
+    n_best = max(3, len(rows) // (8 * max(20, len(names))))
+    return (rows @ names.T).topk(n_best, dim=0)
 
 
 def _ramp(value: Tensor, low: float, high: float) -> Tensor:

@@ -45,6 +45,10 @@ def tune(
     kernels = torch.stack([*rows.kernels(rows)], -1)  # [l, l, v]
     counts, importance = (targets > 0).sum(0), row_weights * contrast
 
+    # A class's only label can't show how labels carry over to other rows.
+    is_alone = ((targets > 0) & (counts == 1)).any(1)
+    n_telling = contrast[~is_alone].sum()
+
     def centred(values: Tensor) -> Tensor:
         return values - importance @ values / importance.sum()
 
@@ -64,7 +68,7 @@ def tune(
 
     def loss(logs: Tensor) -> Tensor:
         *_, error = evaluate(logs)
-        return contrast.sum() * (error + 1e-3).log() + _SHRINKAGE / 2 * logs.square().sum()
+        return n_telling * (error + 1e-3).log() + _SHRINKAGE / 2 * logs.square().sum()
 
     weights, noise, trust, _ = evaluate(minimise(loss, kernels.new_zeros(n_views + 1), 12))
     # Names may add nothing to labels, and still be all that a class without labels has.

@@ -1,7 +1,7 @@
 """All that a fit can know without labels. It is the same in every round, so it is kept."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -67,6 +67,11 @@ class Unlabelled:
         """Whether the rows are a pool that is large enough to learn the classes from."""
         n_needed = max(_MIN_POOL, ROWS_PER_CLASS * self.task.n_classes)
         return self.task.has_pool and len(self.features) >= n_needed
+
+    @property
+    def other(self) -> int | None:
+        """The catch-all class, if there are other classes, and a pool to judge its share by."""
+        return self.task.other if self.is_enough and self.task.n_classes > 1 else None
 
     @cached_property
     def shares(self) -> Tensor:
@@ -148,8 +153,11 @@ def _prepare(sources: list[Any], rows: Rows, task: Task, device: torch.device) -
         for at, reader in meaning.items()
     ]
     positions = torch.cat(parts, 1).to(named.dtype) / len(parts) ** 0.5
-    names = Names(named, list(meaning), positions, task.other)
-    return Unlabelled(readers, Features(views, device), names, task)
+    names = Names(named, list(meaning), positions)
+    pool = Unlabelled(readers, Features(views, device), names, task)
+    if pool.other is None:
+        return pool
+    return replace(pool, names=names.with_catch_all(pool.other, pool.features))
 
 
 def _positions(reader: Embeddings, names: list[str], rows: Rows, device: torch.device) -> Tensor:

@@ -129,7 +129,7 @@ class ClosedForm:
             traces = torch.ones_like(covariance)
         else:
             both = (
-                _label_probabilities(points.outputs, self.target),
+                _sharpened(points.outputs, self.target, sharpness=1),
                 _sharpened(self.estimation.outputs, self.target),
             )
             traces = TRACES[self.rule][self.target.kind](*(p.to(self.device) for p in both))
@@ -138,18 +138,13 @@ class ClosedForm:
         return covariance, traces.masked_fill_(is_own, 0)
 
 
-def _sharpened(logits: Tensor, target: Target) -> Tensor:
+def _sharpened(logits: Tensor, target: Target, sharpness: float = SHARPNESS) -> Tensor:
     if isinstance(target, LabelSetTarget):  # There, a near-tie is one with the threshold.
         border = math.log(target.threshold / (1 - target.threshold))
         probabilities = (LABEL_SHARPNESS * (logits - border)).sigmoid()
     else:
-        probabilities = (SHARPNESS * logits).softmax(1)
+        probabilities = (sharpness * logits).softmax(1)
     return probabilities.clamp_(min=1e-9)  # Their cubes would be denormal numbers, which are slow.
-
-
-def _label_probabilities(logits: Tensor, target: Target) -> Tensor:
-    """A candidate's classes keep their real chances. Near-ties alone would favour noisy rows."""
-    return _sharpened(logits if isinstance(target, LabelSetTarget) else logits / SHARPNESS, target)
 
 
 def _uncertainty(posterior: Posterior, X: Rows, target: Target, *, roughly: bool) -> np.ndarray:

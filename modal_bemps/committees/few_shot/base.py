@@ -162,6 +162,15 @@ class FewShotModel(BaseEstimator):
     def _names(self, classes: Labels, kind: Kind) -> list[str]:
         return describe_classes(self.classes, classes) if kind == "texts" else []
 
+    def _other(self, classes: Labels) -> int | None:
+        position = position_of_other(self.other_class, classes)
+        is_chosen = self.other_class not in (None, "other")
+        if position is None and is_chosen and self.classes is not None and len(classes):
+            raise ValueError(
+                f"other_class={self.other_class!r} is not among the classes {classes.tolist()}."
+            )
+        return position
+
     @without_callers_modes()
     def _gather(self, X: Rows, activity: str, value: Callable[[Fit, Points], Tensor]) -> Any:
         """Return a value at every row, computed in blocks."""
@@ -222,15 +231,16 @@ class FewShotModel(BaseEstimator):
         if pool is not None:
             parts = [self._inputs(pool, kind, "unlabelled", reset=not len(y)), X]
         elif names:
-            parts = [[*X, *names]]
+            # Labels of a few classes would pull the features' centre to themselves.
+            are_few = target.kind == "class" and len(np.unique(codes)) <= len(classes) / 2
+            parts = [names, X] if are_few else [[*X, *names]]
         else:
             parts = [X if len(y) else self._inputs(like, kind, "X", reset=True)]
         sources = sources_of(
             self.encoders, kind, self.cache_dir, device, list(filter(count, parts))
         )
         sample = self._sample(parts[0], kind, len(classes), len(y))
-        other = position_of_other(self.other_class, classes)
-        task = Task(len(classes), names, other, has_pool=pool is not None)
+        task = Task(len(classes), names, self._other(classes), has_pool=pool is not None)
         prepared = prepare(sources, sample, keys_of(kind, sample), task, device)
         if not len(y) and prepared.names is None and len(classes):
             logger.info("There is no label, and no class name to go by: all classes are as likely.")

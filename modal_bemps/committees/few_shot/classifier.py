@@ -1,7 +1,6 @@
 """A committee that is good from the first label: a Gaussian process on frozen features."""
 
 import copy
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,9 +11,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from modal_bemps.committees.few_shot.base import FewShotModel
 from modal_bemps.committees.scores import accuracy
-from modal_bemps.inputs.labels import Labels, are_numbered, check_classes, numbered_classes
+from modal_bemps.inputs.labels import Labels, are_numbered, check_classes, numbers_match
 from modal_bemps.inputs.rows import Rows
 from modal_bemps.networks.cache import CacheDir
+from modal_bemps.posterior.names import describe_classes, position_of_other
 from modal_bemps.runtime.devices import Device
 from modal_bemps.runtime.seeds import Seed
 from modal_bemps.targets.classes import ClassTarget
@@ -91,15 +91,24 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
         """
         if not are_numbered(y, self.classes):
             return super().fit(X, y, sample_weight)
-        draft = copy.copy(self)
-        if (classes := numbered_classes(y, self.classes)) is None:
-            draft.set_params(classes=None).fit(X, y, sample_weight)
-        else:
-            draft.fit(X, classes[y], sample_weight)
-            assert draft._fit is not None
-            draft._fit = replace(draft._fit, classes=np.arange(len(classes)))
-        self.__dict__ = draft.__dict__ | {"classes": self.classes}
+        draft = copy.copy(self).set_params(**self._as_numbered(X, y)).fit(X, y, sample_weight)
+        self.__dict__ = draft.__dict__ | {"classes": self.classes, "other_class": self.other_class}
         return self
+
+    def _as_numbered(self, X: Rows, y: Labels) -> dict[str, Any]:
+        """Return the parameters for labels that are numbers in place of the declared classes."""
+        if not numbers_match(y, self.classes):
+            return {"classes": None, "other_class": None}
+        # scikit-learn numbers the sorted classes, and people those that they listed.
+        classes, listed = check_classes(self.classes), np.array(list(dict.fromkeys(self.classes)))
+        if classes.tolist() != listed.tolist():
+            by_name = copy.copy(self).fit([], []).predict(X)
+            classes = max(classes, listed, key=lambda order: (order[y] == by_name).sum())
+        descriptions = describe_classes(self.classes, classes)
+        return {
+            "classes": dict(enumerate(descriptions)) or np.arange(len(classes)),
+            "other_class": position_of_other(self.other_class, classes),
+        }
 
     def predict_proba(self, X: Rows) -> NDArray[np.float64]:
         """Return calibrated probabilities, with a column for each of ``classes_``."""
