@@ -48,3 +48,10 @@ def test_imports_point_upwards(module):
             assert part == own or DEPTH[part] < DEPTH[own]
         elif DEPTH[own] <= DEPTH["scoring"]:
             assert package not in ("modAL", "skorch", "transformers")
+
+
+@pytest.mark.parametrize("module", [m for m in MODULES if m.parts[0] in ("web", "cli")], ids=str)
+def test_the_page_and_the_terminal_never_open_the_store(module):
+    for path in imports(module):
+        assert path[0] != "sqlite3"
+        assert "campaign" not in path or not {"store", "open_store", "Store"} & set(path)

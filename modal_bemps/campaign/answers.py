@@ -1,15 +1,12 @@
-"""Recording what people say about rows: a label, or a skip."""
+"""Turning what a person says about rows into entries of the log."""
 
-import time
 from typing import NamedTuple
 
+from modal_bemps.campaign.log import Action, Entry, RowState
 from modal_bemps.campaign.store import Row, Store
 from modal_bemps.data.cells import as_text
 
-MAX_NAME_LENGTH = 60
-
-_UNDO_SECONDS = 600
-"""How long a row whose answer was undone is kept from other people."""
+MAX_NAME_LENGTH, MAX_NOTE_LENGTH = 60, 2000
 
 
 class Answer(NamedTuple):
@@ -17,6 +14,10 @@ class Answer(NamedTuple):
 
     row: Row
     label: str | None
+    has_seen: bool = False
+    """Whether the person had the row's label in view, and so means to correct it."""
+    note: str | None = None
+    """None keeps the note on the person's own earlier answer."""
 
 
 class Change(NamedTuple):
@@ -52,78 +53,62 @@ def find_row(store: Store, id: str | int) -> Row:
     raise ValueError(f"The id {id!r} is not in this campaign.")
 
 
-def checked_answer(store: Store, id: str | int, label: object) -> Answer:
-    """Return the answer that gives this row a class, a list of classes or a number."""
+def checked_label(store: Store, row: Row, label: object) -> str:
+    """Return the campaign's spelling of a class, a list of classes or a number."""
     finder, cell = store.finder(), as_text(list(label) if isinstance(label, set) else label)
     if (found := finder.find(cell)) is None:
-        raise ValueError(f"For id {id!r}, {finder.why_not(cell)}")
-    return Answer(find_row(store, id), found)
+        raise ValueError(f"For id {row.id!r}, {finder.why_not(cell)}")
+    return found
 
 
 def record(
-    store: Store, answers: list[Answer], person: str = "", *, is_review: bool = False
+    store: Store,
+    answers: list[Answer],
+    person: str,
+    *,
+    is_review: bool = False,
+    source: str | None = None,
 ) -> Report:
-    """Store answers for distinct rows, keeping those that they replace.
-
-    Where a row was given to this person and another has labelled it, theirs is a second answer.
-    A review always replaces the label, and confirms it unless it is the row's first.
-    """
-    positions = [row.position for row, _label in answers]
-    seconds = {} if is_review else store.second_turns(person)
-    earlier = store.answers([position for position in positions if position not in seconds])
-    earlier |= {position: label for position, (is_given, label) in seconds.items() if is_given}
-    new, changed, replaced, n_skipped = {}, [], [], 0
-    for (position, id, _text), label in answers:
-        if position not in earlier:
-            new[position] = label
-            n_skipped += label is None
-        elif earlier[position] != label:
-            new[position] = label
-            replaced.append(position)
-            changed.append(Change(id, earlier[position], label))
-    report = Report(
-        len(new) - len(changed) - n_skipped, n_skipped, len(answers) - len(new), 0, changed
-    )
-    for position in seconds.keys() & new.keys():
-        store.set_second_answer(position, person, new.pop(position))
-    store.withdraw_answers([position for position in replaced if position in new])
-    store.add_answers(sorted(new.items()), person)
+    """Log answers for distinct rows, except those that say nothing new."""
+    positions = [answer.row.position for answer in answers]
+    states, entries, changed, n_new, n_skipped = dict(store.states(positions)), [], [], 0, 0
+    for row, label, has_seen, note in answers:
+        state = states.get(row.position) or RowState()
+        own = state.standing.get(person)
+        is_own_ruling = state.ruling is not None and state.ruling.person == person
+        has_seen = has_seen or (is_own_ruling and own is not None and own.label != label)
+        before = state.current if has_seen else own
+        own_note = before.note if before and before.person == person else None
+        note = own_note if note is None else note or None
+        action = _action(state, before, label, note != own_note, has_seen, is_review)
+        if action is None:
+            continue
+        is_second_look = is_review and state.label is not None
+        entries.append(Entry(row.position, person, action, label, note, is_second_look, source))
+        if before is None:
+            n_new, n_skipped = n_new + 1, n_skipped + (label is None)
+        elif before.label != label:
+            changed.append(Change(row.id, before.label, label))
+    store.append(entries)
     store.remove_claims(positions, person)
-    if is_review:
-        store.confirm(list(earlier))
-    return report
+    return Report(n_new - n_skipped, n_skipped, len(answers) - n_new - len(changed), 0, changed)
 
 
-def conflicts(store: Store, given: Answer, person: str) -> bool:
-    """Tell whether the row has another label by now, which this person's answer would replace."""
-    position = given.row.position
-    if turn := store.second_turns(person).get(position):
-        is_answered, label = turn
-        return is_answered and label != given.label
-    return (store.answers([position]).get(position) or given.label) != given.label
-
-
-def undo(store: Store, given: Answer, report: Report, person: str, *, is_review: bool) -> bool:
-    """Take back the one answer that gave this report. What it replaced comes back.
-
-    Returns False, and changes nothing, if somebody has corrected the answer since.
-    """
-    if not report.unchanged and conflicts(store, given, person):
-        return False
-    row = given.row
-    before = report.changed[0].before if report.changed else None
-    if report.changed and (before is None or store.finder().find(before)):
-        record(store, [Answer(row, before)], person, is_review=is_review)
-    elif not report.unchanged:
-        if not store.withdraw_second_answer(row.position, person):
-            store.withdraw_answers([row.position])
-        store.claim([row.position], person, time.time() + _UNDO_SECONDS)
-    if is_review:
-        store.confirm([row.position], False)
-    return True
-
-
-def count_unknown(store: Store, answers: list[Answer]) -> int:
-    """Count the answers that the campaign doesn't have and never had."""
-    known = store.answers_ever_given([row.position for row, _label in answers])
-    return sum((row.position, label) not in known for row, label in answers)
+def _action(
+    state: RowState,
+    before: Entry | None,
+    label: str | None,
+    has_new_note: bool,
+    has_seen: bool,
+    is_review: bool,
+) -> Action | None:
+    """``before`` is the label in view, or else the person's own answer."""
+    is_same = before is not None and before.label == label and not has_new_note
+    overrules = has_seen and (state.label is not None or state.ruling is not None)
+    if is_same and not (is_review and overrules):
+        return None
+    if not overrules:
+        return "skip" if label is None else "answer"
+    if state.dispute == "disputed":
+        return "decision"
+    return "confirmation" if is_same else "correction"

@@ -26,14 +26,9 @@ class Task(NamedTuple):
 
 
 def hand_out(store: Store, person: str, seconds: float, size: int | None = None) -> list[Row]:
-    """Return the rows that a person holds, or else claim new ones, for so many seconds.
-
-    People with no name all count as one, and get every pending row that no named person holds.
-    """
-    if not person:
-        rows = _available(store, person)
-    elif not (rows := held_by(store, person)[:size]):
-        rows = _available(store, person)[: size or store.settings().batch_size]
+    """Return the rows that a person holds, or else claim new ones, for so many seconds."""
+    rows = held_by(store, person)[:size]
+    rows = rows or _available(store, person)[: size or store.settings().batch_size]
     store.claim([row.position for row in rows], person, time.time() + seconds)
     return rows
 
@@ -86,9 +81,8 @@ def as_sheet(store: Store, tasks: list[Task], *, suggest: bool = False) -> pd.Da
 
 
 def _available(store: Store, person: str) -> list[Row]:
-    now, share = time.time(), store.settings().double_share
-    seconds = store.due_a_second_answer(person, now, share) if person and share else []
-    return seconds + store.pending_for(person, now)
+    now = time.time()
+    return store.due_a_second_answer(person, now) + store.pending_for(person, now)
 
 
 def _column(columns: list[str], name: str) -> str:

@@ -9,20 +9,13 @@ from typing import Any, Self
 import pandas as pd
 
 from modal_bemps.campaign import batches, intake, predictions, rounds, rows, search
-from modal_bemps.campaign.answers import (
-    Answer,
-    Report,
-    checked_answer,
-    checked_name,
-    find_row,
-    record,
-)
+from modal_bemps.campaign.answers import Report, find_row
 from modal_bemps.campaign.class_changes import change_classes, class_named
 from modal_bemps.campaign.intake import Appended
 from modal_bemps.campaign.model import check_device
 from modal_bemps.campaign.outputs import Output
+from modal_bemps.campaign.session import Session
 from modal_bemps.campaign.settings import Settings
-from modal_bemps.campaign.sheet_answers import answers_in, notice_unread
 from modal_bemps.campaign.sheets import Sheet
 from modal_bemps.campaign.status import Status, status_in
 from modal_bemps.campaign.store import database, new_store, open_store
@@ -169,9 +162,9 @@ class Campaign:
         )
         with new_store(home) as store:
             store.set_settings(settings)
-            store.set_classes({name: described.get(name) for name in names})
+            store.add_classes({name: described.get(name) for name in names})
             rows.store_rows(store, cells, ids, texts_in(cells, columns), settings)
-            store.add_answers(labels)
+            store.add_first_labels(labels)
         return cls(home)
 
     @property
@@ -204,15 +197,12 @@ class Campaign:
         and ``show`` names other columns to add.
         """
         check_device(device)
-        person, seconds = checked_name(name), batches.HOUR if output is None else batches.WEEK
+        session, seconds = (
+            Session(self.folder, name),
+            batches.HOUR if output is None else batches.WEEK,
+        )
         file = None if output is None else Output(self.folder, output, force, formula_guard)
-        while True:
-            with open_store(self.folder, writes=True) as store:
-                tasks = batches.tasks_for(store, batches.hand_out(store, person, seconds), show)
-                if tasks or not batches.has_rows_to_offer(store):
-                    sheet = batches.as_sheet(store, tasks, suggest=suggest)
-                    break
-            rounds.offer_batch(self.folder, device, person)
+        sheet = session.sheet(session.take_batch(seconds, device), show, suggest=suggest)
         if file:
             file.write_sheet(sheet)
         return sheet
@@ -229,8 +219,10 @@ class Campaign:
     ) -> Report:
         """Take all of a table's labels, by id, or none. A blank label changes nothing.
 
-        The label "skip" skips a row, unless it is the name of a class. The options are those of
-        ``create``, and with no header the columns are id, text and label, or id and label.
+        The label "skip" skips a row, unless it is the name of a class. A named person's label
+        for a row that another has labelled is a second answer, unless it is an edit in an export.
+        The options are those of ``create``, and with no header the columns are id, text and
+        label, or id and label.
         """
         cells = Sheet.read(
             sheet,
@@ -240,11 +232,7 @@ class Campaign:
             header=header,
             quotes=quotes,
         )
-        with open_store(self.folder, writes=True) as store:
-            answers, edited = answers_in(store, cells)
-            report = record(store, answers, checked_name(name))
-            notice_unread(store, cells, edited)
-        return report._replace(blank=len(cells.numbers) - len(answers))
+        return Session(self.folder, name).add(cells)
 
     def text(self, id: str | int) -> str:
         """Return one row's text."""
@@ -253,18 +241,39 @@ class Campaign:
 
     def label(self, id: str | int, label: Any, *, name: str | None = None) -> Report:
         """Give one row a class, a list of classes or a number, or correct it."""
-        with open_store(self.folder, writes=True) as store:
-            return record(store, [checked_answer(store, id, label)], checked_name(name))
+        return Session(self.folder, name).answer(id, label)
 
     def skip(self, id: str | int, *, name: str | None = None) -> Report:
         """Leave one row without a label, and don't offer it again."""
-        with open_store(self.folder, writes=True) as store:
-            return record(store, [Answer(find_row(store, id), None)], checked_name(name))
+        return Session(self.folder, name).skip(id)
 
-    def clear(self, id: str | int) -> None:
-        """Take back one row's label or skip. If it was in a batch, it is pending again."""
-        with open_store(self.folder, writes=True) as store:
-            store.withdraw_answers([find_row(store, id).position])
+    def clear(self, id: str | int, *, name: str | None = None) -> None:
+        """Take back all of one row's answers. If it was in a batch, it is pending again."""
+        Session(self.folder, name).clear(id)
+
+    def release(self, name: str | None = None) -> int:
+        """Let others have the rows that a person holds, and return how many those were."""
+        return Session(self.folder, name).release()
+
+    def answers(
+        self,
+        output: str | os.PathLike[str] | None = None,
+        *,
+        history: bool = False,
+        formula_guard: bool = True,
+        force: bool = False,
+    ) -> pd.DataFrame:
+        """Return each person's standing answer per row, and write them to ``output``.
+
+        The columns are id, person, label, note and time. A skip has no label. With ``history``,
+        all that was ever said is listed, with its ``action`` and whether it ``stands``.
+        """
+        file = None if output is None else Output(self.folder, output, force, formula_guard)
+        with open_store(self.folder) as store:
+            table = rows.answers_table(store, history=history)
+        if file:
+            file.write(rows.answers_for_file(table))
+        return table
 
     def append(
         self,
@@ -454,6 +463,11 @@ class Campaign:
     def _settings(self) -> Settings:
         with open_store(self.folder) as store:
             return store.settings()
+
+
+def holds_campaign(folder: str | os.PathLike[str]) -> bool:
+    """Tell whether there is a campaign in this folder."""
+    return Path(folder, database.FILE).expanduser().exists()
 
 
 def _class_to_find(classes: list[str], name: str | None) -> str | None:

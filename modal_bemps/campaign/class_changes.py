@@ -14,7 +14,8 @@ def change_classes(
 ) -> None:
     """Add, then rename, then remove. A new name that is another class's merges the two."""
     settings, classes = store.settings(), store.descriptions()
-    added, removed = check_descriptions(add, "add_classes"), check_classes(remove, "remove_classes")
+    added = check_descriptions(add, "The list of classes to add")
+    removed = check_classes(remove, "The list of classes to remove")
     if not isinstance(rename, Mapping):
         raise TypeError(f"rename_classes must be a dict of old to new name, got {rename!r:.60}.")
     if not (added or rename or removed):
@@ -36,9 +37,13 @@ def change_classes(
             f"and would have {list(kept)}."
         )
     finder_for(settings.kind, list(kept))  # Raises for a name that this kind can't have.
-    if any(old != new for old, new in new_names.items()):
-        _relabel(store, new_names)
-    store.set_classes(kept)
+    store.add_classes({name: None for name in classes if name not in known.values()})
+    is_renamed = any(old != new for old, new in new_names.items())
+    if is_renamed:
+        _rename_predictions(store, new_names)
+    _store_changes(store, new_names, kept)
+    if is_renamed:
+        store.derive()
     store.set_settings(replace(settings, find=settings.find and new_names[settings.find]))
 
 
@@ -54,7 +59,10 @@ def _new_names(
     classes: list[str], rename: Mapping[str, str], removed: list[str]
 ) -> dict[str, str | None]:
     """Return each class's name afterwards, or None. All renames happen at once."""
-    renamed = {class_named(classes, old): check_classes([new])[0] for old, new in rename.items()}
+    renamed = {
+        class_named(classes, old): check_classes([new], "The class")[0]
+        for old, new in rename.items()
+    }
     gone = [class_named(classes, name) for name in removed]
     spellings = {folded(name): name for name in classes if name not in renamed}
     if both := [
@@ -75,17 +83,31 @@ def _description(
     return descriptions[merged[0]] if len(merged) == 1 else None
 
 
-def _relabel(store: Store, new_names: dict[str, str | None]) -> None:
+def _store_changes(
+    store: Store, new_names: dict[str, str | None], descriptions: dict[str, str | None]
+) -> None:
+    """Of merged classes, the one that keeps its name lives on, or else the first."""
+    survivors: dict[str, int] = {}
+    for each in sorted(store.stored_classes(), key=lambda each: new_names[each.name] != each.name):
+        name = new_names[each.name]
+        if name is None or name in survivors:
+            store.update_class(
+                each._replace(is_removed=True, merged_into=survivors.get(name or ""))
+            )
+        else:
+            survivors[name] = each.number
+            store.update_class(each._replace(name=name, description=descriptions[name]))
+
+
+def _rename_predictions(store: Store, new_names: dict[str, str | None]) -> None:
     finder, is_multi_label = store.finder(), store.settings().kind == "labels"
 
-    def relabelled(label: str) -> str | None:
+    def renamed(label: str) -> str | None:
         names = [new_names.get(name, name) for name in finder.classes_in(label)]
         return joined(filter(None, names)) if is_multi_label else names[0]
 
-    store.replace_labels(
-        {old: new for old in store.labels_in_use() if (new := relabelled(old)) != old}
-    )
+    store.rename_predictions(renamed)
     # A prediction of a removed class stays, and counts as wrong.
     store.set_round_predictions(
-        [[p and (relabelled(p) or p) for p in round.predictions] for round in store.rounds()]
+        [[p and (renamed(p) or p) for p in round.predictions] for round in store.rounds()]
     )

@@ -134,7 +134,8 @@ def append(store: Store, intake: Intake) -> Appended:
         appended=list(dict.fromkeys([*settings.appended, *filter(None, [intake.path])])),
     )
     rows.store_rows(store, table.iloc[new], ids, texts, settings, start)
-    store.add_answers(given := [(start + n, labels[at]) for n, at in enumerate(new) if labels[at]])
+    given = [(start + n, labels[at]) for n, at in enumerate(new) if labels[at]]
+    store.add_first_labels(given)
     store.set_settings(settings)
     copies = [id for id, text in zip(ids, texts, strict=True) if owners.setdefault(text, id) != id]
     return Appended(len(new), len(given), repeats, copies)

@@ -7,11 +7,10 @@ from pathlib import Path
 import pandas as pd
 
 from modal_bemps.campaign import rows, written
-from modal_bemps.campaign.answers import count_unknown
 from modal_bemps.campaign.batches import SUGGESTION
 from modal_bemps.campaign.ids import RowFinder, normalised_text
 from modal_bemps.campaign.settings import Settings
-from modal_bemps.campaign.sheet_answers import SKIP, answers_in
+from modal_bemps.campaign.sheet_answers import SKIP, answers_in, count_unknown
 from modal_bemps.campaign.sheets import Sheet
 from modal_bemps.campaign.store import Store, open_store
 from modal_bemps.data.cells import as_number, as_text, folded
@@ -101,7 +100,8 @@ def _why_keep(store: Store, file: Path, sheet: Sheet) -> str | None:
     stored, stored_texts = rows.labelled_table(store, settings, predicted, positions)
     if row := _first_edit(sheet.numbers, texts, stored_texts):
         return f"The text in row {row} is not the campaign's."
-    for name, cells in sheet.others.drop(columns=predicted).items():
+    derived = [name for name in (rows.PERSON, rows.DISPUTE) if name not in settings.columns]
+    for name, cells in sheet.others.drop(columns=[*predicted, *derived], errors="ignore").items():
         if name not in stored:
             if not _is_row_count(name, cells) and not _are_suggestions(store, name, cells):
                 return f"Its column {name!r} is not part of the campaign."

@@ -19,9 +19,10 @@ from modal_bemps.data.problems import Problems
 
 logger = logging.getLogger(__name__)
 
-PERSON, NOTE = "labelled_by", "label_note"
+PERSON, NOTE, DISPUTE = REMARKS = "labelled_by", "label_note", "label_status"
+ANSWER_COLUMNS = ("id", "person", "label", "note", "time")
 
-_ID, _TEXT, _LABEL, _PERSON, _NOTE = range(5)
+_ID, _TEXT, _LABEL, _PERSON, _NOTE, _DISPUTE = range(6)
 _LIKE_LABEL = re.compile(r"(.*[ _-])?(labels?|class(es)?|categor(y|ies)|targets?|annotations?)")
 
 
@@ -138,14 +139,39 @@ def labelled_table(
     """Return the table with ids and labels, and its texts. The names ``added`` are left free."""
     stored, positions_of = _stored(store, settings, positions), _column_positions(settings)
     columns = {} if settings.id_column else {"id": _ID}
-    used = zip({PERSON: _PERSON, NOTE: _NOTE}.items(), store.has_names_and_notes(), strict=True)
-    remarks = dict(column for column, is_used in used if is_used)
+    every_remark = zip(REMARKS, (_PERSON, _NOTE, _DISPUTE), store.remarks_in_use(), strict=True)
+    remarks = {name: at for name, at, is_used in every_remark if is_used}
     for name, new_name in exported_names(settings, [*added, *remarks]).items():
         columns[new_name] = _LABEL if new_name == "label" else positions_of[name]
     columns.setdefault("label", _LABEL)
     columns |= remarks
     table = stored[list(columns.values())].set_axis(list(columns), axis="columns")
     return table, stored[_TEXT].tolist()
+
+
+def answers_table(store: Store, *, history: bool) -> pd.DataFrame:
+    """Return what each person says of each row, or with ``history`` every entry of the log."""
+    states = dict(store.states())
+    cells = []
+    for row in store.rows_at(states):
+        state = states[row.position]
+        standing = [*state.standing.values(), state.current]
+        for entry in state.entries if history else state.standing.values():
+            said = row.id, entry.person or None, entry.label, entry.note, entry.time
+            cells.append((*said, entry.action, entry in standing))
+    table = pd.DataFrame(cells, columns=[*ANSWER_COLUMNS, "action", "stands"], dtype=object)
+    times = pd.to_datetime(table["time"].astype(float).round(), unit="s", utc=True)
+    table = table.assign(time=times, stands=table["stands"].astype(bool))
+    if store.settings().kind == "number":
+        table["label"] = table["label"].astype(float)
+    return table if history else table[list(ANSWER_COLUMNS)]
+
+
+def answers_for_file(answers: pd.DataFrame) -> pd.DataFrame:
+    """Return the answers with their times and truth values as text, which every format takes."""
+    times = answers["time"].dt.strftime("%Y-%m-%dT%H:%M:%SZ").astype(object)
+    answers = answers.assign(time=times.where(times.notna(), None))
+    return answers.astype({"stands": str}) if "stands" in answers else answers
 
 
 def exported_names(settings: Settings, added: list[str]) -> dict[str, str]:
@@ -163,12 +189,15 @@ def exported_names(settings: Settings, added: list[str]) -> dict[str, str]:
 
 def _column_positions(settings: Settings) -> dict[str | None, int]:
     positions_of = {settings.id_column: _ID, settings.text_column: _TEXT}
-    return positions_of | {name: at for at, name in enumerate(settings.other_columns, _NOTE + 1)}
+    return positions_of | {name: at for at, name in enumerate(settings.other_columns, _DISPUTE + 1)}
 
 
 def _stored(store: Store, settings: Settings, positions: list[int] | None) -> pd.DataFrame:
     """Return what ``Store.cells`` gives. Rows lack the columns that later ones brought."""
-    rows, width = store.cells(positions, settings.n_rows), _NOTE + 1 + len(settings.other_columns)
+    rows, width = (
+        store.cells(positions, settings.n_rows),
+        _DISPUTE + 1 + len(settings.other_columns),
+    )
     if settings.appended or settings.n_rows > settings.n_first_rows:
         rows = [row + ("",) * (width - len(row)) for row in rows]
     return pd.DataFrame(rows, columns=range(width), dtype=object)

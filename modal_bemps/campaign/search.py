@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
@@ -15,6 +16,9 @@ from modal_bemps.data.cells import folded
 MAX_COMPARED = 50_000
 """Similarity is measured on at most this many rows, since each has to be encoded."""
 
+_ACCENTS = re.compile("[\u0300-\u036f]")
+_PLAIN_QUOTES = str.maketrans("\u201c\u201d\u201e\u00ab\u00bb\u2018\u2019", '"""""\'\'')
+
 
 def open_matches(store: Store, words: str | None) -> list[Row]:
     """Return the open rows that have the words, or with none a sample to compare by similarity."""
@@ -27,20 +31,24 @@ def open_matches(store: Store, words: str | None) -> list[Row]:
 def with_words(rows: Iterable[Row], words: str) -> list[Row]:
     """Return the rows that have any of the words, best first: more and rarer words, shorter texts.
 
-    A word also finds the longer ones that it starts. Quotes keep a phrase together.
+    A word also finds the longer ones that it starts. Quotes keep a phrase together. A row whose
+    id is the whole search comes first.
     """
     if not isinstance(words, str):
         raise TypeError(f'words must be one string, such as "lawyer court", got {words!r:.60}.')
-    terms = {a or b for a, b in re.findall(r'"([^"]+)"|([^\s"]+)', folded(words))}
+    terms = {a or b for a, b in re.findall(r'"([^"]+)"|([^\s"]+)', _plain(words))}
     if not terms:
         raise ValueError("There is no word to search for.")
     # Scripts that leave no space between words have no start of a word to find.
     patterns = {
         term: re.compile(r"(?<![0-9a-z])" * term.isascii() + re.escape(term)) for term in terms
     }
-    found, counts, n_rows = [], dict.fromkeys(terms, 0), 0
+    by_id, found, counts, n_rows = [], [], dict.fromkeys(terms, 0), 0
     for row in rows:
-        text, n_rows = folded(row.text), n_rows + 1
+        text, n_rows = _plain(row.text), n_rows + 1
+        if row.id.casefold() == words.strip().casefold():
+            by_id.append(row)
+            continue
         if has := [term for term in terms if term in text and patterns[term].search(text)]:
             found.append((row, has))
             counts |= {term: counts[term] + 1 for term in has}
@@ -49,7 +57,14 @@ def with_words(rows: Iterable[Row], words: str) -> list[Row]:
         row, has = match
         return -math.fsum(math.log(1 + n_rows / counts[term]) for term in has), len(row.text)
 
-    return [row for row, _ in sorted(found, key=rank)]
+    return by_id + [row for row, _ in sorted(found, key=rank)]
+
+
+def _plain(text: str) -> str:
+    """Return the text without letter case, accents or curly quotes."""
+    if text.isascii():
+        return folded(text)
+    return folded(_ACCENTS.sub("", unicodedata.normalize("NFD", text)).translate(_PLAIN_QUOTES))
 
 
 def most_alike(rows: list[Row], example: Row, settings: Settings, device: str) -> list[Row]:

@@ -11,6 +11,7 @@ from modal_bemps.campaign import rows
 from modal_bemps.campaign.answers import Answer
 from modal_bemps.campaign.batches import SUGGESTION
 from modal_bemps.campaign.ids import RowFinder, normalised_text
+from modal_bemps.campaign.log import RowState
 from modal_bemps.campaign.sheets import Sheet
 from modal_bemps.campaign.store import Row, Store
 from modal_bemps.data.cells import folded
@@ -31,7 +32,16 @@ class _Line(NamedTuple):
     label: str
 
 
-def answers_in(store: Store, sheet: Sheet) -> tuple[list[Answer], list[int]]:
+class SheetAnswer(NamedTuple):
+    """A filled-in row of a sheet. A label of None is a skip."""
+
+    row: Row
+    label: str | None
+    labelled_by: str
+    """Whose label the row came with, in an export. Empty if it doesn't say."""
+
+
+def answers_in(store: Store, sheet: Sheet) -> tuple[list[SheetAnswer], list[int]]:
     """Return the sheet's answers, and the numbers of the rows whose text was edited."""
     if sheet.ids is None or sheet.labels is None:
         raise ValueError(
@@ -59,10 +69,10 @@ def answers_in(store: Store, sheet: Sheet) -> tuple[list[Answer], list[int]]:
             lines.append(_Line(number, row, text, label))
     if sheet.first_labels is not None:
         lines = list(_with_corrections(store, lines, sheet.first_labels, problems))
-    answers, edited = [], []
+    answers, edited, people = [], [], sheet.people
     for number, row, text, label in lines:
         if (name := classes.find(label)) or folded(label) == SKIP:
-            answers.append(Answer(row, name))
+            answers.append(SheetAnswer(row, name, people.get(number, "")))
             if text and text != row.text and normalised_text(text) != normalised_text(row.text):
                 edited.append((number, row, normalised_text(text)))
         elif label and plain_label(label):
@@ -72,6 +82,57 @@ def answers_in(store: Store, sheet: Sheet) -> tuple[list[Answer], list[int]]:
     _check_same_campaign(edited, len(answers), problems)
     problems.raise_any()
     return answers, [number for number, _row, _text in edited]
+
+
+def new_answers(
+    store: Store, sheet: Sheet, given: list[SheetAnswer], person: str
+) -> tuple[list[Answer], list[Row]]:
+    """Return what this person says in the sheet, and the rows at which it is out of date.
+
+    A cell corrects a label if the sheet shows whose that is, or if either has no name. Otherwise
+    it is the person's own answer, which stands beside any colleague's.
+    """
+    states, hidden = (
+        dict(store.states(each.row.position for each in given)),
+        store.hidden_from(person),
+    )
+    answers, outdated = [], []
+    for row, label, labelled_by in given:
+        state = states.get(row.position) or RowState()
+        current, own = state.current, state.standing.get(person)
+        is_unnamed = current is not None and not (person and current.person)
+        is_expected = row.position in hidden or (own is not None and own is not current)
+        has_seen = bool(labelled_by) or sheet.is_for_review or (is_unnamed and not is_expected)
+        if current is None and labelled_by and _is_old(state, label, labelled_by):
+            outdated.append(row)
+            continue
+        before = current if has_seen else own
+        is_edited = before is not None and before.source and before.source == sheet.path
+        author = labelled_by or (None if has_seen else person)
+        if before and before.label != label and not is_edited and _is_old(state, label, author):
+            outdated.append(row)
+        else:
+            answers.append(Answer(row, label, has_seen))
+    return answers, outdated
+
+
+def count_unknown(store: Store, given: list[SheetAnswer]) -> int:
+    """Count the answers that the campaign doesn't have and never had."""
+    known = _ever_given(store, [each.row.position for each in given])
+    return sum((each.row.position, each.label) not in known for each in given)
+
+
+def _is_old(state: RowState, label: str | None, author: str | None) -> bool:
+    """Tell whether that person, or with None anybody, has given the row this label before."""
+    return any(
+        each.label == label and (author is None or folded(each.person) == folded(author))
+        for each in state.ever_said
+    )
+
+
+def _ever_given(store: Store, positions: list[int]) -> set[tuple[int, str | None]]:
+    states = store.states(positions)
+    return {(position, each.label) for position, state in states for each in state.ever_said}
 
 
 def notice_unread(store: Store, sheet: Sheet, edited: list[int]) -> None:
@@ -91,7 +152,7 @@ def notice_unread(store: Store, sheet: Sheet, edited: list[int]) -> None:
     for name, cells in sheet.others.items():
         filled = [cell for cell in cells.unique() if cell.strip()]
         if (
-            name not in {*ours, *sheet.predicted, SUGGESTION, rows.PERSON, rows.NOTE}
+            name not in {*ours, *sheet.predicted, SUGGESTION, *rows.REMARKS}
             and filled
             and all(map(classes.find, filled))
         ):
@@ -105,7 +166,7 @@ def _with_corrections(
     classes, settings = store.finder(), store.settings()
     positions = [line.row.position for line in lines]
     originals = rows.original_table(store, settings, positions)[settings.label_column].tolist()
-    known, cells = store.answers_ever_given(positions), first_labels.to_dict()
+    known, cells = _ever_given(store, positions), first_labels.to_dict()
     for line, original in zip(lines, originals, strict=True):
         cell = cells[line.number]
         corrected, given = classes.find(cell) or plain_label(cell), classes.find(line.label)

@@ -9,7 +9,7 @@ from modal_bemps.campaign.settings import Settings
 from modal_bemps.data.cells import folded
 from modal_bemps.data.columns import find_column
 from modal_bemps.data.guards import unguarded
-from modal_bemps.data.tables import Source, name_of, read_table
+from modal_bemps.data.tables import Source, name_of, path_of, read_table
 
 
 class Sheet(NamedTuple):
@@ -26,6 +26,19 @@ class Sheet(NamedTuple):
     others: pd.DataFrame
     predicted: list[str]
     """The other columns that ``export --predict`` added."""
+    path: str | None
+
+    @property
+    def people(self) -> dict[int, str]:
+        """Who each row's label is credited to, by the row's number, where an export says so."""
+        is_list_of_answers = {*rows.ANSWER_COLUMNS} <= {*self.table.columns}
+        column = find_column(self.others, "person" if is_list_of_answers else rows.PERSON)
+        return self.others[column].map(unguarded).str.strip().to_dict() if column else {}
+
+    @property
+    def is_for_review(self) -> bool:
+        """Whether it is a list of doubted labels, which come filled in."""
+        return {"suggestion", "doubt"} <= {*self.others.columns}
 
     @classmethod
     def read(cls, source: Source, settings: Settings, **options: Any) -> "Sheet":
@@ -49,6 +62,7 @@ class Sheet(NamedTuple):
         ids, texts, labels = (table[name].tolist() if name else None for name in found)
         predicted = _predicted_columns(table, settings)
         first = rows.exported_names(settings, predicted).get(settings.label_column or "")
+        path = path_of(source)
         return cls(
             name=name_of(source),
             table=table,
@@ -59,6 +73,7 @@ class Sheet(NamedTuple):
             first_labels=table[first] if first in table and first not in found else None,
             others=table.drop(columns=[name for name in {*found, first} if name in table]),
             predicted=predicted,
+            path=str(path.resolve()) if path else None,
         )
 
 

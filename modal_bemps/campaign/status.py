@@ -1,5 +1,6 @@
 """Where a campaign stands. It is read from the stored state, and needs no model."""
 
+import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -12,6 +13,7 @@ from modal_bemps.campaign.estimates import Accuracy, ClassScore
 from modal_bemps.campaign.recall import Finding
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Store
+from modal_bemps.campaign.store.offers import Hold
 from modal_bemps.campaign.store.rounds import Round
 from modal_bemps.data.classes import ClassFinder
 from modal_bemps.stopping.changes import share_changed, window_start
@@ -55,6 +57,10 @@ class Status:
     finding: Finding | None = None
     people: dict[str, int] = field(default_factory=dict)
     agreement: Agreement | None = None
+    n_disputed: int = 0
+    """Rows that people labelled differently, and that nobody has decided."""
+    holds: list[Hold] = field(default_factory=list)
+    """Who holds pending rows, how many, and until when."""
 
 
 def counts_in(store: Store) -> Status:
@@ -76,6 +82,7 @@ def counts_in(store: Store) -> Status:
         strategy=settings.strategy,
         batch_size=settings.batch_size,
         fine_tune=settings.fine_tune,
+        holds=store.holds(time.time()),
     )
 
 
@@ -90,6 +97,7 @@ def status_in(store: Store) -> Status:
         finding=_finding(store, settings.find) if settings.find else None,
         people=store.person_counts(),
         agreement=_agreement(store),
+        n_disputed=len(store.disputed()),
     )
     sizes = [each.n_labels for each in rounds if each.n_labels is not None]
     recent = None
@@ -179,7 +187,7 @@ def _finding(store: Store, name: str) -> Finding:
 
 
 def _agreement(store: Store) -> Agreement | None:
-    if not (pairs := [(each.first_label, each.label) for each in store.second_answers()]):
+    if not (pairs := store.label_pairs()):
         return None
     first, second = zip(*pairs, strict=True)
     kappa = None if store.settings().kind == "number" else estimates.kappa(first, second)

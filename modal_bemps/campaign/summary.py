@@ -9,6 +9,7 @@ from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL
 if TYPE_CHECKING:
     from modal_bemps.campaign.estimates import ClassScore
     from modal_bemps.campaign.status import Status
+    from modal_bemps.campaign.store.offers import Hold
 
 
 def rows(count: int) -> str:
@@ -69,4 +70,11 @@ def agreement(status: Status) -> str:
     if (found := status.agreement) is None:
         return ""
     kappa = "" if found.kappa is None else f" Cohen's kappa is {found.kappa:.2f}."
-    return f"Two people agree on {found.n_agreed:,} of {rows(found.n_rows)}.{kappa}"
+    left = f" Still disputed: {rows(status.n_disputed)}." if status.n_disputed else ""
+    return f"Two people agree on {found.n_agreed:,} of {rows(found.n_rows)}.{kappa}{left}"
+
+
+def hold(held: Hold) -> str:
+    """Say who holds rows, and until when in local time."""
+    who = held.person or "Somebody with no name"
+    return f"{who} holds {rows(held.n_rows)} until {held.until.astimezone():%a %d %b, %H:%M}."

@@ -41,23 +41,23 @@ def label(args: Namespace) -> None:
     if args.id is None:
         label_batches(campaign, **_options(args))
     else:
-        label_rows(campaign, {args.id: None}, args.name, show=args.show or (), is_review=True)
+        label_rows(campaign, {args.id: None}, args.name, show=args.show or ())
 
 
 def serve(args: Namespace) -> None:
     """Label in the browser, alone or as a team."""
     import signal
-    import webbrowser
-    from threading import Thread
 
     from modal_bemps.web.server import Server
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop as for Ctrl-C.
-    with Server(_open(args), args.host, args.port, args.device or "auto") as server:
+    with Server(
+        _open(args), args.host, args.port, args.device or "auto", args.public_url
+    ) as server:
         say(f"Open this link, and share it only with those who should label:\n\n  {server.link}\n")
         say("Every label is saved at once. Ctrl-C stops the server.")
-        if not args.no_browser:  # In a thread, since a text browser would wait for the server.
-            Thread(target=webbrowser.open, args=[server.link], daemon=True).start()
+        if not args.no_browser:
+            server.open_in_browser()
         server.run()
 
 
@@ -78,6 +78,14 @@ def add(args: Namespace) -> None:
     campaign = _open(args)
     say(reports.added(campaign.add(args.file, **_options(args))))
     say(summary.progress(_counts(campaign)))
+
+
+def release(args: Namespace) -> None:
+    """Let others have the rows that a person holds."""
+    campaign = _open(args)
+    say(f"Freed {summary.rows(campaign.release(args.name))}.")
+    if held := reports.holds(_counts(campaign)):
+        say("\n".join(held))
 
 
 def status(args: Namespace) -> None:
@@ -108,6 +116,7 @@ def search(args: Namespace) -> None:
 
 def review(args: Namespace) -> None:
     """Go through the labels that the model doubts most."""
+    from modal_bemps.campaign.browsing import with_ids
     from modal_bemps.cli.labelling import label_rows
 
     campaign, file = _open(args), _output(args)
@@ -115,11 +124,15 @@ def review(args: Namespace) -> None:
     if found.empty:
         say("There is no label to review.")
     elif file:
-        file.write_sheet(found.drop(columns="doubt"))
+        # With the names beside them, edits count as corrections and not as second answers.
+        lines = with_ids(campaign.folder, "", found.id.tolist())
+        people = [line.given and line.given.person for line in lines]
+        sheet = found.drop(columns="doubt")
+        file.write_sheet(sheet.assign(labelled_by=people) if any(people) else sheet)
         _say_written(args, len(found), campaign)
     else:
         suggestions = dict(zip(found.id, found.suggestion, strict=True))
-        label_rows(campaign, suggestions, args.name, is_review=True)
+        label_rows(campaign, suggestions, args.name)
 
 
 def append(args: Namespace) -> None:
@@ -142,7 +155,13 @@ def update(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    """Write every row with its label."""
+    """Write every row with its label, or every person's answers."""
+    if args.answers or args.history:
+        if args.predict or args.only_labelled:
+            raise ValueError("--answers goes with neither --predict nor --only-labelled.")
+        answers = _open(args).answers(**_options(args, "answers", "device"))
+        say(f"Wrote {summary.rows(len(answers))} of answers to {args.output}.")
+        return
     table = _open(args).export(**_options(args))
     say(f"Wrote {summary.rows(len(table))} to {args.output}, {table.label.count():,} with a label.")
 
@@ -182,11 +201,9 @@ def _open(args: Namespace) -> "Campaign":
 
 
 def _counts(campaign: "Campaign") -> "Status":
-    from modal_bemps.campaign.status import counts_in
-    from modal_bemps.campaign.store import open_store
+    from modal_bemps.campaign.browsing import outline
 
-    with open_store(campaign.folder) as store:
-        return counts_in(store)
+    return outline(campaign.folder).status
 
 
 def _output(args: Namespace) -> "Output | None":

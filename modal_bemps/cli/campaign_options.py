@@ -10,7 +10,6 @@ from modal_bemps.cli.options import (
     add_kinds,
     add_reading,
     class_names,
-    keep_abbreviations,
 )
 from modal_bemps.strategies.names import STRATEGIES
 
@@ -31,16 +30,20 @@ def add_commands(subparsers: Any) -> None:
         parser.set_defaults(run=run)
         return parser
 
-    _add_init(init := command("init", commands.init))
+    init = command("init", commands.init)
+    _add_init(init)
     label = command("label", commands.label)
     label.add_argument("--id", help="label or correct this one row")
     serve = command("serve", commands.serve)
     serve.add_argument("--port", **_NUMBER, help="default: 8750, or any free one if that is taken")
     serve.add_argument("--host", default="127.0.0.1", help="0.0.0.0 lets in other computers")
+    serve.add_argument("--public-url", metavar="URL", help="its address behind a reverse proxy")
     serve.add_argument("--no-browser", action="store_true", help="only print the link")
     next_batch = command("next", commands.next_batch)
     add = command("add", commands.add)
     add.add_argument("file", metavar="FILE", help=f"{_READ}, with the columns id and label")
+    release = command("release", commands.release)
+    release.add_argument("--name", help="whose rows; default: those taken with no name")
     command("status", commands.status)
     search = command("search", commands.search)
     search.add_argument("words", nargs="*", metavar="WORD", help="rows with any of these")
@@ -49,10 +52,12 @@ def add_commands(subparsers: Any) -> None:
     review = command("review", commands.review)
     append = command("append", commands.append)
     append.add_argument("file", metavar="FILE", help="more rows, with the same columns")
-    _add_update(update := command("update", commands.update))
+    _add_update(command("update", commands.update))
     export = command("export", commands.export)
     export.add_argument("--predict", **_SWITCH, help="add prediction and confidence")
     export.add_argument("--only-labelled", **_SWITCH, help="leave out the other rows")
+    export.add_argument("--answers", **_SWITCH, help="every person's answer, a line for each")
+    export.add_argument("--history", **_SWITCH, help="the answers, also replaced and undone ones")
     predict = command("predict", commands.predict)
     predict.add_argument("file", metavar="FILE", help="the rows to predict")
     _add_text_column(predict, "the campaign's")
@@ -72,10 +77,6 @@ def add_commands(subparsers: Any) -> None:
         add_reading(parser.add_argument)
     for parser in (label, serve, next_batch, export, predict, search, review):
         add_device(parser.add_argument)
-    keep_abbreviations(init, "--classes", "--id-column", "--model")
-    keep_abbreviations(update, "--add-classes", "--model", "--strategy")
-    for parser in (next_batch, export):
-        keep_abbreviations(parser, "--output", "--no-formula-guard")
 
 
 def _add_init(parser: Parser) -> None:

@@ -11,7 +11,6 @@ from modal_bemps.cli.options import (
     add_kinds,
     add_reading,
     class_names,
-    keep_abbreviations,
 )
 from modal_bemps.cli.terminal import say
 from modal_bemps.committees import VALIDATIONS
@@ -41,7 +40,6 @@ def add_commands(subparsers: Any) -> None:
     _add_data(parser.add_argument_group("data").add_argument)
     _add_protocol(parser.add_argument_group("protocol").add_argument)
     _add_committee(parser.add_argument_group("committee").add_argument)
-    keep_abbreviations(parser, "--no-all-labels")
 
     parser = subparsers.add_parser(
         "report",
@@ -183,12 +181,10 @@ def _experiment(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from modal_bemps.campaign.store.database import FILE
+    from modal_bemps.campaign.campaign import Campaign, holds_campaign
 
     choices = _given(args, "datasets", "strategies", "validations", "models")
-    if Path(args.folder, FILE).expanduser().exists() and not choices:
-        from modal_bemps.campaign.campaign import Campaign
-
+    if holds_campaign(args.folder) and not choices:
         say(f"Report: {Campaign(args.folder).report(args.output)}")
     else:
         from modal_bemps.experiments import write_report

@@ -1,16 +1,15 @@
 """Choosing a class by keyboard, from a few classes to hundreds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from modal_bemps.campaign.keys import keys_for
 from modal_bemps.data.cells import folded
 
 
 class Keypad:
     """The state of typing a class's key, or after "/" a part of its name."""
 
-    def __init__(self, classes: Sequence[str]) -> None:
-        self.classes = keys_for(classes)
+    def __init__(self, keys: Mapping[str, str]) -> None:
+        self._keys = keys  # By class.
         self.typed = ""
 
     @property
@@ -19,16 +18,16 @@ class Keypad:
         return self.typed.startswith("/")
 
     def matches(self) -> dict[str, str]:
-        """Return the classes, by key, that fit what is typed. The best fit comes first."""
+        """Return the classes, with their keys, that fit what is typed. The best fit comes first."""
         if not self.searching:
-            return {key: name for key, name in self.classes.items() if key.startswith(self.typed)}
+            return {name: key for name, key in self._keys.items() if key.startswith(self.typed)}
         query = _words(self.typed[1:])
         fits = [
-            (key, name)
-            for key, name in self.classes.items()
+            (name, key)
+            for name, key in self._keys.items()
             if all(word in _words(name) for word in query.split())
         ]
-        return dict(sorted(fits, key=lambda item: _distance(_words(item[1]), query)))
+        return dict(sorted(fits, key=lambda item: _distance(_words(item[0]), query)))
 
     def press(self, key: str) -> str | None:
         """Take one key, and return the class if that completes a choice."""
@@ -39,14 +38,14 @@ class Keypad:
             self.typed = ""
         elif self.searching:
             if key == "enter" and self.typed[1:].strip():
-                chosen = next(iter(self.matches().values()), None)
+                chosen = next(iter(self.matches()), None)
             elif len(key) == 1:
                 self.typed += key
         elif key == "/":
             self.typed = key
         elif len(key) == 1:
             self.typed += key.lower()
-            chosen = self.classes.get(self.typed)
+            chosen = next((name for name, own in self._keys.items() if own == self.typed), None)
             if not self.matches():
                 self.typed = ""
         if chosen:

@@ -16,8 +16,8 @@ from modal_bemps.campaign import summary
 from modal_bemps.campaign.campaign import Campaign
 from modal_bemps.campaign.model import check_device
 from modal_bemps.cli import reports
+from modal_bemps.cli.key_handler import KeyHandler
 from modal_bemps.cli.screen import draw
-from modal_bemps.cli.session import Session
 from modal_bemps.cli.terminal import one_line, say
 
 _KEY_NAMES: dict[str, str] = {
@@ -36,42 +36,42 @@ def label_batches(
 ) -> None:
     """Ask for labels until the user quits or the rows run out."""
     check_device(device)
-    session = Session(campaign, name=name, **shown)
+    handler = KeyHandler(campaign, name=name, **shown)
     try:
-        while not session.has_quit:
-            if session.task is not None:
-                _ask(session)
+        while not handler.has_quit:
+            if handler.task is not None:
+                _ask(handler)
                 continue
             if (status := campaign.status()).finding and status.finding.is_complete:
                 say(status.advice)
-                session.message = status.advice  # The next screen covers what was said.
+                handler.message = status.advice  # The next screen covers what was said.
             say("Choosing the next batch. Your labels are saved, and Ctrl-C stops here.")
             is_done = campaign.next(name=name, device=device).empty
-            session.refresh()
+            handler.refresh()
             if is_done:
-                say(reports.nothing_left(session.status))
+                say(reports.nothing_left(handler.status))
                 break
     finally:
-        session.release()
-    say(summary.progress(session.status))
+        handler.release()
+    say(summary.progress(handler.status))
 
 
 def label_rows(
     campaign: Campaign, suggestions: Mapping[str, str | None], name: str | None, **shown: Any
 ) -> None:
     """Ask for the labels of the rows with these ids."""
-    session = Session(campaign, suggestions, name=name, **shown)
-    _ask(session)
-    if session.message:
-        say(one_line(session.message))
-    say(summary.progress(session.status))
+    handler = KeyHandler(campaign, suggestions, name=name, **shown)
+    _ask(handler)
+    if handler.message:
+        say(one_line(handler.message))
+    say(summary.progress(handler.status))
 
 
-def _ask(session: Session) -> None:
-    (_ask_on_screen if sys.stdin.isatty() and sys.stdout.isatty() else _ask_in_lines)(session)
+def _ask(handler: KeyHandler) -> None:
+    (_ask_on_screen if sys.stdin.isatty() and sys.stdout.isatty() else _ask_in_lines)(handler)
 
 
-def _ask_on_screen(session: Session) -> None:
+def _ask_on_screen(handler: KeyHandler) -> None:
     bindings = KeyBindings()
 
     @bindings.add(Keys.Any)
@@ -79,18 +79,18 @@ def _ask_on_screen(session: Session) -> None:
         key = event.key_sequence[0].key
         try:
             if key in (Keys.ControlC, Keys.ControlD):
-                session.has_quit = True
+                handler.has_quit = True
             elif key in _KEY_NAMES or len(key) == 1:  # A paste is one long key, and is ignored.
-                session.press(_KEY_NAMES.get(key, key))
+                handler.press(_KEY_NAMES.get(key, key))
         except Exception as error:
             event.app.exit(exception=error)
             return
-        if session.has_quit or session.task is None:
+        if handler.has_quit or handler.task is None:
             event.app.exit()
 
     def content() -> list[tuple[str, str]]:
         size = app.output.get_size()
-        lines = draw(session, size.columns, size.rows) if session.task else []
+        lines = draw(handler, size.columns, size.rows) if handler.task else []
         return [(style, f"{line}\n") for style, line in lines]
 
     keyboard = create_input()
@@ -108,18 +108,18 @@ def _ask_on_screen(session: Session) -> None:
     try:
         app.run()
     except EOFError:  # The terminal was closed.
-        session.has_quit = True
+        handler.has_quit = True
 
 
-def _ask_in_lines(session: Session) -> None:
+def _ask_in_lines(handler: KeyHandler) -> None:
     """Without a terminal, as in an editor's console, print each row and read the same keys."""
     shown = None
-    while session.task is not None and not session.has_quit:
-        if shown != (session.task, session.message):  # A refused label changes only the latter.
-            shown = session.task, session.message
-            lines = draw(session, shutil.get_terminal_size().columns, sys.maxsize)
+    while handler.task is not None and not handler.has_quit:
+        if shown != (handler.task, handler.message):  # A refused label changes only the latter.
+            shown = handler.task, handler.message
+            lines = draw(handler, shutil.get_terminal_size().columns, sys.maxsize)
             say("\n".join(line for _style, line in lines if line) + "\n")
         if key := sys.stdin.read(1):
-            session.press("enter" if key == "\n" else key)
+            handler.press("enter" if key == "\n" else key)
         else:
-            session.has_quit = True
+            handler.has_quit = True

@@ -55,20 +55,6 @@ def pairs(texts: Sequence[str], flag: str) -> dict[str, str]:
     return dict(text.split("=", 1) for text in texts)
 
 
-def keep_abbreviations(parser: argparse.ArgumentParser, *flags: str) -> None:
-    """Let each prefix that fits only one of these flags go on meaning it, beside newer flags."""
-    known = parser._option_string_actions
-    for flag in flags:
-        for prefix in (flag[:length] for length in range(3, len(flag))):
-            rivals = [
-                other
-                for other in known
-                if other.startswith(prefix) and known[other] is not known[flag]
-            ]
-            if rivals and not set(rivals) & set(flags):
-                known.setdefault(prefix, known[flag])
-
-
 def with_classes_attached(argv: Sequence[str]) -> list[str]:
     """Spare argparse a list such as -1,0,1, which it would take for an option.
 

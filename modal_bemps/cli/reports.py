@@ -28,8 +28,16 @@ def classes(state: Status) -> str:
 def nothing_left(state: Status) -> str:
     """Say why there is no row to label."""
     if state.n_pending:
-        return f"Other people hold the {summary.rows(state.n_pending)} left."
+        return " ".join(
+            [f"Other people hold the {summary.rows(state.n_pending)} left.", *holds(state)]
+        )
     return "Every row is labelled or skipped."
+
+
+def holds(state: Status) -> list[str]:
+    """Say who holds rows, and how to free them."""
+    lines = [one_line(summary.hold(each)) for each in state.holds]
+    return [*lines, "To free rows: modal-bemps release DIR --name NAME"] if lines else []
 
 
 def change(changed: Change) -> str:
@@ -72,6 +80,7 @@ def status(state: Status) -> str:
     headline, method = summary.accuracy(state)
     parts = [
         [summary.progress(state), summary.settings(state)],
+        holds(state),
         [headline, *_wrapped(method, "  ")],
         _classes(state),
         _titled(

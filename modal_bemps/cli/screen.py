@@ -1,11 +1,11 @@
-"""Laying out a session in a terminal of any size."""
+"""Laying out the labelling screen in a terminal of any size."""
 
 import math
 from functools import lru_cache
 
 from wcwidth import clip, ljust, width, wrap
 
-from modal_bemps.cli.session import NONE_KEY, Session
+from modal_bemps.cli.key_handler import NONE_KEY, KeyHandler
 from modal_bemps.cli.terminal import escape_controls, one_line
 
 _LONGEST_SHOWN, _ONE_PER_LINE = 20_000, 9
@@ -16,37 +16,37 @@ _KEYS = {
 }
 
 
-def draw(session: Session, columns: int, lines: int) -> list[tuple[str, str]]:
+def draw(handler: KeyHandler, columns: int, lines: int) -> list[tuple[str, str]]:
     """Return the screen's lines, each with its style. What doesn't fit is paged, not cut."""
-    assert session.task is not None
-    (row, others, _), status, keypad = session.task, session.status, session.keypad
+    assert handler.task is not None
+    (row, others, _), status, keypad = handler.task, handler.status, handler.keypad
     columns, room = max(columns - 1, 20), max(lines - 6, 2)
     text = _wrapped(
         "\n".join([row.text, *(f"{name}: {cell}" for name, cell in others.items())]), columns
     )
-    menu = _menu(session, columns)
+    menu = _menu(handler, columns)
     text_room = max(room - len(menu), min(max(len(text), 3), room // 2), 1)
     text_room = min(
         text_room, max(len(text), 6)
     )  # So that the menu doesn't move between short texts.
     menu_room = max(room - text_room, 1)
     n_screens, n_pages = math.ceil(len(text) / text_room), math.ceil(len(menu) / menu_room) or 1
-    session.scroll = min(max(session.scroll, 0), n_screens - 1)
-    page = session.page % n_pages
-    shown = text[session.scroll * text_room :][:text_room]
+    handler.scroll = min(max(handler.scroll, 0), n_screens - 1)
+    page = handler.page % n_pages
+    shown = text[handler.scroll * text_room :][:text_room]
     title = (
-        f"id {one_line(row.id)} | {session.n_left} left in this batch | "
+        f"id {one_line(row.id)} | {handler.n_left} left in this batch | "
         f"{status.n_labelled:,} of {status.n_rows:,} labelled"
     )
-    keys = "Space keeps it   " * bool(session.current) + _KEYS[session.kind]
+    keys = "Space keeps it   " * bool(handler.current) + _KEYS[handler.kind]
     if keypad.searching:
         keys = "Enter takes the first class shown   Esc cancels"
     if n_pages > 1:
         keys += f"   Tab more classes ({page + 1}/{n_pages})"
-    more = f"Up/Down: more text ({session.scroll + 1}/{n_screens})" if n_screens > 1 else ""
-    hints = {"Label": session.current, "Suggestion": session.task.suggestion}
+    more = f"Up/Down: more text ({handler.scroll + 1}/{n_screens})" if n_screens > 1 else ""
+    hints = {"Label": handler.current, "Suggestion": handler.task.suggestion}
     more = "   ".join([*(f"{k}: {one_line(v)}" for k, v in hints.items() if v), more]).strip()
-    typed = keypad.typed or session.number or ", ".join(session.ticked)
+    typed = keypad.typed or handler.number or ", ".join(handler.ticked)
     frame = [
         ("reverse", title),
         ("", ""),
@@ -55,18 +55,18 @@ def draw(session: Session, columns: int, lines: int) -> list[tuple[str, str]]:
         *(("", line) for line in menu[page * menu_room :][:menu_room] or ["No class fits."]),
         ("", ""),
         ("reverse", keys),
-        ("", one_line(f"> {typed}" if typed else session.message)),
+        ("", one_line(f"> {typed}" if typed else handler.message)),
     ]
     return [(style, clip(line, 0, columns)) for style, line in frame]
 
 
-def _menu(session: Session, columns: int) -> list[str]:
-    if session.kind == "number":
+def _menu(handler: KeyHandler, columns: int) -> list[str]:
+    if handler.kind == "number":
         return ["Type a number."]
-    matches, entries = session.keypad.matches(), []
-    for key, name in matches.items():
-        box = "" if session.kind == "class" else "[x] " if name in session.ticked else "[ ] "
-        description = session.descriptions[name] if len(matches) <= _ONE_PER_LINE else None
+    matches, entries = handler.keypad.matches(), []
+    for name, key in matches.items():
+        box = "" if handler.kind == "class" else "[x] " if name in handler.ticked else "[ ] "
+        description = handler.descriptions[name] if len(matches) <= _ONE_PER_LINE else None
         entries.append(one_line(f"{key} {box}{name}" + (f": {description}" if description else "")))
     return _in_columns(entries, columns)
 

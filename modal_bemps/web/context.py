@@ -2,27 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote, urlencode
 
-from flask import abort, current_app, redirect, render_template, request
+from flask import abort, current_app, g, redirect, render_template, request, url_for
 from werkzeug import Response
 
-from modal_bemps.campaign.answers import Report, checked_name
+from modal_bemps.campaign import browsing
+from modal_bemps.campaign.answers import checked_name
 from modal_bemps.campaign.campaign import Campaign
-from modal_bemps.campaign.store import Row, Store
+from modal_bemps.campaign.session import Session, Step
+from modal_bemps.data.cells import folded
 from modal_bemps.web.worker import Worker
 
 NAME_COOKIE = "name"
 
-
-class Done(NamedTuple):
-    """An answer that can be undone."""
-
-    row: Row
-    label: str | None
-    report: Report
-    is_review: bool
+_FOR_ONE_VISIT = ("token", "version", "conflict")
 
 
 @dataclass
@@ -31,13 +27,17 @@ class Site:
 
     campaign: Campaign
     worker: Worker
-    done: dict[str, list[Done]] = field(default_factory=dict)
-    """By person, oldest first."""
+    sessions: dict[str, Session] = field(default_factory=dict)
 
 
 def site() -> Site:
-    """Return the running server's."""
+    """Return the running server's campaign, worker and sessions."""
     return current_app.extensions["site"]
+
+
+def folder() -> Path:
+    """Return the campaign's folder."""
+    return site().campaign.folder
 
 
 def person() -> str:
@@ -48,25 +48,34 @@ def person() -> str:
         return ""
 
 
-def requested_row(store: Store) -> Row:
+def session() -> Session:
+    """Return this person's session, which all their tabs share."""
+    return site().sessions.setdefault(folded(person()), Session(folder(), person()))
+
+
+def last_step() -> Step | None:
+    """Return the answer that this person can undo."""
+    return session().last_step() if person() else None
+
+
+def requested_row() -> browsing.Row:
     """Return the row whose position the request has. An id could be altered by a form."""
-    position = request.values.get("row", -1, type=int)
-    rows = store.rows_at([position]) if 0 <= position < store.settings().n_rows else []
-    return rows[0] if rows else abort(404, "There is no such row.")
+    row = browsing.row_at(folder(), request.values.get("row", -1, type=int))
+    return row or abort(404, "There is no such row.")
 
 
-def way_back(default: str = "/") -> str:
+def way_back(default: str = "label.next_row") -> str:
     """Return the page that the request wants to go on to, if it is one of ours."""
     path = request.values.get("back", "")
-    is_ours = path.startswith("/") and path[1:2] not in ("/", "\\") and path.isprintable()
-    return path if is_ours else default
+    is_ours = path.startswith(f"{request.script_root}/") and path[1:2] not in ("/", "\\")
+    return path if is_ours and path.isprintable() else url_for(default)
 
 
 def this_page(**more: str) -> str:
     """Return the request's own address, without the token, and with these arguments."""
-    kept = {name: value for name, value in request.args.items() if name not in ("token", "waiting")}
+    kept = {name: value for name, value in request.args.items() if name not in _FOR_ONE_VISIT}
     query = urlencode(kept | more)
-    return quote(request.path) + f"?{query}" * bool(query)
+    return quote(request.script_root + request.path) + f"?{query}" * bool(query)
 
 
 def go_to(path: str) -> Response:
@@ -74,11 +83,15 @@ def go_to(path: str) -> Response:
     return redirect(path, 303)
 
 
-def from_model(key: str, job: Callable[[], Any]) -> Any:
-    """Return the result of a job in the model's process, or None if it is not there yet."""
-    return site().worker.result(key, job, is_waiting="waiting" in request.args)
+def from_model(name: str, job: Callable[[], Any]) -> Any:
+    """Return the result of a job in the model's process, or None if it is not there yet.
+
+    It is never older than the request that first asked, whose version a waiting page passes on.
+    """
+    g.version = request.args.get("version") or browsing.version(folder())
+    return site().worker.result(f"{name} {g.version}", job)
 
 
 def waiting(title: str) -> str:
     """Return a page that loads itself again, until the model has its answer."""
-    return render_template("waiting.html", title=title)
+    return render_template("waiting.html", title=title, again=this_page(version=g.version))

@@ -11,7 +11,6 @@ import pytest
 from test_campaign_commands import killed_after, posix, run
 
 from modal_bemps import Campaign, FewShotCommittee
-from modal_bemps.campaign.store import open_store
 from modal_bemps.cli.main import main
 from modal_bemps.data import parts
 from modal_bemps.data.tables import read_table
@@ -25,73 +24,9 @@ def labelled(new, tickets):
     return new(tickets.assign(label=tickets.truth.where(tickets.index < 90)))
 
 
-def history(campaign):
-    with open_store(campaign.folder) as store:
-        return store.answers_ever_given(list(range(400)))
-
-
-def test_append_reports_repeats_and_is_harmless_twice(new, tickets):
-    campaign = new(tickets[:3])
-    more = pd.DataFrame(
-        {
-            "ID ": ["t0", "n1", "n2"],
-            "Text": [*tickets.text[:2], "new"],
-            "Label": ["", "", "Account"],
-            "x": "y",
-        }
-    )
-    assert campaign.append(more) == (2, 1, ["t0"], ["n1"])
-    assert campaign.append(more) == (0, 0, ["t0", "n1", "n2"], [])
-    table = campaign.export()
-    assert list(table) == ["id", "text", "truth", "x", "label"]
-    assert table.iloc[[0, 4]].to_numpy().tolist() == [
-        [*tickets.iloc[0], "", None],
-        ["n2", "new", "", "y", "account"],
-    ]
-    assert set(campaign.next().id) == {"t0", "t1", "t2", "n1"}
-
-
-def test_appended_rows_are_numbered_on_and_their_file_is_protected(new, capsys):
-    campaign = new(pd.DataFrame({"text": ["a", "b"]}))
-    Path("more.csv").write_text("text\nb\nc\n")
-    assert main(["append", "c", "more.csv"]) == 0
-    assert "repeats of rows that the campaign has: 1 (id 2)" in capsys.readouterr().out
-    assert campaign.text(3) == "c"
-    with pytest.raises(FileExistsError, match="original file"):
-        campaign.export("more.csv", force=True)
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        ("id,text\nn1,a\nt1,other", "row 3: the id 't1' is already another text's"),
-        ("id,text,label\nn1,a,biling", "Did you mean 'billing'"),
-        ("id,text\nn1,a\nn1,b", "repeated from row 2"),
-        ("text\na", "no column 'id'"),
-    ],
-)
-def test_a_refused_append_changes_nothing(new, content, cause):
-    campaign = new()
-    Path("more.csv").write_text(content)
-    with pytest.raises(ValueError, match=cause):
-        campaign.append("more.csv")
-    assert campaign.status().n_rows == len(campaign.export()) == 400
-
-
-def test_appending_keeps_the_figures_and_checks_the_new_rows_first(new, work, tickets):
-    campaign = new(tickets[:200])
-    work(campaign, 3)
-    before = campaign.status().accuracy
-    campaign.append(tickets[200:])
-    assert campaign.status().accuracy == before
-    campaign.next()
-    with open_store(campaign.folder) as store:
-        assert all(o.position >= 200 for o in store.offers()[60:] if o.reason == "check")
-
-
 def test_rename_merge_and_remove(labelled, work):
     work(labelled, 2)
-    before, given = labelled.status(), history(labelled)
+    before, given = labelled.status(), labelled.answers(history=True)
     labelled.update(rename_classes={"Billing": "account", "account": "billing"})
     swapped = labelled.status()
     assert (swapped.counts["billing"], swapped.accuracy) == (
@@ -103,7 +38,7 @@ def test_rename_merge_and_remove(labelled, work):
     assert labelled.status().counts == {"account": 130 - n_delivery, "delivery": n_delivery, "x": 0}
     labelled.update(remove_classes=["delivery"])
     assert labelled.status().n_labelled == 130 - n_delivery
-    assert history(labelled) >= given
+    assert labelled.answers(history=True)[["id", "time"]].equals(given[["id", "time"]])
     assert set(labelled.next(suggest=True).suggestion) <= {"account", "x", None}
 
 
@@ -241,8 +176,8 @@ def test_a_workbook_has_a_drop_down_suggestions_and_other_columns(new, n_classes
     ("function", "command"),
     [
         ("campaign.rows store_rows", "append c more.csv"),
-        ("campaign.class_changes _relabel", "update c --rename-class billing=account"),
-        ("campaign.class_changes _relabel", "update c --remove-classes billing"),
+        ("campaign.class_changes _store_changes", "update c --rename-class billing=account"),
+        ("campaign.class_changes _store_changes", "update c --remove-classes billing"),
         ("campaign.answers record", "label c --id t1 --name Ann"),
         ("campaign.batches hand_out", "next c -o b.csv --name Ann"),
     ],

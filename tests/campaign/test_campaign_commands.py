@@ -1,6 +1,5 @@
 """The commands as people run them: in a terminal, killed, on a full disk and two at once."""
 
-import argparse
 import io
 import json
 import signal
@@ -16,12 +15,11 @@ import pytest
 from wcwidth import width
 
 from modal_bemps import Campaign
-from modal_bemps.cli import campaign_options as campaign_commands
-from modal_bemps.cli import experiment as experiment_commands
+from modal_bemps.campaign.keys import new_keys
+from modal_bemps.cli.key_handler import KeyHandler
 from modal_bemps.cli.keypad import Keypad
 from modal_bemps.cli.main import main
 from modal_bemps.cli.screen import draw
-from modal_bemps.cli.session import Session
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals, limits or a terminal")
 MANY = [f"class_number_{number}_of_seventy_seven" for number in range(1, 78)]
@@ -128,20 +126,6 @@ def test_the_options_for_awkward_files(tmp_path, monkeypatch):
     assert table.text.tolist() == ['"Best TV ever', 'I got the 55"']
 
 
-def test_released_abbreviations_keep_their_meaning():
-    interface = Path(__file__).parents[1] / "released/0.1/interface.json"
-    subparsers = argparse.ArgumentParser().add_subparsers()
-    campaign_commands.add_commands(subparsers)
-    experiment_commands.add_commands(subparsers)
-    for name, flags in json.loads(interface.read_text())["commands"].items():
-        today = subparsers.choices[name]._option_string_actions
-        for flag in (flag for flag in flags if flag.startswith("--")):
-            for short in (flag[:length] for length in range(3, len(flag))):
-                if sum(other.startswith(short) for other in flags) == 1:
-                    fits = [short] if short in today else [f for f in today if f.startswith(short)]
-                    assert [today[fit].dest for fit in fits] == [today[flag].dest], short
-
-
 def test_only_what_is_needed_is_imported(tmp_path):
     start(tmp_path / "c").next()
     watch = "import atexit, json; atexit.register(lambda: print(json.dumps(list(sys.modules))))"
@@ -166,7 +150,7 @@ def test_only_what_is_needed_is_imported(tmp_path):
 )
 def test_keys(tmp_path, classes, keys, expected):
     campaign = start(tmp_path, classes=list(classes))
-    ids, session = campaign.next().id, Session(campaign)
+    ids, session = campaign.next().id, KeyHandler(campaign)
     for key in keys:
         session.press({"\n": "enter", "\b": "backspace"}.get(key, key))
     assert labels_of(campaign, ids[:4]) == expected
@@ -174,7 +158,7 @@ def test_keys(tmp_path, classes, keys, expected):
 
 
 def test_search_puts_the_best_fit_first():
-    keypad = Keypad(["activate_my_card", "card_arrival_time", "card_arrival"])
+    keypad = Keypad(new_keys(["activate_my_card", "card_arrival_time", "card_arrival"], []))
     for typed, name in [("/card ar", "card_arrival_time"), ("/Card_arrival", "card_arrival")]:
         assert [keypad.press(key) for key in [*typed, "enter"]][-1] == name
 
@@ -194,8 +178,11 @@ def test_label_goes_on_to_the_next_batch_and_corrects(tmp_path, monkeypatch, cap
 
 def test_undo_restores_another_persons_label(tmp_path):
     campaign = start(tmp_path)
-    first, session = campaign.next().id[0], Session(campaign)
+    first, session = campaign.next().id[0], KeyHandler(campaign)
     campaign.label(first, "b")
+    session.press("1")
+    assert "answered meanwhile" in session.message
+    assert (session.current, labels_of(campaign, [first])) == ("b", ["b"])
     session.press("1")
     assert session.message == f"Changed id {first}: b -> a"
     session.press("u")
@@ -204,7 +191,7 @@ def test_undo_restores_another_persons_label(tmp_path):
 
 def test_undo_keeps_a_later_correction(tmp_path):
     campaign = start(tmp_path)
-    first, session = campaign.next().id[0], Session(campaign)
+    first, session = campaign.next().id[0], KeyHandler(campaign)
     session.press("1")
     campaign.label(first, "b")
     session.press("u")
@@ -216,7 +203,7 @@ def test_every_class_and_word_can_be_seen(tmp_path, columns, lines):
     words = [f"w{number}" for number in range(300)]
     campaign = start(tmp_path, classes=MANY, text=" 語 ".join(words))
     campaign.next()
-    session, seen = Session(campaign), set()
+    session, seen = KeyHandler(campaign), set()
     for _ in range(40):
         frame = [line for _style, line in draw(session, columns, lines)]
         assert len(frame) <= lines
@@ -263,7 +250,8 @@ def test_kill_during_init_and_add(tmp_path):
     # With a small cache, part of the transaction is already in the file when the kill comes.
     spill = (
         "import modal_bemps.campaign.answers as a; r = a.record\n"
-        "a.record = lambda s, *rest: (s._db.execute('PRAGMA cache_size = 1'), r(s, *rest))\n"
+        "a.record = lambda s, *rest, **more: (\n"
+        "    s._db.execute('PRAGMA cache_size = 1'), r(s, *rest, **more))\n"
     )
     size, kill = stored.stat().st_size, killed_after("modal_bemps.campaign.answers", "record")
     assert run("add", campaign.folder, sheet, before=spill + kill).returncode == -9
@@ -343,6 +331,6 @@ def test_two_commands_at_once(tmp_path):
     ],
 )
 def test_a_number_as_a_class_is_its_own_key(classes, keys, expected):
-    keypad = Keypad(classes)
-    assert list(keypad.classes.values()) == classes
+    keypad = Keypad(new_keys(classes, taken=[]))
+    assert list(keypad.matches()) == classes
     assert list(filter(None, map(keypad.press, keys))) == expected

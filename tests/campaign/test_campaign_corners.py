@@ -11,8 +11,8 @@ import pytest
 
 from modal_bemps import Campaign
 from modal_bemps.campaign.store import open_store
+from modal_bemps.cli.key_handler import KeyHandler
 from modal_bemps.cli.main import main
-from modal_bemps.cli.session import Session
 from modal_bemps.data import parts
 
 RELEASED = Path(__file__).parents[1] / "released" / "0.1"
@@ -93,7 +93,7 @@ def test_an_export_of_predicted_numbers_is_known_again(new, tickets, caplog):
 def test_correcting_several_labels_starts_from_those_that_the_row_has(new):
     campaign = new(multi_label=True, model=None)
     campaign.label("t0", ["billing", "account"])
-    session = Session(campaign, {"t0": None}, is_review=True)
+    session = KeyHandler(campaign, {"t0": None})
     for key in ("3", "2", "enter"):
         session.press(key)
     assert campaign.export().label[0] == "billing;delivery"
@@ -107,9 +107,9 @@ def test_rows_with_many_labels_get_no_notice(new, caplog):
 
 def test_a_first_label_or_an_undone_review_confirms_nothing(new):
     campaign = new(model=None)
-    Session(campaign, {"t0": None}, is_review=True).press("1")
+    KeyHandler(campaign, {"t0": None}).press("1")
     assert not confirmed(campaign)
-    session = Session(campaign, {"t0": None, "t1": None}, is_review=True)
+    session = KeyHandler(campaign, {"t0": None, "t1": None})
     for key in " 2":
         session.press(key)
         assert confirmed(campaign) == ["t0"]

@@ -54,8 +54,15 @@ def test_a_migration_is_whole_or_absent_and_keeps_a_backup(monkeypatch):
     status = Campaign("campaign").status()
     assert status.fine_tune
     assert dump(backup) == tables
-    for name, rows in tables.items():
+    for name in ("settings", "rows", "offers", "rounds"):
+        rows = tables[name]
         assert [row[: len(rows[0])] for row in dump(file)[name][: len(rows)]] == rows
+    ids = [row[1] for row in tables["rows"]]
+    history = Campaign("campaign").answers(history=True).fillna({"label": ""})
+    for name, stands in [("answers", True), ("replaced", False)]:
+        kept = history[history.stands == stands]
+        expected = sorted((ids[position], label or "") for position, label in tables[name])
+        assert sorted(zip(kept.id, kept.label, strict=True)) == expected != []
     backup.replace(file)
     assert Campaign("campaign").status() == status
 

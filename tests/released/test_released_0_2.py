@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from cases import FEW_SHOT, TEXTS
 
@@ -34,7 +35,29 @@ def test_the_campaign_is_whole_and_goes_on():
     assert status.counts == {"billing": 2, "account": 1, "delivery": 2}
     assert (status.people, status.agreement[:2]) == ({"A": 4, "B": 3}, (3, 1))
     assert (status.accuracy.metric, status.n_pending) == ("micro F1", 4)
-    campaign.export("again.csv")
-    assert Path("again.csv").read_bytes() == Path("export.csv").read_bytes()
+    assert_exports_as_it_did(campaign, "export.csv")
     campaign.add(campaign.next().assign(label="account"))
     assert len(campaign.next()) == 2
+
+
+def test_a_teams_answers_decisions_and_history_are_whole():
+    campaign = Campaign("team")
+    assert_exports_as_it_did(campaign, "team.csv")
+    status, was = campaign.status(), json.loads(Path("team.json").read_text())
+    assert (status.counts, list(status.agreement)) == (was["counts"], was["agreement"])
+    assert status.people == {"Ann": 5, "Bob": 5, "Cy": 1}
+    disputes = campaign.export().label_status.tolist()
+    assert disputes == [None, "disputed", "decided", "decided", None, None, None]
+    history = campaign.answers(history=True)
+    said = set(zip(history.id, history.person, history.label, strict=True))
+    assert said >= {tuple(each) for each in was["ever_said"]}
+    assert history.note.dropna().tolist() == ["unsure"]
+    assert history.time.isna().all()
+    campaign.update(rename_classes={"b": "z"})
+    assert campaign.answers().query("id == '2'").label.tolist() == ["a", "z"]
+
+
+def assert_exports_as_it_did(campaign, file):
+    campaign.export("again.csv")
+    old, new = (pd.read_csv(name, dtype=str) for name in (file, "again.csv"))
+    assert new.drop(columns="label_status").equals(old)

@@ -33,7 +33,7 @@ def start(tmp_path, tiny_model):
 def serve():
     servers = []
 
-    def serve(campaign, port=0):
+    def serve(campaign, port=0, *options):
         command = [
             sys.executable,
             "-c",
@@ -43,6 +43,7 @@ def serve():
             "--no-browser",
             "--port",
             str(port),
+            *options,
         ]
         environment = {name: value for name, value in os.environ.items() if name != "TQDM_DISABLE"}
         servers.append(

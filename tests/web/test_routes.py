@@ -1,22 +1,31 @@
 """The routes, without a browser. The model's process is never started."""
 
+import contextvars
+import html
 import io
+import logging
 import multiprocessing
+import queue
 import re
 import socket
 import time
-from concurrent.futures import Future
+import webbrowser
+from concurrent.futures import BrokenExecutor, Future
+from pathlib import Path
+from urllib.request import url2pathname
 
 import pandas as pd
 import pytest
 
+from modal_bemps.campaign.browsing import outline
 from modal_bemps.campaign.store import open_store
 from modal_bemps.campaign.store.offers import Offer
 from modal_bemps.cli.main import main
+from modal_bemps.runtime import progress
 from modal_bemps.web.app import create_app
 from modal_bemps.web.guard import Guard
 from modal_bemps.web.server import Server
-from modal_bemps.web.worker import Worker, _ProgressLine
+from modal_bemps.web.worker import Worker, _Reporter
 
 
 def app_of(campaign):
@@ -36,8 +45,17 @@ def row_of(client):
 
 def answer(client, label, **form):
     row = form.pop("row", None) if "row" in form else row_of(client)
-    assert client.post("/answer", data={"row": row, "label": label, **form}).status_code == 303
+    data = hidden_fields(client.get(f"/row?row={row}")) | {"label": label, **form}
+    assert client.post("/answer", data=data).status_code == 303
     return row
+
+
+def hidden_fields(page):
+    return dict(re.findall(r'type="hidden" name="([^"]*)"(?: value="([^"]*)")?', page.text))
+
+
+def undo(client):
+    return client.post("/undo", data=hidden_fields(client.get("/")), follow_redirects=True)
 
 
 def test_every_route_needs_the_token(start):
@@ -101,10 +119,10 @@ def test_it_leads_to_no_other_site_and_serves_no_other_file(start):
 def test_a_request_sent_twice_counts_once(start):
     campaign = start()
     client = enter(app_of(campaign))
-    first, second = answer(client, "a"), answer(client, "b")
-    answer(client, "b", row=second)
-    for _ in range(2):
-        client.post("/undo", data={"row": second})
+    first, form = answer(client, "a"), hidden_fields(client.get("/")) | {"label": "b"}
+    assert [client.post("/answer", data=form).location for _ in range(2)] == ["/", "/"]
+    form = hidden_fields(client.get("/"))
+    assert [client.post("/undo", data=form).status_code for _ in range(2)] == [303, 400]
     assert campaign.export().label.dropna().to_dict() == {first: "a"}
 
 
@@ -113,9 +131,8 @@ def test_undo_keeps_what_another_has_corrected(start):
     app = app_of(campaign)
     ann, bob = enter(app), enter(app, "Bob")
     row = answer(ann, "a")
-    answer(bob, "b", row=row, review="")
-    page = ann.post("/undo", data={"row": row}, follow_redirects=True)
-    assert "answered meanwhile" in page.text
+    answer(bob, "b", row=row)
+    assert "Undid your answer" in undo(ann).text
     assert campaign.export().label[row] == "b"
 
 
@@ -124,10 +141,57 @@ def test_a_result_that_nobody_waited_for_is_not_served_later(start, monkeypatch)
     monkeypatch.setattr("modal_bemps.web.worker._PATIENCE", 0)
     monkeypatch.setattr(Worker, "_submit", lambda *_: jobs.append(Future()) or jobs[-1])
     client = enter(app_of(start()))
-    for text in ("old", "new"):
-        page = client.get("/download/predictions.csv").text
-        jobs[-1].set_result(pd.DataFrame({"text": [text]}))
-    assert "new" in client.get(re.search('url=(.*?)"', page)[1]).text
+    waiting = client.get("/download/predictions.csv").text
+    answer(client, "a")
+    page = client.get("/download/predictions.csv").text
+    for job, text in zip(jobs, ("old", "new"), strict=True):
+        job.set_result(pd.DataFrame({"text": [text]}))
+    assert "are ready" in (page := followed(client, page))
+    assert "new" in followed(client, page)
+    assert "are ready" in followed(client, waiting)
+
+
+def followed(client, page):
+    return client.get(html.unescape(re.search('url=(.*?)"', page)[1])).text
+
+
+def test_a_killed_model_is_explained_in_plain_words(start, monkeypatch):
+    (job := Future()).set_exception(BrokenExecutor("A process in the process pool"))
+    monkeypatch.setattr(Worker, "_submit", lambda *_: job)
+    page = enter(app_of(start())).get("/rows/doubted")
+    assert (page.status_code, "The model was stopped" in page.text) == (503, True)
+
+
+def test_a_doubted_row_shows_the_lists_suggestion_and_skipping_keeps_it(start, monkeypatch):
+    campaign = start()
+    campaign.label(1, "a", name="Bob")
+    (job := Future()).set_result(pd.DataFrame({"id": ["1"], "suggestion": ["c"]}))
+    monkeypatch.setattr(Worker, "_submit", lambda *_: job)
+    client = enter(app_of(campaign))
+    listed = client.get("/rows/doubted").text
+    page = client.get(html.unescape(re.search('class="row" href="(.*?)"', listed)[1]))
+    assert "The model says c" in listed
+    assert re.findall('choice suggested" name="label" value="(.)"', page.text) == ["c"]
+    assert (
+        client.post("/answer", data=hidden_fields(page) | {"skip": ""}).location == "/rows/doubted"
+    )
+    assert len(campaign.answers(history=True)) == 1
+
+
+@pytest.mark.parametrize("was_labelled", [False, True])
+def test_an_answer_on_a_page_that_is_out_of_date_is_asked_for_again(start, was_labelled):
+    campaign = start()
+    if was_labelled:
+        campaign.label(1, "a")
+    app = app_of(campaign)
+    ann, bob = enter(app), enter(app, "Bob")
+    form = hidden_fields(ann.get("/row?row=0")) | {"label": "c"}
+    answer(bob, "b", row=0, note="his")
+    page = ann.post("/answer", data=form, follow_redirects=True)
+    assert "answered meanwhile" in page.text
+    assert campaign.export().loc[0, ["label", "label_note"]].tolist() == ["b", "his"]
+    ann.post("/answer", data=hidden_fields(page) | {"label": "c"})
+    assert campaign.export().loc[0, ["label", "labelled_by"]].tolist() == ["c", "Ann"]
 
 
 def test_suggestions_among_many_classes_come_with_their_keys(start):
@@ -135,7 +199,7 @@ def test_suggestions_among_many_classes_come_with_their_keys(start):
     with open_store(campaign.folder, writes=True) as store:
         store.add_offers([Offer(0, "class 2;class 40", "pick"), Offer(1, "(none)", "pick")])
     client = enter(app_of(campaign))
-    assert re.findall(r'for="key-(\d+)"', client.get("/").text) == ["02", "40"]
+    assert re.findall(r"Suggested</small> <kbd>(\d+)", client.get("/").text) == ["02", "40"]
     assert "Suggested: none apply" in client.get("/row?row=1").text
 
 
@@ -147,10 +211,11 @@ def test_an_abandoned_row_comes_back_and_the_disagreement_is_settled(start, monk
     monkeypatch.setattr(time, "time", lambda: now + 700)
     assert answer(bob, "a", note="mine") == row
     answer(ann, "b", row=row, note="hers")
-    assert campaign.export().loc[row, ["label", "label_note"]].tolist() == ["a", "mine\nhers"]
+    assert campaign.export().loc[row, ["label", "label_note"]].tolist() == ["a", "mine"]
+    assert campaign.answers().note.tolist() == ["mine", "hers"]
     assert "Ann said b" in ann.get("/rows/disagreements").text
     assert "Ann</bdi> said" in bob.get(f"/row?row={row}").text
-    answer(ann, "b", row=row, review="")
+    answer(ann, "b", row=row)
     assert "Ann said b" not in ann.get("/rows/disagreements").text
     assert (campaign.status().counts["b"], campaign.status().agreement.n_agreed) == (1, 0)
 
@@ -161,6 +226,24 @@ def test_the_second_person_does_not_see_the_first_answer(start):
     row = answer(ann, "a")
     assert row_of(bob) == row
     assert "Ann" not in bob.get("/").text + bob.get(f"/row?row={row}").text
+    assert 'class="badge"' not in bob.get(f"/rows?q={row + 1}").text
+    assert 'class="row"' not in bob.get("/rows?label=a").text
+    answer(bob, "b")
+    assert 'class="badge">a' in bob.get(f"/rows?q={row + 1}").text
+
+
+def test_search_finds_ids_and_ignores_accents_and_curly_quotes(start):
+    texts = ["Le Café", "I can\u2019t log in", "in log", "cafeteria"]
+    client = enter(app_of(start(pd.DataFrame({"id": ["T-7", "b", "c", "d"], "text": texts}))))
+    for words, ids in [
+        ("t-7", ["T-7"]),
+        ("cafe", ["T-7", "d"]),
+        ("can't", ["b"]),
+        ("\u201clog in\u201d", ["b"]),
+    ]:
+        assert (
+            re.findall("id <bdi>(.*?)<", client.get("/rows", query_string={"q": words}).text) == ids
+        )
 
 
 def test_rows_are_searched_filtered_and_paged(start):
@@ -186,31 +269,80 @@ def test_rows_are_searched_filtered_and_paged(start):
 def test_classes_change_and_a_merge_is_confirmed_first(start):
     campaign = start(pd.DataFrame({"text": ["=x", "y", "z"], "label": ["a", "b", ""]}))
     client = enter(app_of(campaign))
-    client.post("/classes/change", data={"old": "c", "name": "d", "description": "the rest"})
+    change_classes(client, {"name-3": "d", "description-3": "the rest"})
     assert "the rest" in client.get("/").text
-    merge = {"old": "a", "name": "B"}
-    assert "Merge" in client.post("/classes/change", data=merge).text
+    page = change_classes(client, {"name-1": "B"})
+    assert "This relabels 1 row," in page.text
     assert campaign.classes == ["a", "b", "d"]
-    client.post("/classes/change", data=merge | {"confirmed": ""})
+    for _ in range(2):
+        assert client.post(page.request.url).status_code == 303
+    assert "has been merged into <bdi>b" in client.get(page.request.url).text
     table = pd.read_csv(io.BytesIO(client.get("/download/labels.csv").data))
     assert (table.text.tolist(), table.label.tolist()) == (["'=x", "y"], ["b", "b"])
     answer(client, "d")
     assert "Every row is labelled" in client.get("/").text
 
 
-@pytest.mark.parametrize(
-    ("bar", "shown"),
-    [
-        ("Encoding:  45%|██  | 9/20 [00:02]", "Encoding: 45%"),
-        ("(…)4d41/model.bin:  46%|█ | 4M/9M [00:01, 4MB/s]", "Downloading the model: 46%"),
-        ("Reconstruction complete: 100%|██|", "Loading the model"),
-    ],
-)
-def test_a_progress_bar_reaches_the_page(start, bar, shown):
+def change_classes(client, edits, page=None):
+    shown = hidden_fields(page or client.get("/classes"))
+    form = shown | {name.removeprefix("was-"): value for name, value in shown.items()}
+    return client.post("/classes/change", data=form | edits, follow_redirects=True)
+
+
+def test_no_description_is_lost(start):
+    campaign = start()
+    client = enter(app_of(campaign))
+    older_tab = client.get("/classes")
+    change_classes(client, {"description-1": "one", "description-2": "two"})
+    change_classes(client, {"description-3": "three"}, older_tab)
+    refusals = [
+        change_classes(client, {"description-1": "mine"}, older_tab),
+        client.post("/classes/add", data={"name": "A", "description": "mine"}),
+        client.post("/classes/add", data={"name": " "}),
+    ]
+    assert [(page.status_code, "_classes" in page.text) for page in refusals] == [(400, False)] * 3
+    assert [each.description for each in outline(campaign.folder).classes] == [
+        "one",
+        "two",
+        "three",
+    ]
+
+
+def test_progress_and_notices_reach_the_page(start, monkeypatch):
+    monkeypatch.setattr(progress, "_DELAY", 0)
     app = app_of(start())
     assert "Loading the model" in enter(app).get("/activity").text
-    _ProgressLine(app.extensions["site"].worker._line).write(f"\r{bar}")
-    assert shown in enter(app).get("/").text
+    reader, writer = multiprocessing.Pipe(duplex=False)
+
+    def work(reporter):
+        progress.report_progress_to(reporter.progress)
+        progress.progress("Encoding", 20, "row").update(9)
+        reporter.emit(logging.makeLogRecord({"msg": "Much is <unknown>."}))
+
+    with writer:
+        contextvars.copy_context().run(work, _Reporter(writer))
+    app.extensions["site"].worker._listen(reader)
+    page = enter(app).get("/").text
+    assert "Encoding: 45%" in page
+    assert "Much is &lt;unknown&gt;." in page
+
+
+def test_the_browser_gets_the_token_through_a_private_file(start, monkeypatch):
+    opened = queue.Queue()
+    monkeypatch.setattr(webbrowser, "open", opened.put)
+    server = Server(start(), "127.0.0.1", 0, "cpu")
+    server.open_in_browser()
+    file = Path(url2pathname(opened.get(timeout=10).removeprefix("file://")))
+    assert server.link in file.read_text()
+    assert not (file.stat().st_mode | file.parent.stat().st_mode) & 0o77
+    server.__exit__()
+    assert not file.exists()
+
+
+@pytest.mark.parametrize("url", ["example.org/label", "ftp://example.org", "http://a/?b", ""])
+def test_a_public_url_must_be_a_plain_address(start, capsys, url):
+    assert main(["serve", str(start().folder), "--public-url", url]) == 1
+    assert "--public-url must be like" in capsys.readouterr().err
 
 
 def test_a_port_in_use_and_an_open_host_are_explained(start, capsys, caplog):

@@ -1,144 +1,147 @@
-"""Queries on what people said. An answer is a label, or None for a skip."""
+"""Queries on the log, and on two tables that hold what it says today.
 
-import json
-from collections.abc import Sequence
-from typing import NamedTuple
+Only ``derive`` writes those tables, from ``log.replay``. They keep status quick as the log grows.
+"""
 
-from modal_bemps.campaign.store.queries import LISTED, Queries, Row, listed
-from modal_bemps.data.limits import with_progress
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
 
-_TO_HISTORY = "INSERT INTO replaced SELECT position, label, person, note FROM answers"
-_LABEL_COLUMNS = (
-    ("answers", "label"),
-    ("second_answers", "label"),
-    ("second_answers", "first_label"),
-    ("offers", "prediction"),
-)
+from modal_bemps.campaign.log import Dispute, Entry, RowState, replay
+from modal_bemps.campaign.store.classes import ClassQueries
+from modal_bemps.campaign.store.queries import LISTED, Row, listed
+from modal_bemps.data.cells import folded
+from modal_bemps.runtime.progress import progress
+
+_COLUMNS = "position, person, action, label, note, is_review, source, undoes, time"
+_ROWS_AT_ONCE = 20_000
 
 
-class Given(NamedTuple):
-    """An answered row."""
+class RowLabel(NamedTuple):
+    """An answered row. A label of None is a skip."""
 
     row: Row
     label: str | None
     person: str | None
     note: str | None
     is_confirmed: bool
+    dispute: Dispute | None
 
 
-class SecondAnswer(NamedTuple):
-    """Another person's label for a row, and the label that the row had then."""
+class AnswerQueries(ClassQueries):
+    """What people said."""
 
-    position: int
-    person: str
-    label: str
-    first_label: str
+    def person(self, name: str) -> str:
+        """Return a name as it was first spelled, since letter case doesn't tell people apart."""
+        spelled = self._column("SELECT name FROM people WHERE folded = ?", folded(name))
+        return str(spelled[0]) if spelled else name
 
+    def add_person(self, name: str) -> str:
+        """Remember a name's spelling if it is the first, and return the one that counts."""
+        self._db.execute("INSERT OR IGNORE INTO people VALUES (?, ?)", [folded(name), name])
+        return self.person(name)
 
-class AnswerQueries(Queries):
-    """A row has one answer that counts. Those that it replaced are kept."""
+    def append(self, entries: Sequence[Entry]) -> None:
+        """Add entries to the log, with the present time."""
+        write, now = self._label_writer(), time.time()
+        values = ((*each[:3], write(each.label), *each[4:8], now) for each in entries)
+        self._db.executemany(f"INSERT INTO log ({_COLUMNS}) VALUES (?,?,?,?,?,?,?,?,?)", values)
+        self.derive({each.position for each in entries})
+
+    def add_first_labels(self, labels: Iterable[tuple[int, str]]) -> None:
+        """Store the labels, by position, that new rows came with."""
+        self.append([Entry(position, "", "answer", label) for position, label in labels])
+
+    def log_version(self) -> int:
+        """Return the latest entry's number."""
+        return int(self._column("SELECT coalesce(max(number), 0) FROM log")[0])
+
+    def state(self, position: int) -> RowState:
+        """Return where one row stands."""
+        return dict(self.states([position])).get(position, RowState())
+
+    def states(self, positions: Iterable[int] | None = None) -> Iterator[tuple[int, RowState]]:
+        """Yield those of these rows that have entries, or all that have, in the file's order."""
+        read = self._label_reader()
+
+        def entry(values: tuple[Any, ...]) -> Entry:
+            label, is_void = read(values[3])
+            return Entry._make((*values[:3], label, *values[4:], is_void))
+
+        clause = "" if positions is None else f"WHERE position IN {LISTED}"
+        query = f"SELECT {_COLUMNS}, number FROM log {clause} ORDER BY position, number"
+        found = self._db.execute(query, [] if positions is None else [listed(positions)])
+        for position, entries in groupby(map(entry, found), lambda each: each.position):
+            yield position, replay(list(entries))
+
+    def derive(self, positions: Iterable[int] | None = None) -> None:
+        """Bring these rows' labels, or all, into line with the log and the classes."""
+        if positions is None:
+            positions = self._column("SELECT DISTINCT position FROM log")
+        ordered = sorted(positions)
+        with progress("Storing", len(ordered), "row") as bar:
+            for start in range(0, len(ordered), _ROWS_AT_ONCE):
+                part = ordered[start : start + _ROWS_AT_ONCE]
+                self._derive(part)
+                bar.update(len(part))
 
     def answers(self, positions: list[int] | None = None) -> dict[int, str | None]:
-        """Return the answers that these rows have, or that all have."""
-        if positions is None:
-            return dict(self._db.execute("SELECT position, label FROM answers"))
-        return dict(self._answers_in("answers", positions))
+        """Return the label, or None for a skip, of those of these rows that have one, or of all."""
+        clause = "" if positions is None else f"WHERE position IN {LISTED}"
+        values = [] if positions is None else [listed(positions)]
+        return dict(self._db.execute(f"SELECT position, label FROM labels {clause}", values))
 
-    def answers_ever_given(self, positions: list[int]) -> set[tuple[int, str | None]]:
-        """Return the position and label of each answer that these rows have, or once had."""
-        tables = ("answers", "replaced", "second_answers")
-        return {answer for table in tables for answer in self._answers_in(table, positions)}
-
-    def answered(self, positions: list[int] | None = None) -> list[Given]:
+    def answered(self, positions: list[int] | None = None) -> list[RowLabel]:
         """Return those of these rows that are answered, or all that are, in the file's order."""
         clause = "" if positions is None else f"WHERE position IN {LISTED}"
         found = self._db.execute(
-            "SELECT position, id, text, label, person, note, is_confirmed "
-            f"FROM answers JOIN rows USING (position) {clause} ORDER BY position",
+            "SELECT position, id, text, label, person, note, is_confirmed, dispute "
+            f"FROM labels JOIN rows USING (position) {clause} ORDER BY position",
             [] if positions is None else [listed(positions)],
         )
-        return [Given(Row(*values[:3]), *values[3:]) for values in found]
+        return [RowLabel(Row(*values[:3]), *values[3:]) for values in found]
+
+    def disputed(self) -> list[int]:
+        """Return the rows that people labelled differently, and that nobody has decided."""
+        return self._column("SELECT position FROM labels WHERE dispute = 'disputed' ORDER BY 1")
 
     def answer_counts(self) -> dict[str | None, int]:
-        """Return how many rows have each answer."""
-        return dict(self._db.execute("SELECT label, count(*) FROM answers GROUP BY label"))
+        """Return how many rows have each label, and under None how many are skipped."""
+        return dict(self._db.execute("SELECT label, count(*) FROM labels GROUP BY label"))
 
     def person_counts(self) -> dict[str, int]:
-        """Return how many answers each named person has given."""
-        people = "SELECT person FROM answers UNION ALL SELECT person FROM second_answers"
-        query = f"SELECT person, count(*) FROM ({people}) WHERE person != '' GROUP BY person"
-        return dict(self._db.execute(query))
-
-    def has_names_and_notes(self) -> tuple[bool, bool]:
-        """Tell whether any answer has a person's name, and whether any has a note."""
-        names, notes = self._db.execute("SELECT count(person), count(note) FROM answers").fetchone()
-        return names > 0, notes > 0
-
-    def add_answers(self, answers: Sequence[tuple[int, str | None]], person: str = "") -> None:
-        """Store answers, by position, for rows that have none."""
-        rows = ((*each, person or None) for each in with_progress(answers, "Storing", len(answers)))
-        self._db.executemany("INSERT INTO answers (position, label, person) VALUES (?, ?, ?)", rows)
-
-    def withdraw_answers(self, positions: list[int]) -> None:
-        """Leave these rows with no answer, and keep the old ones in the history."""
-        self._db.execute(f"{_TO_HISTORY} WHERE position IN {LISTED}", [listed(positions)])
-        self._db.execute(f"DELETE FROM answers WHERE position IN {LISTED}", [listed(positions)])
-
-    def replace_labels(self, new_labels: dict[str, str | None]) -> None:
-        """Change labels everywhere at once, keeping the old ones. None leaves a row open again."""
-        pairs, old = [json.dumps(new_labels)], "(SELECT key FROM json_each(?1))"
-        self._db.execute(f"{_TO_HISTORY} WHERE label IN {old}", pairs)
-        gone = "(SELECT key FROM json_each(?1) WHERE value IS NULL)"
-        for table, column in _LABEL_COLUMNS:
-            if table != "offers":
-                self._db.execute(f"DELETE FROM {table} WHERE {column} IN {gone}", pairs)
-            new = f"(SELECT value FROM json_each(?1) WHERE key = {column})"
-            self._db.execute(f"UPDATE {table} SET {column} = {new} WHERE {column} IN {old}", pairs)
-
-    def labels_in_use(self) -> list[str]:
-        """Return every label that an answer or a suggestion has."""
-        each = (f"SELECT {column} AS label FROM {table}" for table, column in _LABEL_COLUMNS)
-        return self._column(f"SELECT label FROM ({' UNION '.join(each)}) WHERE label IS NOT NULL")
-
-    def set_note(self, position: int, note: str) -> None:
-        """Put a note on a row's answer, in place of any that it has."""
-        self._db.execute("UPDATE answers SET note = ? WHERE position = ?", [note or None, position])
-
-    def confirm(self, positions: list[int], is_confirmed: bool = True) -> None:
-        """Mark these rows' answers as looked at again, or take the mark away."""
-        query = f"UPDATE answers SET is_confirmed = ? WHERE position IN {LISTED}"
-        self._db.execute(query, [is_confirmed, listed(positions)])
-
-    def second_turns(self, person: str) -> dict[int, tuple[bool, str | None]]:
-        """Return the rows that another has labelled, and that this person was given as well.
-
-        With each comes whether this person has answered it too, and how.
-        """
-        found = self._db.execute(
-            "SELECT position, s.person IS NOT NULL, s.label FROM ("
-            "  SELECT position, person FROM claims WHERE person = ?1"
-            "  UNION SELECT position, person FROM second_answers WHERE person = ?1) "
-            "LEFT JOIN second_answers s USING (position, person) JOIN answers a USING (position) "
-            "WHERE a.label IS NOT NULL AND coalesce(a.person, '') != ?1",
-            [person],
+        """Return how many rows each named person has answered."""
+        people = " UNION ".join(
+            f"SELECT position, person FROM {table} WHERE person != ''"
+            for table in ("labels", "other_answers")
         )
-        return {position: (bool(is_answered), label) for position, is_answered, label in found}
+        return dict(self._db.execute(f"SELECT person, count(*) FROM ({people}) GROUP BY person"))
 
-    def set_second_answer(self, position: int, person: str, label: str | None) -> None:
-        """Store another person's answer beside the one that counts."""
-        query = "REPLACE INTO second_answers SELECT position, ?, ?, label FROM answers"
-        self._db.execute(f"{query} WHERE position = ?", [person, label, position])
+    def remarks_in_use(self) -> tuple[bool, ...]:
+        """Tell whether any row's label has a person's name, a note, and a dispute."""
+        query = "SELECT count(person), count(note), count(dispute) FROM labels"
+        return tuple(map(bool, self._db.execute(query).fetchone()))
 
-    def withdraw_second_answer(self, position: int, person: str) -> bool:
-        """Take it back, and tell whether there was one."""
-        query = "DELETE FROM second_answers WHERE position = ? AND person = ?"
-        return self._db.execute(query, [position, person]).rowcount > 0
+    def label_pairs(self) -> list[tuple[str, str]]:
+        """Return each second answer's label, after the first answer's."""
+        query = "SELECT first_label, label FROM other_answers WHERE first_label IS NOT NULL"
+        return self._db.execute(query).fetchall()
 
-    def second_answers(self) -> list[SecondAnswer]:
-        """Return those that are no skips."""
-        query = "SELECT position, person, label, first_label FROM second_answers"
-        return list(map(SecondAnswer._make, self._db.execute(f"{query} WHERE label IS NOT NULL")))
-
-    def _answers_in(self, table: str, positions: list[int]) -> list[tuple[int, str | None]]:
-        query = f"SELECT position, label FROM {table} WHERE position IN {LISTED}"
-        return self._db.execute(query, [listed(positions)]).fetchall()
+    def _derive(self, positions: list[int]) -> None:
+        labels, others = [], []
+        for position, state in self.states(positions):
+            if (current := state.current) is None:
+                continue
+            credit = current.person or None, current.note
+            labels.append((position, current.label, *credit, state.is_confirmed, state.dispute))
+            first, *seconds = state.labelled or [current]
+            others += [
+                (position, each.person, each.label, first.label if each in seconds else None)
+                for each in state.answers.values()
+                if each is not current
+            ]
+        for table in ("labels", "other_answers"):
+            self._db.execute(f"DELETE FROM {table} WHERE position IN {LISTED}", [listed(positions)])
+        self._db.executemany("INSERT INTO labels VALUES (?, ?, ?, ?, ?, ?)", labels)
+        self._db.executemany("INSERT INTO other_answers VALUES (?, ?, ?, ?)", others)

@@ -1,6 +1,7 @@
-"""A campaign's SQLite file: its tables, its migrations, and transactions on it."""
+"""A campaign's SQLite file: creating it, upgrading it, and transactions on it."""
 
 import os
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -10,42 +11,17 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
+from modal_bemps.campaign.store.answers import AnswerQueries
+from modal_bemps.campaign.store.migrations import MIGRATIONS
 from modal_bemps.runtime.files import atomic_write
 
 FILE = "campaign.sqlite"
-_TO_VERSION_2 = (
-    "INSERT INTO settings VALUES ('fine_tune', 'true')",
-    "INSERT INTO settings SELECT 'n_first_rows', json FROM settings WHERE name = 'n_rows'",
-    "ALTER TABLE classes ADD description TEXT",
-    "ALTER TABLE answers ADD person TEXT",
-    "ALTER TABLE answers ADD note TEXT",
-    # Set once somebody has looked at the answer again, so that it is not doubted any more.
-    "ALTER TABLE answers ADD is_confirmed INTEGER NOT NULL DEFAULT 0",
-    "ALTER TABLE replaced ADD person TEXT",
-    "ALTER TABLE replaced ADD note TEXT",
-    # 'pick', 'check' or 'find'. This and the next three are NULL in what version 1 stored.
-    "ALTER TABLE offers ADD reason TEXT",
-    "ALTER TABLE rounds ADD n_labels INTEGER",
-    "ALTER TABLE rounds ADD positions TEXT",
-    "ALTER TABLE rounds ADD confidences TEXT",
-    # Who has been given a row, and until when it is kept from others. No name is ''.
-    """CREATE TABLE claims (
-        position INTEGER NOT NULL REFERENCES rows, person TEXT NOT NULL, until REAL NOT NULL,
-        PRIMARY KEY (position, person))""",
-    # What another person said of a row, beside the label that it had then.
-    """CREATE TABLE second_answers (
-        position INTEGER NOT NULL REFERENCES rows, person TEXT NOT NULL, label TEXT,
-        first_label TEXT, PRIMARY KEY (position, person))""",
-    # Digests of a 'file' or of its 'predictions', with the time that its file system gave it.
-    """CREATE TABLE IF NOT EXISTS written (
-        kind TEXT NOT NULL, digest TEXT PRIMARY KEY, time REAL NOT NULL)""",
-)
-MIGRATIONS: tuple[tuple[str, ...], ...] = (_TO_VERSION_2,)
-"""The statements that take format version 1 to 2, then 2 to 3, and so on. Never change one."""
 
 _APPLICATION_ID = int.from_bytes(b"BMPS")
+_PRIVATE_FOLDER, _PRIVATE_FILE = 0o700, 0o600
 _TIMEOUT = 120  # Seconds to wait for another command's transaction.
 _DURABLE = "PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON"  # The latter is for macOS.
+# Of version 1. A new campaign goes through the migrations too, so that all files are alike.
 _SCHEMA = f"""
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = 1;
@@ -77,7 +53,6 @@ CREATE TABLE rounds (
 _INDEXES = (
     "CREATE UNIQUE INDEX rows_by_id ON rows (id)",
     "CREATE INDEX rows_by_number ON rows (number) WHERE number IS NOT NULL",
-    "CREATE INDEX replaced_by_position ON replaced (position)",
 )
 
 
@@ -95,12 +70,13 @@ def check_absent(folder: Path) -> None:
 @contextmanager
 def creating(folder: Path) -> Iterator[sqlite3.Connection]:
     """Yield an empty campaign to fill. It is a temporary file, renamed on success."""
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(_PRIVATE_FOLDER, parents=True, exist_ok=True)
     draft = folder / f".partial-{FILE}"
     with FileLock(folder / ".lock"):
         check_absent(folder)
         draft.unlink(missing_ok=True)
         try:
+            draft.touch(_PRIVATE_FILE)  # The folder may be one that others can read.
             with _clear_errors(folder), closing(sqlite3.connect(draft, isolation_level=None)) as db:
                 db.executescript(f"{_DURABLE}; PRAGMA journal_mode = MEMORY; BEGIN; {_SCHEMA}")
                 _apply_migrations(db, 1)
@@ -164,6 +140,7 @@ def _migrate(db: sqlite3.Connection, file: Path) -> None:
             closing(sqlite3.connect(_uri(file), uri=True)) as source,
             closing(sqlite3.connect(draft)) as backup,
         ):
+            shutil.copymode(file, draft)
             source.backup(backup)
         _apply_migrations(db, version)
     db.execute("COMMIT")
@@ -181,8 +158,9 @@ def _upgraded_copy(db: sqlite3.Connection, file: Path) -> Iterator[sqlite3.Conne
 
 
 def _apply_migrations(db: sqlite3.Connection, version: int) -> None:
-    for statement in chain.from_iterable(MIGRATIONS[version - 1 :]):
-        db.execute(statement)
+    for step in chain.from_iterable(MIGRATIONS[version - 1 :]):
+        db.execute(step) if isinstance(step, str) else step(db)
+    AnswerQueries(db).derive()
     db.execute(f"PRAGMA user_version = {1 + len(MIGRATIONS)}")
 
 

@@ -1,6 +1,7 @@
 """Queries on the rows that were offered, and on who holds them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
 from typing import Literal, NamedTuple, TypeAlias
 
 from modal_bemps.campaign.store.queries import LISTED, Queries, Row, listed
@@ -8,9 +9,17 @@ from modal_bemps.campaign.store.queries import LISTED, Queries, Row, listed
 Reason: TypeAlias = Literal["pick", "check", "find"]
 
 _OFFERS = "JOIN offers USING (position)"
-_UNANSWERED = "position NOT IN (SELECT position FROM answers)"
+_UNANSWERED = "position NOT IN (SELECT position FROM labels)"
 _NOT_ANOTHERS = "position NOT IN (SELECT position FROM claims WHERE person != ?1 AND until > ?2)"
+_NOT_THEIRS = (
+    "label IS NOT NULL AND coalesce(person, '') != ?1 "
+    "AND position NOT IN (SELECT position FROM other_answers WHERE person = ?1)"
+)
 _IN_SHARE = "(position + 1) * 2654435761 % 4294967296 < ?3 * 4294967296"  # Evenly spread.
+_DUE = (
+    f"?3 > 0 AND ?1 != '' AND person != ?1 AND label IS NOT NULL AND {_IN_SHARE} "
+    "AND position NOT IN (SELECT position FROM other_answers)"
+)
 
 
 class Offer(NamedTuple):
@@ -19,6 +28,14 @@ class Offer(NamedTuple):
     position: int
     prediction: str | None
     reason: Reason | None
+
+
+class Hold(NamedTuple):
+    """How many pending rows are kept for a person, and until when. No name is ""."""
+
+    person: str
+    n_rows: int
+    until: datetime
 
 
 class OfferQueries(Queries):
@@ -44,22 +61,34 @@ class OfferQueries(Queries):
         clause = f"{_OFFERS} WHERE {_UNANSWERED} AND {_NOT_ANOTHERS} ORDER BY turn"
         return list(self._rows(clause, person, now))
 
-    def due_a_second_answer(self, person: str, now: float, share: float) -> list[Row]:
-        """Return that share of the rows that other named people labelled, and nobody holds."""
-        clause = (
-            f"{_OFFERS} JOIN answers USING (position) WHERE label IS NOT NULL AND person != ?1 "
-            "AND position NOT IN (SELECT position FROM second_answers) "
-            f"AND {_IN_SHARE} AND {_NOT_ANOTHERS} ORDER BY turn"
+    def due_a_second_answer(self, person: str, now: float) -> list[Row]:
+        """Return the rows of the double share that others labelled, and that nobody else holds."""
+        share = self.settings().double_share
+        clause = f"{_OFFERS} JOIN labels USING (position) WHERE {_DUE} AND {_NOT_ANOTHERS}"
+        return list(self._rows(f"{clause} ORDER BY turn", person, now, share)) if share else []
+
+    def hidden_from(self, person: str) -> set[int]:
+        """Return the rows whose label this person must not see, since they are to answer too."""
+        given = "position IN (SELECT position FROM claims WHERE person = ?1)"
+        query = (
+            f"SELECT position FROM labels WHERE {given} AND {_NOT_THEIRS} "
+            f"UNION SELECT position FROM labels {_OFFERS} WHERE {_DUE}"
         )
-        return list(self._rows(clause, person, now, share))
+        return set(self._column(query, person, None, self.settings().double_share))
 
     def add_offers(self, offers: Iterable[Offer]) -> None:
         """Store a batch, except for rows that were answered or offered meanwhile."""
         self._db.executemany(
             "INSERT OR IGNORE INTO offers (position, prediction, reason) SELECT ?1, ?2, ?3 "
-            "WHERE ?1 NOT IN (SELECT position FROM answers)",
+            "WHERE ?1 NOT IN (SELECT position FROM labels)",
             offers,
         )
+
+    def rename_predictions(self, renamed: Callable[[str], str | None]) -> None:
+        """Change the offers' predictions, as after a class is renamed."""
+        found = self._db.execute("SELECT prediction, turn FROM offers WHERE prediction IS NOT NULL")
+        values = [(renamed(prediction), turn) for prediction, turn in found]
+        self._db.executemany("UPDATE offers SET prediction = ? WHERE turn = ?", values)
 
     def unclaimed_offers(self) -> list[int]:
         """Return the pending rows that nobody was ever given. Version 1 didn't record that."""
@@ -74,6 +103,15 @@ class OfferQueries(Queries):
         """Return the rows that this person holds."""
         query = "SELECT position FROM claims WHERE person = ? AND until > ?"
         return set(self._column(query, person, now))
+
+    def holds(self, now: float) -> list[Hold]:
+        """Return who holds rows that have no answer."""
+        found = self._db.execute(
+            f"SELECT person, count(*), max(until) FROM claims WHERE until > ? AND {_UNANSWERED} "
+            "GROUP BY person",
+            [now],
+        )
+        return [Hold(name, n, datetime.fromtimestamp(until, UTC)) for name, n, until in found]
 
     def claim(self, positions: list[int], person: str, until: float) -> None:
         """Keep these rows for a person, at least until then."""

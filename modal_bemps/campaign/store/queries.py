@@ -5,6 +5,8 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from modal_bemps.campaign.settings import Settings
+
 LISTED = "(SELECT value FROM json_each(?))"  # One query is far faster than one per row.
 
 
@@ -26,6 +28,11 @@ class Queries:
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
+
+    def settings(self) -> Settings:
+        """Return the settings."""
+        stored = self._db.execute("SELECT name, json FROM settings")
+        return Settings(**{name: json.loads(value) for name, value in stored})
 
     def _rows(self, clause: str, *values: object) -> Iterator[Row]:
         query = f"SELECT position, rows.id, text FROM rows {clause}"

@@ -32,7 +32,7 @@ class RowQueries(Queries):
 
     def open_rows(self) -> Iterator[Row]:
         """Yield the rows that have no answer."""
-        return self._rows("WHERE position NOT IN (SELECT position FROM answers)")
+        return self._rows("WHERE position NOT IN (SELECT position FROM labels)")
 
     def rows_with_ids(self, ids: list[str]) -> Iterator[Row]:
         """Yield the rows that have exactly these ids."""
@@ -49,12 +49,12 @@ class RowQueries(Queries):
         return any(self._rows("WHERE number IS NOT NULL LIMIT 1"))
 
     def cells(self, positions: list[int] | None, total: int) -> list[tuple[Any, ...]]:
-        """Return the id, text, label, person, note and other cells of these rows, or of all."""
-        columns = "rows.id, text, label, person, note, others"
-        query = f"SELECT {columns} FROM {{}} LEFT JOIN answers USING (position) "
+        """Return the id, text, label, person, note, dispute and other cells of these rows."""
+        columns = "rows.id, text, label, person, note, dispute, others"
+        query = f"SELECT {columns} FROM {{}} LEFT JOIN labels USING (position) "
         if positions is None:
             found = self._db.execute(query.format("rows") + "ORDER BY position")
         else:
             chosen = query.format("json_each(?) JOIN rows ON rows.position = value")
             found = self._db.execute(chosen + "ORDER BY key", [listed(positions)])
-        return [(*row[:5], *json.loads(row[5])) for row in with_progress(found, "Reading", total)]
+        return [(*row[:6], *json.loads(row[6])) for row in with_progress(found, "Reading", total)]

@@ -1,18 +1,50 @@
 // Keys, the search among classes, and saving without leaving the page. All else is plain forms.
 "use strict";
 
-const TIMEOUT = 15000, POLL = 2000, KEY_GAP = 1500;
+// Milliseconds.
+const TIMEOUT = 15000, POLL = 2000, LETTER_WAIT = 600, WORD_GAP = 1500;
 const find = (selector) => document.querySelector(selector);
 const all = (selector) => [...document.querySelectorAll(selector)];
-const words = (text) => text.toLowerCase().replaceAll("_", " ").trim();
-let isSaving = false, typed = "", typedAt = 0;
+const parsed = (html) => new DOMParser().parseFromString(html, "text/html");
+let isSaving = false;
 
 // The cookie has the token now. Keep it out of bookmarks and screenshots.
 const address = new URL(location);
 address.searchParams.delete("token");
 history.replaceState(null, "", address);
 
-// The page moves on only once the server has said that the answer is on disk.
+// Saving
+
+// What was entered for a row but not saved, so that an undo or a new class doesn't lose it.
+const drafts = new Map();
+const shownRow = () => find("article")?.dataset.row;
+const ticked = () => all(".choice :checked").map((box) => box.value);
+
+function keepDraft() {
+  drafts.set(shownRow(), { note: find("#note").value, number: find("#number")?.value, ticks: ticked() });
+}
+
+function restoreDraft() {
+  const draft = drafts.get(shownRow());
+  if (!draft) return;
+  find("#note").value = draft.note;
+  if (find("#number")) find("#number").value = draft.number;
+  for (const box of all(".choice input")) box.checked = draft.ticks.includes(box.value);
+  showTicks();
+}
+
+function showTicks() {
+  if (find("#ticked")) find("#ticked").textContent = ticked().join(", ");
+}
+
+function show(page) {
+  find("main").replaceWith(page.querySelector("main"));
+  forgetKeys();
+  restoreDraft();
+  find("[autofocus]")?.focus();
+}
+
+// The page moves on only once the server has said that the change is on disk.
 async function save(form, button) {
   const body = new URLSearchParams(new FormData(form, button));
   const options = { method: "POST", body, headers: { "X-Requested-With": "fetch" } };
@@ -20,11 +52,15 @@ async function save(form, button) {
     .catch(() => { throw new Error("The server does not answer. Is it still running?"); });
   const text = await response.text();
   if (!response.ok) throw new Error(text);
-  if (!["/", "/row"].includes(new URL(response.url).pathname)) return location.assign(response.url);
-  find("main").replaceWith(new DOMParser().parseFromString(text, "text/html").querySelector("main"));
-  history.replaceState(null, "", response.url);
-  scrollTo(0, 0);
-  find("[autofocus]")?.focus();
+  const page = parsed(text), url = new URL(response.url);
+  if (form.id === "answer" && !url.searchParams.has("conflict")) drafts.delete(shownRow());
+  if (page.body.dataset.screen !== document.body.dataset.screen) {
+    url.hash = new URL(body.get("back") ?? "", url).hash;  // A list's place, which fetch drops.
+    return location.assign(url);
+  }
+  show(page);
+  history.replaceState(null, "", url);
+  if (!("stay" in form.dataset)) scrollTo(0, 0);
 }
 
 document.addEventListener("submit", async (event) => {
@@ -43,70 +79,180 @@ document.addEventListener("submit", async (event) => {
   isSaving = false;
 });
 
-// The second click of a double click would land on the next row, or send a change again.
 document.addEventListener("click", (event) => {
+  // The second click of a double click would land on the next row, or send a change again.
   if (event.detail > 1 && event.target.closest("button, .button")) event.preventDefault();
+  if (event.target.matches("#new-class:not([open]) > summary")) {
+    event.preventDefault();
+    find("#new-class").open = true;
+    find("#new-class [name=name]").focus();
+  }
 }, true);
 
-// Return the classes whose names have every word, best fit first, and hide the others.
-function searchClasses(query) {
+// The search among classes
+
+const words = (text) =>
+  text.normalize("NFD").replace(/[\u0300-\u036f]/g, "").toLowerCase().replaceAll("_", " ").trim();
+const shownChoices = () => all(".choice:not([hidden])");
+
+// Show the classes whose names have every word, best fit first, and mark that one.
+function searchClasses(text) {
+  const query = words(text), parts = query.split(" "), choices = all(".choice");
   const name = (choice) => words(choice.querySelector(".name").textContent);
-  const fits = (choice) => query.split(" ").every((word) => name(choice).includes(word));
-  const rank = (choice) => (name(choice) === query) + name(choice).startsWith(query);
-  for (const choice of all(".choice")) choice.hidden = !fits(choice);
-  return all(".choice:not([hidden])").sort((a, b) => rank(b) - rank(a));
+  const startsWords = (choice) => parts.every((part) => ` ${name(choice)}`.includes(` ${part}`));
+  const rank = (choice) =>
+    (name(choice) === query) + name(choice).startsWith(query) + startsWords(choice);
+  choices.forEach((choice, place) => {
+    choice.dataset.place ??= place;
+    choice.hidden = !parts.every((part) => name(choice).includes(part));
+  });
+  choices.sort((a, b) => rank(b) - rank(a) || a.dataset.place - b.dataset.place);
+  find(".choices").append(...choices);
+  mark(query ? shownChoices()[0] : null);
 }
 
-document.addEventListener("input", (event) => {
-  if (event.target.id === "search") searchClasses(words(event.target.value));
-  const ticked = find("#ticked");
-  if (ticked) ticked.textContent = all(".choice :checked").map((box) => box.value).join(", ");
+function mark(choice) {
+  find(".best")?.classList.remove("best");
+  choice?.classList.add("best");
+  choice?.scrollIntoView({ block: "nearest" });
+}
+
+function onKeyInSearch(event, field) {
+  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+  if (step) {
+    event.preventDefault();
+    const choices = shownChoices();
+    mark(choices[Math.max(0, choices.indexOf(find(".best")) + step)] ?? choices.at(-1));
+  } else if (event.key === "Enter") {
+    event.preventDefault();
+    if (field.value && !find(".best")) return;  // Stay in the field for a second try.
+    find(".best")?.click();
+  }
+  if (event.key === "Enter" || event.key === "Escape") {
+    searchClasses(field.value = "");
+    field.blur();
+  }
+}
+
+document.addEventListener("input", ({ target }) => {
+  if (target.matches("#answer #search")) return searchClasses(target.value);
+  if (!target.closest("#answer")) return;
+  // In an empty number field, s and u are keys too.
+  if (target.id === "number" && /^[su]$/i.test(target.value)) return waitForWord(target.value);
+  keepDraft();
+  showTicks();
 });
 
-function onKeyInField(event, field) {
-  const isClassSearch = field.id === "search" && field.form.id === "answer";
-  if (event.key === "Enter" && isClassSearch) {
-    event.preventDefault();
-    const [best] = searchClasses(words(field.value));
-    if (!best) return;  // Stay in the field, or the letters of a second try would label rows.
-    if (words(field.value)) best.click();
-  } else if (event.key === "Enter" && field.id === "note" && find("button.choice")) {
-    field.blur();
-  } else if (field.id === "number" && /^[su]$/.test(event.key)) {
-    onKey(event);
-  }
-  if (event.key === "Escape" || (event.key === "Enter" && isClassSearch)) {
-    if (isClassSearch) searchClasses(field.value = "");
-    field.blur();
+// Keys. A letter acts only if no other follows it, so that a typed word labels nothing.
+
+let digits = "", letter = null, wordEnds = 0;
+const withKey = (key) => all("[data-key]").find((element) => element.dataset.key === key);
+
+function showTyped(text) {
+  if (find("#typed")) find("#typed").textContent = text;
+}
+
+function forgetKeys() {
+  clearTimeout(letter?.timer);
+  digits = "";
+  letter = null;
+  showTyped("");
+}
+
+function waitForWord(key) {
+  forgetKeys();
+  letter = { key: key.toLowerCase(), timer: setTimeout(pressLetter, LETTER_WAIT) };
+  showTyped(`Typed ${key}`);
+}
+
+function pressLetter() {
+  const { key } = letter, number = find("#number");
+  forgetKeys();
+  if (number?.value.toLowerCase() === key) number.value = "";
+  withKey(key)?.click();
+}
+
+// Put the word where it was probably meant to go, or else ignore keys until it ends.
+function startWord(event, text) {
+  event.preventDefault();
+  forgetKeys();
+  const field = isSaving ? null : find("#search, #number");
+  if (field) {
+    field.focus();
+    field.value = text;
+    field.dispatchEvent(new Event("input", { bubbles: true }));
+  } else {
+    wordEnds = event.timeStamp + WORD_GAP;
+    showTyped("Typing is ignored here. For a note, press . first.");
   }
 }
 
-// With many classes a key has several digits.
+// With many classes a key has several digits. They wait for the rest, however long that takes.
+function pressDigit(digit) {
+  const typed = digits + digit;
+  forgetKeys();
+  if (withKey(typed)) return withKey(typed).click();
+  if (find(`[data-key^="${typed}"]`)) digits = typed;
+  showTyped(digits ? `Typed ${digits}… Esc clears it.` : `No class has the key ${typed}.`);
+}
+
 function onKey(event) {
-  const field = find({ "/": "#search", ".": "#note" }[event.key] ?? "#no-field");
+  const { key } = event, isLetter = /^\p{L}$/u.test(key), isPrintable = key.length === 1;
+  if (event.timeStamp < wordEnds && (isPrintable || key === "Enter")) return startWord(event, key);
+  if (letter && isPrintable && !/\d/.test(key)) return startWord(event, letter.key + key);
+  if (key === "Escape" || key === "Backspace") return forgetKeys();
+  if (letter && (isPrintable || key === "Enter")) pressLetter();
+  if (isLetter) {
+    const isShortcut = withKey(key.toLowerCase()) && !isSaving && !digits;
+    return isShortcut ? waitForWord(key) : startWord(event, key);
+  }
+  if (isSaving) return;
+  const field = find({ "/": "#search", ".": "#note" }[key] ?? "#no-field");
   if (field) {
     event.preventDefault();
-    return field.focus();
-  }
-  const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
-  typed = (/^\d$/.test(key) && event.timeStamp - typedAt < KEY_GAP ? typed : "") + key;
-  typedAt = event.timeStamp;
-  const target = all("[data-key]").find((element) => element.dataset.key === typed);
-  if (target || !/^\d+$/.test(typed) || !find(`[data-key^="${typed}"]`)) typed = "";
-  if (target) {
+    field.focus();
+  } else if (find("#number") && /^[-\d]$/.test(key)) {
+    find("#number").focus();
+  } else if (/^\d$/.test(key)) {
+    pressDigit(key);
+  } else if (withKey(key)) {
     event.preventDefault();
-    target.click();
+    withKey(key).click();
   }
+}
+
+function onKeyInField(event, field) {
+  if (field.matches("#answer #search")) return onKeyInSearch(event, field);
+  if (letter && event.key === "Enter") {
+    event.preventDefault();
+    return pressLetter();
+  }
+  forgetKeys();
+  const endsNote = event.key === "Enter" && field.id === "note" && find("button.choice");
+  if (event.key === "Escape" || endsNote) field.blur();
 }
 
 document.addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
   if (event.target.matches("input:not([type=checkbox]), select")) return onKeyInField(event, event.target);
-  if (event.key === "Enter" && event.target.matches("a, button, summary")) return;
-  if (!event.repeat && !isSaving) onKey(event);
+  if (event.key === "Enter" && event.target.matches("a, button, summary") && !letter) return;
+  if (!event.repeat) onKey(event);
 });
 
+// What changes elsewhere
+
+async function fetched(url) {
+  const response = await fetch(url).catch(() => null);
+  return response?.ok ? response.text() : null;
+}
+
 setInterval(async () => {
-  const response = document.hidden ? null : await fetch("/activity").catch(() => null);
-  if (response?.ok) find("#activity").innerHTML = await response.text();
+  if (document.hidden) return;
+  const footer = find("#activity"), watched = find("[data-watch]");
+  footer.innerHTML = (await fetched(footer.dataset.source)) ?? footer.innerHTML;
+  // A page with no row left to label gets one as soon as there is one.
+  const html = watched && (await fetched(location.href));
+  if (!html || isSaving || !watched.isConnected) return;
+  const page = parsed(html);
+  if (page.querySelector("main").textContent !== find("main").textContent) show(page);
 }, POLL);

@@ -1,0 +1,156 @@
+"""The steps that take a campaign's file from one format version to the next. Never change one."""
+
+import json
+import sqlite3
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NamedTuple, TypeAlias
+
+from modal_bemps.campaign.keys import new_keys
+from modal_bemps.data.cells import folded
+
+Step: TypeAlias = str | Callable[[sqlite3.Connection], None]
+
+_TO_VERSION_2 = (
+    "INSERT INTO settings VALUES ('fine_tune', 'true')",
+    "INSERT INTO settings SELECT 'n_first_rows', json FROM settings WHERE name = 'n_rows'",
+    "ALTER TABLE classes ADD description TEXT",
+    "ALTER TABLE answers ADD person TEXT",
+    "ALTER TABLE answers ADD note TEXT",
+    # Set once somebody has looked at the answer again, so that it is not doubted any more.
+    "ALTER TABLE answers ADD is_confirmed INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE replaced ADD person TEXT",
+    "ALTER TABLE replaced ADD note TEXT",
+    # 'pick', 'check' or 'find'. This and the next three are NULL in what version 1 stored.
+    "ALTER TABLE offers ADD reason TEXT",
+    "ALTER TABLE rounds ADD n_labels INTEGER",
+    "ALTER TABLE rounds ADD positions TEXT",
+    "ALTER TABLE rounds ADD confidences TEXT",
+    # Who has been given a row, and until when it is kept from others. No name is ''.
+    """CREATE TABLE claims (
+        position INTEGER NOT NULL REFERENCES rows, person TEXT NOT NULL, until REAL NOT NULL,
+        PRIMARY KEY (position, person))""",
+    # What another person said of a row, beside the label that it had then.
+    """CREATE TABLE second_answers (
+        position INTEGER NOT NULL REFERENCES rows, person TEXT NOT NULL, label TEXT,
+        first_label TEXT, PRIMARY KEY (position, person))""",
+    # Digests of a 'file' or of its 'predictions', with the time that its file system gave it.
+    """CREATE TABLE IF NOT EXISTS written (
+        kind TEXT NOT NULL, digest TEXT PRIMARY KEY, time REAL NOT NULL)""",
+)
+
+_TABLES_OF_VERSION_3 = (
+    "ALTER TABLE classes RENAME TO old_classes",
+    """CREATE TABLE classes (
+        number INTEGER PRIMARY KEY, name TEXT NOT NULL, description TEXT, key TEXT,
+        is_removed INTEGER NOT NULL DEFAULT 0, merged_into INTEGER REFERENCES classes)""",
+    "INSERT INTO classes (number, name, description) SELECT * FROM old_classes",
+    "CREATE TABLE people (folded TEXT PRIMARY KEY, name TEXT NOT NULL)",
+    # A label is a number, or a JSON list of classes' numbers. Migrated entries have no time.
+    """CREATE TABLE log (
+        number INTEGER PRIMARY KEY, position INTEGER NOT NULL REFERENCES rows,
+        person TEXT NOT NULL, action TEXT NOT NULL, label TEXT, note TEXT,
+        is_review INTEGER NOT NULL, source TEXT, undoes INTEGER REFERENCES log, time REAL)""",
+    "CREATE INDEX log_by_position ON log (position)",
+    *(
+        f"CREATE TRIGGER log_refuses_{change} BEFORE {change} ON log "
+        "BEGIN SELECT RAISE(ABORT, 'the log is only added to'); END"
+        for change in ("update", "delete")
+    ),
+    # These two are derived from the log: the answer that counts, and those that stand beside it.
+    """CREATE TABLE labels (
+        position INTEGER PRIMARY KEY REFERENCES rows, label TEXT, person TEXT, note TEXT,
+        is_confirmed INTEGER NOT NULL, dispute TEXT)""",
+    """CREATE TABLE other_answers (
+        position INTEGER NOT NULL REFERENCES rows, person TEXT NOT NULL, label TEXT,
+        first_label TEXT, PRIMARY KEY (position, person))""",
+)
+
+
+class _Said(NamedTuple):
+    """A row of version 2's answers, replaced answers or second answers."""
+
+    person: str
+    label: str | None
+    note: str | None
+    is_confirmed: bool
+    first_label: str | None
+
+
+def _fill_the_log(db: sqlite3.Connection) -> None:
+    numbers = dict(db.execute("SELECT name, number FROM classes ORDER BY number"))
+    keys = new_keys(list(numbers), taken=[])
+    db.executemany("UPDATE classes SET key = ?2 WHERE name = ?1", keys.items())
+    settings = dict(db.execute("SELECT name, json FROM settings"))
+    kind = json.loads(settings.get("kind", '"class"'))
+
+    @cache
+    def person(name: str) -> str:
+        db.execute("INSERT OR IGNORE INTO people VALUES (?, ?)", [folded(name), name])
+        query = "SELECT name FROM people WHERE folded = ?"
+        return str(db.execute(query, [folded(name)]).fetchone()[0])
+
+    @cache
+    def logged(label: str | None) -> str | None:
+        if label is None or kind == "number":
+            return label
+        names = [label] if kind == "class" else [] if label == "(none)" else label.split(";")
+        for name in names:
+            if name not in numbers:  # The history has classes that were renamed or removed.
+                query = "INSERT INTO classes (name, is_removed) VALUES (?, 1)"
+                numbers[name] = db.execute(query, [name]).lastrowid
+        return json.dumps(sorted(numbers[name] for name in names))
+
+    def by_row(table: str, columns: str) -> defaultdict[int, list[_Said]]:
+        found = defaultdict(list)
+        query = f"SELECT position, person, label, {columns} FROM {table} ORDER BY rowid"
+        for position, name, *rest in db.execute(query).fetchall():
+            found[position].append(_Said(person(name or ""), *rest))
+        return found
+
+    answers = by_row("answers", "note, is_confirmed, NULL")
+    replaced = by_row("replaced", "note, 0, NULL")
+    seconds = by_row("second_answers", "NULL, 0, first_label")
+    entries = [
+        (at, said.person, action, logged(said.label), said.note, said.is_confirmed)
+        for at in sorted({*answers, *replaced, *seconds})
+        for action, said in _entries(replaced[at], seconds[at], *answers[at])
+    ]
+    columns = "position, person, action, label, note, is_review"
+    db.executemany(f"INSERT INTO log ({columns}) VALUES (?, ?, ?, ?, ?, ?)", entries)
+    for (name,) in db.execute("SELECT DISTINCT person FROM claims").fetchall():
+        db.execute("UPDATE OR REPLACE claims SET person = ? WHERE person = ?", [person(name), name])
+
+
+def _entries(
+    replaced: list[_Said], seconds: list[_Said], current: _Said | None = None
+) -> Iterator[tuple[str, _Said]]:
+    """Yield the entries that leave a row with its label, its second answers and its history."""
+    if current is None:
+        yield from (("replaced", said) for said in [*replaced, *seconds])
+        return
+    first = current
+    if seconds and (current.is_confirmed or current.label is None or _has_ruled(current, seconds)):
+        # The second answers were given beside a label that may have been overruled since.
+        alike = (said for said in reversed(replaced) if said.label == seconds[0].first_label)
+        first = current if current.label == seconds[0].first_label else next(alike, current)
+    beside = [said for said in seconds if said.person != first.person]
+    history = [*replaced, *(said for said in seconds if said.person == first.person)]
+    yield from (("replaced", said) for said in history if said is not first)
+    yield from (("answer" if said.label else "skip", said) for said in [first, *beside])
+    differs = any(said.label not in (None, first.label) for said in beside)
+    if first is not current or (differs and (current.is_confirmed or current.label is None)):
+        yield "decision", current
+
+
+def _has_ruled(current: _Said, seconds: list[_Said]) -> bool:
+    return any(said.person == current.person for said in seconds)
+
+
+_TO_VERSION_3: tuple[Step, ...] = (
+    *_TABLES_OF_VERSION_3,
+    _fill_the_log,
+    *(f"DROP TABLE {name}" for name in ("old_classes", "answers", "replaced", "second_answers")),
+)
+MIGRATIONS: tuple[tuple[Step, ...], ...] = (_TO_VERSION_2, _TO_VERSION_3)

@@ -1,0 +1,193 @@
+"""Several people take every action in any order, beside a plain model of what they have said."""
+
+import copy
+import itertools
+import tempfile
+from dataclasses import dataclass, field
+
+import pandas as pd
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from modal_bemps import Campaign
+from modal_bemps.campaign.session import OutOfDateError, Session
+
+PEOPLE, IDS = ["Ann", "Bob", "Cy"], ["1", "2"]
+people, ids, choices = st.sampled_from(PEOPLE), st.sampled_from(IDS), st.integers(0, 5)
+
+
+@dataclass
+class ModelRow:
+    """Answers and the ruling are (person, class, note). A class is its first name."""
+
+    answers: dict = field(default_factory=dict)
+    ruling: tuple | None = None
+
+    def counts(self):
+        said = list(self.answers.values())
+        return self.ruling or next(iter([each for each in said if each[1]] or said), None)
+
+
+class Team(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.scratch = tempfile.TemporaryDirectory()
+        table = pd.DataFrame({"text": ["x", "y"]})
+        self.campaign = Campaign.create(self.scratch.name, table, classes=list("abcd"))
+        self.sessions = {name: Session(self.campaign.folder, name) for name in PEOPLE}
+        self.names = {name: name for name in "abcd"}
+        self.events, self.undoable = [], {name: [] for name in PEOPLE}
+        self.pages, self.n_entries, self.counter = {}, 0, itertools.count()
+        self.ever_said = set()
+
+    def teardown(self):
+        self.scratch.cleanup()
+
+    def rows(self):
+        """Go through all that happened and was not undone, as if today's classes had been."""
+        rows = {id: ModelRow() for id in IDS}
+        for kind, id, person, name, note in filter(None, self.events):
+            row, said = rows[id], (person, name and self.names[name], note)
+            counts, is_gone = row.counts(), name and not self.names[name]
+            is_own = kind == "change" and counts and counts[0] == person and not row.ruling
+            if kind == "keep" and counts and said[1] and counts[1] == said[1]:
+                continue
+            if (kind == "answer" or is_own) and is_gone:
+                row.answers.pop(person, None)
+            elif kind == "answer" or is_own:
+                row.answers[person] = said
+            elif kind == "clear" or is_gone:
+                rows[id] = ModelRow()
+            else:
+                row.ruling = said
+        return rows
+
+    def a_class(self, choice):
+        left = [first for first, name in self.names.items() if name]
+        return left[choice % len(left)]
+
+    def happened(self, *event):
+        self.events.append(event)
+        self.n_entries += 1
+        self.ever_said.add(event[1:3])
+
+    def exported(self):
+        columns = ["label", "labelled_by", "label_note", "label_status"]
+        table = self.campaign.export().reindex(columns=columns).astype(object)
+        return table.where(table.notna(), None).to_numpy().tolist()
+
+    @rule(person=people, id=ids)
+    def open_a_page(self, person, id):
+        view = self.sessions[person].view(id, None, may_review=True)
+        self.pages[person] = id, view.sight, view.state.dispute
+
+    @precondition(lambda self: self.pages)
+    @rule(who=choices, choice=choices, skips=st.booleans())
+    def answer_on_a_page(self, who, choice, skips):
+        person = sorted(self.pages)[who % len(self.pages)]
+        (id, sight, _), session = self.pages.pop(person), self.sessions[person]
+        name, note = None if skips and not choice else self.a_class(choice), f"{next(self.counter)}"
+        before, now = copy.deepcopy(self.rows()[id]), session.view(id, None, may_review=True)
+        step = session.last_step()
+        try:
+            if name:
+                session.answer(id, self.names[name], note, sight)
+            else:
+                session.skip(id, note, sight)
+        except OutOfDateError:
+            assert now.sight.version != sight.version
+            return
+        if session.last_step() == step:  # A repeat, or moving on from a label.
+            assert now.sight.version != sight.version or (not name and before.counts()[1])
+            return
+        counts = before.counts()
+        if sight.shows_label:
+            assert now.sight.version == sight.version, "a label was overruled unseen"
+        if not (sight.shows_label and counts and (counts[1] or before.ruling)):
+            kind = "answer"
+        elif now.state.dispute == "disputed":
+            kind = "decide"
+        else:
+            kind = "keep" if counts[0] != person and counts[1] == self.names[name] else "change"
+        self.undoable[person].append((len(self.events), self.n_entries + 1, self.was))
+        self.happened(kind, id, person, name, note)
+
+    @rule(person=people, id=ids, choice=choices, case=st.sampled_from([str.upper, str.lower]))
+    def add_a_sheet(self, person, id, choice, case):
+        self.sessions[person].take(0, size=1)  # So that the name is known as it is spelled here.
+        name, row = self.a_class(choice), self.rows()[id]
+        sheet = pd.DataFrame({"id": [id], "label": [self.names[name]]})
+        report = self.campaign.add(sheet, name=case(person))
+        if report.unchanged:
+            assert (id, person) in self.ever_said
+            return
+        own = row.answers.get(person)
+        if row.ruling and row.ruling[0] == person and not own:
+            self.happened("decide", id, person, name, row.ruling[2])
+        else:
+            self.happened("answer", id, person, name, own and own[2])
+
+    @rule(person=people)
+    def add_an_untouched_export(self, person):
+        report = self.campaign.add(self.campaign.export(), name=person)
+        assert (report.labelled, report.skipped, report.changed) == (0, 0, [])
+
+    @rule(person=people)
+    def undo(self, person):
+        step = self.sessions[person].undo()
+        assert (step is not None) == bool(self.undoable[person])
+        if step:
+            at, n_entries, (names, exported) = self.undoable[person].pop()
+            if n_entries == self.n_entries and names == self.names:
+                assert self.exported() == exported
+            self.events[at] = None
+            self.n_entries += 1
+
+    @rule(id=ids)
+    def clear(self, id):
+        self.campaign.clear(id)
+        if self.rows()[id].counts():
+            self.happened("clear", id, None, None, None)
+
+    @rule(choice=choices, into=choices, how=st.sampled_from(["rename", "merge", "remove"]))
+    def change_a_class(self, choice, into, how):
+        old = self.names[self.a_class(choice)]
+        new = {"rename": f"n{next(self.counter)}", "merge": self.names[self.a_class(into)]}.get(how)
+        if how != "rename" and len(self.campaign.classes) == 2:
+            return
+        self.campaign.update(**{"rename_classes": {old: new}} if new else {"remove_classes": [old]})
+        self.names = {first: new if name == old else name for first, name in self.names.items()}
+
+    @invariant()
+    def the_campaign_says_what_the_model_says(self):
+        rows, exported = self.rows(), self.exported()
+        self.was = dict(self.names), exported
+        counting = [row.counts() or (None, None, None) for row in rows.values()]
+        assert [row[:3] for row in exported] == [
+            [label, who, note] for who, label, note in counting
+        ]
+
+        expected, pairs = [], []
+        for id, row in rows.items():
+            is_outsider = row.ruling and row.ruling[0] not in row.answers
+            expected += [
+                (id, *each) for each in [*row.answers.values(), *[row.ruling] * bool(is_outsider)]
+            ]
+            labels = [label for _, label, _ in row.answers.values() if label]
+            pairs += [labels[0] == label for label in labels[1:]]
+        answers = self.campaign.answers().drop(columns="time")
+        assert list(answers.itertuples(index=False, name=None)) == expected
+        assert len(self.campaign.answers(history=True)) == self.n_entries
+
+        status = self.campaign.status()
+        assert (status.agreement or (0, 0))[:2] == (len(pairs), sum(pairs))
+        assert status.n_labelled == sum(label is not None for _, label, _ in counting)
+        assert sum(status.people.values()) == len(expected)
+
+
+TestTeam = pytest.mark.filterwarnings("error")(Team.TestCase)
+TestTeam.settings = settings(
+    max_examples=25, stateful_step_count=30, derandomize=True, deadline=None
+)
