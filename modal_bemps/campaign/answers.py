@@ -75,14 +75,19 @@ def record(
     for row, label, has_seen, note in answers:
         state = states.get(row.position) or RowState()
         own = state.standing.get(person)
-        is_own_ruling = state.ruling is not None and state.ruling.person == person
-        has_seen = has_seen or (is_own_ruling and own is not None and own.label != label)
         before = state.current if has_seen else own
         own_note = before.note if before and before.person == person else None
         note = own_note if note is None else note or None
-        action = _action(state, before, label, note != own_note, has_seen, is_review)
-        if action is None:
+        is_same = before is not None and before.label == label
+        overrules = has_seen and (state.label is not None or state.ruling is not None)
+        if is_same and note == own_note and not (is_review and overrules):
             continue
+        action: Action = "skip" if label is None else "answer"
+        if overrules and state.dispute == "disputed":
+            action = "decision"
+        elif overrules:
+            is_own_note = before is not None and before.person == person and note != own_note
+            action = "confirmation" if is_same and not is_own_note else "correction"
         is_second_look = is_review and state.label is not None
         entries.append(Entry(row.position, person, action, label, note, is_second_look, source))
         if before is None:
@@ -92,23 +97,3 @@ def record(
     store.append(entries)
     store.remove_claims(positions, person)
     return Report(n_new - n_skipped, n_skipped, len(answers) - n_new - len(changed), 0, changed)
-
-
-def _action(
-    state: RowState,
-    before: Entry | None,
-    label: str | None,
-    has_new_note: bool,
-    has_seen: bool,
-    is_review: bool,
-) -> Action | None:
-    """``before`` is the label in view, or else the person's own answer."""
-    is_same = before is not None and before.label == label and not has_new_note
-    overrules = has_seen and (state.label is not None or state.ruling is not None)
-    if is_same and not (is_review and overrules):
-        return None
-    if not overrules:
-        return "skip" if label is None else "answer"
-    if state.dispute == "disputed":
-        return "decision"
-    return "confirmation" if is_same else "correction"

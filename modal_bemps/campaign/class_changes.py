@@ -88,11 +88,12 @@ def _store_changes(
 ) -> None:
     """Of merged classes, the one that keeps its name lives on, or else the first."""
     survivors: dict[str, int] = {}
+    now = store.log_version()
     for each in sorted(store.stored_classes(), key=lambda each: new_names[each.name] != each.name):
         name = new_names[each.name]
         if name is None or name in survivors:
             store.update_class(
-                each._replace(is_removed=True, merged_into=survivors.get(name or ""))
+                each._replace(removed_after=now, merged_into=survivors.get(name or ""))
             )
         else:
             survivors[name] = each.number

@@ -4,6 +4,7 @@ Entries are only ever added. Labels, second answers, disagreements and counts al
 ``replay``, so they can't drift apart.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
@@ -33,8 +34,12 @@ class Entry(NamedTuple):
     undoes: int | None = None
     time: float | None = None
     number: int = 0
-    is_void: bool = False
-    """Whether all its classes have been removed since."""
+    void_after: int | None = None
+    """If all its classes have been removed, the number of the log's last entry at that time."""
+
+    def is_void_at(self, number: float) -> bool:
+        """Tell whether its classes were gone when the entry with that number was made."""
+        return self.void_after is not None and self.void_after < number
 
 
 @dataclass
@@ -46,6 +51,8 @@ class RowState:
     """Each person's own answer, in the order in which they first answered."""
     ruling: Entry | None = None
     """The latest decision, or correction of another's label. It counts in place of the answers."""
+    confirmations: dict[str, Entry] = field(default_factory=dict)
+    """By those who have seen today's label and kept it."""
     is_confirmed: bool = False
     """Whether somebody has looked at today's label again."""
 
@@ -67,9 +74,12 @@ class RowState:
     @property
     def standing(self) -> dict[str, Entry]:
         """What each person says. A decision leaves its maker's own answer as it was."""
-        if self.ruling and self.ruling.person not in self.answers:
-            return self.answers | {self.ruling.person: self.ruling}
-        return self.answers
+        said = dict(self.answers)
+        if ruling := self.ruling:
+            own = said.get(ruling.person)
+            if ruling.action != "decision" or own not in self.labelled:
+                said[ruling.person] = ruling
+        return said | {name: each for name, each in self.confirmations.items() if name not in said}
 
     @property
     def dispute(self) -> Dispute | None:
@@ -98,25 +108,40 @@ def replay(entries: Sequence[Entry]) -> RowState:
     state, undone = RowState(entries), {entry.undoes for entry in entries}
     for entry in entries:
         if entry.number not in undone and entry.action not in ("undo", "replaced"):
+            _drop_removed_classes(state, entry.number)
             before = state.label
             _apply(entry, state)
-            state.is_confirmed = entry.is_review or (state.is_confirmed and state.label == before)
+            _forget_confirmations(state, before)
+            state.is_confirmed |= bool(entry.is_review)
+    _drop_removed_classes(state, math.inf)
     return state
 
 
 def _apply(entry: Entry, state: RowState) -> None:
-    current = state.current
-    if entry.action == "confirmation" and not entry.is_void and entry.label == state.label:
-        return
-    is_first_answerer = current and not state.ruling and current.person == entry.person
-    is_own_answer = entry.action in ("answer", "skip") or (
-        entry.action == "correction" and is_first_answerer
-    )
-    if is_own_answer and entry.is_void:
-        state.answers.pop(entry.person, None)
-    elif is_own_answer:
+    current, own = state.current, state.answers.get(entry.person)
+    corrects_own = entry.action == "correction" and own is not None and own is current
+    if entry.action == "confirmation" and entry.label == state.label:
+        state.confirmations[entry.person] = entry
+    elif entry.action in ("answer", "skip") or corrects_own:
+        if own and own.label is None:  # A skip holds no place ahead of others' labels.
+            del state.answers[entry.person]
         state.answers[entry.person] = entry
-    elif entry.action == "clear" or entry.is_void:  # What a ruling overruled doesn't come back.
+    elif entry.action == "clear":
         state.answers, state.ruling = {}, None
     else:
         state.ruling = entry
+
+
+def _drop_removed_classes(state: RowState, now: float) -> None:
+    if not state.answers and not state.ruling:
+        return
+    before = state.label
+    if state.ruling and state.ruling.is_void_at(now):  # What it overruled doesn't come back.
+        state.answers, state.ruling = {}, None
+    state.answers = {name: each for name, each in state.answers.items() if not each.is_void_at(now)}
+    _forget_confirmations(state, before)
+
+
+def _forget_confirmations(state: RowState, label_before: str | None) -> None:
+    if state.label != label_before:
+        state.confirmations, state.is_confirmed = {}, False

@@ -135,6 +135,10 @@ class Session:
             state = store.state(row.position)
             label = None if label is _SKIP else checked_label(store, row, label)
             if sight and sight.shows_label and label is None and state.label is not None:
+                if note and note != (state.current and state.current.note):
+                    raise ValueError(
+                        "A note is saved with an answer. Choose a label, or delete it."
+                    )
                 return Report(0, 0, 1, 0, [])  # Skipping a label under review means: move on.
             has_seen = _has_seen(store, row, state, person, sight)
             if sight and sight.version != state.version:
@@ -144,7 +148,7 @@ class Session:
                     raise OutOfDateError(
                         f"Id {row.id} was answered meanwhile, so nothing was saved."
                     )
-            is_review = sight is not None and sight.shows_label
+            is_review = has_seen and (sight is not None or state.dispute == "disputed")
             report = record(
                 store, [Answer(row, label, has_seen, note)], person, is_review=is_review
             )
@@ -168,8 +172,8 @@ class Session:
             notice_unread(store, sheet, edited)
         if outdated:
             logger.warning(
-                "%d of the labels in %s were changed after they had been given, first that of id "
-                "%s. They stay as they are now. To go back to one, use label --id.",
+                "%d of the labels in %s were given before and don't count now, first that of id "
+                "%s. Those rows stay as they are now. To change one, use label --id.",
                 len(outdated),
                 sheet.name,
                 outdated[0].id,
@@ -211,12 +215,13 @@ class Session:
 
 
 def _has_seen(store: Store, row: Row, state: RowState, person: str, sight: Sight | None) -> bool:
-    """A call with no view corrects the label, unless it gives or changes a second answer."""
+    """A call with no view corrects the label, unless it gives or changes the person's answer."""
     if sight:
         return sight.shows_label
-    own = state.answers.get(person)
-    is_second = own is not None and own is not state.current and state.ruling is None
-    return not is_second and not (state.label and row.position in store.hidden_from(person))
+    has_answered = state.answers.get(person) in state.labelled
+    if has_answered:
+        return state.ruling is not None
+    return not (state.label and row.position in store.hidden_from(person))
 
 
 def _repeats(state: RowState, person: str, label: str | None) -> bool:
@@ -231,7 +236,7 @@ def _is_still_wanted(store: Store, row: Row, state: RowState, person: str) -> bo
     """A row that was given to this person takes their answer, beside any that came meanwhile."""
     if person in state.standing:
         return False
-    return state.label is None or row.position in store.hidden_from(person)
+    return state.label is None or row.position in store.given_to(person)
 
 
 def _step(store: Store, position: int, number: int) -> Step:

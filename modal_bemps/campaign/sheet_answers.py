@@ -49,6 +49,11 @@ def answers_in(store: Store, sheet: Sheet) -> tuple[list[SheetAnswer], list[int]
             f"{listed_columns(sheet.table)}. A sheet needs the columns id and label. If that is a "
             "row of data, pass --no-header."
         )
+    if sheet.table.columns.tolist()[:5] == [*rows.ANSWER_COLUMNS]:
+        raise ValueError(
+            f"{sheet.name} lists several people's answers, and a sheet is one person's. To correct "
+            "labels, edit an export that was made without --answers."
+        )
     texts = sheet.texts or [""] * len(sheet.ids)
     finder, classes = RowFinder(store, sheet.ids), store.finder()
     problems = Problems(sheet.name)
@@ -87,47 +92,53 @@ def answers_in(store: Store, sheet: Sheet) -> tuple[list[SheetAnswer], list[int]
 def new_answers(
     store: Store, sheet: Sheet, given: list[SheetAnswer], person: str
 ) -> tuple[list[Answer], list[Row]]:
-    """Return what this person says in the sheet, and the rows at which it is out of date.
-
-    A cell corrects a label if the sheet shows whose that is, or if either has no name. Otherwise
-    it is the person's own answer, which stands beside any colleague's.
-    """
-    states, hidden = (
-        dict(store.states(each.row.position for each in given)),
-        store.hidden_from(person),
-    )
+    """Return what this person says in the sheet, and the rows at which it is out of date."""
+    states, handed_out = dict(store.states(e.row.position for e in given)), store.given_to(person)
     answers, outdated = [], []
     for row, label, labelled_by in given:
-        state = states.get(row.position) or RowState()
-        current, own = state.current, state.standing.get(person)
-        is_unnamed = current is not None and not (person and current.person)
-        is_expected = row.position in hidden or (own is not None and own is not current)
-        has_seen = bool(labelled_by) or sheet.is_for_review or (is_unnamed and not is_expected)
-        if current is None and labelled_by and _is_old(state, label, labelled_by):
-            outdated.append(row)
-            continue
-        before = current if has_seen else own
-        is_edited = before is not None and before.source and before.source == sheet.path
-        author = labelled_by or (None if has_seen else person)
-        if before and before.label != label and not is_edited and _is_old(state, label, author):
-            outdated.append(row)
-        else:
+        state, is_handed_out = states.get(row.position) or RowState(), row.position in handed_out
+        has_seen = bool(labelled_by) or sheet.is_for_review
+        has_seen = has_seen or _means_to_correct(state, person, is_handed_out)
+        before = state.current if has_seen else state.standing.get(person)
+        is_same = before is not None and before.label == label
+        # The file that gave the label has been edited, or the row was asked for anew.
+        is_fresh = bool(sheet.path and before.source == sheet.path) if before else is_handed_out
+        if is_same or is_fresh or not _is_old(state, label, person, labelled_by, has_seen):
             answers.append(Answer(row, label, has_seen))
+        else:
+            outdated.append(row)
     return answers, outdated
+
+
+def _means_to_correct(state: RowState, person: str, is_handed_out: bool) -> bool:
+    """A plain sheet holds the person's own answers, unless they or the labeller are unnamed."""
+    current, own = state.current, state.standing.get(person)
+    if current is None or is_handed_out:
+        return False
+    if own is not None:
+        return own is current
+    return not (person and current.person)
+
+
+def _is_old(
+    state: RowState, label: str | None, person: str, labelled_by: str, has_seen: bool
+) -> bool:
+    """Tell whether the cell repeats something that the row has been given before."""
+    alike = [each for each in state.ever_said if each.label == label and each.void_after is None]
+    if labelled_by:  # As it was exported, or as this person corrected it then.
+        return any(
+            folded(each.person) == folded(labelled_by)
+            or (each.person == person and each.action != "answer")
+            for each in alike
+        )
+    # Labels with no name are exported with nothing to say that they are not this person's.
+    return any(has_seen or each.person in (person, "") for each in alike)
 
 
 def count_unknown(store: Store, given: list[SheetAnswer]) -> int:
     """Count the answers that the campaign doesn't have and never had."""
     known = _ever_given(store, [each.row.position for each in given])
     return sum((each.row.position, each.label) not in known for each in given)
-
-
-def _is_old(state: RowState, label: str | None, author: str | None) -> bool:
-    """Tell whether that person, or with None anybody, has given the row this label before."""
-    return any(
-        each.label == label and (author is None or folded(each.person) == folded(author))
-        for each in state.ever_said
-    )
 
 
 def _ever_given(store: Store, positions: list[int]) -> set[tuple[int, str | None]]:

@@ -31,13 +31,12 @@ class Sheet(NamedTuple):
     @property
     def people(self) -> dict[int, str]:
         """Who each row's label is credited to, by the row's number, where an export says so."""
-        is_list_of_answers = {*rows.ANSWER_COLUMNS} <= {*self.table.columns}
-        column = find_column(self.others, "person" if is_list_of_answers else rows.PERSON)
+        column = find_column(self.others, rows.PERSON)
         return self.others[column].map(unguarded).str.strip().to_dict() if column else {}
 
     @property
     def is_for_review(self) -> bool:
-        """Whether it is a list of doubted labels, which come filled in."""
+        """Whether it is what ``suspects`` returns, whose labels come filled in."""
         return {"suggestion", "doubt"} <= {*self.others.columns}
 
     @classmethod

@@ -77,7 +77,8 @@ def add(args: Namespace) -> None:
     """Take the labels from a filled-in sheet, all or none."""
     campaign = _open(args)
     say(reports.added(campaign.add(args.file, **_options(args))))
-    say(summary.progress(_counts(campaign)))
+    status = campaign.status()
+    say(f"{summary.progress(status)} {summary.agreement(status)}".strip())
 
 
 def release(args: Namespace) -> None:

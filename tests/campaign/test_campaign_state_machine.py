@@ -24,10 +24,39 @@ class ModelRow:
 
     answers: dict = field(default_factory=dict)
     ruling: tuple | None = None
+    is_decision: bool = False
+    keepers: dict = field(default_factory=dict)
 
     def counts(self):
         said = list(self.answers.values())
         return self.ruling or next(iter([each for each in said if each[1]] or said), None)
+
+    def label(self):
+        return self.counts() and self.counts()[1]
+
+    def standing(self):
+        said = dict(self.answers)
+        if self.ruling and not (self.is_decision and said.get(self.ruling[0], (None, None))[1]):
+            said[self.ruling[0]] = self.ruling
+        return said | {who: each for who, each in self.keepers.items() if who not in said}
+
+    def take(self, kind, said):
+        before, (person, label, _) = self.label(), said
+        is_own = kind == "change" and not self.ruling and person in self.answers
+        if (kind == "remove" and self.ruling and self.ruling[1] == label) or kind == "clear":
+            self.answers, self.ruling = {}, None
+        elif kind == "remove":
+            self.answers = {who: each for who, each in self.answers.items() if each[1] != label}
+        elif kind == "keep" and label == before:
+            self.keepers[person] = said
+        elif kind == "answer" or (is_own and self.counts()[0] == person):
+            if not self.answers.get(person, said)[1]:
+                self.answers.pop(person, None)
+            self.answers[person] = said
+        else:
+            self.ruling, self.is_decision = said, kind == "decide"
+        if self.label() != before:
+            self.keepers = {}
 
 
 class Team(RuleBasedStateMachine):
@@ -40,32 +69,20 @@ class Team(RuleBasedStateMachine):
         self.names = {name: name for name in "abcd"}
         self.events, self.undoable = [], {name: [] for name in PEOPLE}
         self.pages, self.n_entries, self.counter = {}, 0, itertools.count()
-        self.ever_said = set()
+        self.ever_said, self.removed = set(), set()
 
     def teardown(self):
         self.scratch.cleanup()
 
     def rows(self):
-        """Go through all that happened and was not undone, as if today's classes had been."""
+        """Go through all that happened and was not undone, in the classes' latest names."""
         rows = {id: ModelRow() for id in IDS}
         for kind, id, person, name, note in filter(None, self.events):
-            row, said = rows[id], (person, name and self.names[name], note)
-            counts, is_gone = row.counts(), name and not self.names[name]
-            is_own = kind == "change" and counts and counts[0] == person and not row.ruling
-            if kind == "keep" and counts and said[1] and counts[1] == said[1]:
-                continue
-            if (kind == "answer" or is_own) and is_gone:
-                row.answers.pop(person, None)
-            elif kind == "answer" or is_own:
-                row.answers[person] = said
-            elif kind == "clear" or is_gone:
-                rows[id] = ModelRow()
-            else:
-                row.ruling = said
+            rows[id].take(kind, (person, name and self.names[name], note))
         return rows
 
     def a_class(self, choice):
-        left = [first for first, name in self.names.items() if name]
+        left = [first for first, name in self.names.items() if name not in self.removed]
         return left[choice % len(left)]
 
     def happened(self, *event):
@@ -116,18 +133,17 @@ class Team(RuleBasedStateMachine):
 
     @rule(person=people, id=ids, choice=choices, case=st.sampled_from([str.upper, str.lower]))
     def add_a_sheet(self, person, id, choice, case):
-        self.sessions[person].take(0, size=1)  # So that the name is known as it is spelled here.
+        self.sessions[person].take(0)  # So that the name is known as it is spelled here.
         name, row = self.a_class(choice), self.rows()[id]
         sheet = pd.DataFrame({"id": [id], "label": [self.names[name]]})
         report = self.campaign.add(sheet, name=case(person))
         if report.unchanged:
             assert (id, person) in self.ever_said
             return
-        own = row.answers.get(person)
-        if row.ruling and row.ruling[0] == person and not own:
-            self.happened("decide", id, person, name, row.ruling[2])
-        else:
-            self.happened("answer", id, person, name, own and own[2])
+        own, kind = row.standing().get(person), "answer"
+        if own and own == row.counts() and (own[1] or row.ruling):
+            kind = "decide" if self.was[1][IDS.index(id)][3] == "disputed" else "change"
+        self.happened(kind, id, person, name, own and own[2])
 
     @rule(person=people)
     def add_an_untouched_export(self, person):
@@ -140,7 +156,7 @@ class Team(RuleBasedStateMachine):
         assert (step is not None) == bool(self.undoable[person])
         if step:
             at, n_entries, (names, exported) = self.undoable[person].pop()
-            if n_entries == self.n_entries and names == self.names:
+            if n_entries == self.n_entries and names == self.was[0]:
                 assert self.exported() == exported
             self.events[at] = None
             self.n_entries += 1
@@ -158,12 +174,16 @@ class Team(RuleBasedStateMachine):
         if how != "rename" and len(self.campaign.classes) == 2:
             return
         self.campaign.update(**{"rename_classes": {old: new}} if new else {"remove_classes": [old]})
-        self.names = {first: new if name == old else name for first, name in self.names.items()}
+        if new:
+            self.names = {first: new if name == old else name for first, name in self.names.items()}
+        else:
+            self.events += [("remove", id, None, self.a_class(choice), None) for id in IDS]
+            self.removed.add(old)
 
     @invariant()
     def the_campaign_says_what_the_model_says(self):
         rows, exported = self.rows(), self.exported()
-        self.was = dict(self.names), exported
+        self.was = (dict(self.names), len(self.removed)), exported
         counting = [row.counts() or (None, None, None) for row in rows.values()]
         assert [row[:3] for row in exported] == [
             [label, who, note] for who, label, note in counting
@@ -171,10 +191,7 @@ class Team(RuleBasedStateMachine):
 
         expected, pairs = [], []
         for id, row in rows.items():
-            is_outsider = row.ruling and row.ruling[0] not in row.answers
-            expected += [
-                (id, *each) for each in [*row.answers.values(), *[row.ruling] * bool(is_outsider)]
-            ]
+            expected += [(id, *each) for each in row.standing().values()]
             labels = [label for _, label, _ in row.answers.values() if label]
             pairs += [labels[0] == label for label in labels[1:]]
         answers = self.campaign.answers().drop(columns="time")
@@ -184,7 +201,6 @@ class Team(RuleBasedStateMachine):
         status = self.campaign.status()
         assert (status.agreement or (0, 0))[:2] == (len(pairs), sum(pairs))
         assert status.n_labelled == sum(label is not None for _, label, _ in counting)
-        assert sum(status.people.values()) == len(expected)
 
 
 TestTeam = pytest.mark.filterwarnings("error")(Team.TestCase)

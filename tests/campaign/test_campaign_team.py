@@ -152,6 +152,58 @@ def test_disagreements_follow_the_standing_answers(small):
     assert (first_row(small), small.status().agreement) == (["a", "Bob"], None)
 
 
+def test_a_call_changes_ones_own_answer_or_decides_others(small):
+    for name, label in [("Ann", "a"), ("Bob", "b")]:
+        small.add(sheet(label, label), name=name)
+    small.label(1, "b", name="Ann")
+    small.label(2, "a", name="Cy")
+    assert small.export().label_status.tolist() == [None, "decided", None, None]
+    assert small.status().agreement[:2] == (2, 1)
+
+
+def test_removing_a_class_that_no_longer_counts_changes_nothing(small):
+    small.add(sheet("c", "a"), name="Ann")
+    small.add(sheet("b", "b"), name="Bob")
+    small.label(1, "a", name="Ann")
+    for label in "ca":
+        small.label(2, label, name="Cy")
+    before = small.export(), small.answers()
+    small.update(remove_classes=["c"])
+    assert small.export().equals(before[0])
+    assert small.answers().equals(before[1])
+
+
+def test_old_files_take_nothing_back_and_credit_nobody(small):
+    small.label(1, "a")
+    unnamed = small.export()
+    small.label(1, "b", name="Ann")
+    small.add(own := sheet("", "a", "a"), name="Ann")
+    small.add(edited := small.export().assign(label=["b", "b", "a", None]), name="Bob")
+    small.label(2, "c", name="Cy")
+    small.clear(3)
+    before = small.answers(history=True)
+    for file, name in [(unnamed, "Bob"), (edited, "Bob"), (own, "Ann")]:
+        small.add(file, name=name)
+    assert small.answers(history=True).equals(before)
+    with pytest.raises(ValueError, match="several people's answers"):
+        small.add(small.answers().assign(time=""))
+
+
+def test_keeping_a_label_with_a_note_leaves_its_credit(small):
+    Session(small.folder, "Ann").answer(1, "a", "hers")
+    review(Session(small.folder, "Bob"), "1", "a", "fine")
+    assert first_row(small) == ["a", "Ann", "hers"]
+    assert small.answers().note.tolist() == ["hers", "fine"]
+
+
+def test_rows_that_were_freed_are_no_longer_hidden(new):
+    campaign = new(batch_size=1)
+    (id,) = campaign.next(name="Ann").id
+    campaign.release("Ann")
+    campaign.label(id, "billing", name="Bob")
+    assert campaign.label(id, "account", name="Ann").changed == [(id, "billing", "account")]
+
+
 def test_names_ignore_case(new):
     campaign = new(batch_size=5)
     batch = campaign.next(name="Dan")

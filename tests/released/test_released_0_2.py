@@ -45,9 +45,9 @@ def test_a_teams_answers_decisions_and_history_are_whole():
     assert_exports_as_it_did(campaign, "team.csv")
     status, was = campaign.status(), json.loads(Path("team.json").read_text())
     assert (status.counts, list(status.agreement)) == (was["counts"], was["agreement"])
-    assert status.people == {"Ann": 5, "Bob": 5, "Cy": 1}
+    assert status.people == {"Ann": 7, "Bob": 7, "Cy": 3}
     disputes = campaign.export().label_status.tolist()
-    assert disputes == [None, "disputed", "decided", "decided", None, None, None]
+    assert disputes == [None, "disputed", "decided", "decided", None, None, None, *["decided"] * 2]
     history = campaign.answers(history=True)
     said = set(zip(history.id, history.person, history.label, strict=True))
     assert said >= {tuple(each) for each in was["ever_said"]}

@@ -44,21 +44,25 @@ def write_campaign():
 
 
 def write_team():
-    """Rows: agreed, disputed, decided by a third, by the second, corrected twice, removed."""
+    """Its rows are agreed, disputed, decided, corrected, and left open by a removed class."""
     from modal_bemps.campaign.answers import Answer, record
     from modal_bemps.campaign.store import open_store
 
-    table = pd.DataFrame({"text": TEXTS[:7]})
+    table = pd.DataFrame({"text": TEXTS[:9]})
     campaign = Campaign.create("team", table, classes=["a", "b", "old", "gone"])
-    for id, label in enumerate(["a", "a", "a", "a", "a", "old", "gone"], 1):
+    for id, label in enumerate(["a", "a", "a", "a", "a", "old", "gone", "a", "old"], 1):
         campaign.label(id, label, name="Ann")
     with open_store(campaign.folder, writes=True) as store:
-        rows = store.rows_at(range(7))
+        rows = store.rows_at(range(9))
         store.set_note(1, "unsure")
         store.claim([0, 1, 2, 3], "Bob", 0)
         record(store, [Answer(row, "b" if row.position else "a") for row in rows[:4]], "Bob")
         record(store, [Answer(rows[2], "old")], "Cy", is_review=True)
         record(store, [Answer(rows[3], "b")], "Bob", is_review=True)
+        store.claim([7, 8], "Bob", 0)
+        record(store, [Answer(row, "b") for row in rows[7:]], "Bob")
+        record(store, [Answer(rows[8], "a")], "Cy", is_review=True)
+    campaign.label(8, "b", name="Cy")
     campaign.label(5, "b", name="Bob")
     campaign.label(6, "b", name="Ann")
     campaign.update(rename_classes={"old": "new"}, remove_classes=["gone"])

@@ -180,7 +180,7 @@ INTENTS += [f"class {n}" for n in range(72)]
     ("options", "typed"),
     [
         ({"numeric": True}, ["four", "3 stars", "seven", "under 5"]),
-        ({}, ["refunds", "up 2", "so 1"]),
+        ({}, ["refunds", "up 2", "u2 tickets", "#1231"]),
         ({"classes": INTENTS[:30]}, ["top up", "a card", "stolen"]),
         ({"classes": INTENTS}, ["top up", "unknown", "stolen"]),
     ],

@@ -207,10 +207,10 @@ def test_an_abandoned_row_comes_back_and_the_disagreement_is_settled(start, monk
     campaign, now = start(), time.time()
     app = app_of(campaign)
     ann, bob = enter(app), enter(app, "Bob")
-    row = row_of(ann)
+    row, form = row_of(ann), hidden_fields(ann.get("/"))
     monkeypatch.setattr(time, "time", lambda: now + 700)
     assert answer(bob, "a", note="mine") == row
-    answer(ann, "b", row=row, note="hers")
+    ann.post("/answer", data=form | {"label": "b", "note": "hers"})
     assert campaign.export().loc[row, ["label", "label_note"]].tolist() == ["a", "mine"]
     assert campaign.answers().note.tolist() == ["mine", "hers"]
     assert "Ann said b" in ann.get("/rows/disagreements").text

@@ -66,8 +66,8 @@ class AnswerQueries(ClassQueries):
         read = self._label_reader()
 
         def entry(values: tuple[Any, ...]) -> Entry:
-            label, is_void = read(values[3])
-            return Entry._make((*values[:3], label, *values[4:], is_void))
+            label, void_after = read(values[3])
+            return Entry._make((*values[:3], label, *values[4:], void_after))
 
         clause = "" if positions is None else f"WHERE position IN {LISTED}"
         query = f"SELECT {_COLUMNS}, number FROM log {clause} ORDER BY position, number"

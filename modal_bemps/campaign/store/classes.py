@@ -18,8 +18,14 @@ class StoredClass(NamedTuple):
     name: str
     description: str | None
     key: str | None
-    is_removed: bool
+    removed_after: int | None
+    """The number of the log's last entry when it was removed or merged."""
     merged_into: int | None
+
+    @property
+    def is_removed(self) -> bool:
+        """Whether it is gone."""
+        return self.removed_after is not None
 
 
 class ClassQueries(Queries):
@@ -70,17 +76,18 @@ class ClassQueries(Queries):
 
         return cache(write)
 
-    def _label_reader(self) -> Callable[[str | None], tuple[str | None, bool]]:
-        """Return what gives a logged label in today's names, and whether its classes are gone."""
+    def _label_reader(self) -> Callable[[str | None], tuple[str | None, int | None]]:
+        """Return what gives a logged label in today's names, and when its last class went."""
         classes, kind = self.classes_ever(), self.settings().kind
 
-        def read(logged: str | None) -> tuple[str | None, bool]:
+        def read(logged: str | None) -> tuple[str | None, int | None]:
             if logged is None or kind == "number":
-                return logged, False
+                return logged, None
             given = [successor(classes, number) for number in json.loads(logged)]
             kept = [each for each in given if not each.is_removed]
             names = [each.name for each in kept or given]
-            return joined(names) if kind == "labels" else names[0], bool(given and not kept)
+            gone = None if kept else max((each.removed_after or 0 for each in given), default=None)
+            return joined(names) if kind == "labels" else names[0], gone
 
         return cache(read)
 

@@ -44,7 +44,7 @@ _TABLES_OF_VERSION_3 = (
     "ALTER TABLE classes RENAME TO old_classes",
     """CREATE TABLE classes (
         number INTEGER PRIMARY KEY, name TEXT NOT NULL, description TEXT, key TEXT,
-        is_removed INTEGER NOT NULL DEFAULT 0, merged_into INTEGER REFERENCES classes)""",
+        removed_after INTEGER, merged_into INTEGER REFERENCES classes)""",
     "INSERT INTO classes (number, name, description) SELECT * FROM old_classes",
     "CREATE TABLE people (folded TEXT PRIMARY KEY, name TEXT NOT NULL)",
     # A label is a number, or a JSON list of classes' numbers. Migrated entries have no time.
@@ -98,7 +98,7 @@ def _fill_the_log(db: sqlite3.Connection) -> None:
         names = [label] if kind == "class" else [] if label == "(none)" else label.split(";")
         for name in names:
             if name not in numbers:  # The history has classes that were renamed or removed.
-                query = "INSERT INTO classes (name, is_removed) VALUES (?, 1)"
+                query = "INSERT INTO classes (name, removed_after) VALUES (?, 0)"
                 numbers[name] = db.execute(query, [name]).lastrowid
         return json.dumps(sorted(numbers[name] for name in names))
 
@@ -130,22 +130,28 @@ def _entries(
     if current is None:
         yield from (("replaced", said) for said in [*replaced, *seconds])
         return
-    first = current
-    if seconds and (current.is_confirmed or current.label is None or _has_ruled(current, seconds)):
-        # The second answers were given beside a label that may have been overruled since.
-        alike = (said for said in reversed(replaced) if said.label == seconds[0].first_label)
-        first = current if current.label == seconds[0].first_label else next(alike, current)
+    first = _first_answer(replaced, seconds, current) if seconds else current
     beside = [said for said in seconds if said.person != first.person]
     history = [*replaced, *(said for said in seconds if said.person == first.person)]
-    yield from (("replaced", said) for said in history if said is not first)
+    yield from (("replaced", said) for said in history if said != first)
     yield from (("answer" if said.label else "skip", said) for said in [first, *beside])
     differs = any(said.label not in (None, first.label) for said in beside)
-    if first is not current or (differs and (current.is_confirmed or current.label is None)):
+    if first is not current or (differs and current.is_confirmed):
         yield "decision", current
 
 
-def _has_ruled(current: _Said, seconds: list[_Said]) -> bool:
-    return any(said.person == current.person for said in seconds)
+def _first_answer(replaced: list[_Said], seconds: list[_Said], current: _Said) -> _Said:
+    """Return the answer that the second ones were given beside, as far as it still stands."""
+    label, second_people = seconds[0].first_label, {said.person for said in seconds}
+    if label is None or (label == current.label and current.person not in second_people):
+        return current
+    earlier = [said for said in replaced if said.person not in second_people]
+    # A rename changed the second answers, but not the history.
+    alike = [said for said in earlier if said.label == label] or earlier[:1]
+    if not alike:
+        return current
+    is_own_change = alike[-1].person == current.person and not current.is_confirmed
+    return current if is_own_change and current.label else alike[-1]._replace(label=label)
 
 
 _TO_VERSION_3: tuple[Step, ...] = (

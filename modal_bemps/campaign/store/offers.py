@@ -1,5 +1,6 @@
 """Queries on the rows that were offered, and on who holds them."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple, TypeAlias
@@ -69,12 +70,12 @@ class OfferQueries(Queries):
 
     def hidden_from(self, person: str) -> set[int]:
         """Return the rows whose label this person must not see, since they are to answer too."""
-        given = "position IN (SELECT position FROM claims WHERE person = ?1)"
+        given = "position IN (SELECT position FROM claims WHERE person = ?1 AND until > ?2)"
         query = (
             f"SELECT position FROM labels WHERE {given} AND {_NOT_THEIRS} "
             f"UNION SELECT position FROM labels {_OFFERS} WHERE {_DUE}"
         )
-        return set(self._column(query, person, None, self.settings().double_share))
+        return set(self._column(query, person, time.time(), self.settings().double_share))
 
     def add_offers(self, offers: Iterable[Offer]) -> None:
         """Store a batch, except for rows that were answered or offered meanwhile."""
@@ -103,6 +104,10 @@ class OfferQueries(Queries):
         """Return the rows that this person holds."""
         query = "SELECT position FROM claims WHERE person = ? AND until > ?"
         return set(self._column(query, person, now))
+
+    def given_to(self, person: str) -> set[int]:
+        """Return the rows that this person was given and has not answered, however long ago."""
+        return set(self._column("SELECT position FROM claims WHERE person = ?", person))
 
     def holds(self, now: float) -> list[Hold]:
         """Return who holds rows that have no answer."""

@@ -199,9 +199,9 @@ function pressDigit(digit) {
 function onKey(event) {
   const { key } = event, isLetter = /^\p{L}$/u.test(key), isPrintable = key.length === 1;
   if (event.timeStamp < wordEnds && (isPrintable || key === "Enter")) return startWord(event, key);
-  if (letter && isPrintable && !/\d/.test(key)) return startWord(event, letter.key + key);
+  if (letter && isPrintable) return startWord(event, letter.key + key);
   if (key === "Escape" || key === "Backspace") return forgetKeys();
-  if (letter && (isPrintable || key === "Enter")) pressLetter();
+  if (letter && key === "Enter") pressLetter();
   if (isLetter) {
     const isShortcut = withKey(key.toLowerCase()) && !isSaving && !digits;
     return isShortcut ? waitForWord(key) : startWord(event, key);
@@ -218,6 +218,8 @@ function onKey(event) {
   } else if (withKey(key)) {
     event.preventDefault();
     withKey(key).click();
+  } else if (isPrintable && key !== " ") {
+    startWord(event, key);
   }
 }
 
