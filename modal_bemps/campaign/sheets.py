@@ -31,7 +31,8 @@ class Sheet(NamedTuple):
     @property
     def people(self) -> dict[int, str]:
         """Who each row's label is credited to, by the row's number, where an export says so."""
-        column = find_column(self.others, rows.PERSON)
+        spellings = rows.PERSON, rows.PERSON.replace("_", " ")
+        column = next(filter(None, (find_column(self.others, name) for name in spellings)), None)
         return self.others[column].map(unguarded).str.strip().to_dict() if column else {}
 
     @property

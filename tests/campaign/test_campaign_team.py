@@ -123,6 +123,7 @@ def test_an_edited_export_corrects_and_an_old_file_changes_nothing(small, caplog
     before = small.answers(history=True)
     for name in ("Bob", "Cy", None):
         assert small.add(export, name=name).unchanged == 2
+    small.add(export.rename(columns={"labelled_by": "Labelled By"}), name="Cy")
     assert small.answers(history=True).equals(before)
     assert len(small.add(export.assign(label=["c", "c", None, None]), name="Cy").changed) == 2
     small.label(3, "a", name="Ann")
