@@ -22,7 +22,7 @@ from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 import numpy as np
 import pandas as pd
 from campaign import COMMAND
-from measure import print_machine, report, timed
+from measure import median_seconds, print_machine, report, timed
 from synthetic import write_model
 from transformers import AutoTokenizer
 
@@ -79,6 +79,19 @@ def as_a_team(campaign: Campaign, table: pd.DataFrame) -> None:
     report("    rows with a suggestion", f"{suggested.mean():.0%}")
 
 
+def status_as_the_log_grows(folder: Path, table: pd.DataFrame) -> None:
+    """Correct every label a hundred times, by editing one sheet."""
+    campaign, sheet = Campaign.create(folder / "growing", table), folder / "sheet.csv"
+    before = median_seconds(campaign.status)
+    for turn in range(100):
+        labels = {"id": table.index + 1, "label": campaign.classes[turn % 2]}
+        pd.DataFrame(labels).to_csv(sheet, index=False)
+        campaign.add(sheet)
+    after = median_seconds(campaign.status)
+    n_entries = len(campaign.answers(history=True))
+    report(f"Status with {n_entries:,} entries", f"{after / before:.1f} of {1000 * before:.1f} ms")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", help="a CSV file with the columns text and label")
@@ -95,3 +108,4 @@ if __name__ == "__main__":
         ours = wait_between_batches(campaign := start(folder / "ours", table), table, 3)
         report("Between batches", f"{ours:.2f} s: 1/{baseline / ours:.0f} of {baseline:.1f} s")
         as_a_team(campaign, table)
+        status_as_the_log_grows(folder, table[:1000])
