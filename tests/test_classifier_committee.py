@@ -162,7 +162,7 @@ def test_model_selection_on_raw_text(reviews):
         ({"validation": "fixed"}, "needs validation_data"),
         ({"validation_data": (X, y)}, "only when validation='fixed'"),
         ({"classes": [0, 1]}, "label 2 at position 100"),
-        ({"classes": ["0", "1", "2"]}, "Mixed label types"),
+        ({"classes": ["0", "1"]}, "Mixed label types"),
         ({"n_dropout": 3}, "needs a skorch net"),
         ({"estimator": LinearRegression()}, "scikit-learn classifier"),
         ({"estimator": LogisticRegression}, "an instance"),
