@@ -80,10 +80,10 @@ def as_a_team(campaign: Campaign, table: pd.DataFrame) -> None:
 
 
 def status_as_the_log_grows(folder: Path, table: pd.DataFrame) -> None:
-    """Correct every label a hundred times, by editing one sheet."""
+    """Correct every label fifty times, by editing one sheet."""
     campaign, sheet = Campaign.create(folder / "growing", table), folder / "sheet.csv"
     before = median_seconds(campaign.status)
-    for turn in range(100):
+    for turn in range(50):
         labels = {"id": table.index + 1, "label": campaign.classes[turn % 2]}
         pd.DataFrame(labels).to_csv(sheet, index=False)
         campaign.add(sheet)
@@ -108,4 +108,4 @@ if __name__ == "__main__":
         ours = wait_between_batches(campaign := start(folder / "ours", table), table, 3)
         report("Between batches", f"{ours:.2f} s: 1/{baseline / ours:.0f} of {baseline:.1f} s")
         as_a_team(campaign, table)
-        status_as_the_log_grows(folder, table[:1000])
+        status_as_the_log_grows(folder, table[:400])

@@ -72,8 +72,9 @@ def record(
     """Log answers for distinct rows, except those that say nothing new."""
     positions = [answer.row.position for answer in answers]
     states, entries, changed, n_new, n_skipped = dict(store.states(positions)), [], [], 0, 0
+    untouched = RowState()
     for row, label, has_seen, note in answers:
-        state = states.get(row.position) or RowState()
+        state = states.get(row.position, untouched)
         own = state.standing.get(person)
         before = state.current if has_seen else own
         own_note = before.note if before and before.person == person else None

@@ -105,6 +105,9 @@ class RowState:
 
 def replay(entries: Sequence[Entry]) -> RowState:
     """Return the state after one row's entries, oldest first. Undone ones count for nothing."""
+    if len(entries) == 1 and entries[0].action == "answer" and entries[0].void_after is None:
+        (only,) = entries  # As for nearly every row of a large file.
+        return RowState(entries, {only.person: only}, is_confirmed=bool(only.is_review))
     state, undone = RowState(entries), {entry.undoes for entry in entries}
     for entry in entries:
         if entry.number not in undone and entry.action not in ("undo", "replaced"):

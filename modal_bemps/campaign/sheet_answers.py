@@ -96,7 +96,10 @@ def new_answers(
     states, handed_out = dict(store.states(e.row.position for e in given)), store.given_to(person)
     answers, outdated = [], []
     for row, label, labelled_by in given:
-        state, is_handed_out = states.get(row.position) or RowState(), row.position in handed_out
+        if row.position not in states:
+            answers.append(Answer(row, label))
+            continue
+        state, is_handed_out = states[row.position], row.position in handed_out
         has_seen = bool(labelled_by) or sheet.is_for_review
         has_seen = has_seen or _means_to_correct(state, person, is_handed_out)
         before = state.current if has_seen else state.standing.get(person)
