@@ -72,10 +72,10 @@ class Session:
         self.undone: Step | None = None
         """The answer that was just taken back, until the next one is given."""
 
-    def take(self, seconds: float, size: int | None = None) -> list[Row]:
+    def take(self, seconds: float) -> list[Row]:
         """Return the rows that this person holds, or else claim pending ones for so long."""
         with open_store(self.folder, writes=True) as store:
-            return batches.hand_out(store, store.add_person(self._name), seconds, size)
+            return batches.hand_out(store, store.add_person(self._name), seconds)
 
     def take_batch(self, seconds: float, device: str) -> list[Row]:
         """Take rows, after a round of the model if none is pending. With none, all is done."""

@@ -94,13 +94,14 @@ def new_answers(
 ) -> tuple[list[Answer], list[Row]]:
     """Return what this person says in the sheet, and the rows at which it is out of date."""
     states, handed_out = dict(store.states(e.row.position for e in given)), store.given_to(person)
+    is_for_review = sheet.is_for_review
     answers, outdated = [], []
     for row, label, labelled_by in given:
         if row.position not in states:
             answers.append(Answer(row, label))
             continue
         state, is_handed_out = states[row.position], row.position in handed_out
-        has_seen = bool(labelled_by) or sheet.is_for_review
+        has_seen = bool(labelled_by) or is_for_review
         has_seen = has_seen or _means_to_correct(state, person, is_handed_out)
         before = state.current if has_seen else state.standing.get(person)
         is_same = before is not None and before.label == label

@@ -56,6 +56,7 @@ def tune(
         return (importance.sqrt()[:, None] * centred(values)).flatten()
 
     targets, prior = centred(targets), centred(prior)
+    wanted = weighed(targets)
 
     def evaluate(logs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         weights, noise = logs[:-1].softmax(0), MIN_NOISE + NOISE * logs[-1].exp()
@@ -64,7 +65,7 @@ def tune(
         # The mean is the labels' part plus the trust times the prior's part.
         of_labels = targets - A @ targets / A.diagonal()[:, None]
         of_prior = A @ prior / A.diagonal()[:, None]
-        return weights, noise, *_trust(weighed(of_labels), weighed(of_prior), weighed(targets))
+        return weights, noise, *_trust(weighed(of_labels), weighed(of_prior), wanted)
 
     def loss(logs: Tensor) -> Tensor:
         *_, error = evaluate(logs)
@@ -72,7 +73,7 @@ def tune(
 
     weights, noise, trust, _ = evaluate(minimise(loss, kernels.new_zeros(n_views + 1), 12))
     # Names may add nothing to labels, and still be all that a class without labels has.
-    alone, _ = _trust(weighed(0 * targets), weighed(prior), weighed(targets))
+    alone, _ = _trust(torch.zeros_like(wanted), weighed(prior), wanted)
     trust = trust + (alone - trust).clamp(min=0) / (1 + counts)
     return Settings(weights.tolist(), noise.item(), trust)
 
