@@ -1,6 +1,6 @@
 """FewShotCommittee on labels and pools that are no fair sample, and on Banking77's fixed splits.
 
-    python benchmarks/uneven_labels.py DATA labels | pools | words | shots | picks
+    python benchmarks/uneven_labels.py DATA labels | vague | pools | words | shots | picks
 
 DATA holds NAME/train.csv.gz and NAME/test.csv.gz, and banking77/shots5.csv.gz and shots10.csv.gz.
 """
@@ -73,6 +73,35 @@ def labels(folder: Path) -> pd.DataFrame:
             results.append((name, "50 by CoreMSE", learner.score(test.text, test.label)))
     table = pd.DataFrame(results, columns=["set", "labels", "accuracy"])
     return table.pivot_table("accuracy", "labels", "set", sort=False)
+
+
+def vague(folder: Path) -> pd.DataFrame:
+    """Names that mislead, or none, on rows of the training file that are not in the pool."""
+    news, papers = read(folder, "agnews", "train"), read(folder, "pubmed", "train")
+
+    def two(rows: pd.DataFrame, one: str, *names: str) -> pd.DataFrame:
+        return rows.assign(label=np.where(rows.label == one, *names))
+
+    tasks = {
+        "relevant, irrelevant": two(news, "Business", "relevant", "irrelevant"),
+        "Sports, Not sports": two(news, "Sports", "Sports", "Not sports"),
+        "objective, rest": two(papers, "objective", "objective", "rest"),
+        "AG News, numbered": news.assign(label=news.label.factorize()[0]),
+    }
+    results = []
+    for name, task in tasks.items():
+        pool, others = task[:POOL], task[POOL : POOL + TEST]
+        model = committee_for(pool, pool.label)
+        for seed in range(10):
+            rows = pool.sample(frac=1, random_state=seed)
+            searched = rows[rows.label == rows.label.unique()[seed % 2]][-30:]
+            given = {f"{n} random": rows[:n] for n in (0, 10, 20)}
+            given["and 30 of one class"] = pd.concat([rows[:20], searched])
+            for how, known in given.items():
+                accuracy = model.fit(known.text, known.label).score(others.text, others.label)
+                results.append((name, how, accuracy))
+    table = pd.DataFrame(results, columns=["classes", "labels", "accuracy"])
+    return table.pivot_table("accuracy", "classes", "labels", sort=False)
 
 
 def pools(folder: Path) -> pd.DataFrame:
@@ -149,7 +178,7 @@ def picks(folder: Path) -> pd.DataFrame:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (labels, pools, words, shots, picks)}
+    tables = {table.__name__: table for table in (labels, vague, pools, words, shots, picks)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("table", choices=tables)

@@ -80,6 +80,37 @@ def test_a_pool_that_is_mostly_one_class_is_not_split_evenly(committee):
     assert model.predict_proba(rows.text).max(1).mean() == pytest.approx(accuracy, abs=0.15)
 
 
+def one_against_the_rest(one, rest):
+    return ROWS.assign(label=np.where(ROWS.label == "sports", one, rest))
+
+
+@pytest.mark.parametrize("names", [("yes", "no"), ("no", "yes"), ("relevant", "irrelevant")])
+def test_names_that_say_nothing_are_unsure_and_yield_to_random_labels(committee, names):
+    rows = one_against_the_rest(*names)
+    model = committee(rows)
+    assert model.predict_proba(rows.text).max(1).mean() < 0.8
+    assert model.fit(rows.text[:25], rows.label[:25]).score(rows.text, rows.label) > 0.85
+
+
+@pytest.mark.parametrize("negation", ["Not cars", "non-cars", "not_cars"])
+def test_a_negated_name_is_not_read_as_its_opposite(committee, negation):
+    rows = FOUR.assign(label=FOUR.label.where(FOUR.label == "cars", negation))
+    assert committee(rows).score(rows.text, rows.label) > 0.7
+
+
+def test_with_no_names_a_class_that_was_searched_for_does_not_spread():
+    rows, labels = make_blobs(1000, 40, centers=4, cluster_std=14, random_state=0)
+    known = np.r_[:30, np.flatnonzero(labels == 0)[-60:]]
+    model = FewShotCommittee(unlabelled=rows).fit(rows[known], labels[known])
+    assert (model.predict(rows) == 0).mean() == pytest.approx(0.25, abs=0.07)
+
+
+def test_with_no_names_random_labels_show_that_a_class_is_rare():
+    rows, labels = make_blobs([900, 100], 40, cluster_std=14, random_state=0)
+    model = FewShotCommittee(unlabelled=rows).fit(rows[:60], labels[:60])
+    assert model.predict_proba(rows)[:, 1].mean() == pytest.approx(0.1, abs=0.06)
+
+
 def with_catch_all(name):
     named = ["cars", "food", "music", "sports"]
     return ROWS.assign(label=ROWS.label.where(ROWS.label.isin(named), name))

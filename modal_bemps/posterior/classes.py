@@ -1,6 +1,7 @@
 """One class per row: regress, learn from the names and the unlabelled rows, and calibrate.
 
-A label tells which class rows like its own are. How common a class is, only the pool can tell.
+A label tells which class rows like its own are. The labels' counts tell how common a class is
+only as far as they look like a sample of the pool.
 """
 
 from dataclasses import dataclass, replace
@@ -15,14 +16,17 @@ from modal_bemps.posterior.features import Features
 from modal_bemps.posterior.fitting import Labelled, PriorMean, Process
 from modal_bemps.posterior.model import Posterior
 from modal_bemps.posterior.names import NamePrior
+from modal_bemps.posterior.selection import Selection, hardness
 from modal_bemps.posterior.self_training import LinearModels, self_train
-from modal_bemps.posterior.shares import bias_for, evenness, unlike
+from modal_bemps.posterior.shares import bias_for, shares_after
 from modal_bemps.posterior.unlabelled import Unlabelled
 from modal_bemps.posterior.word_model import WordModel, held_out_scores
 
 _MIN_SELF_TRAINING_ROWS, _MIN_SELF_TRAINING_WIDTH = 100, 32
 _SELF_TRAINED_WEIGHTS, _WORD_WEIGHTS = (0.3, 0.5, 0.2), (0.5, 0.5)
-_FEW_LABELS, _TRUST_IN_EQUAL_SHARES = 3, 0.7
+_FEW_LABELS, _NAMES_WORTH = 3, 5
+_BALANCE = 0.7
+"""How firmly classes are held to their shares of the pool, while many have few labels."""
 
 
 @dataclass(frozen=True)
@@ -62,12 +66,12 @@ def fit_classes(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]:
     """Return the posterior after any number of labels, and the held rows' left-out logits."""
     scores = _Scores(pool, data)
     held_out, default = scores.held_out()
-    calibration = calibrate(held_out, default, *scores.labels, pool.other)
+    calibration = calibrate(held_out, scores.credit * default, *scores.labels(), pool.other)
     readout = scores.readout(calibration)
     left_out = held_out @ calibration.weights @ calibration.mixing + calibration.bias
-    if pool.prior and pool.is_enough and len(data.codes):
+    if pool.is_enough:
         logits = readout(pool.features, scores.pool_kernel)
-        balance = scores.need_to_balance() * bias_for(pool.shares, logits)
+        balance = scores.need_to_balance * bias_for(scores.shares, logits)
         readout, left_out = replace(readout, bias=readout.bias + balance), left_out + balance
     return scores.process.posterior(pool.readers, scores.temperature, readout), left_out
 
@@ -76,24 +80,46 @@ class _Scores:
     """What calibration weighs: the process's means, and any linear models beside them."""
 
     def __init__(self, pool: Unlabelled, data: Labelled) -> None:
-        self._pool, self._data, rows = pool, data, data.features
-        self.labels = data.codes[data.held], data.held_weights
-        targets = one_hot(data.codes, data.n_classes).to(rows.dtype)
-        with_few_labels = pool.shares @ (_FEW_LABELS / (_FEW_LABELS + targets.sum(0)))
+        self._pool, self._data = pool, data
+        self.shares, self._prior, self._selection = pool.shares, pool.prior, None
+        if pool.is_enough and len(data.codes):
+            self._selection = Selection.find(pool, data)
+            self.shares = shares_after(pool.shares, self._selection.counts, pool.clarity)
+            if pool.prior:
+                self._prior = pool.prior.with_shares(self.shares, pool.prior(pool.features))
+        targets = one_hot(data.codes, data.n_classes).to(data.features.dtype)
+        with_few_labels = self.shares @ (_FEW_LABELS / (_FEW_LABELS + targets.sum(0)))
         self._unknown = min(1, 2 * with_few_labels.item())  # Half the pool counts in full.
-        names = None
-        if pool.prior:
-            average_row = pool.features.average() if pool.is_enough else None
-            names = PriorMean(pool.prior(rows) - pool.shares, average_row, self._unknown)
-        contrast = _contrast(targets, data.weights)
-        self.process = Process.fit(data, targets - pool.shares, names, contrast)
+        self._contrast = _contrast(targets, data.weights)
+        self.process = Process.fit(data, targets - self.shares, self._known(), self._contrast)
         residuals = self.process.regression.leave_one_out(data.held)
         self._means = residuals + self._prior_mean(data.held_features)
-        self.temperature = fit_temperature(self._means, *self.labels)
+        self.temperature = fit_temperature(self._means, data.codes[data.held], data.held_weights)
 
     @cached_property
     def pool_kernel(self) -> Tensor:
         return self._pool.features.kernel(self.process.inducing, self.process.settings.weights)
+
+    @property
+    def credit(self) -> float:
+        """How sure to be by default, up to 1. Vague names start low, until labels take over."""
+        if not self._prior:
+            return 1
+        n_labels = self._contrast.sum().item()
+        return (self._pool.clarity * _NAMES_WORTH + n_labels) / (_NAMES_WORTH + n_labels)
+
+    def labels(self) -> tuple[Tensor, Tensor]:
+        """Return the held rows' classes, and weights under which they stand for the pool."""
+        codes = self._data.codes[self._data.held]
+        if self._selection is None:
+            return codes, self._data.held_weights
+        # Hard rows are unlike the pool too, but their labels need no correction.
+        return codes, self._selection.row_weights(1 - self._hardness)
+
+    @property
+    def need_to_balance(self) -> float:
+        """How firmly to hold the classes to their shares. After hard picks, only names vouch."""
+        return _BALANCE * self._unknown * max(self._pool.clarity, 1 - self._hardness)
 
     def held_out(self) -> tuple[Tensor, Tensor]:
         """Return the held rows' scores, [l, c, kinds], and each kind's default weight."""
@@ -108,35 +134,40 @@ class _Scores:
 
     def readout(self, calibration: Calibration) -> ClassReadout:
         """Return the calibrated sum of the scores, for any rows."""
-        (kinds, mixing, bias), pool, linear = calibration, self._pool, self._linear
+        (kinds, mixing, bias), linear = calibration, self._linear
         trust, mean_to_logits = self.process.settings.trust, kinds[0] * self.temperature * mixing
-        constant_in_prior_mean = (1 - trust) * pool.shares - 1 / len(trust)
+        constant_in_prior_mean = (1 - trust) * self.shares - 1 / len(trust)
         bias = bias + constant_in_prior_mean @ mean_to_logits
         return ClassReadout(
             kernel_weights=self.process.regression.coefficients() @ mean_to_logits,
             feature_weights=linear.slopes @ kinds[1:] @ mixing if linear else None,
-            prior=pool.prior,
-            prior_weights=trust[:, None] * mean_to_logits if pool.prior else None,
+            prior=self._prior,
+            prior_weights=trust[:, None] * mean_to_logits if self._prior else None,
             bias=bias + linear.biases @ kinds[1:] @ mixing if linear else bias,
             words=self._words,
             word_weights=kinds[1] * self._word_scale * mixing if self._words else None,
         )
 
-    def need_to_balance(self) -> Tensor:
-        """Return how firmly to hold the classes to their shares of the pool, from 0 to 1.
+    def _known(self) -> PriorMean | None:
+        """Return what the names and the pool say of the targets, if there are either."""
+        pool = self._pool
+        if not (self._prior or pool.is_enough):
+            return None
+        average_row = pool.features.average() if pool.is_enough else None
+        at_labelled = self._guesses(self._data.features) - self.shares
+        return PriorMean(at_labelled, average_row, self._unknown, pool.clarity)
 
-        The shares count only while many classes have few labels. Unequal ones are rough, so they
-        also need labelled rows that are unlike the pool.
-        """
-        in_pool = self.pool_kernel @ self.process.regression.coefficients() + self._pool_prior
-        distance = (self._means.mean(0) - in_pool.mean(0)).square().sum()
-        at_least = _TRUST_IN_EQUAL_SHARES * evenness(self._pool.shares)
-        return self._unknown * unlike(distance, in_pool.var(0).sum()).maximum(at_least)
+    def _guesses(self, rows: Features) -> Tensor:
+        return self._prior(rows) if self._prior else self.shares.expand(len(rows), -1)
 
     def _prior_mean(self, rows: Features) -> Tensor:
-        shares, prior = self._pool.shares, self._pool.prior
-        guesses = prior(rows) if prior else shares.expand(len(rows), -1)
-        return torch.lerp(shares, guesses, self.process.settings.trust) - 1 / len(shares)
+        trusted = torch.lerp(self.shares, self._guesses(rows), self.process.settings.trust)
+        return trusted - 1 / len(self.shares)
+
+    @cached_property
+    def _hardness(self) -> float:
+        in_pool = self.pool_kernel @ self.process.regression.coefficients() + self._pool_prior
+        return hardness(self._means, in_pool)
 
     @cached_property
     def _pool_prior(self) -> Tensor:

@@ -75,6 +75,12 @@ class Features:
         parts = zip(views, matrix.split([view.shape[1] for view in views]), strict=True)
         return torch.stack([view @ part for view, part in parts]).sum(0) / len(views) ** 0.5
 
+    def products(self) -> Tensor:
+        """Return the rows' dot products with each other: in the dense views, if there are any."""
+        if self.dense.shape[1]:
+            return self.dense @ self.dense.T
+        return torch.stack([*self.kernels(self)]).mean(0)
+
     def kernels(self, other: "Features") -> Iterator[Tensor]:
         """Yield each view's kernel: ``exp(-|x - z|^2 / 2)`` if dense, and the cosine if sparse."""
         for x, z in zip(self.views, other.views, strict=True):

@@ -53,6 +53,8 @@ class PriorMean(NamedTuple):
     """The pool's, if there is one. The process there is close to its mean over the pool."""
     unknown: float
     """From 0 to 1: how much of the pool may be unlike every labelled row."""
+    clarity: float = 1
+    """From 0 to 1: how much to expect of it before any label."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,8 @@ class Process:
         # Beside far heavier rows the others would look like noise.
         weights = (data.weights / data.weights.median()).clamp(max=_MAX_WEIGHT)
         contrast = torch.ones_like(weights) if contrast is None else contrast
-        parts = targets, expected, weights, contrast
-        settings = tune(rows[:MAX_TUNED], *(part[:MAX_TUNED] for part in parts))
+        parts = (part[:MAX_TUNED] for part in (targets, expected, weights, contrast))
+        settings = tune(rows[:MAX_TUNED], *parts, clarity=prior.clarity if prior else 1)
         residuals = targets - settings.trust * expected
         # Labels of one class must not lift it everywhere.
         if prior and prior.average_row is None:

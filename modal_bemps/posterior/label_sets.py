@@ -19,14 +19,13 @@ from modal_bemps.posterior.keywords import Keywords
 from modal_bemps.posterior.model import Posterior
 from modal_bemps.posterior.names import Names
 from modal_bemps.posterior.optimise import minimise
-from modal_bemps.posterior.shares import unlike
 from modal_bemps.posterior.unlabelled import Unlabelled
 
 _WEIGHTS, _WEIGHT_SPREADS = (7.0, 2.0, 0.8, 0.7, 2.0), (2.0, 1.5, 0.3, 0.4, 1.3)
 """The mean and the standard deviation of each score's weight, before any label."""
 _LABELS_PER_ROW, _PRIOR_ROWS = 1.5, 5
 """How many labels a row is expected to have, and how many labelled rows that guess is worth."""
-_MAX_BALANCED = 1000
+_MAX_BALANCED, _FEW_ROWS = 1000, 5
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,8 @@ def _balance(in_pool: Tensor, left_out: Tensor, Y: Tensor, usual_share: float) -
     """
     mean = in_pool.mean(0)
     excess = (left_out.mean(0) - mean).clamp(min=0)
-    was_searched_for = unlike(excess.square(), in_pool.var(0))
+    n_random_rows_as_far = in_pool.var(0).clamp(min=1e-9) / excess.square().clamp(min=1e-12)
+    was_searched_for = 1 / (1 + (n_random_rows_as_far / _FEW_ROWS) ** 2)
     with_label, without = ((left_out * has).sum(0) / has.sum(0) for has in (Y, 1 - Y))
     shares = ((mean - without) / (with_label - without).clamp(min=0.1)).nan_to_num(0)
     wanted = shares.clamp(usual_share, max(usual_share, 0.999)).logit(1e-6)

@@ -16,6 +16,7 @@ from modal_bemps.posterior.shares import (
     bias_for,
     named_shares,
     names_fit_closely,
+    ramp,
     rows_that_fit_no_name,
 )
 
@@ -25,6 +26,10 @@ ROWS_PER_CLASS = 5
 _STEPS, _NAME_SHARE = 5, 0.5
 _SPREAD, _COSINE_SPREAD = 2.0, 0.12
 """The standard deviation that the logits get, and the cosines' where there are few rows."""
+_TELLING_SPREAD = (0.015, 0.055)
+"""Of the pool along the differences between names: 0.025 for yes and no, 0.06 for topics."""
+_NEGATION = "not, other"
+_LEAST_CLARITY, _CLEAR_ENOUGH_FOR_SHARES = 0.2, (0.2, 0.5)
 
 
 def describe_classes(declared: Any, classes: Labels) -> list[str]:
@@ -36,8 +41,16 @@ def describe_classes(declared: Any, classes: Labels) -> list[str]:
             raise TypeError(f"The description of {name!r} must be a string, got {text!r:.60}.")
         words = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", name) if isinstance(name, str) else ""
         texts.append(text or words)
+    # An encoder reads "not sports" as mostly about sports.
+    spelled = {text.casefold() for text in texts}
+    texts = [_NEGATION if _negated(text) in spelled else text for text in texts]
     has_words = declared is not None and any(re.search(r"[^\W\d]", text) for text in texts)
     return texts if has_words else []
+
+
+def _negated(text: str) -> str | None:
+    found = re.fullmatch(r"no[nt]?[ -]?(.+)", text.casefold())
+    return found[1] if found else None
 
 
 def position_of_other(other_class: Any, classes: Labels) -> int | None:
@@ -81,11 +94,19 @@ class Names:
         centre = named.mean(0) if len(named) > 1 else 0
         return normalize(names - centre) * self.is_named[:, None]
 
+    def clarity(self, pool: Features) -> Tensor:
+        """Return how much the rows differ in the way that the names do, up to 1."""
+        differences = self.positions - self.positions.mean(0)
+        spread = (pool.joined(self.views) @ differences.T).std(0).mean()
+        return ramp(spread, *_TELLING_SPREAD).clamp(min=_LEAST_CLARITY)
+
     def shares(self, pool: Features) -> Tensor:
         """Return each class's share of the unlabelled rows, [c]."""
         rows, is_named = pool.joined(self.views), self.is_named
         if self.other is None:
-            return named_shares(rows, self.positions)
+            shares = named_shares(rows, self.positions)
+            belief = ramp(self.clarity(pool), *_CLEAR_ENOUGH_FOR_SHARES)
+            return torch.lerp(torch.full_like(shares, 1 / len(shares)), shares, belief)
         is_other = rows_that_fit_no_name(rows, self.features.joined(self.views)[is_named])
         shares = is_other.to(rows.dtype).mean().repeat(len(is_named))
         shares[is_named] = (1 - shares[0]) * named_shares(rows[~is_other], self.positions[is_named])
@@ -119,6 +140,10 @@ class NamePrior:
             centroids = normalize(belongs.T @ rows)
             vectors = normalize(centroids + _NAME_SHARE * start) * is_named[:, None]
         return prior
+
+    def with_shares(self, shares: Tensor, guesses: Tensor) -> Self:
+        """Move the bias, so that the pool's ``guesses`` have these shares."""
+        return replace(self, bias=self.bias + bias_for(shares, guesses.log()))
 
     def __call__(self, rows: Features) -> Tensor:
         """Return the probabilities, [n, c]."""

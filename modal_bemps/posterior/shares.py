@@ -1,7 +1,4 @@
-"""How common each class is, judged from the unlabelled rows and the classes' names.
-
-The labels' counts can't tell: people label what they searched for, and strategies what is hard.
-"""
+"""How common each class is, judged from the unlabelled rows, the names and any random labels."""
 
 import torch
 from torch import Tensor
@@ -9,11 +6,13 @@ from torch.nn.functional import normalize
 
 from modal_bemps.posterior.neighbours import neighbours_mean
 
-_STEPS, _FEW_ROWS = 30, 5
+_STEPS = 30
 _SMOOTHING, _TRUST_IN_LEVELS = 0.05, 0.1
 _UNEQUAL = (0.22, 0.34)
 """Names misplace so many rows of equal classes that only a larger difference is believed."""
 _AGREEMENT = (0.0, 0.2)
+_LABELS_PER_CLASS = (0.3, 2.0, 32.0)
+"""What a guess at the shares may be worth."""
 _OWN_WEIGHT = 0.15
 _CLOSE_FIT = 0.33
 """The cosine of a name with its best rows: about 0.2 for a broad topic, and 0.6 for an intent."""
@@ -47,10 +46,27 @@ def named_shares(rows: Tensor, names: Tensor) -> Tensor:
         offsets = torch.lerp(signal * expected, levels, _TRUST_IN_LEVELS)
         evidence = signal / noise.clamp(min=0.1) * (cosines + offsets)
         belongs = (evidence + (shares + _SMOOTHING * equal).log()).softmax(1)
-    belief = _ramp((shares - equal).abs().sum() / 2, *_UNEQUAL)
+    belief = ramp((shares - equal).abs().sum() / 2, *_UNEQUAL)
     # Names that are nearly the same, as of grades, give shapes that the mean cosines contradict.
-    belief *= _ramp(torch.cosine_similarity(expected, levels, 0), *_AGREEMENT)
+    belief *= ramp(torch.cosine_similarity(expected, levels, 0), *_AGREEMENT)
     return torch.lerp(equal, shares, belief.clamp(max=0.97))
+
+
+def shares_after(expected: Tensor, counts: Tensor, clarity: float) -> Tensor:
+    """Return the posterior mean of the shares, given ``counts`` of random labels.
+
+    The prior is a mixture of Dirichlet distributions about the ``expected`` shares. Clear names
+    favour the firm ones, and counts that contradict them the loose ones.
+    """
+    firmness = counts.new_tensor(_LABELS_PER_CLASS)
+    prior = firmness[:, None] * len(counts) * expected.clamp(min=1e-6)
+    posterior = prior + counts
+
+    def log_beta(x: Tensor) -> Tensor:
+        return x.double().lgamma().sum(1) - x.double().sum(1).lgamma()
+
+    evidence = log_beta(posterior) - log_beta(prior) + clarity**4 * firmness.log()
+    return evidence.softmax(0).to(counts.dtype) @ normalize(posterior, p=1)
 
 
 def names_fit_closely(rows: Tensor, names: Tensor) -> bool:
@@ -65,7 +81,7 @@ def rows_that_fit_no_name(rows: Tensor, names: Tensor) -> Tensor:
     fits = (smoothed @ vectors.T).amax(1)
     good_fit = fits.quantile(1 - min(0.03, 0.005 * len(names)))
     poor, not_fair = ((fits < part * good_fit).float().mean() for part in (_POOR_FIT, _FAIR_FIT))
-    share = _ramp(poor, _POOR_AMONG_NAMED, _POOR_AMONG_OTHERS).minimum(not_fair).clamp(0.01, 0.9)
+    share = ramp(poor, _POOR_AMONG_NAMED, _POOR_AMONG_OTHERS).minimum(not_fair).clamp(0.01, 0.9)
     ranks = fits.argsort().argsort()
     return ranks < share * len(rows)
 
@@ -80,24 +96,11 @@ def bias_for(shares: Tensor, logits: Tensor) -> Tensor:
     return factors.log().to(logits.dtype)
 
 
-def unlike(squared_distance: Tensor, variance: Tensor) -> Tensor:
-    """Return how unlike the pool the labelled rows are, from 0 to 1, given their mean's distance.
-
-    It is a half where the mean of five random rows would be as far off.
-    """
-    n_random_rows = variance.clamp(min=1e-9) / squared_distance.clamp(min=1e-12)
-    return 1 / (1 + (n_random_rows / _FEW_ROWS) ** 2)
-
-
-def evenness(shares: Tensor) -> Tensor:
-    """Return 1 for equal shares, and 0 once a tenth of the rows would have to move."""
-    return 1 - _ramp((shares - 1 / len(shares)).abs().sum() / 2, 0, 0.1)
-
-
 def _best_rows(rows: Tensor, names: Tensor) -> torch.return_types.topk:
     n_best = max(3, len(rows) // (8 * max(20, len(names))))
     return (rows @ names.T).topk(n_best, dim=0)
 
 
-def _ramp(value: Tensor, low: float, high: float) -> Tensor:
+def ramp(value: Tensor, low: float, high: float) -> Tensor:
+    """Return 0 up to ``low``, 1 from ``high``, and a straight line between."""
     return ((value - low) / (high - low)).clamp(0, 1)

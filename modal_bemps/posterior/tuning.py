@@ -33,15 +33,23 @@ class Settings(NamedTuple):
 
 
 def tune(
-    rows: Features, targets: Tensor, prior: Tensor, row_weights: Tensor, contrast: Tensor
+    rows: Features,
+    targets: Tensor,
+    prior: Tensor,
+    row_weights: Tensor,
+    contrast: Tensor,
+    *,
+    clarity: float,
 ) -> Settings:
     """Return the settings that best predict each of ``targets``, [l, c], from the others.
 
     ``row_weights`` divide the noise, and each error counts by its row's weight times ``contrast``.
+    ``clarity`` scales the trust that the ``prior`` starts with.
     """
-    n_views = len(rows.views)
+    n_views, default = len(rows.views), clarity * TRUST
     if len(rows) < 2 or contrast.sum() < 1e-3:
-        return Settings([1 / n_views] * n_views, NOISE, targets.new_full(targets.shape[1:], TRUST))
+        trust = targets.new_full(targets.shape[1:], default)
+        return Settings([1 / n_views] * n_views, NOISE, trust)
     kernels = torch.stack([*rows.kernels(rows)], -1)  # [l, l, v]
     counts, importance = (targets > 0).sum(0), row_weights * contrast
 
@@ -65,7 +73,7 @@ def tune(
         # The mean is the labels' part plus the trust times the prior's part.
         of_labels = targets - A @ targets / A.diagonal()[:, None]
         of_prior = A @ prior / A.diagonal()[:, None]
-        return weights, noise, *_trust(weighed(of_labels), weighed(of_prior), wanted)
+        return weights, noise, *_trust(weighed(of_labels), weighed(of_prior), wanted, default)
 
     def loss(logs: Tensor) -> Tensor:
         *_, error = evaluate(logs)
@@ -73,12 +81,14 @@ def tune(
 
     weights, noise, trust, _ = evaluate(minimise(loss, kernels.new_zeros(n_views + 1), 12))
     # Names may add nothing to labels, and still be all that a class without labels has.
-    alone, _ = _trust(torch.zeros_like(wanted), weighed(prior), wanted)
+    alone, _ = _trust(torch.zeros_like(wanted), weighed(prior), wanted, default)
     trust = trust + (alone - trust).clamp(min=0) / (1 + counts)
     return Settings(weights.tolist(), noise.item(), trust)
 
 
-def _trust(of_labels: Tensor, of_prior: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _trust(
+    of_labels: Tensor, of_prior: Tensor, targets: Tensor, default: float
+) -> tuple[Tensor, Tensor]:
     """Return the trust that least squares gives the prior, shrunk to the default, and the error.
 
     The labels' part gets a weight too. Regression shrinks it, which calibration will undo, and
@@ -86,7 +96,7 @@ def _trust(of_labels: Tensor, of_prior: Tensor, targets: Tensor) -> tuple[Tensor
     """
     X = torch.stack([of_labels, of_prior], 1)
     precision = X.new_tensor([_LABELS_PRECISION, _TRUST_PRECISION])
-    pull = precision * X.new_tensor([1, TRUST])
+    pull = precision * X.new_tensor([1, default])
     mix = torch.linalg.solve(X.T @ X + precision.diag(), X.T @ targets + pull)
     trust = (mix[1] / mix[0].clamp(min=0.5) - _LEAST_TRUST) / (1 - _LEAST_TRUST)
     return trust.clamp(0, 1), (targets - X @ mix).square().sum()

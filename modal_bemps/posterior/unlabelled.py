@@ -81,6 +81,13 @@ class Unlabelled:
         return self.features.dense.new_full((self.task.n_classes,), 1 / self.task.n_classes)
 
     @cached_property
+    def clarity(self) -> float:
+        """How much to expect of the names, from 0 to 1. It takes a pool to doubt them."""
+        if self.names is None:
+            return 0
+        return self.names.clarity(self.features).item() if self.is_enough else 1
+
+    @cached_property
     def prior(self) -> NamePrior | None:
         """What the names say about a row."""
         if self.names is None:

@@ -1,0 +1,116 @@
+"""How the labelled rows were chosen: at random, by a search for a class, or for being hard.
+
+Only the pool can tell. The mean of a random sample lies close to the pool's, and labels that were
+searched for pull it toward their class.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.distributions import Normal
+from torch.nn.functional import one_hot
+
+from modal_bemps.posterior.features import Features
+from modal_bemps.posterior.fitting import MAX_TUNED, Labelled
+from modal_bemps.posterior.shares import ramp
+from modal_bemps.posterior.unlabelled import Unlabelled
+
+# Distances between the labelled rows' mean and the pool's are in a random sample's standard errors.
+_CLOSE_ENOUGH, _PULL_PER_LABEL = 0.1, 0.5
+_SEARCH_LOG_ODDS, _LOG_ODDS_OF_UNSEEN = 0.5, 10.0
+_ENOUGH_LEFT = (20, 60)
+_STEP, _MAX_STEPS = 0.1, 200
+_LEAST_WEIGHT = 0.2
+_ORDINARY_RANKS = (0.35, 0.45)
+"""The mean rank of labelled rows' margins among the pool's is 0.5, or less if they are hard."""
+_ROWS_FOR_SPREAD = 300
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The part of the labels that could pass for a random sample of the pool."""
+
+    data: Labelled
+    kept: Tensor
+    """That part of each class's labels, from 0 to 1, [c]."""
+    chosen: float = 0
+    """The probability that the labels as a whole are no random sample."""
+    explained: float = 0
+    """From 0 to 1: how much closer to the pool that part is than the whole."""
+
+    @classmethod
+    def find(cls, pool: Unlabelled, data: Labelled) -> Self:
+        """Thin out the classes that pull the labels' mean away, until it is near the pool's."""
+        kept = data.weights.new_ones(data.n_classes)
+        members = one_hot(data.codes[:MAX_TUNED], data.n_classes).to(kept.dtype)
+        pulls = members.T @ _similarities(data.features[:MAX_TUNED], pool.features) @ members
+        counts = members.sum(0)
+        for _ in range(_MAX_STEPS):
+            if kept @ pulls @ kept <= _CLOSE_ENOUGH * (kept @ counts):
+                break
+            pull = (pulls @ kept / counts.clamp(min=1)).clamp(min=0)
+            kept = kept * (1 - _STEP * pull / pull.max())
+        before = pulls.sum() / counts.sum() ** 2
+        after = kept @ pulls @ kept / (kept @ counts) ** 2
+        explained = (1 - after / before.clamp(min=1e-9)).clamp(0, 1)
+        chosen = _probability_of_choice(pulls.sum() / counts.sum(), counts, pool)
+        return cls(data, kept, chosen, explained.item())
+
+    @property
+    def counts(self) -> Tensor:
+        """How many random labels of each class they are worth, [c]."""
+        weights = self.data.weights / self.data.weights.mean()
+        counts = torch.zeros_like(self.kept).index_add(0, self.data.codes, weights)
+        left = counts * self.kept
+        # The more had to go, and the fewer remain, the less likely it is that those are random.
+        left *= (left.sum() / counts.sum()) ** 3 * ramp(left.sum(), *_ENOUGH_LEFT)
+        return torch.lerp(counts, left, self.chosen)
+
+    def row_weights(self, strength: float) -> Tensor:
+        """Return weights for the held rows that undo a search, if ``strength`` is 1."""
+        kept = self.kept[self.data.codes[self.data.held]]
+        power = strength * self.chosen * self.explained
+        weights = (kept / kept.max()).clamp(min=_LEAST_WEIGHT) ** power
+        return self.data.held_weights * weights / weights.mean()
+
+
+def hardness(left_out: Tensor, in_pool: Tensor) -> float:
+    """Return how surely the labelled rows were picked for being hard, from 0 to 1, by scores."""
+    if not len(left_out) or left_out.shape[1] < 2:
+        return 0
+    ranks = torch.searchsorted(_margins(in_pool).sort().values, _margins(left_out))
+    return 1 - ramp(ranks.float().mean() / len(in_pool), *_ORDINARY_RANKS).item()
+
+
+def _probability_of_choice(distance: Tensor, counts: Tensor, pool: Unlabelled) -> float:
+    """Weigh a random sample's distance, about 0, against that of a search with these counts."""
+    # A random sample would seldom lack a class that the names find in the pool.
+    unseen = pool.clarity * pool.shares[counts == 0].sum()
+    log_odds = _SEARCH_LOG_ODDS + _LOG_ODDS_OF_UNSEEN * unseen
+    surplus = (counts - counts.sum() * pool.shares).square().sum() / counts.sum()
+    expected = (_PULL_PER_LABEL * surplus).clamp(min=2)
+    by_search = Normal(expected, 1 + expected / 2).log_prob(distance.clamp(min=0))
+    at_random = Normal(0, 1).log_prob(distance.clamp(min=0))
+    return torch.sigmoid(log_odds + by_search - at_random).item()
+
+
+def _similarities(rows: Features, pool: Features) -> Tensor:
+    """Return products of rows about the pool's mean, scaled so that random rows' sum has sd l."""
+    centre = pool.average()
+
+    def centred(rows: Features) -> Tensor:
+        products = rows.followed_by(centre).products()
+        to_centre = products[-1, :-1]
+        return products[:-1, :-1] - to_centre - to_centre[:, None] + products[-1, -1]
+
+    typical = centred(pool[:: max(1, len(pool) // _ROWS_FOR_SPREAD)])
+    error_of_centre = typical.diagonal().mean() / len(pool)
+    spread = typical.fill_diagonal_(0).std().clamp(min=1e-9)
+    return (centred(rows) - error_of_centre).fill_diagonal_(0) / (2**0.5 * spread)
+
+
+def _margins(scores: Tensor) -> Tensor:
+    best, second = scores.topk(2).values.T
+    return best - second
