@@ -105,6 +105,19 @@ def test_with_no_names_a_class_that_was_searched_for_does_not_spread():
     assert (model.predict(rows) == 0).mean() == pytest.approx(0.25, abs=0.07)
 
 
+@pytest.mark.parametrize("counts", [(3, 3), (10, 10), (20, 10), (5, 20)])
+def test_with_no_names_a_few_examples_of_each_class_do_not_split_a_skewed_pool(counts):
+    rows, labels = make_blobs([570, 30], centers=[[0, 0], [6, 0]], random_state=0)
+    known = np.concatenate([np.flatnonzero(labels == c)[:n] for c, n in enumerate(counts)])
+    model = FewShotCommittee(unlabelled=rows).fit(rows[known], labels[known])
+    assert model.score(rows, labels) > 0.95
+
+
+def test_among_more_classes_a_negated_name_keeps_its_meaning(minilm):
+    model = FewShotCommittee([minilm], classes=["no refund", "refund", "parcel"])
+    assert model.predict(["I still have no refund."]).tolist() == ["no refund"]
+
+
 def test_with_no_names_random_labels_show_that_a_class_is_rare():
     rows, labels = make_blobs([900, 100], 40, cluster_std=14, random_state=0)
     model = FewShotCommittee(unlabelled=rows).fit(rows[:60], labels[:60])

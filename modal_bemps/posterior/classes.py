@@ -25,6 +25,7 @@ from modal_bemps.posterior.word_model import WordModel, held_out_scores
 _MIN_SELF_TRAINING_ROWS, _MIN_SELF_TRAINING_WIDTH = 100, 32
 _SELF_TRAINED_WEIGHTS, _WORD_WEIGHTS = (0.3, 0.5, 0.2), (0.5, 0.5)
 _FEW_LABELS, _NAMES_WORTH = 3, 5
+_UNSEEN_COUNT = 0.1
 _BALANCE = 0.7
 """How firmly classes are held to their shares of the pool, while many have few labels."""
 
@@ -71,7 +72,7 @@ def fit_classes(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]:
     left_out = held_out @ calibration.weights @ calibration.mixing + calibration.bias
     if pool.is_enough:
         logits = readout(pool.features, scores.pool_kernel)
-        balance = scores.need_to_balance * bias_for(scores.shares, logits)
+        balance = scores.balance(logits)
         readout, left_out = replace(readout, bias=readout.bias + balance), left_out + balance
     return scores.process.posterior(pool.readers, scores.temperature, readout), left_out
 
@@ -103,9 +104,9 @@ class _Scores:
     @property
     def credit(self) -> float:
         """How sure to be by default, up to 1. Vague names start low, until labels take over."""
+        n_labels = self._contrast.sum().item()  # Labels of a single class count for nothing.
         if not self._prior:
-            return 1
-        n_labels = self._contrast.sum().item()
+            return min(1, n_labels)
         return (self._pool.clarity * _NAMES_WORTH + n_labels) / (_NAMES_WORTH + n_labels)
 
     def labels(self) -> tuple[Tensor, Tensor]:
@@ -116,10 +117,17 @@ class _Scores:
         # Hard rows are unlike the pool too, but their labels need no correction.
         return codes, self._selection.row_weights(1 - self._hardness)
 
-    @property
-    def need_to_balance(self) -> float:
-        """How firmly to hold the classes to their shares. After hard picks, only names vouch."""
-        return _BALANCE * self._unknown * max(self._pool.clarity, 1 - self._hardness)
+    def balance(self, logits: Tensor) -> Tensor:
+        """Return a bias toward the classes' shares of the pool, given its logits."""
+        # After hard picks, only names vouch for the shares.
+        need = _BALANCE * self._unknown * max(self._pool.clarity, 1 - self._hardness)
+        bias = need * bias_for(self.shares, logits)
+        if self._prior:
+            return bias
+        # With no names the shares are a guess, so only undo what the labels' counts did.
+        counts = self._data.codes.bincount(minlength=len(bias)) + _UNSEEN_COUNT
+        most = (self.shares * counts.sum() / counts).log()
+        return (bias - bias @ self.shares).clamp(most.clamp(max=0), most.clamp(min=0))
 
     def held_out(self) -> tuple[Tensor, Tensor]:
         """Return the held rows' scores, [l, c, kinds], and each kind's default weight."""
@@ -153,7 +161,7 @@ class _Scores:
         pool = self._pool
         if not (self._prior or pool.is_enough):
             return None
-        average_row = pool.features.average() if pool.is_enough else None
+        average_row = pool.features.average() if pool.is_enough and self._prior else None
         at_labelled = self._guesses(self._data.features) - self.shares
         return PriorMean(at_labelled, average_row, self._unknown, pool.clarity)
 

@@ -41,16 +41,15 @@ def describe_classes(declared: Any, classes: Labels) -> list[str]:
             raise TypeError(f"The description of {name!r} must be a string, got {text!r:.60}.")
         words = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", name) if isinstance(name, str) else ""
         texts.append(text or words)
-    # An encoder reads "not sports" as mostly about sports.
-    spelled = {text.casefold() for text in texts}
-    texts = [_NEGATION if _negated(text) in spelled else text for text in texts]
+    if len(texts) == 2:  # An encoder reads "not sports" as mostly about sports.
+        pairs = zip(texts, texts[::-1], strict=True)
+        texts = [_NEGATION if _negates(text, other) else text for text, other in pairs]
     has_words = declared is not None and any(re.search(r"[^\W\d]", text) for text in texts)
     return texts if has_words else []
 
 
-def _negated(text: str) -> str | None:
-    found = re.fullmatch(r"no[nt]?[ -]?(.+)", text.casefold())
-    return found[1] if found else None
+def _negates(text: str, other: str) -> bool:
+    return bool(re.fullmatch(f"no[nt]?[ -]{re.escape(other)}", text, re.IGNORECASE))
 
 
 def position_of_other(other_class: Any, classes: Labels) -> int | None:
