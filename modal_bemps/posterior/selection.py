@@ -22,7 +22,7 @@ _CLOSE_ENOUGH, _PULL_PER_LABEL = 0.1, 0.5
 _SEARCH_LOG_ODDS, _LOG_ODDS_OF_UNSEEN = 0.5, 10.0
 _ENOUGH_LEFT = (20, 60)
 _STEP, _MAX_STEPS = 0.1, 200
-_LEAST_WEIGHT = 0.2
+_LEAST_WEIGHT, _OTHERS_KEPT = 0.2, (0.7, 0.9)
 _ORDINARY_RANKS = (0.35, 0.45)
 """The mean rank of labelled rows' margins among the pool's is 0.5, or less if they are hard."""
 _ROWS_FOR_SPREAD = 300
@@ -37,8 +37,6 @@ class Selection:
     """That part of each class's labels, from 0 to 1, [c]."""
     chosen: float = 0
     """The probability that the labels as a whole are no random sample."""
-    explained: float = 0
-    """From 0 to 1: how much closer to the pool that part is than the whole."""
 
     @classmethod
     def find(cls, pool: Unlabelled, data: Labelled) -> Self:
@@ -52,11 +50,8 @@ class Selection:
                 break
             pull = (pulls @ kept / counts.clamp(min=1)).clamp(min=0)
             kept = kept * (1 - _STEP * pull / pull.max())
-        before = pulls.sum() / counts.sum() ** 2
-        after = kept @ pulls @ kept / (kept @ counts) ** 2
-        explained = (1 - after / before.clamp(min=1e-9)).clamp(0, 1)
         chosen = _probability_of_choice(pulls.sum() / counts.sum(), counts, pool)
-        return cls(data, kept, chosen, explained.item())
+        return cls(data, kept, chosen)
 
     @property
     def counts(self) -> Tensor:
@@ -69,10 +64,11 @@ class Selection:
         return torch.lerp(counts, left, self.chosen)
 
     def row_weights(self, strength: float) -> Tensor:
-        """Return weights for the held rows that undo a search, if ``strength`` is 1."""
-        kept = self.kept[self.data.codes[self.data.held]]
-        power = strength * self.chosen * self.explained
-        weights = (kept / kept.max()).clamp(min=_LEAST_WEIGHT) ** power
+        """Return weights for the held rows that undo a search for one class, if ``strength`` is 1."""
+        # Where more than one class is off, the rows were picked by something other than class.
+        others = self.kept.sort().values[1:]
+        power = strength * self.chosen * ramp(others.mean().nan_to_num(0), *_OTHERS_KEPT)
+        weights = self.kept[self.data.codes[self.data.held]].clamp(min=_LEAST_WEIGHT) ** power
         return self.data.held_weights * weights / weights.mean()
 
 
