@@ -1,6 +1,5 @@
 """Whole campaigns on public data, whose known labels stand in for a person.
 
-    python benchmarks/simulated_campaigns.py DATA accuracy   # is the figure in status honest?
     python benchmarks/simulated_campaigns.py DATA review     # needs `pip install cleanlab`
     python benchmarks/simulated_campaigns.py DATA find
     python benchmarks/simulated_campaigns.py DATA stopping
@@ -21,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.svm import LinearSVC
 
 import modal_bemps as mb
@@ -40,23 +40,6 @@ def label_batch(campaign: mb.Campaign, truth: np.ndarray) -> np.ndarray:
     return rows
 
 
-def accuracy(folder: Path, seed: int, home: str) -> Result:
-    """The truth is the model's accuracy on the test rows, after five batches of 60."""
-    data = dataset(folder)
-    table, classes = pd.DataFrame({"text": data.X_pool}), sorted(set(data.y_pool))
-    campaign = mb.Campaign.create(home, table, classes=classes, batch_size=60, random_state=seed)
-    for _ in range(5):
-        label_batch(campaign, np.array(data.y_pool))
-    truth, status = campaign.model().score(data.X_test, data.y_test), campaign.status()
-    found, hits = status.accuracy, sum(score.n_hits for score in status.scores.values())
-    return {
-        "interval holds the truth": found.low <= truth <= found.high,
-        "its width": found.high - found.low,
-        "error of the estimate": abs(found.estimate - truth),
-        "error of the check rows alone": abs(hits / found.n_rows - truth),
-    }
-
-
 def review(folder: Path, seed: int, home: str) -> Result:
     """The share of 25 flipped labels, among 500 random ones, that are in the 50 most doubted."""
     from cleanlab.rank import get_label_quality_scores
@@ -69,7 +52,9 @@ def review(folder: Path, seed: int, home: str) -> Result:
     table = pd.DataFrame({"text": data.X_pool}).assign(label=pd.Series(classes[codes[rows]], rows))
     campaign = mb.Campaign.create(home, table, classes=classes.tolist())
     found = {"ours": campaign.suspects(50).id.astype(int) - 1}
-    P = campaign.model()._left_out.softmax(1).numpy()
+    model = mb.FewShotCommittee(classes=classes, unlabelled=data.X_pool)
+    known = table.dropna()
+    P = cross_val_predict(model, known.text, known.label, cv=KFold(10), method="predict_proba")
     for method in ("self_confidence", "normalized_margin"):
         scores = get_label_quality_scores(codes[rows], P, method=method)
         found[f"cleanlab, {method}"] = rows[np.argsort(scores)[:50]]
@@ -133,7 +118,6 @@ def stopping(folder: Path, seed: int, home: str) -> Result:
 
 
 PARTS: dict[str, tuple[Callable[[Path, int, str], Result], list[str], int]] = {
-    "accuracy": (accuracy, ["agnews", "banking77", "pubmed", "sst5"], 50),
     "review": (review, ["agnews", "banking77"], 10),
     "find": (find, ["nudging", "wilson"], 5),
     "stopping": (stopping, ["agnews", "banking77", "pubmed", "sst5", "trec"], 3),

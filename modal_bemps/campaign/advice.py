@@ -1,10 +1,10 @@
-"""Whether more labels are still paying, in a sentence."""
+"""Whether more labels are still paying, and what else is worth doing, in a sentence or two."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from modal_bemps.campaign.summary import rows, some_of
 from modal_bemps.stopping.changes import TOLERANCE, WINDOW
 
 if TYPE_CHECKING:
@@ -13,17 +13,61 @@ if TYPE_CHECKING:
 
 _MIN_LABELS = 5
 """With fewer labels than this, a class is not learned, however stable the predictions are."""
+_MIN_CHECKS_FOR_A_TREND = 40
 
 
-def advice(status: Status, recent: tuple[int, float] | None) -> str:
-    """``recent`` is a number of the last labels, and the share of predictions that they changed."""
+def advice(status: Status) -> str:
+    """Say whether to go on."""
     if status.finding:
-        return _on_finding(status.finding)
-    if status.n_labelled + status.n_skipped == status.n_rows:
+        return on_finding(status.finding)
+    if status.lacks_a_class:
+        return (
+            f"{rows(status.n_skipped)} were skipped, and the model will give rows like them a "
+            f'wrong class. If they fit no class, label them all as "other". {_on_labels(status)}'
+        )
+    return _on_labels(status)
+
+
+def on_finding(finding: Finding) -> str:
+    """Say whether to stop reading, and if not, why."""
+    found = f"{finding.n_found:,} of the {rows(finding.n_read)} read are {finding.name}"
+    if finding.is_complete:
+        return f"You can stop: {found}, which is 95% of all such rows with 95% confidence."
+    counts = {
+        "appended": len(finding.appended),
+        "handed out and not answered": finding.n_passed_over,
+        "skipped": finding.n_skipped,
+    }
+    unseen = " and ".join(f"the {rows(n)} {how}" for how, n in counts.items() if n)
+    if finding.is_nearly_complete:
+        return f"Keep reading: {found}, but more may be among {unseen}. Read those."
+    if not finding.n_ranked:
+        return (
+            f"Keep reading: {found}. When to stop is judged on rows that were ranked for this "
+            "class among all of today's rows, and none of those has been read yet."
+        )
+    also = f" More may also be among {unseen}." if unseen else ""
+    return (
+        f"Keep reading: {found}, and it is not yet certain enough that those are 95% of them. "
+        f"That takes a long run of rows with none.{also}"
+    )
+
+
+def _on_labels(status: Status) -> str:
+    if not status.n_open:
         return "Every row is labelled or skipped."
-    if recent is None:
-        return f"Keep labelling. After about {WINDOW} labels, this says whether more still pay."
-    n_labels, changed = recent
+    if status.outdated_by:
+        return "Keep labelling. The next round judges the model as it is now."
+    if status.lacks_check_rows:
+        return (
+            f"Keep labelling. It takes {status.n_checks_needed} more check rows to judge the model."
+        )
+    if status.recent_change is None:
+        return f"Keep labelling. Within about {WINDOW} more labels, this says whether they pay."
+    return _on_progress(status, *status.recent_change)
+
+
+def _on_progress(status: Status, n_labels: int, changed: float) -> str:
     evidence = f"the last {n_labels:,} labels changed {changed:.1%} of the predictions"
     is_slowing = changed < TOLERANCE or _has_levelled_off(status)
     if is_slowing and (scarce := [name for name, n in status.counts.items() if n < _MIN_LABELS]):
@@ -43,25 +87,10 @@ def advice(status: Status, recent: tuple[int, float] | None) -> str:
     return f"More labels are still paying: {evidence}."
 
 
-def some_of(names: Sequence[str]) -> str:
-    """Name the first few classes."""
-    others = f" and {len(names) - 3} more" if len(names) > 4 else ""
-    return ", ".join(names[:3] if others else names) + others
-
-
 def _has_levelled_off(status: Status) -> bool:
     earlier = [figure for n, figure in status.curve.items() if WINDOW <= n <= status.n_labelled / 2]
-    if not earlier or not status.accuracy:
+    now = status.new_row_accuracy
+    if not (earlier and now) or now.n_rows < _MIN_CHECKS_FOR_A_TREND or now.is_vague:
         return False
-    gain = status.accuracy.estimate - earlier[-1].estimate
-    return gain >= 0 if status.accuracy.metric == "RMSE" else gain <= 0
-
-
-def _on_finding(finding: Finding) -> str:
-    found = f"{finding.n_found:,} of the {finding.n_read:,} rows read are {finding.name}"
-    if finding.is_complete:
-        return f"You can stop: {found}, which is 95% of all such rows with 95% confidence."
-    return (
-        f"Keep reading: {found}, and 95% recall is not yet certain enough (p = "
-        f"{finding.p_value:.2f}, and it must fall under 0.05). The test is cautious."
-    )
+    gain = now.estimate - earlier[-1].estimate
+    return gain >= 0 if now.metric == "RMSE" else gain <= 0

@@ -25,6 +25,14 @@ class Task(NamedTuple):
     suggestion: str | None
 
 
+def hand_out_checks(store: Store, person: str, seconds: float, size: int) -> list[Row]:
+    """Claim up to so many pending check rows for a person."""
+    drawn = {offer.position for offer in store.offers_for("check")}
+    rows = [row for row in store.pending_for(person, time.time()) if row.position in drawn][:size]
+    store.claim([row.position for row in rows], person, time.time() + seconds)
+    return rows
+
+
 def hand_out(store: Store, person: str, seconds: float, size: int | None = None) -> list[Row]:
     """Return the rows that a person holds, or else claim new ones, for so many seconds."""
     rows = held_by(store, person)[:size]

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import pandas as pd
 
-from modal_bemps.campaign import batches, intake, predictions, rounds, rows, search
+from modal_bemps.campaign import batches, class_changes, intake, predictions, rounds, rows, search
 from modal_bemps.campaign.answers import Report, find_row
-from modal_bemps.campaign.class_changes import change_classes, class_named
+from modal_bemps.campaign.class_changes import class_named
 from modal_bemps.campaign.intake import Appended
 from modal_bemps.campaign.model import check_device
 from modal_bemps.campaign.outputs import Output
@@ -183,6 +183,7 @@ class Campaign:
         output: str | os.PathLike[str] | None = None,
         *,
         name: str | None = None,
+        checks: bool = False,
         suggest: bool = False,
         show: Iterable[str] = (),
         formula_guard: bool = True,
@@ -194,7 +195,8 @@ class Campaign:
         With no row pending, this trains the model on ``device`` and chooses a new batch first.
         A file that holds anything the campaign doesn't is replaced only with ``force``.
         People who give a ``name`` get different rows. ``suggest`` adds the model's suggestions,
-        and ``show`` names other columns to add.
+        and ``show`` names other columns to add. ``checks`` gives only the check rows that it
+        takes to judge the model.
         """
         check_device(device)
         session, seconds = (
@@ -202,7 +204,10 @@ class Campaign:
             batches.HOUR if output is None else batches.WEEK,
         )
         file = None if output is None else Output(self.folder, output, force, formula_guard)
-        sheet = session.sheet(session.take_batch(seconds, device), show, suggest=suggest)
+        batch = session.take_checks(seconds) if checks else session.take_batch(seconds, device)
+        if checks:  # So that their labels give a figure at once.
+            rounds.judge_model(self.folder, device)
+        sheet = session.sheet(batch, show, suggest=suggest)
         if file:
             file.write_sheet(sheet)
         return sheet
@@ -305,6 +310,8 @@ class Campaign:
         add_classes: Iterable[str] = (),
         rename_classes: Mapping[str, str] | None = None,
         remove_classes: Iterable[str] = (),
+        skipped_as: str | None = None,
+        reopen_skipped: bool = False,
         find: str | None = None,
         model: str | os.PathLike[str] | None = None,
         fine_tune: bool | None = None,
@@ -317,8 +324,11 @@ class Campaign:
 
         ``add_classes`` may be a dict of name to description, which also describes known classes.
         Renaming a class to another's name merges the two. A removed class's rows are open again.
-        ``find=""`` stops finding a class.
+        ``skipped_as`` gives all skipped rows a class, which may be new, and ``reopen_skipped``
+        offers them again. ``find=""`` stops finding a class.
         """
+        if skipped_as is not None and reopen_skipped:
+            raise ValueError("Skipped rows can get a class or be opened again, but not both.")
         changes = {
             "model": model,
             "fine_tune": fine_tune,
@@ -330,14 +340,24 @@ class Campaign:
         if model is not None:
             self._settings().changed(**changes)  # Ask the hub before the file is locked.
         with open_store(self.folder, writes=True) as store:
-            change_classes(store, add_classes, rename_classes or {}, remove_classes)
+            class_changes.change_classes(store, add_classes, rename_classes or {}, remove_classes)
+            if skipped_as is not None:
+                class_changes.label_skipped(store, skipped_as)
+            if reopen_skipped:
+                class_changes.reopen_skipped(store)
             settings = store.settings().changed(**changes)
             if find is not None:
                 settings = replace(settings, find=_class_to_find(store.classes(), find))
             store.set_settings(settings)
 
-    def status(self) -> Status:
-        """Return the counts, how good the model is, and whether more labels are still paying."""
+    def status(self, *, refresh: bool = False, device: str = "auto") -> Status:
+        """Return the counts, how good the model is, and whether more labels are still paying.
+
+        The figures are of the latest round's model. ``refresh`` fits and judges today's first.
+        """
+        if refresh:
+            check_device(device)
+            rounds.judge_model(self.folder, device)
         with open_store(self.folder) as store:
             return status_in(store)
 
@@ -354,23 +374,30 @@ class Campaign:
         words: str | None = None,
         like: str | int | None = None,
         *,
+        for_class: str | None = None,
         n: int = 20,
         device: str = "auto",
     ) -> pd.DataFrame:
         """Return open rows with any of the ``words``, or most ``like`` the row with that id.
 
-        The best ``n`` come first, as id, text and an empty label.
+        ``for_class`` gives those that would teach the model most about that class. The best ``n``
+        come first, as id, text and an empty label.
         """
         check_device(device)
-        if words is None and like is None:
+        if words is None and like is None and for_class is None:
             raise ValueError(
-                "Search needs words, or the id of a row that the others should be like."
+                "Search needs words, a class, or the id of a row that the others should be like."
             )
+        if like is not None and for_class is not None:
+            raise ValueError("Search for rows like one row or for a class, but not both.")
         with open_store(self.folder) as store:
             example = None if like is None else find_row(store, like)
+            name = _class_to_find(store.classes(), for_class)
             found = search.open_matches(store, words)
         if example:
             found = search.most_alike(found, example, self._settings(), device)
+        if name:
+            found = search.most_helpful(found, self.model(device=device), name, self._settings())
         cells = [(row.id, row.text, "") for row in found[: check_count("n", n)]]
         return pd.DataFrame(cells, columns=["id", "text", "label"], dtype=object)
 
@@ -381,7 +408,9 @@ class Campaign:
         """
         check_device(device)
         found = ranked_suspects(self.folder, device)[: check_count("n", n)]
-        cells = [(each.row.id, each.row.text, *each[1:]) for each in found]
+        cells = [
+            (each.row.id, each.row.text, each.label, each.suggestion, each.doubt) for each in found
+        ]
         columns = ["id", "text", "label", batches.SUGGESTION, "doubt"]
         return pd.DataFrame(cells, columns=columns, dtype=object).astype({"doubt": float})
 
@@ -472,5 +501,5 @@ def holds_campaign(folder: str | os.PathLike[str]) -> bool:
 
 def _class_to_find(classes: list[str], name: str | None) -> str | None:
     if name and not classes:
-        raise ValueError("find needs a class, and this campaign's labels are numbers.")
+        raise ValueError("That needs a class, and this campaign's labels are numbers.")
     return class_named(classes, name) if name else None

@@ -1,41 +1,150 @@
-"""Check rows: a uniform sample of the file, which says how good the model is on all of it.
+"""Check rows: a random sample, and the rows that it stands for.
 
-All rows have one fixed random order, and a share of every batch is the next open rows in it. A row
-that already has a label when its turn comes counts too, or the sample would lack the hard rows.
+All rows have one fixed random order, and a share of every batch is the next open rows in it. Those
+stand for the open rows. With the rows that had a label when their turn came, they stand for the
+whole file. Neither says anything of rows that were appended after they were drawn.
 """
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from modal_bemps.campaign.estimates import Weights
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Store
+from modal_bemps.campaign.store.offers import Offer
 
-N_SAMPLED, MAX_SAMPLED = 1000, 5000
-"""So many of the first rows are predicted in every round: more as the check rows grow."""
+N_SAMPLED, MAX_CHECKED = 1000, 5000
+"""So many of the first rows are predicted in every round, and at most so many check rows."""
+ENOUGH = 50
+"""Check rows for an interval of about 10 points either way."""
+
+_ROWS_PER_LEVEL, _MAX_LEVELS = 6, 6
+_MOST_CHOSEN = 0.1
+"""Once people have chosen and labelled this share of the open rows, the rest are unlike before."""
+
+Positions = NDArray[np.intp]
 
 
-def random_order(settings: Settings) -> NDArray[np.intp]:
+class Guess(NamedTuple):
+    """A prediction that was made without the row's own label."""
+
+    label: str
+    confidence: float
+    has_copy: bool
+    """Whether the model knew the label of another row with this text."""
+
+
+class CheckSample:
+    """A campaign's check rows at one moment."""
+
+    def __init__(self, store: Store) -> None:
+        self._settings, self.answers = store.settings(), store.answers()
+        self._keys = _random_keys(self._settings)
+        self.is_open = np.ones(self._settings.n_rows, bool)
+        self.is_open[list(self.answers)] = False
+        answered = [offer for offer in store.offers_for("check") if offer.position in self.answers]
+        self._ends, reaches = self._cohorts(answered)
+        self._is_reached = self._keys <= np.repeat(reaches, np.diff([0, *self._ends]))
+        if not self.is_open.any():
+            self._ends, self._is_reached = self._ends[-1:], ~self.is_open
+        self.of_open_rows = self._still_standing(store, answered)
+        """The answered rows that stand for the open ones."""
+        self._n_taken_back = store.n_checks_taken_back()
+
+    @property
+    def order(self) -> Positions:
+        """All positions, in the random order."""
+        return np.argsort(self._keys)
+
+    @property
+    def of_file(self) -> list[int]:
+        """The answered rows that stand for the whole file, in the random order."""
+        reached = np.flatnonzero(self._is_reached & ~self.is_open)
+        return reached[np.argsort(self._keys[reached])[:MAX_CHECKED]].tolist()
+
+    @property
+    def n_needed(self) -> int:
+        """How many more check rows it takes to judge the open rows."""
+        if not (n_open := int(self.is_open.sum())):
+            return 0
+        n_checked = np.bincount(
+            _cohort_of(self.of_open_rows, self._ends), minlength=len(self._ends)
+        )
+        shares = _cohort_sizes(self.is_open, self._ends) / n_open
+        n_effective = 1 / (shares**2 / n_checked.clip(min=0.5)).sum()
+        return min(n_open, max(0, ENOUGH - math.floor(n_effective + 1e-6)))
+
+    def to_hold_out(self, n_more: int) -> list[int]:
+        """Return the labelled rows that are check rows, or will be once so many more are drawn."""
+        order = self.order
+        n_open_before = np.cumsum(self.is_open[order])
+        soon = order[n_open_before < n_more][:N_SAMPLED].tolist()
+        return [at for at in dict.fromkeys([*self.of_file, *soon]) if self.answers.get(at)]
+
+    def weights(
+        self, checked: list[int], guesses: Mapping[int, Guess], n_rows: int, *, of_open: bool
+    ) -> Weights:
+        """Weigh check rows to stand for the open rows or the file, given a round's ``guesses``.
+
+        A check row stands for rows of its own cohort that, like it, have a labelled copy or none.
+        Picks take the hard rows away, so among open rows it also takes a like confidence.
+        """
+        is_described = self.is_open if of_open else np.ones_like(self.is_open)
+        ends = np.unique([*self._ends, n_rows])  # The round knew no later row.
+        shares = _cohort_sizes(is_described, ends) / is_described.sum()
+        sampled = [at for at in guesses if is_described[at]][:N_SAMPLED]
+        checks, others = (_Rows.of(rows, guesses, ends) for rows in (checked, sampled))
+        weights = np.zeros(len(checked))
+        for cohort, share in enumerate(shares):
+            # So few rows may be left that none was sampled.
+            described = others if (others.cohorts == cohort).any() else checks
+            n_described = (described.cohorts == cohort).sum()
+            for has_copy in (False, True):
+                if (own := checks.where(cohort, has_copy)).any():
+                    alike = described.confidences[described.where(cohort, has_copy)]
+                    counts = _matched(checks.confidences[own], alike, by_level=of_open)
+                    weights[own] = share * counts / n_described
+        # A check row whose label was taken back, as with a removed class, is no random loss.
+        known = weights.sum() * len(checked) / (len(checked) + self._n_taken_back)
+        values = weights / weights.sum() if weights.any() else weights + 1 / len(checked)
+        return Weights(values, max(0.0, round(1 - float(known), 9)))
+
+    def _still_standing(self, store: Store, drawn: list[Offer]) -> list[int]:
+        """Drop the rows that were drawn before people chose and labelled many others."""
+        if not drawn:
+            return []
+        chosen = store.chosen_since(min(offer.log_version for offer in drawn))
+        numbers, positions = np.array(chosen, int).reshape(-1, 2).T
+        among = {n_rows: numbers[positions < n_rows] for n_rows in {o.n_rows for o in drawn}}
+
+        n_were_open = self.is_open.sum() + len(drawn) / (self._settings.check_share or 1)
+
+        def stands(offer: Offer) -> bool:
+            known = among[offer.n_rows]
+            n_chosen = len(known) - np.searchsorted(known, offer.log_version, side="right")
+            return bool(n_chosen <= _MOST_CHOSEN * (n_were_open + n_chosen))
+
+        return [offer.position for offer in drawn if stands(offer)]
+
+    def _cohorts(self, drawn: list[Offer]) -> tuple[list[int], list[float]]:
+        """Split the file where the draws reach less far: return each part's end, and its reach."""
+        reaches = {self._settings.n_rows: -1.0}
+        for offer in drawn:
+            reaches[offer.n_rows] = max(reaches.get(offer.n_rows, -1.0), self._keys[offer.position])
+        ends: list[int] = []
+        for end in sorted(reaches, reverse=True):
+            if not ends or reaches[end] > reaches[ends[0]]:
+                ends.insert(0, end)
+        return ends, [reaches[end] for end in ends]
+
+
+def random_order(settings: Settings) -> Positions:
     """Return all positions. Appended rows fall anywhere, and the others keep their order."""
-    rng, n_first = np.random.default_rng(settings.random_state), settings.n_first_rows
-    keys = np.empty(settings.n_rows)
-    keys[rng.permutation(n_first)] = (np.arange(n_first) + 0.5) / n_first
-    keys[n_first:] = rng.random(settings.n_rows - n_first)
-    return np.argsort(keys)
-
-
-def version_1_sample(settings: Settings) -> list[int]:
-    """Return the rows that a round of version 1 predicted."""
-    order = np.random.default_rng(settings.random_state).permutation(settings.n_first_rows)
-    return sorted(order[:N_SAMPLED].tolist())
-
-
-def check_labels(store: Store, order: NDArray[np.intp]) -> dict[int, str]:
-    """Return the label of each check row that has one."""
-    answers = store.answers()
-    asked = [o.position for o in store.offers() if o.reason == "check" and o.position in answers]
-    end = np.flatnonzero(np.isin(order, asked)).max(initial=-1) + 1
-    reached = order if len(answers) == len(order) else order[:end]
-    return {at: label for at in reached.tolist() if (label := answers.get(at)) is not None}
+    return np.argsort(_random_keys(settings))
 
 
 def check_turns(settings: Settings, first: int, size: int) -> list[bool]:
@@ -49,3 +158,46 @@ def check_turns(settings: Settings, first: int, size: int) -> list[bool]:
     draws = (np.random.default_rng([settings.random_state, number]).random() for number in numbers)
     turns = {int((number + draw) / share) for number, draw in zip(numbers, draws, strict=True)}
     return [turn in turns for turn in range(first, first + size)]
+
+
+class _Rows(NamedTuple):
+    cohorts: Positions
+    has_copy: NDArray[np.bool_]
+    confidences: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, positions: list[int], guesses: Mapping[int, Guess], ends: Positions) -> "_Rows":
+        has_copy = np.array([guesses[at].has_copy for at in positions], bool)
+        confidences = np.array([guesses[at].confidence for at in positions])
+        return cls(_cohort_of(positions, ends), has_copy, confidences)
+
+    def where(self, cohort: int, has_copy: bool) -> NDArray[np.bool_]:
+        return (self.cohorts == cohort) & (self.has_copy == has_copy)
+
+
+def _matched(
+    checks: NDArray[np.float64], others: NDArray[np.float64], *, by_level: bool
+) -> NDArray[np.float64]:
+    """Return how many of the others each check row stands for, given both sets of confidences."""
+    n_levels = min(_MAX_LEVELS, len(checks) // _ROWS_PER_LEVEL) if by_level else 1
+    tops = np.sort(checks)[[len(checks) * level // n_levels - 1 for level in range(1, n_levels)]]
+    tops = np.unique(tops[tops < checks.max()])
+    levels = np.searchsorted(tops, checks)
+    n_others = np.bincount(np.searchsorted(tops, others), minlength=len(tops) + 1)
+    return (n_others / np.bincount(levels))[levels]
+
+
+def _random_keys(settings: Settings) -> NDArray[np.float64]:
+    rng, n_first = np.random.default_rng(settings.random_state), settings.n_first_rows
+    keys = np.empty(settings.n_rows)
+    keys[rng.permutation(n_first)] = (np.arange(n_first) + 0.5) / n_first
+    keys[n_first:] = rng.random(settings.n_rows - n_first)
+    return keys
+
+
+def _cohort_of(positions: list[int], ends: list[int] | Positions) -> Positions:
+    return np.searchsorted(ends, positions, side="right")
+
+
+def _cohort_sizes(is_counted: NDArray[np.bool_], ends: list[int] | Positions) -> Positions:
+    return np.array([part.sum() for part in np.split(is_counted, ends[:-1])])

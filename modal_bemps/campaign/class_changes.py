@@ -1,8 +1,10 @@
-"""Adding, describing, renaming, merging and removing classes."""
+"""Adding, describing, renaming, merging and removing classes, and finding one for skipped rows."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 
+from modal_bemps.campaign.log import Entry
 from modal_bemps.campaign.store import Store
 from modal_bemps.data.cells import as_text, folded
 from modal_bemps.data.classes import ClassFinder, check_classes, check_descriptions
@@ -45,6 +47,22 @@ def change_classes(
     if is_renamed:
         store.derive()
     store.set_settings(replace(settings, find=settings.find and new_names[settings.find]))
+
+
+def label_skipped(store: Store, name: str) -> None:
+    """Give every skipped row a class, which is added if it is new."""
+    change_classes(store, [name], {}, [])
+    label = class_named(store.classes(), name)
+    store.append([Entry(at, "", "correction", label) for at in _skipped(store)])
+
+
+def reopen_skipped(store: Store) -> None:
+    """Leave every skipped row open again."""
+    store.append([Entry(at, "", "clear") for at in _skipped(store)])
+
+
+def _skipped(store: Store) -> list[int]:
+    return [at for at, label in store.answers().items() if label is None]
 
 
 def class_named(classes: Iterable[str], name: str) -> str:
@@ -107,8 +125,4 @@ def _rename_predictions(store: Store, new_names: dict[str, str | None]) -> None:
         names = [new_names.get(name, name) for name in finder.classes_in(label)]
         return joined(filter(None, names)) if is_multi_label else names[0]
 
-    store.rename_predictions(renamed)
-    # A prediction of a removed class stays, and counts as wrong.
-    store.set_round_predictions(
-        [[p and (renamed(p) or p) for p in round.predictions] for round in store.rounds()]
-    )
+    store.rename_predictions(cache(renamed))

@@ -1,35 +1,44 @@
-"""How good predictions are, judged on the check rows."""
+"""How good predictions are, judged on weighted check rows."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import betaincinv
 
 MIN_CHECKS = 10
 """A class with fewer check rows is too rare to judge."""
 
 _Z = 1.959964
-_CONFIDENCE_ROWS = 60
-"""The model's mean confidence counts as much as this many check rows."""
-_RESAMPLES = 400
 
 
-@dataclass(frozen=True)
-class Accuracy:
-    """A figure for the whole file, with its 95% interval, from ``n_rows`` rows."""
+class Weights(NamedTuple):
+    """How check rows stand for the rows that a figure describes."""
+
+    values: NDArray[np.float64]
+    """One per check row. They sum to 1."""
+    unknown: float = 0.0
+    """The share of those rows that no check row stands for."""
+    n_described: float = math.inf
+    """Few rows have luck of their own, which widens the interval."""
+
+    @property
+    def n_effective(self) -> float:
+        """As many equal rows would say as much (Kish's formula)."""
+        return 1 / float(self.values @ self.values + 1 / self.n_described)
+
+
+class Interval(NamedTuple):
+    """An estimate, with its 95% interval."""
 
     estimate: float
     low: float
     high: float
-    n_rows: int
-    method: str
-    """How the estimate was made, in words to show beside it."""
-    metric: str = "accuracy"
-    """Or "micro F1" for several labels, and "RMSE" for numbers."""
 
 
 @dataclass(frozen=True)
@@ -56,55 +65,34 @@ class ClassScore:
         return None if self.is_too_rare else self.n_hits / self.n_true
 
 
-def wilson(n_hits: int, n_rows: int) -> tuple[float, float]:
-    """Return the 95% interval of a share."""
-    centre, total = n_hits + _Z**2 / 2, n_rows + _Z**2
-    half = _Z * math.sqrt(n_hits * (n_rows - n_hits) / n_rows + _Z**2 / 4)
-    return max(0.0, (centre - half) / total), min(1.0, (centre + half) / total)
+def accuracy(hits: ArrayLike, weights: Weights) -> Interval:
+    """Return the weighted share of hits."""
+    return _share(float(weights.values @ np.asarray(hits)), weights.n_effective, weights.unknown)
 
 
-def accuracy(
-    hits: Sequence[bool], confidences: Sequence[float], mean_confidence: float
-) -> Accuracy:
-    """Correct the mean confidence on a large sample by its error on the check rows.
-
-    That is prediction-powered inference (Angelopoulos et al. 2023), with the correction shrunk
-    while there are few check rows. The interval doesn't trust the model at all.
-    """
-    n = len(hits)
-    low, high = wilson(sum(hits), n)
-    estimate = mean_confidence + n / (n + _CONFIDENCE_ROWS) * (fmean(hits) - fmean(confidences))
-    method = (
-        f"The interval comes from {_checked(n)}. The estimate also uses the model's confidence on "
-        "other rows."
-    )
-    return Accuracy(min(max(estimate, low), high), low, high, n, method)
-
-
-def micro_f1(truth: Sequence[list[str]], predicted: Sequence[list[str]]) -> Accuracy:
-    """Return the F1 over all rows' labels."""
+def micro_f1(
+    truth: Sequence[list[str]], predicted: Sequence[list[str]], weights: Weights
+) -> Interval:
+    """Return the F1 over all rows' labels, as a share of so many labels as its variance implies."""
     pairs = zip(truth, predicted, strict=True)
-    counts = np.array([(len({*a} & {*b}), len(a) + len(b)) for a, b in pairs])
-    found = _bootstrapped(counts, lambda sums: 2 * sums[..., 0] / sums[..., 1].clip(min=1))
-    # Resampling can't show an error that no check row has, and Wilson's interval can.
-    n_labels = max(1, round(counts[:, 1].sum() / 2))
-    low, high = wilson(min(counts[:, 0].sum(), n_labels), n_labels)
-    method = f"It comes from {_checked(len(truth))}."
-    return Accuracy(
-        found[0], min(low, found[1]), max(high, found[2]), len(truth), method, "micro F1"
-    )
+    hits, sizes = np.array([(len({*a} & {*b}), (len(a) + len(b)) / 2) for a, b in pairs]).T
+    mean_size = max(float(weights.values @ sizes), 1e-9)
+    f1 = float(weights.values @ hits) / mean_size
+    variance = float(weights.values @ (hits - f1 * sizes) ** 2) / mean_size**2
+    labels_per_row = min(mean_size, f1 * (1 - f1) / variance) if variance > 1e-12 else mean_size
+    return _share(f1, weights.n_effective * labels_per_row, weights.unknown)
 
 
-def rmse(truth: Sequence[float], predicted: Sequence[float]) -> Accuracy:
-    """Return the root of the mean squared error."""
-    errors = np.square(np.subtract(truth, predicted))[:, None]
-    estimate, low, high = _bootstrapped(errors, lambda sums: np.sqrt(sums[..., 0] / len(errors)))
-    # From few rows, resampling gives less than the interval that normal errors would have.
-    factor = math.exp(_Z / math.sqrt(2 * len(errors)))
-    method = f"It comes from {_checked(len(errors))}, whose labels have a standard deviation of "
-    method += f"{np.std(truth):.3g}."
-    low, high = min(low, estimate / factor), max(high, estimate * factor)
-    return Accuracy(estimate, low, high, len(errors), method, "RMSE")
+def rmse(truth: Sequence[float], predicted: Sequence[float], weights: Weights) -> Interval:
+    """Return the root of the mean squared error. Unknown rows may be off by the labels' range."""
+    errors = np.square(np.subtract(truth, predicted))
+    mean = float(weights.values @ errors)
+    # Few rows seldom show the largest errors, so allow for heavier tails than a normal's 2.
+    variance = max(4.0, float(weights.values @ (errors / (mean or 1) - 1) ** 2))
+    factor = math.exp(_Z * math.sqrt(variance / weights.n_effective))
+    known, worst = 1 - weights.unknown, weights.unknown * float(np.ptp([*truth, *predicted])) ** 2
+    squares = mean, known * mean / factor, max(mean * factor, known * mean * factor + worst)
+    return Interval(*map(math.sqrt, squares))
 
 
 def class_scores(
@@ -124,16 +112,12 @@ def kappa(first: Sequence[object], second: Sequence[object]) -> float | None:
     return (observed - by_chance) / (1 - by_chance) if by_chance < 1 else None
 
 
-def _checked(n_rows: int) -> str:
-    if n_rows == 1:
-        return "1 check row, chosen at random and predicted without its own label"
-    return f"{n_rows:,} check rows, chosen at random and predicted without their own labels"
-
-
-def _bootstrapped(
-    values: NDArray[np.number], of_sums: Callable[[NDArray], NDArray]
-) -> tuple[float, float, float]:
-    shares = np.full(len(values), 1 / len(values))
-    counts = np.random.default_rng(0).multinomial(len(values), shares, _RESAMPLES)
-    low, high = np.quantile(of_sums(counts @ values), [0.025, 0.975])
-    return float(of_sums(values.sum(0))), float(low), float(high)
+def _share(share: float, n: float, unknown: float) -> Interval:
+    """Return Clopper and Pearson's interval, in which unknown rows are all wrong or all right."""
+    share = min(share, 1.0)  # The weights' sum may be off by a rounding.
+    hits, misses = share * n, (1 - share) * n
+    low = float(betaincinv(hits, misses + 1, 0.025)) if hits > 1e-6 else 0.0
+    high = float(betaincinv(hits + 1, misses, 0.975)) if misses > 1e-6 else 1.0
+    margin = 0.5 / (n + 1)  # No sample shows that every row is right, or every row wrong.
+    estimate, known = min(max(share, margin), 1 - margin), 1 - unknown
+    return Interval(known * estimate + unknown / 2, known * low, known * high + unknown)

@@ -71,19 +71,17 @@ class ModelInputs:
 
     def without(self, positions: Collection[int]) -> Self:
         """Return the inputs less these rows' labels."""
-        kept = [at for at, position in enumerate(self.positions) if position not in positions]
+        return self.only(set(self.positions).difference(positions))
+
+    def only(self, positions: Collection[int]) -> Self:
+        """Return the inputs with these rows' labels alone."""
+        kept = [at for at, position in enumerate(self.positions) if position in positions]
         return replace(
             self,
             positions=[self.positions[at] for at in kept],
             rows=[self.rows[at] for at in kept],
             labels=[self.labels[at] for at in kept],
         )
-
-    def digest(self) -> str:
-        """Return what two inputs share if they give the same model."""
-        how = self.settings.model, self.settings.fine_tune, self.settings.n_rows
-        content = json.dumps([how, self.classes, self.positions, self.labels])
-        return hashlib.sha256(content.encode()).hexdigest()
 
     def fit(self, device: str) -> Any:
         """Return the model, which is not fitted if there is nothing to go by."""
@@ -115,6 +113,13 @@ class ModelInputs:
             device=device,
             random_state=settings.random_state,
         )
+
+
+def digest_of(store: Store, answers: dict[int, str | None]) -> str:
+    """Return what two states of a campaign share if they give the same model."""
+    settings, labels = store.settings(), sorted(each for each in answers.items() if each[1])
+    content = json.dumps([settings.model_name, settings.n_rows, store.descriptions(), labels])
+    return hashlib.sha256(content.encode()).hexdigest()
 
 
 def encoder_for(settings: Settings, device: str) -> Any:

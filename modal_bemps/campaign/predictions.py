@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from modal_bemps.campaign.model import ModelInputs
 from modal_bemps.data.cells import as_number, folded
 from modal_bemps.data.finders import joined
+from modal_bemps.runtime.progress import progress
 
 Outputs = NDArray[np.float64]
 """[rows, classes] of probabilities, or [rows, 1] of numbers."""
@@ -20,15 +21,39 @@ def outputs_at(model: Any, rows: list[str]) -> Outputs:
     return model.predict(rows)[:, None] if _is_regressor(model) else model.predict_proba(rows)
 
 
-def left_out_outputs(model: Any, inputs: ModelInputs, device: str) -> Outputs:
-    """Return a few-shot model's outputs at its labelled rows, each made without its own label."""
+def held_out(
+    inputs: ModelInputs, folds: list[list[int]], device: str
+) -> Iterator[tuple[list[int], Any, Outputs]]:
+    """Yield each fold in the file's order, a model that never saw its labels, and its outputs."""
+    with progress("Predicting left-out rows", len(folds), "fold") as bar:
+        for fold in map(set, folds):
+            if (others := inputs.without(fold)).can_predict:
+                model, own = others.fit(device), inputs.only(fold)
+                yield own.positions, model, outputs_at(model, own.rows)
+            bar.update(1)
+
+
+def roughly_left_out(model: Any) -> Outputs:
+    """Return a few-shot model's own left-out outputs at its labelled rows, or NaN past a limit.
+
+    They cost nothing, but were calibrated on those rows' labels, so they flatter the model.
+    """
     values = model._left_out.double()
-    outputs = (values if _is_regressor(model) else model.target.probabilities(values)).numpy()
-    # The fit leaves out a few thousand rows at most. The others are predicted from those.
-    if (missing := np.flatnonzero(np.isnan(outputs[:, 0]))).size:
-        other = inputs.without({inputs.positions[at] for at in missing}).fit(device)
-        outputs[missing] = outputs_at(other, [inputs.rows[at] for at in missing])
-    return outputs
+    return (values if _is_regressor(model) else model.target.probabilities(values)).numpy()
+
+
+def is_predicted(model: Any, outputs: Outputs) -> NDArray[np.bool_]:
+    """Return which classes each row gets, [rows, classes]."""
+    if model.target.kind == "labels":
+        return outputs >= model.target.threshold
+    return outputs.argmax(1)[:, None] == np.arange(outputs.shape[1])
+
+
+def as_indicators(model: Any, y: Any) -> NDArray[np.bool_]:
+    """Return which of the model's classes each label has, [rows, classes]."""
+    sets = y if model.target.kind == "labels" else [[label] for label in y]
+    has = [[name in own for name in model.classes_.tolist()] for own in sets]
+    return np.array(has, bool).reshape(len(y), len(model.classes_))
 
 
 def as_labels(model: Any, outputs: Outputs) -> tuple[list[str | None], list[float | None]]:
@@ -41,7 +66,7 @@ def as_labels(model: Any, outputs: Outputs) -> tuple[list[str | None], list[floa
         return labels, [None] * len(labels)
     if model.target.kind == "class":
         return model.classes_[outputs.argmax(1)].tolist(), outputs.max(1).round(4).tolist()
-    is_given = outputs >= model.target.threshold
+    is_given = is_predicted(model, outputs)
     confidence = np.where(is_given, outputs, 1 - outputs).min(1)
     return [joined(model.classes_[row].tolist()) for row in is_given], confidence.round(4).tolist()
 

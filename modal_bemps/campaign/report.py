@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from modal_bemps.campaign import summary
-from modal_bemps.campaign.estimates import Accuracy
+from modal_bemps.campaign.figures import Accuracy
 from modal_bemps.campaign.status import Status
 from modal_bemps.data.writing import write_errors
 from modal_bemps.runtime.files import atomic_write

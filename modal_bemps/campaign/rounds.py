@@ -1,21 +1,21 @@
-"""One round: fit the labels so far, note how good that model is, and store a batch."""
+"""One round: fit the labels so far, take a snapshot of that model, and store a batch."""
 
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from modal_bemps.campaign import checks, predictions
 from modal_bemps.campaign.model import ModelInputs, one_round_at_a_time
+from modal_bemps.campaign.recall import finding_in
+from modal_bemps.campaign.snapshot import Snapshot
 from modal_bemps.campaign.store import Row, Store, open_store
 from modal_bemps.campaign.store.offers import Offer, Reason
-from modal_bemps.campaign.store.rounds import Round
 from modal_bemps.runtime.pacing import max_rows_to_encode
 from modal_bemps.strategies.names import labelled_argument, strategy_named
 
@@ -34,40 +34,58 @@ def offer_batch(folder: Path, device: str, person: str = "", *, renew: int = 0) 
         with open_store(folder) as store:
             if not renew and store.pending_for(person, time.time()):
                 return
-            state = _State.read(store)
-            size = renew or state.inputs.settings.batch_size
+            state = Snapshot.read(store)
+            settings = state.inputs.settings
+            size = renew or settings.batch_size
             is_check, check_rows, free = _plan(store, state.order, size, renews=bool(renew))
+            free, ranked_for = (
+                _to_rank(store, free, settings.find) if settings.find else (free, None)
+            )
             candidates = _candidates(store, free, state.inputs, size)
-        if state.inputs.settings.find:
-            picks, round = _found(state.inputs, candidates, size, device), None
+            is_known = state.is_known_to(store)
+        if settings.find:
+            picks, round = _found(state.inputs, candidates, size, ranked_for, device), None
         else:
             model = state.training.fit(device)
             picks = _picked(model, state, candidates, size - len(check_rows))
-            round = state.round_of(model, device)
+            round = None if is_known else state.round_of(model, device)
         with open_store(folder, writes=True) as store:
             if store.descriptions().keys() != state.inputs.classes.keys():
                 return  # They changed meanwhile, and these predictions would name the old ones.
             store.remove_offers(store.unclaimed_offers() if renew else [])
             # Again, since people may have taken check rows while the model was fitted.
             is_check, check_rows, _ = _plan(store, state.order, size, renews=False)
-            sources = {True: (Offer(at, None, "check") for at in check_rows), False: iter(picks)}
+            drawn = (Offer(at, None, "check", settings.n_rows) for at in check_rows)
+            sources = {True: drawn, False: iter(picks)}
             store.add_offers(filter(None, [next(sources[kind], None) for kind in is_check]))
             state.save(store, round)
 
 
-def offer_at_random(store: Store) -> None:
-    """Offer one row without a model, so that nobody waits for it. That makes it a check row."""
+def offer_at_random(store: Store, size: int = 1, *, as_checks: bool = False) -> None:
+    """Offer rows without a model, so that nobody waits for them. That makes them check rows."""
     settings = store.settings()
     free = _free(store, checks.random_order(settings), {offer.position for offer in store.offers()})
-    reason: Reason = "check" if settings.check_share and not settings.find else "pick"
-    store.add_offers(Offer(at, None, reason) for at in free[:1].tolist())
+    are_checks = as_checks or (settings.check_share and not settings.find)
+    reason: Reason = "check" if are_checks else "pick"
+    store.add_offers(Offer(at, None, reason, settings.n_rows) for at in free[:size].tolist())
+
+
+def judge_model(folder: Path, device: str) -> None:
+    """Store a round for today's model, unless the latest has it, and offer no rows."""
+    with open_store(folder) as store:
+        state = Snapshot.read(store)
+        if state.is_known_to(store):
+            return
+    round = state.round_of(state.training.fit(device), device)
+    with open_store(folder, writes=True) as store:
+        state.save(store, round)
 
 
 def fitted_model(folder: Path, device: str) -> Any:
     """Return the model of all labels so far. A few-shot one also counts as a round."""
     with open_store(folder) as store:
-        state = _State.read(store)
-        is_known = store.is_latest_round(state.inputs.digest())
+        state = Snapshot.read(store)
+        is_known = state.is_known_to(store)
     if not state.inputs.can_predict:
         needed = (
             "a label" if state.inputs.settings.kind == "number" else "labels of at least 2 classes"
@@ -80,50 +98,6 @@ def fitted_model(folder: Path, device: str) -> Any:
         with suppress(OSError), open_store(folder, writes=True) as store:
             state.save(store, round)
     return model
-
-
-@dataclass(frozen=True)
-class _State:
-    """What a round reads before it lets go of the file."""
-
-    inputs: ModelInputs
-    order: NDArray[np.intp]
-    sample: list[Row]
-    training: ModelInputs
-    """A fine-tuned model can't leave rows out afterwards, so it doesn't get the check rows."""
-
-    @classmethod
-    def read(cls, store: Store) -> Self:
-        order = checks.random_order(store.settings())
-        inputs, checked = ModelInputs.read(store, order), checks.check_labels(store, order)
-        size = min(checks.N_SAMPLED, max_rows_to_encode(len(inputs.labels)))
-        sample = store.rows_at(order[: min(max(size, 2 * len(checked)), checks.MAX_SAMPLED)])
-        held_back = inputs.without(checked if inputs.settings.fine_tune else ())
-        return cls(inputs, order, sample, held_back if held_back.can_predict else inputs)
-
-    def predict(self, model: Any, rows: list[Row]) -> predictions.Outputs:
-        texts = [self.inputs.settings.model_input(row.text) for row in rows]
-        return predictions.outputs_at(model, texts)
-
-    def round_of(self, model: Any, device: str) -> Round | None:
-        if not self.training.can_predict:
-            return None
-        positions, outputs = [row.position for row in self.sample], self.predict(model, self.sample)
-        _, in_sample, in_training = np.intersect1d(
-            positions, self.training.positions, return_indices=True
-        )
-        is_fine_tuned = self.inputs.settings.fine_tune
-        if in_sample.size and not is_fine_tuned:
-            left_out = predictions.left_out_outputs(model, self.training, device)
-            outputs[in_sample] = left_out[in_training]
-        labels, confidences = predictions.as_labels(model, outputs)
-        for at in in_sample if is_fine_tuned else ():
-            labels[at] = confidences[at] = None
-        return Round(len(self.inputs.labels), positions, labels, confidences)
-
-    def save(self, store: Store, round: Round | None) -> None:
-        if round:
-            store.add_round(self.inputs.digest(), round, self.inputs.settings.batch_size)
 
 
 def _plan(
@@ -141,12 +115,31 @@ def _free(store: Store, order: NDArray[np.intp], given: set[int]) -> NDArray[np.
     return order[~np.isin(order, [*given, *store.answers()])]
 
 
+def _to_rank(
+    store: Store, free: NDArray[np.intp], name: str
+) -> tuple[NDArray[np.intp], str | None]:
+    """Return the rows to search, and the class's identity if those are all the free rows.
+
+    Where only a few appended rows keep the search from ending, reading them is the shortest way.
+    """
+    finding = finding_in(store, name)
+    appended = free[np.isin(free, finding.appended)]
+    if finding.is_nearly_complete and len(appended):
+        return appended, None
+    return free, store.class_identity(name)
+
+
 def _candidates(store: Store, free: NDArray[np.intp], inputs: ModelInputs, size: int) -> list[Row]:
     """Return the first free rows, whose features stay cached. Copies only fill up a batch."""
     settings = inputs.settings
     most = MAX_CANDIDATES if settings.fine_tune else MAX_FEW_SHOT_CANDIDATES
     most = MAX_SEARCHED if settings.find else min(most, max_rows_to_encode(len(inputs.labels)))
-    most, known = max(most, size), {each.row.text for each in store.answered()}
+    most, finder = max(most, size), store.finder()
+    known = {
+        each.row.text
+        for each in store.answered()
+        if not (each.label and settings.find in finder.classes_in(each.label))  # Its copies count.
+    }
 
     def rows() -> Iterator[Row]:
         for start in range(0, len(free), most):
@@ -156,7 +149,7 @@ def _candidates(store: Store, free: NDArray[np.intp], inputs: ModelInputs, size:
     return new + list(islice((row for row in rows() if row.text in known), max(size - len(new), 0)))
 
 
-def _picked(model: Any, state: _State, candidates: list[Row], size: int) -> list[Offer]:
+def _picked(model: Any, state: Snapshot, candidates: list[Row], size: int) -> list[Offer]:
     if not (size := min(size, len(candidates))):
         return []
     inputs, strategy = state.inputs, strategy_named(state.inputs.settings.strategy)
@@ -166,14 +159,20 @@ def _picked(model: Any, state: _State, candidates: list[Row], size: int) -> list
     labels: list[str | None] = [None] * size
     if state.training.can_predict:
         labels, _ = predictions.as_labels(model, state.predict(model, batch))
-    return [Offer(row.position, label, "pick") for row, label in zip(batch, labels, strict=True)]
+    pairs = zip(batch, labels, strict=True)
+    return [Offer(row.position, label, "pick", inputs.settings.n_rows) for row, label in pairs]
 
 
-def _found(inputs: ModelInputs, candidates: list[Row], size: int, device: str) -> list[Offer]:
+def _found(
+    inputs: ModelInputs, candidates: list[Row], size: int, ranked_for: str | None, device: str
+) -> list[Offer]:
     from modal_bemps.campaign.screening import likeliest
 
     if not candidates:
         return []
     rows = [inputs.settings.model_input(row.text) for row in candidates]
     picks = likeliest(inputs, rows, min(size, len(rows)), device)
-    return [Offer(candidates[at].position, None, "find") for at in picks]
+    return [
+        Offer(candidates[at].position, None, "find", inputs.settings.n_rows, ranked_for)
+        for at in picks
+    ]

@@ -1,9 +1,10 @@
-"""Finding rows by their words, or by their similarity to one row."""
+"""Finding rows by their words, by their similarity to one row, or by their use to a class."""
 
 import math
 import re
 import unicodedata
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from modal_bemps.data.cells import folded
 MAX_COMPARED = 50_000
 """Similarity is measured on at most this many rows, since each has to be encoded."""
 
+_MAX_PREDICTED = 5000
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _PLAIN_QUOTES = str.maketrans("\u201c\u201d\u201e\u00ab\u00bb\u2018\u2019", '"""""\'\'')
 
@@ -65,6 +67,15 @@ def _plain(text: str) -> str:
     if text.isascii():
         return folded(text)
     return folded(_ACCENTS.sub("", unicodedata.normalize("NFD", text)).translate(_PLAIN_QUOTES))
+
+
+def most_helpful(rows: list[Row], model: Any, name: str, settings: Settings) -> list[Row]:
+    """Return the rows by how unsure the model is whether they have a class, most unsure first."""
+    if not (rows := rows[:_MAX_PREDICTED]) or name not in (classes := model.classes_.tolist()):
+        return []
+    texts = [settings.model_input(row.text) for row in rows]
+    chances = model.predict_proba(texts)[:, classes.index(name)]
+    return [rows[at] for at in np.argsort(abs(chances - 0.5), kind="stable")]
 
 
 def most_alike(rows: list[Row], example: Row, settings: Settings, device: str) -> list[Row]:

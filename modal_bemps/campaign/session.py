@@ -20,6 +20,7 @@ from modal_bemps.campaign.answers import (
     record,
 )
 from modal_bemps.campaign.batches import Task
+from modal_bemps.campaign.checks import CheckSample
 from modal_bemps.campaign.log import Entry, RowState
 from modal_bemps.campaign.sheet_answers import answers_in, new_answers, notice_unread
 from modal_bemps.campaign.sheets import Sheet
@@ -98,6 +99,14 @@ class Session:
             if not batches.hand_out(store, person, seconds, size=1):
                 rounds.offer_at_random(store)
             return next(iter(batches.hand_out(store, person, seconds, size=1)), None)
+
+    def take_checks(self, seconds: float, most: float = math.inf) -> list[Row]:
+        """Take check rows alone, as many as it takes to judge the model. With none, it can be."""
+        with open_store(self.folder, writes=True) as store:
+            person, size = store.add_person(self._name), int(min(most, CheckSample(store).n_needed))
+            n_pending = len(batches.hand_out_checks(store, person, seconds, size))
+            rounds.offer_at_random(store, size - n_pending, as_checks=True)
+            return batches.hand_out_checks(store, person, seconds, size)
 
     def release(self, within: float = math.inf) -> int:
         """Free the rows that this person holds for no more than so many seconds, and count them."""

@@ -47,6 +47,11 @@ class Settings:
         """The columns that an export with predictions adds."""
         return ["prediction", "spread" if self.kind == "number" else "confidence"]
 
+    @property
+    def model_name(self) -> str:
+        """What two rounds share if they have the same kind of model."""
+        return f"{'fine-tuned' if self.fine_tune else 'few-shot'} {self.model or ''}"
+
     def model_input(self, text: str) -> str:
         """Return the text, or the image's whole path."""
         return text if self.image_folder is None else str(Path(self.image_folder, text))

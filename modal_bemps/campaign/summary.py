@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL
 
 if TYPE_CHECKING:
     from modal_bemps.campaign.estimates import ClassScore
+    from modal_bemps.campaign.figures import Accuracy
     from modal_bemps.campaign.status import Status
     from modal_bemps.campaign.store.offers import Hold
 
@@ -17,11 +19,17 @@ def rows(count: int) -> str:
     return f"{count:,} row{'' if count == 1 else 's'}"
 
 
+def some_of(names: Sequence[str]) -> str:
+    """Name the first few classes."""
+    others = f" and {len(names) - 3} more" if len(names) > 4 else ""
+    return ", ".join(names[:3] if others else names) + others
+
+
 def progress(status: Status) -> str:
     """Say how far the campaign is."""
     return (
         f"{rows(status.n_rows)}: {status.n_labelled:,} labelled, {status.n_skipped:,} skipped, "
-        f"{status.n_pending:,} pending."
+        f"{status.n_open:,} open."
     )
 
 
@@ -30,8 +38,12 @@ def settings(status: Status) -> str:
     model = "few-shot" + (f", on {status.model}" if status.model else "")
     if status.fine_tune:
         model = f"{status.model or DEFAULT_TEXT_MODEL}, fine-tuned"
-    strategy = f"the likeliest rows of {status.finding.name}" if status.finding else status.strategy
-    return f"Model: {model}. Strategy: {strategy}. Batch size: {status.batch_size}."
+    chosen = f"that should teach it most, by the strategy {status.strategy}"
+    if status.finding:
+        chosen = f"that are likeliest to be {status.finding.name}"
+    elif status.strategy == "random":
+        chosen = "at random"
+    return f"Model: {model}. Each batch has {rows(status.batch_size)} {chosen}."
 
 
 def figure(value: float, metric: str) -> str:
@@ -40,25 +52,63 @@ def figure(value: float, metric: str) -> str:
 
 
 def accuracy(status: Status) -> tuple[str, str]:
-    """Return the estimate with its interval, and how it was made."""
+    """Return the estimate with its interval, and what it describes and rests on."""
     if (found := status.accuracy) is None:
-        why = (
-            "It needs labels on check rows, which are chosen at random and mixed into batches, "
-            "and a round that has predicted them."
+        name = "accuracy" if status.counts else "error"
+        return f"Estimated {name}: none {'for now' if status.outdated_by else 'yet'}.", _why_none(
+            status
         )
-        if status.finding:
-            why = "There are no check rows while a class is being found."
-        return f"Estimated {'accuracy' if status.counts else 'error'}: none yet.", why
-    estimate, low, high = (figure(x, found.metric) for x in (found.estimate, found.low, found.high))
-    return f"Estimated {found.metric}: {estimate} (95% interval {low} to {high}).", found.method
+    where = (
+        f"the {status.n_open:,} open row{'s' * (status.n_open > 1)}"
+        if status.n_open
+        else "new rows"
+    )
+    notes = [found.method]
+    if (on_new := status.new_row_accuracy) and status.n_open and not on_new.is_vague:
+        notes.append(f"On new rows like the file's, hard ones included: {_with_interval(on_new)}.")
+    if not status.is_current:
+        notes.append(f"This is an earlier model, which had {found.n_labels:,} labels.")
+    return f"Estimated {found.metric} on {where}: {_with_interval(found)}.", " ".join(notes)
 
 
-def score(of_class: ClassScore) -> str:
-    """Say how well one class is predicted."""
-    if not of_class.n_true:
-        return "too rare to judge: no check row has it"
-    if of_class.recall is None:
-        return f"too rare to judge: {of_class.n_hits} of {of_class.n_true} check rows found"
+def next_steps(status: Status) -> list[tuple[str, str]]:
+    """Return what the status calls for, each as a purpose and a command."""
+    steps = []
+    if status.lacks_a_class:
+        steps.append(('To label the skipped rows as "other"', "update DIR --skipped-as other"))
+    if status.finding and status.n_skipped and not status.finding.is_complete:
+        steps.append(("To read the skipped rows again", "update DIR --reopen-skipped"))
+    if status.lacks_check_rows:
+        steps.append(("To label just those check rows", "label DIR --checks"))
+    elif not (status.is_current or status.finding) and status.n_labelled:
+        steps.append(("To judge today's model", "status DIR --refresh"))
+    if status.weak_classes and status.n_labelled:
+        steps.append(("To find rows that would help a class", "search DIR --for-class NAME"))
+    return [(purpose, f"modal-bemps {command}") for purpose, command in steps]
+
+
+def classes_in_order(status: Status) -> list[str]:
+    """Return the classes, worst first where that is known."""
+    return sorted(status.counts, key=lambda name: -status.weak_classes.get(name, 0))
+
+
+def on_classes(status: Status) -> str:
+    """Say how the classes are ranked, and which have no label."""
+    sentences = []
+    if status.weak_classes:
+        sentences.append(
+            "Worst first, by the open rows of each that the model expects to miss. That is a "
+            "ranking, not a measurement."
+        )
+    if status.n_labelled and (unseen := [name for name, n in status.counts.items() if not n]):
+        sentences.append(f"No label yet: {', '.join(unseen)}.")
+    return " ".join(sentences)
+
+
+def score(of_class: ClassScore | None) -> str:
+    """Say how well one class is predicted, if enough check rows have it."""
+    if of_class is None or of_class.recall is None:
+        return ""
     precision = (
         "never predicted" if of_class.precision is None else f"precision {of_class.precision:.0%}"
     )
@@ -72,6 +122,26 @@ def agreement(status: Status) -> str:
     kappa = "" if found.kappa is None else f" Cohen's kappa is {found.kappa:.2f}."
     left = f" Still disputed: {rows(status.n_disputed)}." if status.n_disputed else ""
     return f"Two people agree on {found.n_agreed:,} of {rows(found.n_rows)}.{kappa}{left}"
+
+
+def _with_interval(found: Accuracy) -> str:
+    estimate, low, high = (figure(x, found.metric) for x in (found.estimate, found.low, found.high))
+    if found.is_vague:
+        return f"anywhere from {low} to {high}"
+    return f"{estimate} (95% interval {low} to {high})"
+
+
+def _why_none(status: Status) -> str:
+    if status.outdated_by:
+        return f"{status.outdated_by} since the last round, whose figure no longer holds."
+    if status.finding:
+        return "There are no check rows while a class is being found."
+    if status.n_checks_needed:
+        return (
+            "It needs labels on check rows, which are chosen at random and mixed into batches. "
+            f"{status.n_checks_needed} more would give it to within about 10 points."
+        )
+    return "No round has judged the model yet."
 
 
 def hold(held: Hold) -> str:

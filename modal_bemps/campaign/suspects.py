@@ -1,5 +1,6 @@
 """The labels that a model most doubts, when it has not seen them."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,9 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from modal_bemps.campaign import checks, predictions
+from modal_bemps.campaign import predictions
+from modal_bemps.campaign.checks import CheckSample
 from modal_bemps.campaign.model import ModelInputs
 from modal_bemps.campaign.store import Row, open_store
+
+_FOLDS, _FOLDS_OF_MANY, _MANY_LABELS = 10, 3, 2000
+_LIKELY_ENOUGH, _USUAL_ERRORS = 0.2, 2.5
+"""A class this likely is not doubted, nor a number within so many times the RMSE."""
 
 
 class Suspect(NamedTuple):
@@ -19,40 +25,52 @@ class Suspect(NamedTuple):
     label: str
     suggestion: str | None
     doubt: float
+    is_doubted: bool
+    """Whether the model finds the label unlikely, and predicts another."""
 
 
 def ranked_suspects(folder: Path, device: str) -> list[Suspect]:
     """Return the labelled rows that nobody has reviewed, most doubted first."""
     with open_store(folder) as store:
-        order = checks.random_order(store.settings())
-        inputs, checked = ModelInputs.read(store, order), checks.check_labels(store, order)
-        given = [each for each in store.answered() if each.label is not None]
-    if len(given) < 2:
+        sample = CheckSample(store)
+        inputs, checked = ModelInputs.read(store, sample.order), set(sample.of_file)
+        given = {each.row.position: each for each in store.answered()}
+    if len(set(inputs.rows)) < 2:
         return []
-    if inputs.settings.fine_tune:  # Only the few-shot model can leave out each row in turn.
-        inputs = replace(inputs, settings=replace(inputs.settings, fine_tune=False))
-    model = inputs.fit(device)
-    outputs = predictions.left_out_outputs(model, inputs, device)
-    suggestions, _ = predictions.as_labels(model, outputs)
-    doubts = _doubts(model, inputs, outputs).round(4).tolist()
-    suspects = [
-        Suspect(each.row, label, None if each.row.position in checked else suggestion, doubt)
-        for each, label, suggestion, doubt in zip(
-            given, inputs.labels, suggestions, doubts, strict=True
-        )
-        if not each.is_confirmed
-    ]
-    return sorted(suspects, key=lambda suspect: -suspect.doubt)
-
-
-def _doubts(model: Any, inputs: ModelInputs, outputs: predictions.Outputs) -> NDArray[np.float64]:
-    """Return a number's error, or minus the log of the least likely thing that a label says."""
-    y = np.asarray(inputs.y)
+    # Only the few-shot model is quick enough to fit for each fold.
+    inputs = replace(inputs, settings=replace(inputs.settings, fine_tune=False))
+    found: list[tuple[int, str | None, float]] = []
+    for fold, model, outputs in predictions.held_out(inputs, _folds(inputs), device):
+        doubts = _doubts(model, inputs.only(set(fold)).y, outputs).round(4).tolist()
+        found += zip(fold, predictions.as_labels(model, outputs)[0], doubts, strict=True)
+    least = -math.log(_LIKELY_ENOUGH)
     if inputs.settings.kind == "number":
+        least = _USUAL_ERRORS * math.sqrt(np.mean([doubt**2 for *_, doubt in found]))
+    suspects = []
+    for at, suggestion, doubt in sorted(found, key=lambda each: (-each[2], each[0])):
+        if not given[at].is_confirmed:
+            label = given[at].label or ""
+            is_doubted = doubt > least and suggestion != label
+            shown = None if at in checked else suggestion
+            suspects.append(Suspect(given[at].row, label, shown, doubt, is_doubted))
+    return suspects
+
+
+def _folds(inputs: ModelInputs) -> list[list[int]]:
+    """Copies of a text share a fold, or each would vouch for the other's label."""
+    _, texts = np.unique(np.array(inputs.rows, dtype=object), return_inverse=True)
+    shuffled = np.random.default_rng(0).permutation(texts.max() + 1)[texts]
+    numbers = shuffled % (_FOLDS if len(texts) < _MANY_LABELS else _FOLDS_OF_MANY)
+    return [np.array(inputs.positions)[numbers == each].tolist() for each in np.unique(numbers)]
+
+
+def _doubts(model: Any, y: Any, outputs: predictions.Outputs) -> NDArray[np.float64]:
+    """Return a number's error, or minus the log of the least likely thing that a label says."""
+    if model.target.kind == "number":
         return np.abs(outputs[:, 0] - y)
-    codes = model.target.codes(y, model.classes_)
-    if inputs.settings.kind == "labels":
-        likelihood = np.where(codes, outputs, 1 - outputs).min(1)
+    has = predictions.as_indicators(model, y)
+    if model.target.kind == "labels":
+        likelihood = np.where(has, outputs, 1 - outputs).min(1)
     else:
-        likelihood = outputs[np.arange(len(y)), codes]
+        likelihood = outputs[has]
     return -np.log(likelihood.clip(min=1e-30))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from modal_bemps.campaign import summary
 from modal_bemps.cli import reports
 from modal_bemps.cli.options import READING, pairs
-from modal_bemps.cli.terminal import say
+from modal_bemps.cli.terminal import one_line, say
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,10 +35,12 @@ def init(args: Namespace) -> None:
 
 def label(args: Namespace) -> None:
     """Label in the terminal, one text at a time."""
-    from modal_bemps.cli.labelling import label_batches, label_rows
+    from modal_bemps.cli.labelling import label_batches, label_checks, label_rows
 
     campaign = _open(args)
-    if args.id is None:
+    if args.id is None and args.checks:
+        label_checks(campaign, **_options(args, "checks", "suggest"))
+    elif args.id is None:
         label_batches(campaign, **_options(args))
     else:
         label_rows(campaign, {args.id: None}, args.name, show=args.show or ())
@@ -64,10 +66,12 @@ def serve(args: Namespace) -> None:
 def next_batch(args: Namespace) -> None:
     """Write the rows to label next, as a sheet."""
     campaign = _open(args)
-    if campaign.pending().empty:
+    if args.checks or campaign.pending().empty:
         say("Choosing the next batch.")
     batch = campaign.next(**_options(args))
-    if batch.empty:
+    if batch.empty and args.checks:
+        say(f"No more check rows are needed. So {args.output} has no rows.")
+    elif batch.empty:
         say(f"{reports.nothing_left(_counts(campaign))} So {args.output} has no rows.")
     else:
         _say_written(args, len(batch), campaign)
@@ -79,6 +83,8 @@ def add(args: Namespace) -> None:
     say(reports.added(campaign.add(args.file, **_options(args))))
     status = campaign.status()
     say(f"{summary.progress(status)} {summary.agreement(status)}".strip())
+    if status.finding:
+        say(one_line(status.advice))
 
 
 def release(args: Namespace) -> None:
@@ -91,18 +97,19 @@ def release(args: Namespace) -> None:
 
 def status(args: Namespace) -> None:
     """Show the counts, how good the model is, and whether to go on."""
-    say(reports.status(_open(args).status()))
+    say(reports.status(_open(args).status(**_options(args))))
 
 
 def search(args: Namespace) -> None:
-    """Find open rows by their words, or by their similarity to a row."""
+    """Find open rows by their words, by their similarity to a row, or to help a class."""
     from modal_bemps.cli.labelling import label_rows
 
     campaign, file = _open(args), _output(args)
     words = " ".join(
         f'"{word}"' if " " in word.strip() and len(args.words) > 1 else word for word in args.words
     )
-    found = campaign.search(words or None, args.like, n=args.n, device=args.device or "auto")
+    options = {"for_class": args.for_class, "n": args.n, "device": args.device or "auto"}
+    found = campaign.search(words or None, args.like, **options)
     if found.empty:
         say("No open row fits.")
     elif file:
@@ -151,7 +158,7 @@ def update(args: Namespace) -> None:
         names = [*campaign.classes, *(args.add_classes or ())]
         options["add_classes"] = _with_descriptions(names, pairs(args.describe, "--describe"))
     campaign.update(rename_classes=pairs(args.rename_class or (), "--rename-class"), **options)
-    status = campaign.status()
+    status = _counts(campaign)
     say(f"{reports.classes(status)}\n{summary.settings(status)}\n{summary.progress(status)}")
 
 

@@ -44,10 +44,12 @@ def add_commands(subparsers: Any) -> None:
     add.add_argument("file", metavar="FILE", help=f"{_READ}, with the columns id and label")
     release = command("release", commands.release)
     release.add_argument("--name", help="whose rows; default: those taken with no name")
-    command("status", commands.status)
+    status = command("status", commands.status)
+    status.add_argument("--refresh", **_SWITCH, help="fit today's model first, and judge that")
     search = command("search", commands.search)
     search.add_argument("words", nargs="*", metavar="WORD", help="rows with any of these")
     search.add_argument("--like", metavar="ID", help="rows that are like this one")
+    search.add_argument("--for-class", metavar="CLASS", help="rows that would help this class")
     search.add_argument("--label", **_SWITCH, help="label the rows found, in the terminal")
     review = command("review", commands.review)
     append = command("append", commands.append)
@@ -63,6 +65,7 @@ def add_commands(subparsers: Any) -> None:
     _add_text_column(predict, "the campaign's")
 
     for parser in (label, next_batch):
+        parser.add_argument("--checks", **_SWITCH, help="only the check rows that status needs")
         parser.add_argument("--suggest", **_SWITCH, help="show the model's suggestions")
         parser.add_argument("--show", type=class_names, metavar="A,B", help="other columns to show")
     for parser in (label, next_batch, add, search, review):
@@ -75,7 +78,7 @@ def add_commands(subparsers: Any) -> None:
         _add_output(parser, required=parser not in (search, review))
     for parser in (init, add, append, predict):
         add_reading(parser.add_argument)
-    for parser in (label, serve, next_batch, export, predict, search, review):
+    for parser in (label, serve, status, next_batch, export, predict, search, review):
         add_device(parser.add_argument)
 
 
@@ -102,6 +105,8 @@ def _add_update(parser: Parser) -> None:
     add("--add-classes", type=class_names, metavar="D,E", help="new classes")
     add("--rename-class", action="append", metavar="OLD=NEW", help="if NEW exists, merge the two")
     add("--remove-classes", type=class_names, metavar="A,B", help="their rows are open again")
+    add("--skipped-as", metavar="CLASS", help="give all skipped rows this class, such as other")
+    add("--reopen-skipped", **_SWITCH, help="offer all skipped rows again")
     _add_settings(parser)
 
 

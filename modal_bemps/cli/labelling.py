@@ -13,8 +13,10 @@ from prompt_toolkit.keys import Keys
 from prompt_toolkit.layout import FormattedTextControl, Layout, Window
 
 from modal_bemps.campaign import summary
+from modal_bemps.campaign.batches import HOUR
 from modal_bemps.campaign.campaign import Campaign
 from modal_bemps.campaign.model import check_device
+from modal_bemps.campaign.session import Session
 from modal_bemps.cli import reports
 from modal_bemps.cli.key_handler import KeyHandler
 from modal_bemps.cli.screen import draw
@@ -42,8 +44,8 @@ def label_batches(
             if handler.task is not None:
                 _ask(handler)
                 continue
-            if (status := campaign.status()).finding and status.finding.is_complete:
-                say(status.advice)
+            if (status := handler.status).finding and status.finding.is_complete:
+                say(one_line(status.advice))
                 handler.message = status.advice  # The next screen covers what was said.
             say("Choosing the next batch. Your labels are saved, and Ctrl-C stops here.")
             is_done = campaign.next(name=name, device=device).empty
@@ -54,6 +56,19 @@ def label_batches(
     finally:
         handler.release()
     say(summary.progress(handler.status))
+
+
+def label_checks(
+    campaign: Campaign, name: str | None = None, device: str = "auto", **shown: Any
+) -> None:
+    """Ask for the check rows that it takes to judge the model, and say how good it is."""
+    say("Fitting the model, to judge it.")
+    ids = campaign.next(name=name, checks=True, device=device).id
+    try:
+        _ask(KeyHandler(campaign, dict.fromkeys(ids), name=name, **shown))
+    finally:
+        Session(campaign.folder, name).release(within=HOUR)
+    say(one_line(summary.accuracy(campaign.status())[0]))
 
 
 def label_rows(

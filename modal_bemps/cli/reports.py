@@ -79,7 +79,7 @@ def status(state: Status) -> str:
     """Say everything that is known about the campaign."""
     headline, method = summary.accuracy(state)
     parts = [
-        [summary.progress(state), summary.settings(state)],
+        [summary.progress(state), *_wrapped(summary.settings(state))],
         holds(state),
         [headline, *_wrapped(method, "  ")],
         _classes(state),
@@ -91,19 +91,31 @@ def status(state: Status) -> str:
         _titled("Answers per person:", [f"{n:,}  {name}" for name, n in state.people.items()]),
         _wrapped(summary.agreement(state)),
         _wrapped(state.advice),
+        [f"{purpose}: {command}" for purpose, command in summary.next_steps(state)],
     ]
     return "\n\n".join("\n".join(map(one_line, part)) for part in parts if part)
 
 
 def _classes(state: Status) -> list[str]:
-    digits = len(f"{max(state.counts.values(), default=0):,}")
-    room = min(30, max(map(len, state.counts), default=0))
-    scores = {name: summary.score(score) for name, score in state.scores.items()}
+    if not state.counts:
+        return []
+    room = max(5, min(30, max(map(len, state.counts))))
+
+    def line(name: str, n_labels: str, n_missed: str, score: str) -> str:
+        missed = f"  {n_missed:>6}" if state.weak_classes else ""
+        return f"  {name:<{room}}  {n_labels:>6}{missed}  {score}".rstrip()
+
     lines = [
-        f"{count:>{digits},}  {name:<{room}}  {scores.get(name, '')}"
-        for name, count in state.counts.items()
+        line(
+            name,
+            f"{state.counts[name]:,}",
+            f"{state.weak_classes.get(name, 0):,.0f}",
+            summary.score(state.scores.get(name)),
+        )
+        for name in summary.classes_in_order(state)
     ]
-    return _titled("Labels per class:", list(map(str.rstrip, lines)))
+    title = _wrapped(f"Classes. {summary.on_classes(state)}")
+    return [*title, line("Class", "Labels", "Misses", ""), *lines]
 
 
 def _curve(state: Status) -> list[str]:
@@ -111,7 +123,7 @@ def _curve(state: Status) -> list[str]:
     shown = sizes[:: -max(1, -(-len(sizes) // _N_POINTS))][::-1] if len(sizes) > 1 else []
     figures = ((n, state.curve[n]) for n in shown)
     lines = [f"{n:>5,} labels  {summary.figure(each.estimate, each.metric)}" for n, each in figures]
-    return _titled("Learning curve:", lines)
+    return _titled("Learning curve, on new rows:", lines)
 
 
 def _titled(title: str, lines: list[str]) -> list[str]:

@@ -38,6 +38,8 @@ def draw(handler: KeyHandler, columns: int, lines: int) -> list[tuple[str, str]]
         f"id {one_line(row.id)} | {handler.n_left} left in this batch | "
         f"{status.n_labelled:,} of {status.n_rows:,} labelled"
     )
+    if found := status.finding:
+        title += f" | {found.n_found:,} found" + ": you can stop" * found.is_complete
     keys = "Space keeps it   " * bool(handler.current) + _KEYS[handler.kind]
     if keypad.searching:
         keys = "Enter takes the first class shown   Esc cancels"

@@ -73,6 +73,14 @@ def change() -> Response:
     return go_to(url_for(".confirm", loss=losses) if losses else url_for(".show"))
 
 
+@routes.post("/classes/skipped")
+def change_skipped() -> Response:
+    """Give all skipped rows a class, or with none open them again."""
+    label = request.form.get("label")
+    site().campaign.update(skipped_as=label, reopen_skipped=label is None)
+    return go_to(url_for("progress" if label else "label.next_row"))
+
+
 @routes.route("/classes/confirm", methods=["GET", "POST"])
 def confirm() -> str | Response:
     """Ask whether to merge or remove classes, and do it. What is done already is said to be."""

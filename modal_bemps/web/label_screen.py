@@ -58,6 +58,14 @@ def next_row() -> str:
     return _page(session().view(row.id, show=None, may_review=False))
 
 
+@routes.get("/checks")
+def next_check_row() -> str | Response:
+    """Show a check row, until there are enough to judge the model."""
+    if not (rows := session().take_checks(CLAIM_SECONDS, most=1)):
+        return go_to(url_for("progress"))
+    return _page(session().view(rows[0].id, show=None, may_review=False), back=this_page())
+
+
 @routes.get("/row")
 def chosen_row() -> str:
     """Show any row, to label it or to correct it."""
@@ -103,7 +111,7 @@ def _label_in_form() -> str | list[str]:
     return labels if "several" in request.form else labels[0]
 
 
-def _page(view: RowView) -> str:
+def _page(view: RowView, back: str | None = None) -> str:
     settings, classes, finder, status = browsing.outline(folder())
     current, undone = view.state.current, session().undone
     undone = undone if undone and undone.row == view.task.row else None
@@ -115,6 +123,7 @@ def _page(view: RowView) -> str:
     return render_template(
         "label.html",
         view=view,
+        back=back or way_back(),
         settings=settings,
         classes=classes,
         status=status,

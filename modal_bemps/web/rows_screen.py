@@ -9,6 +9,7 @@ from werkzeug import Response
 
 from modal_bemps.campaign import browsing
 from modal_bemps.campaign.browsing import Filters, ListedRow
+from modal_bemps.campaign.suspects import ranked_suspects
 from modal_bemps.inputs.pixels import load
 from modal_bemps.web.context import folder, from_model, person, requested_row, site, waiting
 
@@ -38,12 +39,24 @@ def like() -> str:
 @routes.get("/rows/doubted")
 def doubted() -> str:
     """List the labels that are likely to be wrong."""
-    job = partial(site().campaign.suspects, PAGE_SIZE, device=site().worker.device)
-    if (found := from_model("doubted", job)) is None:
+    if (
+        found := from_model("doubted", partial(ranked_suspects, folder(), site().worker.device))
+    ) is None:
         return waiting("Going through the labels")
-    lines = browsing.with_ids(folder(), person(), found.id.tolist())
-    suggested = zip(lines, found.suggestion, strict=True)
-    return _list("doubted", [line._replace(suggestion=s) for line, s in suggested if line.given])
+    suggestions = {each.row.id: each.suggestion for each in found if each.is_doubted}
+    lines = browsing.with_ids(folder(), person(), list(suggestions))
+    shown = [line._replace(suggestion=suggestions[line.row.id]) for line in lines if line.given]
+    return _list("doubted", shown)
+
+
+@routes.get("/rows/helpful")
+def helpful() -> str:
+    """List the open rows that would teach the model most about one class."""
+    campaign, name = site().campaign, request.args.get("name", "")
+    job = partial(campaign.search, for_class=name or None, n=PAGE_SIZE, device=site().worker.device)
+    if (found := from_model(f"helpful {name}", job)) is None:
+        return waiting("Looking for rows")
+    return _list("helpful", browsing.with_ids(folder(), person(), found.id.tolist()))
 
 
 @routes.get("/rows/disagreements")

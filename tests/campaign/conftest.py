@@ -36,10 +36,10 @@ def new(tmp_path, monkeypatch, tickets, tiny_model):
 
 @pytest.fixture
 def work(tickets):
-    def work(campaign, n_batches=1, truth=None, **who):
+    def work(campaign, n_batches=1, truth=None, checks=False, **who):
         truth = tickets.set_index("id").truth if truth is None else truth
         for _ in range(n_batches):
-            batch = campaign.next(**who)
+            batch = campaign.next(checks=checks, **who)
             campaign.add(batch.assign(label=batch.id.map(truth)), **who)
         return batch
 

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import binomtest
 from sklearn.metrics import cohen_kappa_score
 
 from modal_bemps import FewShotCommittee
@@ -15,7 +16,6 @@ from modal_bemps.campaign import checks, estimates, recall
 from modal_bemps.campaign.advice import advice
 from modal_bemps.campaign.store import open_store
 from modal_bemps.cli.main import main
-from modal_bemps.posterior import fitting
 
 
 def check_ids(campaign):
@@ -32,10 +32,10 @@ def test_one_row_in_five_is_the_next_of_one_random_order_and_has_no_suggestion(n
     assert 10 <= first.suggestion.count() <= 16
     work(campaign, 3)
     with open_store(campaign.folder) as store:
-        order = checks.random_order(store.settings())
-        checked = checks.check_labels(store, order)
+        sample = checks.CheckSample(store)
     assert len(check_ids(campaign)) == 12
-    assert list(checked) == order[: len(checked)].tolist()
+    assert sample.of_file == sample.order[: len(sample.of_file)].tolist()
+    assert len(sample.of_open_rows) == 12
 
 
 @given(st.sampled_from([0, 0.1, 0.2, 0.5, 1]), st.integers(1, 30))
@@ -55,17 +55,22 @@ def test_the_status_is_honest_and_is_drawn(new, work, tickets, capsys):
     assert list(status.curve) == [0, 50, 100, 150, 200]
     assert status.curve[0].high < status.accuracy.low
     scores = status.scores.values()
-    assert sum(score.n_true for score in scores) == status.accuracy.n_rows >= 40
+    assert sum(score.n_true for score in scores) == status.new_row_accuracy.n_rows >= 40
     assert sum(s.n_true - s.n_hits for s in scores) == sum(n for *_, n in status.confusions)
     assert "no longer paying" in status.advice
     campaign.update(add_classes=["<b>legal</b>"])
-    assert main(["status", "c"]) == main(["report", "c"]) == 0
+    assert main(["status", "c", "--refresh"]) == main(["report", "c"]) == 0
     said, page = (
         " ".join(capsys.readouterr().out.split()),
         (campaign.folder / "report.html").read_text(),
     )
-    assert "too rare to judge: no check row has it" in said
-    for text in ("95% interval", "precision", "under 5 labels of"):
+    for text in (
+        "95% interval",
+        "No label yet",
+        "not a measurement",
+        "precision",
+        "under 5 labels of",
+    ):
         assert text in said
         assert text in page
     assert "<polyline" in page
@@ -80,32 +85,38 @@ def test_a_report_replaces_only_a_report(new, tmp_path):
         campaign.report("mine.html")
 
 
-def test_random_labels_do_not_look_learned(new, tickets, monkeypatch):
-    monkeypatch.setattr(fitting, "MAX_CALIBRATED", 300)  # The others take the second way.
-    labels = np.random.default_rng(1).choice(["billing", "account", "delivery"], len(tickets))
-    campaign = new(tickets.assign(label=labels))
-    campaign.model()
-    assert campaign.status().accuracy.n_rows == 400
-    assert campaign.status().accuracy.estimate == pytest.approx(1 / 3, abs=0.06)
-
-
 def test_a_rare_class_keeps_the_advice_from_saying_done(new):
-    status = replace(new().status(), n_labelled=200, counts={"ham": 197, "spam": 3})
-    assert advice(status, (100, 0.0)).startswith("Keep labelling")
+    status = replace(new().status(), n_labelled=200, n_checks_needed=0, recent_change=(100, 0.0))
+    assert advice(replace(status, counts={"ham": 197, "spam": 3})).startswith("Keep labelling")
     scores = {"spam": estimates.ClassScore(2, 0, 0)}
     status = replace(status, counts={"ham": 190, "spam": 10}, scores=scores)
-    assert "may still miss rows of spam" in advice(status, (100, 0.0))
-    assert "still paying" in advice(status, (100, 0.2))
+    assert "may still miss rows of spam" in advice(status)
+    assert "still paying" in advice(replace(status, recent_change=(100, 0.2)))
 
 
-@pytest.mark.parametrize(
-    ("hits", "n", "low", "high"),
-    [(8, 10, 0.4902, 0.9433), (0, 20, 0, 0.1611), (50, 100, 0.4038, 0.5962), (12, 12, 0.7575, 1)],
-)
-def test_the_interval_is_wilsons_whatever_the_model_claims(hits, n, low, high):
-    found = estimates.accuracy([True] * hits + [False] * (n - hits), [0.99] * n, 0.99)
-    assert (found.low, found.high) == pytest.approx((low, high), abs=1e-4)
-    assert found.low <= found.estimate <= found.high
+@pytest.mark.parametrize(("hits", "n"), [(8, 10), (0, 20), (50, 100), (12, 12)])
+def test_with_equal_weights_the_interval_is_the_exact_binomial_one(hits, n):
+    found = estimates.accuracy(np.arange(n) < hits, estimates.Weights(np.full(n, 1 / n)))
+    assert (found.low, found.high) == pytest.approx(tuple(binomtest(hits, n).proportion_ci()))
+
+
+@given(st.lists(st.tuples(st.booleans(), st.floats(0.01, 1)), min_size=1), st.floats(0, 1))
+def test_the_estimate_is_inside_its_interval_and_f1_of_one_label_is_accuracy(rows, unknown):
+    hits, values = map(np.array, zip(*rows, strict=True))
+    weights = estimates.Weights(values / values.sum(), unknown)
+    found = estimates.accuracy(hits, weights)
+    assert 0 <= found.low < found.estimate < found.high <= 1 + 1e-12
+    assert found.high - found.low >= unknown - 1e-12
+    predicted = [["a" if hit else "b"] for hit in hits]
+    assert estimates.micro_f1([["a"]] * len(hits), predicted, weights) == pytest.approx(found)
+
+
+@pytest.mark.parametrize("errors", ["normal", "laplace"])
+def test_the_interval_of_an_rmse_holds(errors):
+    drawn = getattr(np.random.default_rng(0), errors)(size=(500, 50))
+    truth, weights = np.sqrt(np.mean(drawn**2)), estimates.Weights(np.full(50, 1 / 50))
+    found = [estimates.rmse(row, np.zeros(50), weights) for row in drawn]
+    assert np.mean([each.low < truth < each.high for each in found]) > 0.92
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("ab")), min_size=1))
@@ -114,10 +125,9 @@ def test_kappa_is_scikit_learns(pairs):
     assert estimates.kappa(first, second) == pytest.approx(cohen_kappa_score(first, second))
 
 
-@given(st.lists(st.booleans(), min_size=1, max_size=40), st.integers(1, 5), st.integers(1, 60))
+@given(st.lists(st.booleans(), min_size=1, max_size=40), st.integers(1, 50), st.integers(1, 60))
 def test_the_recall_test_is_the_formulas(ranked, n_seeds, n_open):
-    s, r = len(ranked) + n_seeds, sum(ranked) + n_seeds
-    values = []
+    r, values = sum(ranked) + n_seeds, []
     for n in range(1, len(ranked) + 1):
         k, total = sum(ranked[-n:]), n_open + n
         K = r * 20 // 19 + 1 - (r - k)
@@ -125,7 +135,7 @@ def test_the_recall_test_is_the_formulas(ranked, n_seeds, n_open):
             math.comb(K, i) * math.comb(total - K, n - i) for i in range(k + 1) if total >= K
         )
         values.append(ways / math.comb(total, n))
-    assert recall.p_value(s + n_open, s, r, ranked) == pytest.approx(min(values))
+    assert recall.p_value(n_open, r, ranked) == pytest.approx(min(values))
 
 
 @pytest.mark.parametrize("padding", ["", " and so on" * 20])

@@ -30,7 +30,7 @@ def test_the_campaign_is_whole():
     campaign = Campaign("campaign")
     status = campaign.status()
     assert status.counts == {"billing": 3, "account": 1, "delivery": 1}
-    assert (status.n_rows, status.n_skipped, status.accuracy.n_rows) == (12, 1, 2)
+    assert (status.n_rows, status.n_skipped, status.accuracy) == (12, 1, None)
     assert (status.strategy, status.batch_size) == ("cover", 4)
     assert campaign.pending().id.tolist() == ["009", "004"]
     campaign.export("again.csv")
@@ -54,9 +54,11 @@ def test_a_migration_is_whole_or_absent_and_keeps_a_backup(monkeypatch):
     status = Campaign("campaign").status()
     assert status.fine_tune
     assert dump(backup) == tables
-    for name in ("settings", "rows", "offers", "rounds"):
+    for name in ("settings", "rows", "offers"):
         rows = tables[name]
         assert [row[: len(rows[0])] for row in dump(file)[name][: len(rows)]] == rows
+    kept = [json.loads(row[-1])["predictions"] for row in dump(file)["rounds"]]
+    assert kept == [json.loads(row[-1]) for row in tables["rounds"]] != []
     ids = [row[1] for row in tables["rows"]]
     history = Campaign("campaign").answers(history=True).fillna({"label": ""})
     for name, stands in [("answers", True), ("replaced", False)]:

@@ -280,7 +280,7 @@ def test_the_server_notices_other_commands_and_shows_the_models_notices(
 
 def rounds_of(campaign):
     with open_store(campaign.folder) as store:
-        return store.rounds()
+        return store.round_headers()
 
 
 def free_port():

@@ -18,8 +18,9 @@ import pandas as pd
 import pytest
 
 from modal_bemps.campaign.browsing import outline
-from modal_bemps.campaign.store import open_store
+from modal_bemps.campaign.store import Row, open_store
 from modal_bemps.campaign.store.offers import Offer
+from modal_bemps.campaign.suspects import Suspect
 from modal_bemps.cli.main import main
 from modal_bemps.runtime import progress
 from modal_bemps.web.app import create_app
@@ -165,7 +166,7 @@ def test_a_killed_model_is_explained_in_plain_words(start, monkeypatch):
 def test_a_doubted_row_shows_the_lists_suggestion_and_skipping_keeps_it(start, monkeypatch):
     campaign = start()
     campaign.label(1, "a", name="Bob")
-    (job := Future()).set_result(pd.DataFrame({"id": ["1"], "suggestion": ["c"]}))
+    (job := Future()).set_result([Suspect(Row(0, "1", "refund 0"), "a", "c", 3.0, True)])
     monkeypatch.setattr(Worker, "_submit", lambda *_: job)
     client = enter(app_of(campaign))
     listed = client.get("/rows/doubted").text
@@ -197,7 +198,7 @@ def test_an_answer_on_a_page_that_is_out_of_date_is_asked_for_again(start, was_l
 def test_suggestions_among_many_classes_come_with_their_keys(start):
     campaign = start(classes=[f"class {n}" for n in range(1, 41)], multi_label=True, check_share=0)
     with open_store(campaign.folder, writes=True) as store:
-        store.add_offers([Offer(0, "class 2;class 40", "pick"), Offer(1, "(none)", "pick")])
+        store.add_offers([Offer(0, "class 2;class 40", "pick", 60), Offer(1, "(none)", "pick", 60)])
     client = enter(app_of(campaign))
     assert re.findall(r"Suggested</small> <kbd>(\d+)", client.get("/").text) == ["02", "40"]
     assert "Suggested: none apply" in client.get("/row?row=1").text
@@ -363,3 +364,55 @@ def test_stopping_leaves_the_programs_other_processes_running(start):
         assert other.is_alive()
     finally:
         other.kill()
+
+
+@pytest.fixture
+def without_a_process(monkeypatch):
+    monkeypatch.setattr(Worker, "result", lambda self, key, job: job())
+
+
+def test_the_label_screen_says_how_many_were_found_and_when_to_stop(start):
+    campaign = start(pd.DataFrame({"text": ["one", "two", "three"]}), find="a")
+    client = enter(app_of(campaign))
+    answer(client, "a")
+    assert "Keep reading: 1 of the 1 row read" in client.get("/").text
+    answer(client, "b")
+    answer(client, "", skip="")
+    assert "the 1 row skipped" in client.get("/").text
+    assert "Read the skipped rows again" in client.get("/progress").text
+    client.post("/classes/skipped")
+    answer(client, "b")
+    assert "You can stop" in client.get("/").text
+
+
+def test_progress_turns_skips_into_a_class(start):
+    client = enter(app_of(campaign := start()))
+    for id in range(1, 13):
+        campaign.skip(id)
+    assert "Label the 12 rows that were skipped" in client.get("/progress").text
+    client.post("/classes/skipped", data={"label": "other"})
+    assert campaign.status().counts["other"] == 12
+
+
+def test_progress_leads_through_the_check_rows_and_back(start):
+    labels = ["a", "b"] * 30 + [None] * 3
+    campaign = start(pd.DataFrame({"text": [f"row {n}" for n in range(63)], "label": labels}))
+    client = enter(app_of(campaign))
+    assert 'href="/checks"' in client.get("/progress").text
+    page = client.get("/checks")
+    for _ in range(2):
+        form = hidden_fields(page) | {"label": "a"}
+        page = client.post("/answer", data=form, follow_redirects=True)
+        assert page.request.path == "/checks"
+    form = hidden_fields(page) | {"label": "a"}
+    assert client.post("/answer", data=form, follow_redirects=True).request.path == "/progress"
+
+
+def test_likely_wrong_lists_only_doubted_labels_and_a_class_links_to_rows(start, without_a_process):
+    client = enter(app_of(campaign := start(model="sentence-transformers/all-MiniLM-L6-v2")))
+    campaign.add(pd.DataFrame({"id": range(1, 41), "label": ["a", "b"] * 20}))
+    assert "There are none" in client.get("/rows/doubted").text
+    campaign.label(1, "b")
+    assert re.findall(r'id="row-(\d+)"', client.get("/rows/doubted").text) == ["0"]
+    assert "/rows/helpful?name=c" in client.get("/progress").text
+    assert client.get("/rows/helpful?name=c").text.count('id="row-') == 20

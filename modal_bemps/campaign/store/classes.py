@@ -1,5 +1,6 @@
 """Queries on the classes. A class keeps its number for ever, and the log knows it by that."""
 
+import hashlib
 import json
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -47,6 +48,19 @@ class ClassQueries(Queries):
     def descriptions(self) -> dict[str, str | None]:
         """Return their names, each with its description."""
         return {each.name: each.description for each in self.stored_classes()}
+
+    def meanings(self) -> str:
+        """Return a word that changes with the classes and their descriptions, but not names."""
+        content = json.dumps([(each.number, each.description) for each in self.stored_classes()])
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+    def class_identity(self, name: str) -> str:
+        """Return what stays the same when this class is renamed, and changes when it is merged."""
+        classes = self.classes_ever()
+        now = {number: successor(classes, number) for number in classes}
+        return json.dumps(
+            [n for n, each in now.items() if each.name == name and not each.is_removed]
+        )
 
     def finder(self) -> ClassFinder:
         """Return what reads this campaign's labels."""

@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from modal_bemps.campaign.keys import new_keys
 from modal_bemps.data.cells import folded
+from modal_bemps.stopping.changes import share_changed
 
 Step: TypeAlias = str | Callable[[sqlite3.Connection], None]
 
@@ -159,4 +162,72 @@ _TO_VERSION_3: tuple[Step, ...] = (
     _fill_the_log,
     *(f"DROP TABLE {name}" for name in ("old_classes", "answers", "replaced", "second_answers")),
 )
-MIGRATIONS: tuple[tuple[Step, ...], ...] = (_TO_VERSION_2, _TO_VERSION_3)
+
+
+def _describe_the_offers(db: sqlite3.Connection) -> None:
+    settings = {name: json.loads(text) for name, text in db.execute("SELECT * FROM settings")}
+    # The file was at least as long as the furthest row that had been offered.
+    db.execute(
+        """UPDATE offers SET n_rows = max(?, known.furthest + 1),
+            log_version = (SELECT coalesce(max(number), 0) FROM log)
+        FROM (SELECT turn, max(position) OVER (ORDER BY turn) AS furthest FROM offers) AS known
+        WHERE offers.turn = known.turn""",
+        [settings.get("n_first_rows")],
+    )
+    # Among more than two classes, the offers may have been ranked for another one than today's.
+    numbers = dict(db.execute("SELECT name, number FROM classes WHERE removed_after IS NULL"))
+    if len(numbers) <= 2 and (number := numbers.get(settings.get("find"))) is not None:
+        db.execute("UPDATE offers SET ranked_for = ? WHERE reason = 'find'", [f"[{number}]"])
+
+
+def _fill_the_rounds(db: sqlite3.Connection) -> None:
+    settings = {name: json.loads(text) for name, text in db.execute("SELECT * FROM settings")}
+    kind = "fine-tuned" if settings.get("fine_tune") else "few-shot"
+    model, is_numeric = f"{kind} {settings.get('model') or ''}", settings.get("kind") == "number"
+    classes = dict(db.execute("SELECT name, number FROM classes WHERE removed_after IS NULL"))
+    (log_version,) = db.execute("SELECT coalesce(max(number), 0) FROM log").fetchone()
+    query = (
+        "SELECT number, n_labels, positions, predictions, confidences FROM old_rounds ORDER BY 1"
+    )
+    before: dict[int, str] | None = None
+    for number, n_labels, *lists in db.execute(query):
+        positions, labels, confidences = (json.loads(each or "null") for each in lists)
+        if positions is None:  # Version 1 predicted the same rows in every round.
+            rng = np.random.default_rng(settings.get("random_state", 0))
+            positions = sorted(rng.permutation(settings["n_first_rows"])[:1000].tolist())
+        now = {at: label for at, label in zip(positions, labels, strict=True) if label}
+        pairs = [(label, now[at]) for at, label in (before or {}).items() if at in now]
+        changed = share_changed(*zip(*pairs, strict=True), numeric=is_numeric) if pairs else 1.0
+        content = {
+            "positions": positions,
+            "predictions": labels,
+            "confidences": confidences or [None] * len(labels),
+            "held_out": [],
+            "copies": [],
+            "n_texts": len(labels),
+            "missed": {},
+        }
+        # A sample that has none of the appended rows is older than they are.
+        is_older = max(positions, default=0) < settings["n_first_rows"]
+        n_rows = settings["n_first_rows" if is_older else "n_rows"]
+        header = number, model, n_labels, n_rows, log_version, None if before is None else changed
+        values = [*header, json.dumps(classes), json.dumps(content)]
+        db.execute("INSERT INTO rounds VALUES (?, '', ?, NULL, ?, ?, ?, ?, ?, ?)", values)
+        before = now
+
+
+_TO_VERSION_4: tuple[Step, ...] = (
+    "ALTER TABLE offers ADD n_rows INTEGER",
+    "ALTER TABLE offers ADD ranked_for TEXT",
+    "ALTER TABLE offers ADD log_version INTEGER",
+    _describe_the_offers,
+    "ALTER TABLE rounds RENAME TO old_rounds",
+    # The two large columns come last, so that the others are read without them.
+    """CREATE TABLE rounds (
+        number INTEGER PRIMARY KEY, digest TEXT NOT NULL, model TEXT NOT NULL, meanings TEXT,
+        n_labels INTEGER, n_rows INTEGER NOT NULL, log_version INTEGER NOT NULL, changed REAL,
+        classes TEXT NOT NULL, content TEXT NOT NULL)""",
+    _fill_the_rounds,
+    "DROP TABLE old_rounds",
+)
+MIGRATIONS: tuple[tuple[Step, ...], ...] = (_TO_VERSION_2, _TO_VERSION_3, _TO_VERSION_4)

@@ -29,6 +29,15 @@ class Offer(NamedTuple):
     position: int
     prediction: str | None
     reason: Reason | None
+    n_rows: int
+    """Of the file that it was chosen from."""
+    ranked_for: str | None = None
+    """The identity of a class, if it was among the likeliest of all free rows to have it."""
+    log_version: int = 0
+    """The log's last entry when it was stored."""
+
+
+_FIELDS = ", ".join(Offer._fields)
 
 
 class Hold(NamedTuple):
@@ -49,9 +58,34 @@ class OfferQueries(Queries):
     def offers(self, positions: list[int] | None = None) -> list[Offer]:
         """Return these rows' offers, or all, in the order offered."""
         clause = "" if positions is None else f"WHERE position IN {LISTED}"
-        query = f"SELECT position, prediction, reason FROM offers {clause} ORDER BY turn"
+        query = f"SELECT {_FIELDS} FROM offers {clause} ORDER BY turn"
         values = [] if positions is None else [listed(positions)]
         return list(map(Offer._make, self._db.execute(query, values)))
+
+    def offers_for(self, reason: Reason) -> list[Offer]:
+        """Return the offers of one kind."""
+        found = self._db.execute(f"SELECT {_FIELDS} FROM offers WHERE reason = ?", [reason])
+        return list(map(Offer._make, found))
+
+    def chosen_since(self, log_version: int) -> list[tuple[int, int]]:
+        """Return the later entries for rows that were neither picked nor drawn, oldest first.
+
+        Each is the number of a row's first such entry, and its position.
+        """
+        return self._db.execute(
+            "SELECT min(number), position FROM log NOT INDEXED WHERE number > ? "
+            "AND position NOT IN (SELECT position FROM offers WHERE reason IS NOT 'find') "
+            "GROUP BY position ORDER BY 1",
+            [log_version],
+        ).fetchall()
+
+    def n_checks_taken_back(self) -> int:
+        """Return how many check rows had an answer, and are open again."""
+        had_one = "EXISTS (SELECT 1 FROM log WHERE log.position = offers.position)"
+        query = (
+            f"SELECT count(*) FROM offers WHERE reason = 'check' AND {_UNANSWERED} AND {had_one}"
+        )
+        return int(self._column(query)[0])
 
     def pending_rows(self) -> list[Row]:
         """Return the rows that were offered and have no answer, in the order offered."""
@@ -80,9 +114,10 @@ class OfferQueries(Queries):
     def add_offers(self, offers: Iterable[Offer]) -> None:
         """Store a batch, except for rows that were answered or offered meanwhile."""
         self._db.executemany(
-            "INSERT OR IGNORE INTO offers (position, prediction, reason) SELECT ?1, ?2, ?3 "
+            f"INSERT OR IGNORE INTO offers ({_FIELDS}) "
+            "SELECT ?1, ?2, ?3, ?4, ?5, (SELECT coalesce(max(number), 0) FROM log) "
             "WHERE ?1 NOT IN (SELECT position FROM labels)",
-            offers,
+            (offer[:-1] for offer in offers),
         )
 
     def rename_predictions(self, renamed: Callable[[str], str | None]) -> None:

@@ -1,56 +1,87 @@
 """Queries on what each round's model predicted."""
 
 import json
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
-from modal_bemps.campaign.store.queries import Queries
+from modal_bemps.campaign.store.classes import ClassQueries, successor
+from modal_bemps.data.finders import joined
 
-_MIN_STEP = 10
-"""Of models that are fewer labels apart, only the latest is kept."""
+
+class RoundHeader(NamedTuple):
+    """Which model a round had. It is small, so that all rounds' can be read at once."""
+
+    digest: str
+    """Of all that the model was trained on."""
+    model: str
+    meanings: str | None
+    """A digest of the classes and their descriptions, without their names, if it is known."""
+    n_labels: int | None
+    """None in a round of version 1, which predicted rows that it may have trained on."""
+    n_rows: int
+    log_version: int
+    changed: float | None = None
+    """The share of predictions that differ from those of the round before."""
+    number: int = 0
 
 
 class Round(NamedTuple):
-    """A model's predictions on a random sample, each made without the row's own label."""
+    """A model's predictions on a random sample."""
 
-    n_labels: int | None
-    """None in a round of version 1, which has only predictions, on rows it may have trained on."""
-    positions: list[int] | None
+    positions: list[int]
     predictions: list[str | None]
-    confidences: list[float | None] | None
+    """At a labelled row, with its label left out of the regression but not of the tuning."""
+    confidences: list[float | None]
+    held_out: list[tuple[int, str | None, float | None]]
+    """The same three for labelled check rows, from a model that was fitted without them."""
+    copies: list[int]
+    """The rows that were predicted with the label of a copy."""
+    n_texts: int
+    """How many distinct texts the open rows in the sample have."""
+    missed: dict[str, float]
+    """By class, the share of the open rows that are expected to have it and not to get it."""
 
 
-class RoundQueries(Queries):
-    """The rounds, oldest first."""
+class RoundQueries(ClassQueries):
+    """A round keeps the classes' names of its day, and is read in today's."""
 
-    def rounds(self) -> list[Round]:
-        """Return all of them."""
-        query = "SELECT n_labels, positions, predictions, confidences FROM rounds ORDER BY number"
-        found = self._db.execute(query)
-        return [Round(n, *(json.loads(each or "null") for each in lists)) for n, *lists in found]
+    def round_headers(self) -> list[RoundHeader]:
+        """Return all of them, oldest first."""
+        query = f"SELECT {', '.join(RoundHeader._fields)} FROM rounds ORDER BY number"
+        return list(map(RoundHeader._make, self._db.execute(query)))
 
-    def is_latest_round(self, digest: str) -> bool:
-        """Tell whether the last round's model had these inputs."""
-        return self._column("SELECT lesson FROM rounds ORDER BY number DESC LIMIT 1") == [digest]
-
-    def add_round(self, digest: str, round: Round, batch_size: int) -> None:
-        """Store a round, unless the last had the same model: no change would be a false signal."""
-        if self.is_latest_round(digest):
-            return
-        sizes = self._column("SELECT n_labels FROM rounds ORDER BY number DESC LIMIT 2")
-        if (
-            len(sizes) == 2
-            and None not in sizes
-            and 0 <= sizes[0] - sizes[1] < min(_MIN_STEP, batch_size)
-        ):
-            self._db.execute("DELETE FROM rounds WHERE number = (SELECT max(number) FROM rounds)")
-        self._db.execute(
-            "INSERT INTO rounds (lesson, n_labels, positions, predictions, confidences) "
-            "VALUES (?, ?, ?, ?, ?)",
-            [digest, round.n_labels, *map(json.dumps, round[1:])],
+    def round(self, number: int) -> Round:
+        """Return one round's predictions."""
+        query = "SELECT classes, content FROM rounds WHERE number = ?"
+        classes, content = map(json.loads, self._db.execute(query, [number]).fetchone())
+        found, renamed = Round(**content), self._renamer(classes)
+        return found._replace(
+            predictions=[label and renamed(label) for label in found.predictions],
+            held_out=[(at, label and renamed(label), sure) for at, label, sure in found.held_out],
+            missed={renamed(name): share for name, share in found.missed.items()},
         )
 
-    def set_round_predictions(self, predictions: list[list[str | None]]) -> None:
-        """Replace every round's predictions, as after a class is renamed."""
-        numbers = self._column("SELECT number FROM rounds ORDER BY number")
-        values = zip(map(json.dumps, predictions), numbers, strict=True)
-        self._db.executemany("UPDATE rounds SET predictions = ? WHERE number = ?", values)
+    def add_round(self, header: RoundHeader, classes: dict[str, int], round: Round) -> None:
+        """Store a round, with the numbers of the classes that it names."""
+        columns = [*RoundHeader._fields[:-1], "classes", "content"]
+        self._db.execute(
+            f"INSERT INTO rounds ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})",
+            [*header[:-1], json.dumps(classes), json.dumps(round._asdict())],
+        )
+
+    def remove_round(self, number: int) -> None:
+        """Forget a round."""
+        self._db.execute("DELETE FROM rounds WHERE number = ?", [number])
+
+    def _renamer(self, numbers: dict[str, int]) -> Callable[[str], str]:
+        """A prediction of a removed class stays, and counts as wrong."""
+        classes, is_multi_label = self.classes_ever(), self.settings().kind == "labels"
+        names = {name: successor(classes, number).name for name, number in numbers.items()}
+
+        def renamed(label: str) -> str:
+            if is_multi_label and label != joined([]):
+                return joined(names.get(name, name) for name in label.split(";"))
+            return names.get(label, label)
+
+        return cache(renamed)

@@ -1,0 +1,263 @@
+"""What the check rows say of the rounds' models, and whether that still holds for today's."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from modal_bemps.campaign import estimates
+from modal_bemps.campaign.checks import CheckSample, Guess
+from modal_bemps.campaign.estimates import ClassScore, Interval, Weights
+from modal_bemps.campaign.model import digest_of
+from modal_bemps.campaign.store import Store
+from modal_bemps.campaign.store.rounds import Round, RoundHeader
+from modal_bemps.stopping.changes import share_changed, window_start
+
+_CURVE_POINTS, _N_CONFUSIONS = 12, 5
+_MOST_UNKNOWN = 0.15
+_DRIFT = 0.1
+"""A round still speaks for today's model, until so large a share of its labels or rows differs."""
+_METRICS = {"class": "accuracy", "labels": "micro F1", "number": "RMSE"}
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """A figure with its 95% interval, from ``n_rows`` check rows."""
+
+    estimate: float
+    low: float
+    high: float
+    n_rows: int
+    method: str
+    """How the estimate was made, in words to show beside it."""
+    metric: str = "accuracy"
+    """Or "micro F1" for several labels, and "RMSE" for numbers."""
+    describes: str = "open rows"
+    """Or "new rows": those that are like the file's, and that the model has not seen."""
+    n_labels: int = 0
+    """Of the model that was judged."""
+    n_skipped: int = 0
+    """Check rows that were skipped. With one class per row, they count as wrong."""
+    unknown: float = 0.0
+    """The share of the rows described that no check row stands for."""
+
+    @property
+    def is_vague(self) -> bool:
+        """Whether so many rows are unknown that only the interval means anything."""
+        return self.unknown > _MOST_UNKNOWN
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Everything that is known of the model."""
+
+    accuracy: Accuracy | None = None
+    """On the open rows, or on new rows if none is open."""
+    new_row_accuracy: Accuracy | None = None
+    is_current: bool = False
+    """Whether the model that was judged has today's labels, classes and settings."""
+    outdated_by: str = ""
+    """What has changed so much since the last round that its figures are not given."""
+    n_checks_needed: int = 0
+    scores: dict[str, ClassScore] = field(default_factory=dict)
+    confusions: list[tuple[str, str, int]] = field(default_factory=list)
+    """The commonest errors on the check rows: the label, the prediction, and how often."""
+    weak_classes: dict[str, float] = field(default_factory=dict)
+    """Each class, worst first, with how many of its open rows the model expects to miss."""
+    curve: dict[int, Accuracy] = field(default_factory=dict)
+    """Some rounds' models by their numbers of labels, on new rows, all by today's check rows."""
+    changes: list[float] = field(default_factory=list)
+    """For each round of training but the first, the share of predictions that it changed."""
+    recent_change: tuple[int, float] | None = None
+    """A number of the last labels, and the share of predictions that they changed."""
+
+    @classmethod
+    def read(cls, store: Store) -> Self:
+        """Judge the latest round, and a dozen of the earlier ones at most."""
+        sample, headers = CheckSample(store), store.round_headers()
+        changes = [each.changed for each in headers if each.changed is not None]
+        if not (history := _history(headers)):
+            return cls(n_checks_needed=sample.n_needed, changes=changes)
+        n_labels = sum(map(bool, sample.answers.values()))
+        is_current = history[-1].digest == digest_of(store, sample.answers)
+        if not is_current and (cause := _outdated_by(store, history[-1], n_labels)):
+            return cls(outdated_by=cause, n_checks_needed=sample.n_needed, changes=changes)
+        *earlier, latest = (_Judge(store, sample, each) for each in _spread_out(history))
+        on_new_rows = latest.accuracy(of_open=False)
+        points = filter(None, [*(each.accuracy(of_open=False) for each in earlier), on_new_rows])
+        known = (each for each in points if not each.is_vague)
+        return cls(
+            accuracy=latest.accuracy(of_open=True) if sample.is_open.any() else on_new_rows,
+            new_row_accuracy=on_new_rows,
+            is_current=is_current,
+            n_checks_needed=sample.n_needed,
+            scores=latest.scores(),
+            confusions=latest.confusions(),
+            weak_classes=latest.weak_classes(),
+            curve={each.n_labels: each for each in known if each.n_labels <= n_labels},
+            changes=changes,
+            recent_change=_recent_change(store, history, latest.round),
+        )
+
+
+def share_changed_between(before: Round, after: Round, *, numeric: bool) -> float:
+    """Return the share of the rows in both rounds whose prediction differs."""
+    old, new = (
+        dict(zip(each.positions, each.predictions, strict=True)) for each in (before, after)
+    )
+    if not (pairs := [(old[at], label) for at, label in new.items() if label and old.get(at)]):
+        return 1.0
+    return share_changed(*zip(*pairs, strict=True), numeric=numeric)
+
+
+class _Judge:
+    """One round's predictions beside today's check rows."""
+
+    def __init__(self, store: Store, sample: CheckSample, header: RoundHeader) -> None:
+        self._sample, self._header, self.round = sample, header, store.round(header.number)
+        self._kind, self._finder, self._classes = (
+            store.settings().kind,
+            store.finder(),
+            store.classes(),
+        )
+        self._guesses = _guesses(self.round)
+        self._of_file = [at for at in sample.of_file if at in self._guesses]
+
+    def accuracy(self, *, of_open: bool) -> Accuracy | None:
+        answers, guesses = self._sample.answers, self._guesses
+        drawn = (
+            [at for at in self._sample.of_open_rows if at in guesses] if of_open else self._of_file
+        )
+        checked = self._judged(drawn)
+        if not checked:
+            return None
+        weights = self._sample.weights(checked, guesses, self._header.n_rows, of_open=of_open)
+        if of_open:
+            n_open = int(self._sample.is_open.sum())
+            weights = weights._replace(n_described=min(n_open, self.round.n_texts))
+        n_skipped = sum(answers[at] is None for at in drawn)
+        return Accuracy(
+            *self._interval(checked, weights),
+            n_rows=len(checked),
+            method=self._method(checked, n_skipped, weights.unknown),
+            metric=_METRICS[self._kind],
+            describes="open rows" if of_open else "new rows",
+            n_labels=self._header.n_labels or 0,
+            n_skipped=n_skipped,
+            unknown=weights.unknown,
+        )
+
+    def scores(self) -> dict[str, ClassScore]:
+        if not (self._classes and (pairs := self._pairs(self._judged(self._of_file)))):
+            return {}
+        truth, predicted = (
+            [self._finder.classes_in(label) if label else [] for label in side]
+            for side in zip(*pairs, strict=True)
+        )
+        return estimates.class_scores(self._classes, truth, predicted)
+
+    def confusions(self) -> list[tuple[str, str, int]]:
+        pairs = self._pairs(self._of_file) if self._kind == "class" else []
+        errors = Counter((label, guess) for label, guess in pairs if label and label != guess)
+        return [(*pair, n) for pair, n in errors.most_common(_N_CONFUSIONS)]
+
+    def weak_classes(self) -> dict[str, float]:
+        n_open = int(self._sample.is_open.sum())
+        if not n_open or self._header.n_rows < (1 - _DRIFT) * len(self._sample.is_open):
+            return {}
+        ranked = sorted(self.round.missed.items(), key=lambda item: -item[1])
+        return {name: share * n_open for name, share in ranked if name in self._classes}
+
+    def _judged(self, drawn: list[int]) -> list[int]:
+        """No class is right for a skipped row. Other kinds of label have no measure of a skip."""
+        return [at for at in drawn if self._kind == "class" or self._sample.answers[at]]
+
+    def _pairs(self, checked: list[int]) -> list[tuple[str, str]]:
+        """Return each row's label, which is empty for a skip, and its prediction."""
+        return [(self._sample.answers[at] or "", self._guesses[at].label) for at in checked]
+
+    def _interval(self, checked: list[int], weights: Weights) -> Interval:
+        pairs = self._pairs(checked)
+        if self._kind == "class":
+            return estimates.accuracy([label == guess for label, guess in pairs], weights)
+        truth, predicted = (
+            list(map(self._finder.value, side)) for side in zip(*pairs, strict=True)
+        )
+        measure = estimates.rmse if self._kind == "number" else estimates.micro_f1
+        return measure(truth, predicted, weights)
+
+    def _method(self, checked: list[int], n_skipped: int, unknown: float) -> str:
+        pairs, n = self._pairs(checked), len(checked)
+        sentences = [
+            f"It comes from {n:,} check row{'s' * (n > 1)}, chosen at random and predicted by a "
+            f"model that had not seen {'their labels' if n > 1 else 'its label'}."
+        ]
+        if self._kind == "number":
+            spread = np.std([self._finder.value(label) for label, _ in pairs])
+            sentences.append(f"The labels have a standard deviation of {spread:.3g}.")
+        if n_skipped and self._kind == "class":
+            n_hits = sum(label == guess for label, guess in pairs)
+            sentences.append(f"Skipped rows count as wrong, and are {n_skipped:,} of them.")
+            if n_labelled := n - n_skipped:
+                sentences.append(f"Of the other {n_labelled:,}, it had {n_hits:,} right.")
+        elif n_skipped:
+            sentences.append(
+                f"It says nothing of rows like the {n_skipped:,} more that were skipped."
+            )
+        if unknown >= 0.05:
+            sentences.append(
+                f"No check row stands for {unknown:.0%} of the rows yet, such as those appended "
+                "lately, so the interval allows for any result there."
+            )
+        return " ".join(sentences)
+
+
+def _guesses(round: Round) -> dict[int, Guess]:
+    sampled = zip(round.positions, round.predictions, round.confidences, strict=True)
+    found = {at: (label, sure) for at, label, sure in [*sampled, *round.held_out]}
+    copies = set(round.copies)
+    return {
+        at: Guess(label, sure or 0, at in copies) for at, (label, sure) in found.items() if label
+    }
+
+
+def _history(headers: list[RoundHeader]) -> list[RoundHeader]:
+    """Return the rounds that led to the last: those of its model, each with fewer labels."""
+    history: list[RoundHeader] = []
+    for each in reversed(headers):
+        if each.n_labels is None or (history and each.model != history[-1].model):
+            break
+        if not history or each.n_labels < (history[-1].n_labels or 0):
+            history.append(each)
+    return history[::-1]
+
+
+def _spread_out(history: list[RoundHeader]) -> list[RoundHeader]:
+    steps = np.linspace(0, len(history) - 1, min(len(history), _CURVE_POINTS))
+    return [history[round(step)] for step in steps]
+
+
+def _outdated_by(store: Store, latest: RoundHeader, n_labels_now: int) -> str:
+    settings, n_labels = store.settings(), latest.n_labels or 0
+    if latest.model != settings.model_name:
+        return "The model has changed"
+    if latest.meanings not in (None, store.meanings()):
+        return "The classes have changed"
+    n_lost = n_labels - n_labels_now
+    n_chosen = len(store.chosen_since(latest.log_version))
+    if max(n_lost, n_chosen) > max(settings.batch_size, _DRIFT * n_labels):
+        return "Many labels have changed"
+    return ""
+
+
+def _recent_change(
+    store: Store, history: list[RoundHeader], latest: Round
+) -> tuple[int, float] | None:
+    settings = store.settings()
+    alike = [each for each in history if each.n_rows >= (1 - _DRIFT) * settings.n_rows]
+    sizes = [each.n_labels or 0 for each in alike]
+    if (start := window_start(sizes)) is None:
+        return None
+    earlier, numeric = store.round(alike[start].number), settings.kind == "number"
+    return sizes[-1] - sizes[start], share_changed_between(earlier, latest, numeric=numeric)
