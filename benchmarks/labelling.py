@@ -27,6 +27,7 @@ from synthetic import write_model
 from transformers import AutoTokenizer
 
 from modal_bemps import Campaign, TextCommittee
+from modal_bemps.campaign.store import open_store
 
 ROWS, LABELS, PEOPLE, EACH, THINKING = 20_000, 500, 5, 60, (0.3, 1.2)
 
@@ -92,6 +93,39 @@ def status_as_the_log_grows(folder: Path, table: pd.DataFrame) -> None:
     report(f"Status with {n_entries:,} entries", f"{after / before:.1f} of {1000 * before:.1f} ms")
 
 
+def status_as_rounds_grow(folder: Path, table: pd.DataFrame) -> None:
+    """Label all but 100 rows, and copy that round as if it had been every 20 labels."""
+    options = {"strategy": "random", "batch_size": ROWS - 100}
+    campaign = Campaign.create(
+        folder / "long", table[["text"]], classes=table.label.unique(), **options
+    )
+    batch = campaign.next()
+    campaign.add(batch.assign(label=table.label.to_numpy()[batch.id.astype(int) - 1]))
+    campaign.status(refresh=True)
+    first, second, *_ = campaign.classes
+    jobs = {
+        "Status": campaign.status,
+        "Progress": partial(campaign.report, folder / "report.html"),
+        "A rename": partial(campaign.update, rename_classes={first: second, second: first}),
+    }
+    with open_store(campaign.folder) as store:
+        header = store.round_headers()[-1]
+        round, numbers = (
+            store.round(header.number),
+            {c.name: c.number for c in store.stored_classes()},
+        )
+    seconds = []
+    for n_rounds in (10, 1000):
+        with open_store(campaign.folder, writes=True) as store:
+            for each in store.round_headers():
+                store.remove_round(each.number)
+            for n_labels in np.linspace(20, ROWS - 100, n_rounds, dtype=int).tolist():
+                store.add_round(header._replace(n_labels=n_labels, changed=0.0), numbers, round)
+        seconds.append({name: median_seconds(job) for name, job in jobs.items()})
+    for name, few in seconds[0].items():
+        report(f"{name}, 1,000 rounds", f"{seconds[1][name] / few:.1f} of {few:.2f} s with 10")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", help="a CSV file with the columns text and label")
@@ -109,3 +143,4 @@ if __name__ == "__main__":
         report("Between batches", f"{ours:.2f} s: 1/{baseline / ours:.0f} of {baseline:.1f} s")
         as_a_team(campaign, table)
         status_as_the_log_grows(folder, table[:400])
+        status_as_rounds_grow(folder, table)

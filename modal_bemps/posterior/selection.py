@@ -81,7 +81,7 @@ def hardness(left_out: Tensor, in_pool: Tensor) -> float:
 
 
 def _probability_of_choice(distance: Tensor, counts: Tensor, pool: Unlabelled) -> float:
-    """Weigh a random sample's distance, about 0, against that of a search with these counts."""
+    """Weigh a random sample's distance, about 0, against a search's with these counts."""
     # A random sample would seldom lack a class that the names find in the pool.
     unseen = pool.clarity * pool.shares[counts == 0].sum()
     log_odds = _SEARCH_LOG_ODDS + _LOG_ODDS_OF_UNSEEN * unseen
