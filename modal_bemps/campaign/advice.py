@@ -33,14 +33,17 @@ def on_finding(finding: Finding) -> str:
     found = f"{finding.n_found:,} of the {rows(finding.n_read)} read are {finding.name}"
     if finding.is_complete:
         return f"You can stop: {found}, which is 95% of all such rows with 95% confidence."
+    holders = f" ({some_of(finding.holders)})" if finding.holders else ""
     counts = {
-        "appended": len(finding.appended),
-        "handed out and not answered": finding.n_passed_over,
+        "appended or opened again": len(finding.unranked),
+        f"handed out and not answered{holders}": finding.n_passed_over,
         "skipped": finding.n_skipped,
     }
     unseen = " and ".join(f"the {rows(n)} {how}" for how, n in counts.items() if n)
     if finding.is_nearly_complete:
-        return f"Keep reading: {found}, but more may be among {unseen}. Read those."
+        return (
+            f"Keep reading: {found}, but more may be among {unseen}. Only those are left to read."
+        )
     if not finding.n_ranked:
         return (
             f"Keep reading: {found}. When to stop is judged on rows that were ranked for this "
@@ -58,12 +61,14 @@ def _on_labels(status: Status) -> str:
         return "Every row is labelled or skipped."
     if status.outdated_by:
         return "Keep labelling. The next round judges the model as it is now."
-    if status.lacks_check_rows:
+    if status.lacks_check_rows and status.check_share:
         return (
             f"Keep labelling. It takes {status.n_checks_needed} more check rows to judge the model."
         )
     if status.recent_change is None:
-        return f"Keep labelling. Within about {WINDOW} more labels, this says whether they pay."
+        return (
+            f"Keep labelling. It takes up to {WINDOW} more labels to tell whether they still help."
+        )
     return _on_progress(status, *status.recent_change)
 
 

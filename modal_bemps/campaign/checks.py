@@ -20,9 +20,12 @@ from modal_bemps.campaign.store.offers import Offer
 N_SAMPLED, MAX_CHECKED = 1000, 5000
 """So many of the first rows are predicted in every round, and at most so many check rows."""
 ENOUGH = 50
-"""Check rows for an interval of about 10 points either way."""
+"""Check rows for an interval of 10 to 15 points either way."""
 
 _ROWS_PER_LEVEL, _MAX_LEVELS = 6, 6
+_SURE = 0.97
+"""Above this, confidences differ by the fold's model and not by the row."""
+_NEARLY_NONE, _MOST_HELD_BACK = 0.05, 0.25
 _MOST_CHOSEN = 0.1
 """Once people have chosen and labelled this share of the open rows, the rest are unlike before."""
 
@@ -46,14 +49,20 @@ class CheckSample:
         self._keys = _random_keys(self._settings)
         self.is_open = np.ones(self._settings.n_rows, bool)
         self.is_open[list(self.answers)] = False
-        answered = [offer for offer in store.offers_for("check") if offer.position in self.answers]
+        drawn = store.offers_for("check")
+        answered = [offer for offer in drawn if offer.position in self.answers]
         self._ends, reaches = self._cohorts(answered)
         self._is_reached = self._keys <= np.repeat(reaches, np.diff([0, *self._ends]))
-        if not self.is_open.any():
-            self._ends, self._is_reached = self._ends[-1:], ~self.is_open
         self.of_open_rows = self._still_standing(store, answered)
         """The answered rows that stand for the open ones."""
-        self._n_taken_back = store.n_checks_taken_back()
+        # Check rows that were left blank, or lost their class, are no random loss.
+        reopened = store.reopened()
+        lost = {*store.checks_left_blank(), *{o.position for o in drawn}.intersection(reopened)}
+        self._n_lost = len(lost)
+        # Draws passed over rows that had a label then. Once open, they are drawn first.
+        self._n_behind = int(self._is_reached[list(set(reopened) - lost)].sum())
+        self._n_reopened = len(reopened) if self._n_behind else 0
+        self._is_census = self.is_open.mean() <= _NEARLY_NONE
 
     @property
     def order(self) -> Positions:
@@ -63,7 +72,7 @@ class CheckSample:
     @property
     def of_file(self) -> list[int]:
         """The answered rows that stand for the whole file, in the random order."""
-        reached = np.flatnonzero(self._is_reached & ~self.is_open)
+        reached = np.flatnonzero((self._is_reached | self._is_census) & ~self.is_open)
         return reached[np.argsort(self._keys[reached])[:MAX_CHECKED]].tolist()
 
     @property
@@ -76,7 +85,9 @@ class CheckSample:
         )
         shares = _cohort_sizes(self.is_open, self._ends) / n_open
         n_effective = 1 / (shares**2 / n_checked.clip(min=0.5)).sum()
-        return min(n_open, max(0, ENOUGH - math.floor(n_effective + 1e-6)))
+        return min(
+            n_open, max(ENOUGH - math.floor(n_effective + 1e-6), self._n_behind + self._n_lost)
+        )
 
     def to_hold_out(self, n_more: int) -> list[int]:
         """Return the labelled rows that are check rows, or will be once so many more are drawn."""
@@ -84,6 +95,12 @@ class CheckSample:
         n_open_before = np.cumsum(self.is_open[order])
         soon = order[n_open_before < n_more][:N_SAMPLED].tolist()
         return [at for at in dict.fromkeys([*self.of_file, *soon]) if self.answers.get(at)]
+
+    def to_hold_back(self, n_labels: int) -> list[int]:
+        """Return the rows that a model which is fitted only once goes without."""
+        drawn = [at for at in self.of_open_rows if self.answers[at]]
+        others = list(dict.fromkeys([*drawn, *self.to_hold_out(0)]))[len(drawn) :]
+        return drawn + others[: max(0, int(_MOST_HELD_BACK * n_labels) - len(drawn))]
 
     def weights(
         self, checked: list[int], guesses: Mapping[int, Guess], n_rows: int, *, of_open: bool
@@ -94,7 +111,9 @@ class CheckSample:
         Picks take the hard rows away, so among open rows it also takes a like confidence.
         """
         is_described = self.is_open if of_open else np.ones_like(self.is_open)
-        ends = np.unique([*self._ends, n_rows])  # The round knew no later row.
+        is_census = self._is_census and not of_open
+        # The round knew no row after its own last.
+        ends = np.unique([*self._ends[-1 if is_census else 0 :], n_rows])
         shares = _cohort_sizes(is_described, ends) / is_described.sum()
         sampled = [at for at in guesses if is_described[at]][:N_SAMPLED]
         checks, others = (_Rows.of(rows, guesses, ends) for rows in (checked, sampled))
@@ -108,8 +127,11 @@ class CheckSample:
                     alike = described.confidences[described.where(cohort, has_copy)]
                     counts = _matched(checks.confidences[own], alike, by_level=of_open)
                     weights[own] = share * counts / n_described
-        # A check row whose label was taken back, as with a removed class, is no random loss.
-        known = weights.sum() * len(checked) / (len(checked) + self._n_taken_back)
+        if is_census:
+            known = weights.sum() * (1 - self.is_open[:n_rows].mean())
+        else:
+            known = weights.sum() * len(checked) / (len(checked) + self._n_lost)
+            known *= 1 - self._n_reopened / is_described.sum()
         values = weights / weights.sum() if weights.any() else weights + 1 / len(checked)
         return Weights(values, max(0.0, round(1 - float(known), 9)))
 
@@ -179,9 +201,10 @@ def _matched(
     checks: NDArray[np.float64], others: NDArray[np.float64], *, by_level: bool
 ) -> NDArray[np.float64]:
     """Return how many of the others each check row stands for, given both sets of confidences."""
+    checks = checks.clip(max=_SURE)
     n_levels = min(_MAX_LEVELS, len(checks) // _ROWS_PER_LEVEL) if by_level else 1
     tops = np.sort(checks)[[len(checks) * level // n_levels - 1 for level in range(1, n_levels)]]
-    tops = np.unique(tops[tops < checks.max()])
+    tops = np.unique(tops[tops < np.sort(checks)[-min(len(checks), _ROWS_PER_LEVEL)]])
     levels = np.searchsorted(tops, checks)
     n_others = np.bincount(np.searchsorted(tops, others), minlength=len(tops) + 1)
     return (n_others / np.bincount(levels))[levels]

@@ -86,14 +86,15 @@ class Figures:
         *earlier, latest = (_Judge(store, sample, each) for each in _spread_out(history))
         on_new_rows = latest.accuracy(of_open=False)
         points = filter(None, [*(each.accuracy(of_open=False) for each in earlier), on_new_rows])
+        is_whole = on_new_rows is not None and not on_new_rows.is_vague
         known = (each for each in points if not each.is_vague)
         return cls(
             accuracy=latest.accuracy(of_open=True) if sample.is_open.any() else on_new_rows,
             new_row_accuracy=on_new_rows,
             is_current=is_current,
             n_checks_needed=sample.n_needed,
-            scores=latest.scores(),
-            confusions=latest.confusions(),
+            scores=latest.scores() if is_whole else {},
+            confusions=latest.confusions() if is_whole else [],
             weak_classes=latest.weak_classes(),
             curve={each.n_labels: each for each in known if each.n_labels <= n_labels},
             changes=changes,
@@ -122,7 +123,7 @@ class _Judge:
             store.classes(),
         )
         self._guesses = _guesses(self.round)
-        self._of_file = [at for at in sample.of_file if at in self._guesses]
+        self._of_file = _unbroken(sample.of_file, self.round, self._guesses)
 
     def accuracy(self, *, of_open: bool) -> Accuracy | None:
         answers, guesses = self._sample.answers, self._guesses
@@ -189,16 +190,19 @@ class _Judge:
 
     def _method(self, checked: list[int], n_skipped: int, unknown: float) -> str:
         pairs, n = self._pairs(checked), len(checked)
-        sentences = [
-            f"It comes from {n:,} check row{'s' * (n > 1)}, chosen at random and predicted by a "
-            f"model that had not seen {'their labels' if n > 1 else 'its label'}."
-        ]
+        sentences = [f"It comes from {n:,} check row{'s' * (n > 1)}, chosen at random."]
+        if self._header.model:
+            sentences.append("Each was predicted by a model that had not seen its label.")
+        else:
+            sentences.append(
+                "An earlier version of modal-bemps judged it, and may have flattered it."
+            )
         if self._kind == "number":
             spread = np.std([self._finder.value(label) for label, _ in pairs])
             sentences.append(f"The labels have a standard deviation of {spread:.3g}.")
         if n_skipped and self._kind == "class":
             n_hits = sum(label == guess for label, guess in pairs)
-            sentences.append(f"Skipped rows count as wrong, and are {n_skipped:,} of them.")
+            sentences.append(f"{n_skipped:,} of them were skipped, and count as wrong.")
             if n_labelled := n - n_skipped:
                 sentences.append(f"Of the other {n_labelled:,}, it had {n_hits:,} right.")
         elif n_skipped:
@@ -207,8 +211,8 @@ class _Judge:
             )
         if unknown >= 0.05:
             sentences.append(
-                f"No check row stands for {unknown:.0%} of the rows yet, such as those appended "
-                "lately, so the interval allows for any result there."
+                f"No check row stands yet for {unknown:.0%} of the rows, because rows were "
+                "appended, opened again or left blank. The interval allows for any result there."
             )
         return " ".join(sentences)
 
@@ -220,6 +224,15 @@ def _guesses(round: Round) -> dict[int, Guess]:
     return {
         at: Guess(label, sure or 0, at in copies) for at, (label, sure) in found.items() if label
     }
+
+
+def _unbroken(rows: list[int], round: Round, guesses: dict[int, Guess]) -> list[int]:
+    """Return the first rows, as far as few are missing because the model was trained on them."""
+    sampled = set(round.positions)
+    rows = [at for at in rows if at in sampled]
+    share_known = np.cumsum([at in guesses for at in rows]) / np.arange(1, len(rows) + 1)
+    end = np.flatnonzero(share_known >= 1 - _DRIFT).max(initial=-1) + 1
+    return [at for at in rows[:end] if at in guesses]
 
 
 def _history(headers: list[RoundHeader]) -> list[RoundHeader]:
@@ -240,13 +253,13 @@ def _spread_out(history: list[RoundHeader]) -> list[RoundHeader]:
 
 def _outdated_by(store: Store, latest: RoundHeader, n_labels_now: int) -> str:
     settings, n_labels = store.settings(), latest.n_labels or 0
-    if latest.model != settings.model_name:
+    if latest.model not in ("", settings.model_name):
         return "The model has changed"
     if latest.meanings not in (None, store.meanings()):
         return "The classes have changed"
     n_lost = n_labels - n_labels_now
-    n_chosen = len(store.chosen_since(latest.log_version))
-    if max(n_lost, n_chosen) > max(settings.batch_size, _DRIFT * n_labels):
+    n_changed = store.n_changed_since(latest.log_version)
+    if max(n_lost, n_changed) > max(settings.batch_size, _DRIFT * n_labels):
         return "Many labels have changed"
     return ""
 
@@ -254,8 +267,9 @@ def _outdated_by(store: Store, latest: RoundHeader, n_labels_now: int) -> str:
 def _recent_change(
     store: Store, history: list[RoundHeader], latest: Round
 ) -> tuple[int, float] | None:
-    settings = store.settings()
-    alike = [each for each in history if each.n_rows >= (1 - _DRIFT) * settings.n_rows]
+    settings, meanings = store.settings(), store.meanings()
+    least = (1 - _DRIFT) * settings.n_rows
+    alike = [each for each in history if each.meanings == meanings and each.n_rows >= least]
     sizes = [each.n_labels or 0 for each in alike]
     if (start := window_start(sizes)) is None:
         return None

@@ -28,8 +28,10 @@ class Finding:
     n_skipped: int = 0
     n_passed_over: int = 0
     """Rows that were offered before the latest that were read, and still have no answer."""
-    appended: list[int] = field(default_factory=list, repr=False)
-    """Open rows that came after the offers which the test rests on."""
+    holders: list[str] = field(default_factory=list)
+    """The people who hold those."""
+    unranked: list[int] = field(default_factory=list, repr=False)
+    """Open rows that were appended or opened again, which those offers could not have been."""
     is_nearly_complete: bool = False
     """Whether the test would pass, if none of those three kinds of row had the class."""
 
@@ -48,20 +50,23 @@ def finding_in(store: Store, name: str) -> Finding:
     turns = [at for at, o in enumerate(offers) if o.ranked_for == target and o.position in read]
     passed_over = [o.position for o in offers[: max(turns, default=0)] if o.position not in answers]
     is_open = np.ones(n_rows, bool)
-    is_open[[*answers, *passed_over]] = False
+    reopened = sorted(set(store.reopened()).difference(passed_over))
+    is_open[[*answers, *passed_over, *reopened]] = False
+    holders = store.holders(passed_over)
 
     def finding(end: int) -> Finding:
         """Test on the rows before ``end``, by the offers that were ranked among all of those."""
         sample = (offers[turn] for turn in turns)
         ranked = [read[o.position] for o in sample if o.position < end <= o.n_rows]
         n_open, appended = int(is_open[:end].sum()), (end + np.flatnonzero(is_open[end:])).tolist()
-        n_unseen = n_skipped + len(passed_over) + len(appended)
+        unranked = appended + reopened
+        n_unseen = n_skipped + len(passed_over) + len(unranked)
         p = p_value(n_open, n_found, ranked, n_unseen) if len(read) < n_rows else 0.0
         is_near = p_value(n_open, n_found, ranked) < LEVEL if n_unseen else p < LEVEL
         is_near &= (
             len(appended) <= len(ranked) / 2
         )  # Or a new sample is quicker than reading those.
-        others = len(ranked), n_skipped, len(passed_over), appended, is_near
+        others = len(ranked), n_skipped, len(passed_over), holders, unranked, is_near
         return Finding(name, n_found, len(read), p, *others)
 
     ends = sorted({n_rows, *(offers[turn].n_rows for turn in turns)}, reverse=True)

@@ -120,12 +120,12 @@ def _to_rank(
 ) -> tuple[NDArray[np.intp], str | None]:
     """Return the rows to search, and the class's identity if those are all the free rows.
 
-    Where only a few appended rows keep the search from ending, reading them is the shortest way.
+    Where only rows that came late keep the search from ending, reading them is the shortest way.
     """
     finding = finding_in(store, name)
-    appended = free[np.isin(free, finding.appended)]
-    if finding.is_nearly_complete and len(appended):
-        return appended, None
+    unranked = free[np.isin(free, finding.unranked)]
+    if finding.is_nearly_complete and len(unranked):
+        return unranked, None
     return free, store.class_identity(name)
 
 

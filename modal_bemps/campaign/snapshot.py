@@ -45,7 +45,10 @@ class Snapshot:
         order = checked.order
         inputs = ModelInputs.read(store, order)
         n_soon = math.ceil(settings.batch_size * settings.check_share)
-        held = checked.to_hold_out(0 if settings.fine_tune else max(n_soon, checked.n_needed))
+        if settings.fine_tune:
+            held = checked.to_hold_back(len(inputs.labels))
+        else:
+            held = checked.to_hold_out(max(n_soon, checked.n_needed))
         size = min(checks.N_SAMPLED, max_rows_to_encode(len(inputs.labels)))
         first_open = order[checked.is_open[order]][: size // 2]
         positions = [*order[:size].tolist(), *first_open.tolist(), *checked.of_file, *held]

@@ -13,7 +13,7 @@ from modal_bemps.campaign.store.offers import Hold
 from modal_bemps.data.cells import folded
 from modal_bemps.stopping.changes import WINDOW
 
-_MANY_SKIPS, _MANY_SKIPPED = 10, 0.15
+_MANY_SKIPS, _MANY_SKIPPED, _MUCH_UNKNOWN = 10, 0.15, 0.1
 
 
 class Agreement(NamedTuple):
@@ -64,12 +64,12 @@ class Status(Figures):
     @property
     def lacks_check_rows(self) -> bool:
         """Whether the check rows lag far behind the labels, as after an import or an append."""
-        if self.finding or not (self.n_checks_needed and self.check_share):
+        if self.finding or not 0 < self.n_checks_needed < self.n_open:
             return False
         if self.accuracy is None:
             return self.n_labelled >= WINDOW / 2
         n_due = self.n_labelled * self.check_share
-        return self.accuracy.is_vague or self.accuracy.n_rows < n_due / 2 - 1
+        return self.accuracy.unknown > _MUCH_UNKNOWN or self.accuracy.n_rows < n_due / 2 - 1
 
 
 def counts_in(store: Store) -> Status:

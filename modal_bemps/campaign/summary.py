@@ -38,11 +38,11 @@ def settings(status: Status) -> str:
     model = "few-shot" + (f", on {status.model}" if status.model else "")
     if status.fine_tune:
         model = f"{status.model or DEFAULT_TEXT_MODEL}, fine-tuned"
-    chosen = f"that should teach it most, by the strategy {status.strategy}"
+    chosen = f"chosen by the strategy {status.strategy}"
     if status.finding:
         chosen = f"that are likeliest to be {status.finding.name}"
-    elif status.strategy == "random":
-        chosen = "at random"
+    elif status.strategy == ("cover" if status.fine_tune else "coremse"):
+        chosen = "that should teach it most"
     return f"Model: {model}. Each batch has {rows(status.batch_size)} {chosen}."
 
 
@@ -53,22 +53,26 @@ def figure(value: float, metric: str) -> str:
 
 def accuracy(status: Status) -> tuple[str, str]:
     """Return the estimate with its interval, and what it describes and rests on."""
-    if (found := status.accuracy) is None:
-        name = "accuracy" if status.counts else "error"
-        return f"Estimated {name}: none {'for now' if status.outdated_by else 'yet'}.", _why_none(
-            status
-        )
-    where = (
-        f"the {status.n_open:,} open row{'s' * (status.n_open > 1)}"
-        if status.n_open
-        else "new rows"
-    )
-    notes = [found.method]
-    if (on_new := status.new_row_accuracy) and status.n_open and not on_new.is_vague:
+    found, on_new, n_open = status.accuracy, status.new_row_accuracy, status.n_open
+    notes = []
+    if on_new and n_open and not on_new.is_vague:
         notes.append(f"On new rows like the file's, hard ones included: {_with_interval(on_new)}.")
+    if found is None:
+        name = "accuracy" if status.counts else "error"
+        headline = f"Estimated {name}: none {'for now' if status.outdated_by else 'yet'}."
+        if notes:
+            headline = f"Estimated {name} on the open rows: none yet."
+        return headline, " ".join([_why_none(status), *notes])
+    where = f"the {n_open:,} open row{'s' * (n_open > 1)}" if n_open else "new rows"
     if not status.is_current:
-        notes.append(f"This is an earlier model, which had {found.n_labels:,} labels.")
-    return f"Estimated {found.metric} on {where}: {_with_interval(found)}.", " ".join(notes)
+        is_behind = found.n_labels != status.n_labelled
+        where += (
+            f", when the model had {found.n_labels:,} labels"
+            if is_behind
+            else ", before the latest changes"
+        )
+    headline = f"Estimated {found.metric} on {where}: {_with_interval(found)}."
+    return headline, " ".join([found.method, *notes])
 
 
 def next_steps(status: Status) -> list[tuple[str, str]]:
@@ -79,7 +83,9 @@ def next_steps(status: Status) -> list[tuple[str, str]]:
     if status.finding and status.n_skipped and not status.finding.is_complete:
         steps.append(("To read the skipped rows again", "update DIR --reopen-skipped"))
     if status.lacks_check_rows:
-        steps.append(("To label just those check rows", "label DIR --checks"))
+        steps.append(
+            (f"To label {status.n_checks_needed} check rows and no others", "label DIR --checks")
+        )
     elif not (status.is_current or status.finding) and status.n_labelled:
         steps.append(("To judge today's model", "status DIR --refresh"))
     if status.weak_classes and status.n_labelled:
@@ -136,10 +142,11 @@ def _why_none(status: Status) -> str:
         return f"{status.outdated_by} since the last round, whose figure no longer holds."
     if status.finding:
         return "There are no check rows while a class is being found."
+    if status.n_checks_needed == status.n_open > 0:
+        return "So few rows are open that it is as quick to label them as to check them."
     if status.n_checks_needed:
         return (
-            "It needs labels on check rows, which are chosen at random and mixed into batches. "
-            f"{status.n_checks_needed} more would give it to within about 10 points."
+            f"It needs labels on {status.n_checks_needed} check rows, which are chosen at random."
         )
     return "No round has judged the model yet."
 

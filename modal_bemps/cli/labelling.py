@@ -65,10 +65,11 @@ def label_checks(
     say("Fitting the model, to judge it.")
     ids = campaign.next(name=name, checks=True, device=device).id
     try:
-        _ask(KeyHandler(campaign, dict.fromkeys(ids), name=name, **shown))
+        if len(ids):
+            _ask(KeyHandler(campaign, dict.fromkeys(ids), name=name, **shown))
     finally:
         Session(campaign.folder, name).release(within=HOUR)
-    say(one_line(summary.accuracy(campaign.status())[0]))
+    say(" ".join(summary.accuracy(campaign.status(refresh=True, device=device))))
 
 
 def label_rows(

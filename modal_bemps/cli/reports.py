@@ -81,7 +81,7 @@ def status(state: Status) -> str:
     parts = [
         [summary.progress(state), *_wrapped(summary.settings(state))],
         holds(state),
-        [headline, *_wrapped(method, "  ")],
+        [*_wrapped(headline), *_wrapped(method, "  ")],
         _classes(state),
         _titled(
             "Commonest confusions:",
@@ -102,7 +102,7 @@ def _classes(state: Status) -> list[str]:
     room = max(5, min(30, max(map(len, state.counts))))
 
     def line(name: str, n_labels: str, n_missed: str, score: str) -> str:
-        missed = f"  {n_missed:>6}" if state.weak_classes else ""
+        missed = f"  {n_missed:>15}" if state.weak_classes else ""
         return f"  {name:<{room}}  {n_labels:>6}{missed}  {score}".rstrip()
 
     lines = [
@@ -115,7 +115,7 @@ def _classes(state: Status) -> list[str]:
         for name in summary.classes_in_order(state)
     ]
     title = _wrapped(f"Classes. {summary.on_classes(state)}")
-    return [*title, line("Class", "Labels", "Misses", ""), *lines]
+    return [*title, line("Class", "Labels", "Expected misses", ""), *lines]
 
 
 def _curve(state: Status) -> list[str]:

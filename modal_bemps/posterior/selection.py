@@ -64,7 +64,7 @@ class Selection:
         return torch.lerp(counts, left, self.chosen)
 
     def row_weights(self, strength: float) -> Tensor:
-        """Return weights for the held rows that undo a search for one class, if ``strength`` is 1."""
+        """Return the held rows' weights. At a ``strength`` of 1 they undo a search."""
         # Where more than one class is off, the rows were picked by something other than class.
         others = self.kept.sort().values[1:]
         power = strength * self.chosen * ramp(others.mean().nan_to_num(0), *_OTHERS_KEPT)

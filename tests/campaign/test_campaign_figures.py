@@ -8,6 +8,7 @@ import pytest
 
 from modal_bemps import Campaign
 from modal_bemps.campaign import summary
+from modal_bemps.campaign.snapshot import Snapshot
 from modal_bemps.campaign.store import Store, open_store
 from modal_bemps.cli.main import main
 
@@ -68,7 +69,7 @@ def test_appended_rows_are_unknown_until_they_have_check_rows(new, work, tickets
         assert status.accuracy.unknown == pytest.approx(1200 / 1400)
         assert status.accuracy.low < 0.15 < 0.95 < status.accuracy.high
         assert status.advice.startswith("Keep labelling")
-        assert (status.curve, status.lacks_check_rows) == ({}, True)
+        assert (status.curve, status.scores, status.lacks_check_rows) == ({}, {}, True)
     assert "anywhere from" in said(capsys, "status", "c")
     work(campaign, truth=truth, checks=True)
     assert holds(campaign, truth)
@@ -81,7 +82,7 @@ def test_skipped_check_rows_count_and_one_step_makes_them_a_class(new, work, tic
     assert holds(campaign, truth)
     status = campaign.status()
     assert status.accuracy.high < 0.85
-    assert f"are {status.accuracy.n_skipped} of them" in status.accuracy.method
+    assert f"{status.accuracy.n_skipped} of them were skipped" in status.accuracy.method
     assert '"other"' in status.advice
     assert "update DIR --skipped-as other" in said(capsys, "status", "c")
     assert main(["update", "c", "--skipped-as", "other"]) == 0
@@ -124,24 +125,70 @@ def test_imported_labels_ask_for_check_rows_which_describe_the_rest(new, work, t
     assert campaign.status().accuracy.n_rows == 50
 
 
+def test_rows_that_lose_their_class_are_unknown_until_they_have_check_rows(new, work, tickets):
+    misc = table_of([f"something else, {n}" for n in range(300)], "m").assign(label="misc")
+    campaign = new(pd.concat([tickets, misc]), classes=[*set(tickets.truth), "misc"])
+    work(campaign, checks=True)
+    campaign.update(remove_classes=["misc"])
+    assert campaign.status(refresh=True).accuracy.unknown == pytest.approx(300 / 650)
+    truth = pd.concat([tickets.set_index("id").truth, pd.Series("skip", misc.id)])
+    work(campaign, truth=truth, checks=True)
+    assert holds(campaign, truth)
+    assert campaign.status().accuracy.unknown == 0
+
+
+def test_check_rows_that_are_left_blank_widen_the_interval(new, tickets):
+    campaign = new()
+    batch = campaign.next(checks=True)[10:]
+    campaign.add(batch.assign(label=batch.id.map(tickets.set_index("id").truth)))
+    status = campaign.status()
+    assert (status.accuracy.unknown, status.n_checks_needed) == (pytest.approx(0.2), 10)
+
+
+def test_a_few_more_rows_leave_a_finished_file_its_figure(new, tickets):
+    campaign = new(tickets.assign(label=tickets.truth))
+    campaign.append(table_of(["one more"], "m"))
+    status = campaign.status(refresh=True)
+    assert status.new_row_accuracy.estimate > 0.8
+    assert not status.lacks_check_rows
+
+
+@pytest.mark.parametrize("n_imported", [150, 200])
+def test_a_fine_tuned_model_goes_without_few_of_its_labels(new, work, tickets, n_imported):
+    table = tickets[:200].assign(label=tickets.truth.where(tickets.index < n_imported))
+    campaign = new(table, fine_tune=True)
+    batch = campaign.next(checks=True)[:40]
+    if len(batch):
+        campaign.add(batch.assign(label=batch.id.map(tickets.set_index("id").truth)))
+    with open_store(campaign.folder) as store:
+        snapshot = Snapshot.read(store)
+    assert len(snapshot.training.labels) >= 0.75 * len(snapshot.inputs.labels)
+    assert campaign.status(refresh=True).accuracy.n_rows >= 40
+
+
 def test_check_rows_are_labelled_in_the_terminal(new, monkeypatch, capsys):
     campaign = new()
     monkeypatch.setattr("sys.stdin", io.StringIO("1" * 60))
     assert "Estimated accuracy on the 350 open rows" in said(capsys, "label", "c", "--checks")
-    assert campaign.status().n_checks_needed == 0
+    assert campaign.status().is_current
+    assert "Estimated accuracy" in said(capsys, "label", "c", "--checks")
 
 
-@pytest.mark.parametrize("change", ["model", "labels", "removed class", "description"])
+@pytest.mark.parametrize(
+    "change", ["model", "labels", "corrections", "removed class", "description"]
+)
 def test_an_old_figure_is_not_passed_off_as_todays(new, work, tickets, change):
     work(campaign := new(batch_size=50), 2)
     status = campaign.status()
     assert (status.is_current, status.accuracy.n_labels) == (False, 50)
-    assert "earlier model, which had 50 labels" in summary.accuracy(status)[1]
+    assert "when the model had 50 labels" in summary.accuracy(status)[0]
     assert campaign.status(refresh=True).is_current
     if change == "model":
         campaign.update(model="sentence-transformers/all-MiniLM-L6-v2")
     elif change == "labels":
         campaign.add(tickets[:200].assign(label=tickets.truth))
+    elif change == "corrections":
+        campaign.add(campaign.export(only_labelled=True).assign(label="billing"))
     elif change == "removed class":
         campaign.update(remove_classes=["delivery"])
     else:
@@ -226,8 +273,19 @@ class TestFinding:
 
     def test_rows_that_a_colleague_holds_may_be_the_missing_ones(self):
         held = self.campaign.next(name="Bob")
-        assert "20 rows handed out and not answered" in self.read_until("is_nearly_complete").advice
+        assert (
+            "20 rows handed out and not answered (Bob)"
+            in self.read_until("is_nearly_complete").advice
+        )
         self.answer(held, "Bob")
+        assert self.read_until().finding.n_found == 30
+
+    def test_rows_that_are_opened_again_were_never_ranked(self):
+        for id in self.truth.index[self.truth == "lawyer"][:10]:
+            self.campaign.skip(id)
+        self.read_until("is_nearly_complete")
+        self.campaign.update(reopen_skipped=True)
+        assert "10 rows appended or opened again" in self.campaign.status().advice
         assert self.read_until().finding.n_found == 30
 
     def test_skipped_rows_may_be_too_and_can_be_read_again(self):

@@ -66,7 +66,7 @@ def test_a_fine_tuned_model_is_judged_on_rows_that_it_did_not_get(
     monkeypatch.setattr(TextCommittee, "fit", lambda *a: trained_on.append(len(a[1])) or fit(*a))
     answer(campaign)
     campaign.next()
-    assert trained_on[-1] + campaign.status().new_row_accuracy.n_rows == 12
+    assert trained_on[-1] + campaign.status().accuracy.n_rows == 12
     campaign.model()
     assert trained_on[-1] == 12
 

@@ -59,6 +59,7 @@ def test_the_status_is_honest_and_is_drawn(new, work, tickets, capsys):
     assert sum(s.n_true - s.n_hits for s in scores) == sum(n for *_, n in status.confusions)
     assert "no longer paying" in status.advice
     campaign.update(add_classes=["<b>legal</b>"])
+    assert campaign.status(refresh=True).advice.startswith("Keep labelling")
     assert main(["status", "c", "--refresh"]) == main(["report", "c"]) == 0
     said, page = (
         " ".join(capsys.readouterr().out.split()),
@@ -69,7 +70,6 @@ def test_the_status_is_honest_and_is_drawn(new, work, tickets, capsys):
         "No label yet",
         "not a measurement",
         "precision",
-        "under 5 labels of",
     ):
         assert text in said
         assert text in page

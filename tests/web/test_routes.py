@@ -17,6 +17,7 @@ from urllib.request import url2pathname
 import pandas as pd
 import pytest
 
+from modal_bemps.campaign import checks
 from modal_bemps.campaign.browsing import outline
 from modal_bemps.campaign.store import Row, open_store
 from modal_bemps.campaign.store.offers import Offer
@@ -394,9 +395,10 @@ def test_progress_turns_skips_into_a_class(start):
     assert campaign.status().counts["other"] == 12
 
 
-def test_progress_leads_through_the_check_rows_and_back(start):
-    labels = ["a", "b"] * 30 + [None] * 3
-    campaign = start(pd.DataFrame({"text": [f"row {n}" for n in range(63)], "label": labels}))
+def test_progress_leads_through_the_check_rows_and_back(start, monkeypatch):
+    monkeypatch.setattr(checks, "ENOUGH", 3)
+    labels = ["a", "b"] * 30 + [None] * 20
+    campaign = start(pd.DataFrame({"text": [f"row {n}" for n in range(80)], "label": labels}))
     client = enter(app_of(campaign))
     assert 'href="/checks"' in client.get("/progress").text
     page = client.get("/checks")

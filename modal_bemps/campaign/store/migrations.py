@@ -182,8 +182,7 @@ def _describe_the_offers(db: sqlite3.Connection) -> None:
 
 def _fill_the_rounds(db: sqlite3.Connection) -> None:
     settings = {name: json.loads(text) for name, text in db.execute("SELECT * FROM settings")}
-    kind = "fine-tuned" if settings.get("fine_tune") else "few-shot"
-    model, is_numeric = f"{kind} {settings.get('model') or ''}", settings.get("kind") == "number"
+    is_numeric = settings.get("kind") == "number"
     classes = dict(db.execute("SELECT name, number FROM classes WHERE removed_after IS NULL"))
     (log_version,) = db.execute("SELECT coalesce(max(number), 0) FROM log").fetchone()
     query = (
@@ -210,9 +209,9 @@ def _fill_the_rounds(db: sqlite3.Connection) -> None:
         # A sample that has none of the appended rows is older than they are.
         is_older = max(positions, default=0) < settings["n_first_rows"]
         n_rows = settings["n_first_rows" if is_older else "n_rows"]
-        header = number, model, n_labels, n_rows, log_version, None if before is None else changed
+        header = number, n_labels, n_rows, log_version, None if before is None else changed
         values = [*header, json.dumps(classes), json.dumps(content)]
-        db.execute("INSERT INTO rounds VALUES (?, '', ?, NULL, ?, ?, ?, ?, ?, ?)", values)
+        db.execute("INSERT INTO rounds VALUES (?, '', '', NULL, ?, ?, ?, ?, ?, ?)", values)
         before = now
 
 

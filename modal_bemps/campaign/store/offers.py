@@ -11,6 +11,7 @@ Reason: TypeAlias = Literal["pick", "check", "find"]
 
 _OFFERS = "JOIN offers USING (position)"
 _UNANSWERED = "position NOT IN (SELECT position FROM labels)"
+_CHOSEN = "position NOT IN (SELECT position FROM offers WHERE reason IS NOT 'find')"
 _NOT_ANOTHERS = "position NOT IN (SELECT position FROM claims WHERE person != ?1 AND until > ?2)"
 _NOT_THEIRS = (
     "label IS NOT NULL AND coalesce(person, '') != ?1 "
@@ -74,18 +75,31 @@ class OfferQueries(Queries):
         """
         return self._db.execute(
             "SELECT min(number), position FROM log NOT INDEXED WHERE number > ? "
-            "AND position NOT IN (SELECT position FROM offers WHERE reason IS NOT 'find') "
-            "GROUP BY position ORDER BY 1",
+            f"AND {_CHOSEN} GROUP BY position ORDER BY 1",
             [log_version],
         ).fetchall()
 
-    def n_checks_taken_back(self) -> int:
-        """Return how many check rows had an answer, and are open again."""
-        had_one = "EXISTS (SELECT 1 FROM log WHERE log.position = offers.position)"
+    def n_changed_since(self, log_version: int) -> int:
+        """Count the rows with a later entry, except for first answers to picks and check rows."""
         query = (
-            f"SELECT count(*) FROM offers WHERE reason = 'check' AND {_UNANSWERED} AND {had_one}"
+            "SELECT count(DISTINCT position) FROM log AS late NOT INDEXED WHERE number > ?1 AND "
+            f"({_CHOSEN} OR "
+            "EXISTS (SELECT 1 FROM log WHERE position = late.position AND number <= ?1))"
         )
-        return int(self._column(query)[0])
+        return int(self._column(query, log_version)[0])
+
+    def reopened(self) -> list[int]:
+        """Return the rows that had an answer, and are open again."""
+        return self._column("SELECT position FROM log EXCEPT SELECT position FROM labels")
+
+    def checks_left_blank(self) -> list[int]:
+        """Return the open check rows whose holder went on to answer a later one."""
+        return self._column(
+            "WITH latest AS (SELECT coalesce(person, '') AS person, max(turn) AS turn FROM offers "
+            "JOIN labels USING (position) WHERE reason = 'check' GROUP BY 1) "
+            f"SELECT DISTINCT position FROM claims {_OFFERS} JOIN latest USING (person) "
+            f"WHERE reason = 'check' AND offers.turn < latest.turn AND {_UNANSWERED}"
+        )
 
     def pending_rows(self) -> list[Row]:
         """Return the rows that were offered and have no answer, in the order offered."""
@@ -152,6 +166,11 @@ class OfferQueries(Queries):
             [now],
         )
         return [Hold(name, n, datetime.fromtimestamp(until, UTC)) for name, n, until in found]
+
+    def holders(self, positions: list[int]) -> list[str]:
+        """Return the named people who hold any of these rows."""
+        query = f"SELECT DISTINCT person FROM claims WHERE position IN {LISTED} AND until > ?"
+        return sorted(filter(None, self._column(query, listed(positions), time.time())))
 
     def claim(self, positions: list[int], person: str, until: float) -> None:
         """Keep these rows for a person, at least until then."""

@@ -15,6 +15,7 @@ class RoundHeader(NamedTuple):
     digest: str
     """Of all that the model was trained on."""
     model: str
+    """Empty in a round that an earlier format stored, which didn't record it."""
     meanings: str | None
     """A digest of the classes and their descriptions, without their names, if it is known."""
     n_labels: int | None
