@@ -79,7 +79,7 @@ class TextEncoder(Encoder):
     model : str or path
         A Hugging Face text encoder, by name or as a folder.
     prompt : str, optional
-        Put before each text, in place of the model's own default.
+        Put before each text, in place of the model's own default, which for E5 is "query: ".
     layers : list of int
         Append the mean token state after each of these layers, counted from 1. Inner layers
         keep more of a text's form, and the last more of its topic.

@@ -20,8 +20,8 @@ from modal_bemps.committees.scores import accuracy
 from modal_bemps.committees.splits import bootstrap_sample
 from modal_bemps.compat.refits import InitialWeights, restart_module, warn_if_it_forgets
 from modal_bemps.compat.rollback import rolled_back_on_error
-from modal_bemps.inputs.label_sets import form_of, is_column_of_lists
-from modal_bemps.inputs.labels import Labels, warn_if_blank, warn_if_misaligned
+from modal_bemps.inputs.label_sets import form_of, is_column_of_lists, with_named_columns
+from modal_bemps.inputs.labels import Labels, check_aligned, check_not_blank
 from modal_bemps.inputs.rows import Positions, Rows, as_rows, copied, join, take
 from modal_bemps.inputs.weights import Weights, join_weights
 from modal_bemps.networks.guards import interruptible
@@ -75,6 +75,8 @@ class ActiveLearner(models.ActiveLearner):
     _initial_weights: InitialWeights = None
     _target: Target | None = None
     """The kind of the stored labels."""
+    _label_names: list[str] | None = None
+    """The columns' names, if the labels came in a table."""
     _came_in_lists = False
     """Whether they all came like [["a"], ["b"]], and so may yet turn out to be multi-label."""
     _fitted_classes: Labels
@@ -185,7 +187,7 @@ class ActiveLearner(models.ActiveLearner):
 
     def score(self, X: Rows, y: Any, **score_kwargs: Any) -> Any:
         """Return the estimator's score."""
-        warn_if_misaligned(X, y)
+        check_aligned(X, y)
         estimator = self._fitted_estimator()
         if target := self._lists_as_matrix():
             return accuracy(target, y, self.predict(X), **score_kwargs)
@@ -200,10 +202,12 @@ class ActiveLearner(models.ActiveLearner):
     # modAL's Committee calls the next three on its members.
 
     def _add_training_data(self, X: Rows, y: Any, sample_weight: Any = None) -> None:
-        warn_if_misaligned(X, y)
-        warn_if_misaligned(X, sample_weight, "sample_weight")
+        check_aligned(X, y)
+        check_aligned(X, sample_weight, "sample_weight")
         model = self._model
         X = model.check_rows(X)
+        y, _ = with_named_columns(y, self._label_names or model.declared_classes)
+        _, names = with_named_columns(y, None)
         in_lists, known = is_column_of_lists(y), self.y_training
         target = self._target or target_for(y, model.target)
         if self._came_in_lists and self._target and target.kind == "class" and form_of(y):
@@ -216,12 +220,13 @@ class ActiveLearner(models.ActiveLearner):
             y = model.check_labels(X, y, target)
         if not (n_new := len(y)):
             return
-        warn_if_blank(target.flatten(y), model.declared_classes)
+        check_not_blank(target.flatten(y), model.declared_classes)
         X = copied(X)
         if known is not None:
             X, y = join(self.X_training, X), target.join(known, y)
         self._weights = join_weights(self._weights, sample_weight, n_new, len(y))
         self._came_in_lists = in_lists and (known is None or self._came_in_lists)
+        self._label_names = self._label_names or names
         self.X_training, self.y_training, self._target = X, y, target
 
     def _fit_to_known(self, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
@@ -275,10 +280,13 @@ class ActiveLearner(models.ActiveLearner):
             X, y, weights = take(X, sample), y[sample], None if weights is None else weights[sample]
         if weights is not None:
             fit_kwargs = fit_kwargs | {weight_argument(self.estimator): weights}
-        with interruptible(final_step(self.estimator)), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* looks like a missing value")  # teach has warned.
-            target = self._label_kind
-            self._fitted_classes = target.classes(y if self.y_training is None else self.y_training)
+        target = self._label_kind
+        self._fitted_classes = target.classes(y if self.y_training is None else self.y_training)
+        if self._label_names and self._model.ends_in_our_committee:
+            y = pd.DataFrame(
+                y, X.index if isinstance(X, pd.Series | pd.DataFrame) else None, self._label_names
+            )
+        with interruptible(final_step(self.estimator)):
             self._model.fit(X, y, target, self._fitted_classes, fit_kwargs)
 
     def _run_deferred_fit(self) -> None:

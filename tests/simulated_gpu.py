@@ -91,6 +91,7 @@ def gpu(monkeypatch):
         "is_available": lambda: True,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
+        "get_arch_list": lambda: ["sm_75", "sm_80", "sm_90"],
         "get_device_capability": lambda device=None: (9, 0),
         "mem_get_info": lambda device=None: (80 << 30, 80 << 30),
         "memory_reserved": lambda device=None: 0,

@@ -196,3 +196,19 @@ def test_worker_processes_share_out_the_gpus(monkeypatch):
             patch.setattr("multiprocessing.current_process", lambda n=name: SimpleNamespace(name=n))
             devices.use_own_gpu()
     assert chosen == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("built", "expected"),
+    [
+        (["sm_80"], "cuda"),
+        (["sm_90", "compute_90"], "cpu"),
+        (["sm_75"], "cpu"),
+        (["compute_75"], "cuda"),
+    ],
+)
+def test_auto_leaves_a_gpu_that_torch_has_no_kernels_for(monkeypatch, built, expected):
+    gpu = {"is_available": True, "device_count": 1, "current_device": 0}
+    for name, value in (gpu | {"get_device_capability": (8, 6), "get_arch_list": built}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    assert devices.resolve_device("auto").type == expected

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import modAL.models
@@ -9,7 +10,15 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from transformers import AutoImageProcessor, AutoModel
 
-from modal_bemps import ActiveLearner, ImageCommittee, TextCommittee, bemps_coremse, margin_sampling
+from modal_bemps import (
+    ActiveLearner,
+    FewShotCommittee,
+    ImageCommittee,
+    ImageEncoder,
+    TextCommittee,
+    bemps_coremse,
+    margin_sampling,
+)
 from modal_bemps.inputs import pixels
 from modal_bemps.networks.batches import pad
 
@@ -184,3 +193,22 @@ def test_the_wrong_kind_of_model_is_named(quick, tiny_model, tiny_image_model):
         TextCommittee(tiny_image_model()).fit(["a", "b"], [0, 1])
     with pytest.raises(ValueError, match=r"resnet. Use 0 or 'all'"):
         quick("resnet", trainable_layers=1).fit(DIGITS[:6], LABELS[:6])
+
+
+@pytest.mark.parametrize("kind", ["few-shot", "neural"])
+def test_a_model_saved_while_12_bit_images_were_dark_reads_them_so(
+    kind, tiny_image_model, tmp_path
+):
+    deep = np.random.default_rng(0).integers(4096, size=(8, 32, 32), dtype=np.uint16)
+    files = [tmp_path / f"{n}.png" for n in range(8)]
+    for array, file in zip(deep, files, strict=True):
+        Image.fromarray(array).save(file)
+    model = FewShotCommittee([ImageEncoder(tiny_image_model())])
+    if kind == "neural":
+        model = ImageCommittee(tiny_image_model(), n_members=2, random_state=0)
+    expected = model.fit(deep, [0, 1] * 4).predict_proba(deep)  # Arrays go by their type alone.
+    model.save(folder := tmp_path / "saved")
+    (manifest,) = folder.glob("*.json")
+    manifest.write_text(re.sub(r',\s*"scales_12_bits": true', "", manifest.read_text()))
+    assert type(model).load(folder).predict_proba(files) == pytest.approx(expected, abs=1e-2)
+    assert model.predict_proba(files) != pytest.approx(expected, abs=1e-4)

@@ -97,7 +97,7 @@ def test_odd_exif_names_and_dark_shades_are_no_obstacle(tmp_path, monkeypatch):
     Image.fromarray(RGB).save("~$odd.png", exif=b"Exif\0\0junk")
     np.testing.assert_array_equal(read("~$odd.png"), RGB)
     dark = saved(Image.fromarray(np.full((2, 2), 250, np.uint16)), tmp_path / "dark.pgm")
-    assert read(dark).max() == 1
+    assert read(dark).max() == 16  # Of 12 bits.
 
 
 def png_claiming(width, height):

@@ -24,6 +24,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
+from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier
 
 import modal_bemps as mb
@@ -314,3 +315,25 @@ def test_a_file_spells_several_labels_in_any_way(tmp_path):
     pd.DataFrame({"text": TEXTS[:9], "label": cells}).to_csv(tmp_path / "tags.csv", index=False)
     data = read_dataset(tmp_path / "tags.csv", multi_label=True)
     assert sorted([*data.y_pool, *data.y_test]) == [[], [], ["a"], *[["a", "b"]] * 6]
+
+
+@pytest.mark.parametrize("container", [pd.Series, lambda rows: pd.Series(rows).to_numpy()])
+def test_a_column_of_vectors_is_a_matrix(container):
+    rows, vectors = np.tile(np.eye(2), (6, 1)), [[1, 0], [0, 1]] * 6
+    assert mb.FewShotCommittee().fit(rows, container(vectors)).predict(rows).tolist() == vectors
+
+
+@pytest.mark.parametrize("classes", [None, ["b", "a"], ["a", "b"]])
+@pytest.mark.parametrize("kind", ["few-shot", "clones"])
+def test_a_tables_column_names_are_its_classes(kind, classes):
+    rows = np.tile(np.eye(2), (6, 1))
+    table = pd.DataFrame(rows.astype(int), columns=["b", "a"])
+    model = mb.FewShotCommittee(classes=classes)
+    if kind == "clones":
+        model = mb.ClassifierCommittee(DecisionTreeClassifier(), classes=classes)
+    assert model.fit(rows, table).classes_.tolist() == (classes or ["b", "a"])
+    learner = mb.ActiveLearner(model, X_training=rows[:2], y_training=table[:2])
+    learner.teach(rows[2:], table[2:][["a", "b"]])
+    assert learner.classes_.tolist() == (classes or ["b", "a"])
+    assert learner.predict(rows).tolist() == table[learner.classes_].to_numpy().tolist()
+    assert model.classes == classes

@@ -1,6 +1,8 @@
 """A resumable campaign to label one table."""
 
+import logging
 import os
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,13 +20,18 @@ from modal_bemps.campaign.session import Session
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.sheets import Sheet
 from modal_bemps.campaign.status import Status, status_in
-from modal_bemps.campaign.store import database, new_store, open_store
+from modal_bemps.campaign.store import Store, database, new_store, open_store
 from modal_bemps.campaign.suspects import ranked_suspects
 from modal_bemps.data.classes import check_descriptions
 from modal_bemps.data.columns import texts_in
 from modal_bemps.data.finders import kind_of
+from modal_bemps.data.label_columns import EmptyLists
 from modal_bemps.data.tables import Source
 from modal_bemps.inputs.arguments import check_count
+from modal_bemps.inputs.languages import are_not_english
+from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
+
+logger = logging.getLogger(__name__)
 
 
 class Campaign:
@@ -75,6 +82,7 @@ class Campaign:
         sheet_name: str | None = None,
         header: bool = True,
         quotes: bool | None = None,
+        empty_lists: EmptyLists = None,
         random_state: int = 0,
     ) -> Self:
         """Copy a table into a new campaign. An existing campaign is never overwritten.
@@ -98,7 +106,8 @@ class Campaign:
         find : str, optional
             Offer the rows most likely to have this class, to find nearly all of them.
         model : str or path, optional
-            A Hugging Face encoder, in place of the default ones.
+            A Hugging Face encoder. By default the English ones, which are "default", or a
+            multilingual one if the texts need it.
         fine_tune : bool
             Train a ``TextCommittee`` or an ``ImageCommittee``, and not the few-shot model.
         strategy : str, optional
@@ -117,6 +126,8 @@ class Campaign:
             With False the first row is data, and columns are named by their numbers from 1.
         quotes : bool, optional
             Whether quotes enclose cells, or are part of the texts. By default the file shows which.
+        empty_lists : "none" or "open", optional
+            With several labels, whether ``[]`` says that none applies, or that the row is open.
         random_state : int
         """
         home = Path(folder).expanduser().absolute()
@@ -132,13 +143,19 @@ class Campaign:
             "header": header,
             "quotes": quotes,
         }
+        started = time.time()
         cells, columns, name, path, images = intake.read_rows(
             table, wanted, has_images=bool(image_column), **reading
         )
         if label_column is None:
             rows.notice_unread_labels(cells, columns)
         declared = None if classes is None else list(described)
-        ids, labels, names = rows.checked_rows(cells, columns, declared, kind, name)
+        ids, labels, names = rows.checked_rows(cells, columns, declared, kind, name, empty_lists)
+        texts = texts_in(cells, columns)
+        if model is None and images is None and are_not_english(texts):
+            model = MULTILINGUAL_MODEL
+            notice = "Many of the texts are not in English, so the model is %s. To undo that: %s."
+            logger.warning(notice, model, "update --model default")
         settings = Settings(
             source=path,
             n_rows=len(cells),
@@ -149,9 +166,10 @@ class Campaign:
             joined_columns=[columns.text, *columns.more_texts] if columns.more_texts else [],
             label_column=columns.label,
             kind=kind,
-            image_folder=images,
+            images_checked_at=started if images else 0,
             find=_class_to_find(names, find),
-        ).changed(
+        )
+        settings = settings.with_images_in(images, home).changed(
             model=model,
             fine_tune=fine_tune,
             strategy=strategy,
@@ -163,7 +181,7 @@ class Campaign:
         with new_store(home) as store:
             store.set_settings(settings)
             store.add_classes({name: described.get(name) for name in names})
-            rows.store_rows(store, cells, ids, texts_in(cells, columns), settings)
+            rows.store_rows(store, cells, ids, texts, settings)
             store.add_first_labels(labels)
         return cls(home)
 
@@ -221,6 +239,7 @@ class Campaign:
         sheet_name: str | None = None,
         header: bool = True,
         quotes: bool | None = None,
+        empty_lists: EmptyLists = None,
     ) -> Report:
         """Take all of a table's labels, by id, or none. A blank label changes nothing.
 
@@ -232,6 +251,8 @@ class Campaign:
         cells = Sheet.read(
             sheet,
             self._settings(),
+            self.classes,
+            empty_lists or ("none" if isinstance(sheet, pd.DataFrame) else None),
             encoding=encoding,
             sheet_name=sheet_name,
             header=header,
@@ -288,6 +309,7 @@ class Campaign:
         sheet_name: str | None = None,
         header: bool = True,
         quotes: bool | None = None,
+        empty_lists: EmptyLists = None,
     ) -> Appended:
         """Add the table's new rows, with any labels, or none of them. Repeats are reported.
 
@@ -302,7 +324,7 @@ class Campaign:
             quotes=quotes,
         )
         with open_store(self.folder, writes=True) as store:
-            return intake.append(store, more)
+            return intake.append(store, more, empty_lists)
 
     def update(
         self,
@@ -313,6 +335,7 @@ class Campaign:
         skipped_as: str | None = None,
         reopen_skipped: bool = False,
         find: str | None = None,
+        image_folder: str | os.PathLike[str] | None = None,
         model: str | os.PathLike[str] | None = None,
         fine_tune: bool | None = None,
         strategy: str | None = None,
@@ -325,7 +348,8 @@ class Campaign:
         ``add_classes`` may be a dict of name to description, which also describes known classes.
         Renaming a class to another's name merges the two. A removed class's rows are open again.
         ``skipped_as`` gives all skipped rows a class, which may be new, and ``reopen_skipped``
-        offers them again. ``find=""`` stops finding a class.
+        offers them again. ``find=""`` stops finding a class. ``image_folder`` is where the
+        images have been moved to.
         """
         if skipped_as is not None and reopen_skipped:
             raise ValueError("Skipped rows can get a class or be opened again, but not both.")
@@ -348,7 +372,10 @@ class Campaign:
             settings = store.settings().changed(**changes)
             if find is not None:
                 settings = replace(settings, find=_class_to_find(store.classes(), find))
-            store.set_settings(settings)
+            images = (
+                settings.image_folder if image_folder is None else _images_in(store, image_folder)
+            )
+            store.set_settings(settings.with_images_in(images, self.folder))
 
     def status(self, *, refresh: bool = False, device: str = "auto") -> Status:
         """Return the counts, how good the model is, and whether more labels are still paying.
@@ -482,9 +509,8 @@ class Campaign:
         if settings.kind == "number":
             table["label"] = table["label"].astype(float)
         if predict and texts:
-            inputs = list(map(settings.model_input, texts))
-            model = self.model(device=device)
-            table = table.assign(**predictions.prediction_columns(model, inputs, with_second=False))
+            found = predictions.predictions_for(self.model(device=device), texts, settings)
+            table = table.assign(**found)
         if file:
             file.write(table, predictions=table[added] if predict and texts else None)
         return table
@@ -497,6 +523,16 @@ class Campaign:
 def holds_campaign(folder: str | os.PathLike[str]) -> bool:
     """Tell whether there is a campaign in this folder."""
     return Path(folder, database.FILE).expanduser().exists()
+
+
+def _images_in(store: Store, given: str | os.PathLike[str]) -> str:
+    folder, settings = Path(given).expanduser().resolve(), store.settings()
+    if settings.image_folder is None:
+        raise ValueError("This campaign's rows are texts, so it has no folder of images.")
+    first = store.rows_at(range(min(100, settings.n_rows)))
+    if not any((folder / row.text).is_file() for row in first):
+        raise FileNotFoundError(f"{folder} doesn't hold the images, such as {first[0].text!r}.")
+    return str(folder)
 
 
 def _class_to_find(classes: list[str], name: str | None) -> str | None:

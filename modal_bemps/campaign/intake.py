@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,14 +11,17 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from modal_bemps.campaign import rows
+from modal_bemps.campaign.answers import Answer, record
 from modal_bemps.campaign.settings import Settings
-from modal_bemps.campaign.store import Store
+from modal_bemps.campaign.store import Row, Store
 from modal_bemps.data import image_tables
+from modal_bemps.data.cells import folded
 from modal_bemps.data.classes import checked_labels
 from modal_bemps.data.columns import Columns, find_column, read_columns, texts_in, with_roles
-from modal_bemps.data.parts import read_in_parts
+from modal_bemps.data.exports import with_accepted_labels
+from modal_bemps.data.label_columns import EmptyLists, label_cells
 from modal_bemps.data.problems import Problems
-from modal_bemps.data.tables import Source, name_of, path_of
+from modal_bemps.data.tables import Source, name_of, path_of, read_in_parts
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +54,7 @@ def read_rows(
     path = (given := path_of(source)) and given.resolve()
     folder = None
     if path and path.is_dir():
-        table, columns, folder = image_tables.list_folder(path), Columns("id", "image", None), path
+        (table, columns), folder = _folder_of_images(path, wanted["label"]), path
     else:
         table, columns = read_columns(source, wanted, **options)
         folder = (path.parent if path else Path.cwd()) if has_images else None
@@ -63,11 +67,18 @@ def read_rows(
 def read_like(settings: Settings, source: Source, **options: Any) -> Intake:
     """Read further rows, whose columns have the names that the campaign's have."""
     wanted = {"id": settings.id_column or "", "text": _text_columns(settings), "label": None}
-    has_images = settings.image_folder is not None
+    has_images, path = settings.image_folder is not None, path_of(source)
+    if path and path.is_dir():
+        wanted["label"] = (
+            settings.label_column if settings.label_column == image_tables.FOLDER else ""
+        )
     intake = read_rows(source, wanted, has_images=has_images, like=settings.columns, **options)
     _check_kind(settings, intake)
     label = settings.label_column and find_column(intake.table, settings.label_column)
-    return intake._replace(columns=intake.columns._replace(label=label or intake.columns.label))
+    if label and label != intake.columns.label:
+        table = with_accepted_labels(intake.table, label)
+        return intake._replace(table=table, columns=intake.columns._replace(label=label))
+    return intake
 
 
 def parts_to_predict(
@@ -95,35 +106,32 @@ def parts_to_predict(
         yield named, texts_in(named, columns)
 
 
-def append(store: Store, intake: Intake) -> Appended:
-    """Store the rows that are new, with their labels."""
+def append(store: Store, intake: Intake, empty_lists: EmptyLists) -> Appended:
+    """Store the rows that are new, with their labels. A repeat's label goes to its open row."""
     settings, problems = store.settings(), Problems(intake.name)
     table = _in_our_columns(intake, settings)
     texts = texts_in(intake.table, intake.columns)
     if settings.image_folder and intake.image_folder != settings.image_folder:
-        texts = [os.path.join(intake.image_folder or "", text) for text in texts]  # noqa: PTH118
+        texts = [_path_from(settings.image_folder, intake.image_folder, text) for text in texts]
     ids = rows.checked_ids(table, settings.id_column, problems)
-    label_column = intake.columns.label
-    cells = intake.table[label_column] if label_column else pd.Series("", table.index, dtype=object)
+    cells = pd.Series("", table.index, dtype=object)
+    if column := intake.columns.label:
+        how = settings.kind, store.classes(), problems, empty_lists
+        cells = label_cells(intake.table, column, *how)
     labels = checked_labels(cells, store.finder(), problems)
-    text_of = {row.id: row.text for row in store.rows_with_ids(ids)} if settings.id_column else {}
     wanted = set(texts)
-    owners = {row.text: row.id for row in store.all_rows() if row.text in wanted}
-    new, repeats = [], []
-    for at, (number, id, text) in enumerate(zip(table.index, ids, texts, strict=True)):
-        if text_of.get(id, text) != text:
-            problems.add(number, f"the id {id[:60]!r} is already another text's. Change it.")
-        elif id in text_of or (not settings.id_column and text in owners):
-            repeats.append(id if settings.id_column else owners[text])
-        else:
-            new.append(at)
+    owners = [row for row in store.all_rows() if row.text in wanted]
+    if settings.id_column:
+        known = _known_by_id(store, table, ids, texts, problems)
+    else:
+        known = _known_by_text(store, owners, texts, rows.dois_in(table))
     problems.raise_any()
-    if unread := sum(map(bool, labels)) - sum(bool(labels[at]) for at in new):
-        logger.warning(
-            "%d of the repeated rows have labels, which were not taken. Use add.", unread
-        )
-    if not new:  # So that its columns don't become the campaign's.
-        return Appended(0, 0, repeats, [])
+    repeats = [row.id for row in known if row]
+    n_taken = _label_repeats(
+        store, {row: label for row, label in zip(known, labels, strict=True) if row and label}
+    )
+    if not (new := [at for at, row in enumerate(known) if row is None]):
+        return Appended(0, n_taken, repeats, [])  # Its columns don't become the campaign's.
 
     start, texts = settings.n_rows, [texts[at] for at in new]
     ids = [ids[at] if settings.id_column else str(start + n) for n, at in enumerate(new, 1)]
@@ -137,8 +145,79 @@ def append(store: Store, intake: Intake) -> Appended:
     given = [(start + n, labels[at]) for n, at in enumerate(new) if labels[at]]
     store.add_first_labels(given)
     store.set_settings(settings)
-    copies = [id for id, text in zip(ids, texts, strict=True) if owners.setdefault(text, id) != id]
-    return Appended(len(new), len(given), repeats, copies)
+    first = {row.text: row.id for row in owners}
+    copies = [id for id, text in zip(ids, texts, strict=True) if first.setdefault(text, id) != id]
+    return Appended(len(new), len(given) + n_taken, repeats, copies)
+
+
+def _known_by_id(
+    store: Store, table: pd.DataFrame, ids: list[str], texts: list[str], problems: Problems
+) -> list[Row | None]:
+    found, settings = {row.id: row for row in store.rows_with_ids(ids)}, store.settings()
+
+    def are_same(*pair: str) -> bool:
+        paths = {os.path.normpath(settings.model_input(text)) for text in pair}
+        return len(set(pair) if settings.image_folder is None else paths) == 1
+
+    for number, id, text in zip(table.index, ids, texts, strict=True):
+        if id in found and not are_same(found[id].text, text):
+            problems.add(number, f"the id {id[:60]!r} is already another text's. Change it.")
+    return list(map(found.get, ids))
+
+
+def _known_by_text(
+    store: Store, owners: list[Row], texts: list[str], dois: list[str]
+) -> list[Row | None]:
+    """Two papers with one title, such as "Editorial", are told apart by their DOIs."""
+    stored = rows.original_table(store, store.settings(), [row.position for row in owners])
+    by_text: defaultdict[str, dict[str, Row]] = defaultdict(dict)
+    for row, doi in zip(owners, rows.dois_in(stored), strict=True):
+        by_text[row.text].setdefault(doi, row)
+
+    def known(text: str, doi: str) -> Row | None:
+        alike = by_text.get(text, {})
+        return alike.get(doi) or (alike.get("") if doi else next(iter(alike.values()), None))
+
+    return list(map(known, texts, dois))
+
+
+def _label_repeats(store: Store, labels: dict[Row, str]) -> int:
+    """Take the labels of rows that have none, and return how many those were."""
+    given = store.answers([row.position for row in labels])
+    answers = [Answer(row, label) for row, label in labels.items() if not given.get(row.position)]
+    if differ := [
+        row for row, label in labels.items() if (given.get(row.position) or label) != label
+    ]:
+        logger.warning(
+            "%d of the repeated rows, first id %s, have another label in the campaign, which "
+            "stays. To change those, use add.",
+            len(differ),
+            differ[0].id,
+        )
+    record(store, answers, "")
+    return len(answers)
+
+
+def _path_from(home: str, folder: str | None, path: str) -> str:
+    """Return an image's path from the campaign's images, so that they can move together."""
+    whole = Path(folder or "", path)
+    return Path(
+        os.path.relpath(whole, home) if whole.drive == Path(home).drive else whole
+    ).as_posix()
+
+
+def _folder_of_images(folder: Path, label_column: str | None) -> tuple[pd.DataFrame, Columns]:
+    table, name = image_tables.list_folder(folder), image_tables.FOLDER
+    subfolders = image_tables.subfolders(table["image"])
+    if label_column and folded(label_column) != name:
+        raise ValueError(
+            f"A folder of images has no columns. Its subfolders are --label-column {name}."
+        )
+    if label_column:
+        return table.assign(**{name: subfolders}), Columns("id", "image", name)
+    if label_column is None and len(set(subfolders) - {""}) > 1:
+        logger.warning("If the subfolders' names are the labels, pass --label-column %s.", name)
+    return table, Columns("id", "image", None)
 
 
 def _text_columns(settings: Settings) -> list[str]:

@@ -43,7 +43,19 @@ class ModelInputs:
         """The first rows of ``order`` stand for the unlabelled ones."""
         settings = store.settings()
         given = [(each.row, each.label) for each in store.answered() if each.label is not None]
-        sample = store.rows_at(order[: min(_MAX_UNLABELLED, max_rows_to_encode(len(given)))])
+        drawn = store.rows_at(order[: min(_MAX_UNLABELLED, max_rows_to_encode(len(given)))])
+        sample = [row for row in drawn if settings.can_read(row.text)]
+        if not sample:
+            raise FileNotFoundError(
+                f"The images are not in {settings.image_folder} any more. Say where they are with "
+                "update --image-folder."
+            )
+        if lost := {row.text for row in [*drawn, *dict(given)] if not settings.can_read(row.text)}:
+            notice = (
+                "%d of the images, such as %r, can't be read any more. The model leaves them out."
+            )
+            logger.warning(notice, len(lost), min(lost))
+            given = [(row, label) for row, label in given if row.text not in lost]
         return cls(
             settings,
             store.descriptions(),

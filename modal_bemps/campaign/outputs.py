@@ -60,7 +60,7 @@ class Output:
         if not file.exists():
             return
         with open_store(self._folder) as store:
-            settings = store.settings()
+            settings, classes = store.settings(), store.classes()
             if str(file.resolve()) in (settings.source, *settings.appended):
                 raise FileExistsError(
                     f"{file} is the campaign's original file. Name another output."
@@ -68,7 +68,7 @@ class Output:
             if self._force or not file.stat().st_size or written.is_untouched(store, file):
                 return
         try:
-            sheet = Sheet.read(file, settings, whole=True)
+            sheet = Sheet.read(file, settings, classes, whole=True)
             with open_store(self._folder) as store:
                 cause = _why_keep(store, file, sheet)
         except ValueError as error:

@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from modal_bemps.campaign.model import ModelInputs
+from modal_bemps.campaign.settings import Settings
 from modal_bemps.data.cells import as_number, folded
 from modal_bemps.data.finders import joined
 from modal_bemps.runtime.progress import progress
@@ -84,6 +85,16 @@ def prediction_columns(model: Any, rows: list[str], *, with_second: bool) -> dic
         columns["second_prediction"] = model.classes_[second].tolist()
         columns["second_confidence"] = outputs[np.arange(len(rows)), second].round(4)
     return columns
+
+
+def predictions_for(model: Any, texts: list[str], settings: Settings) -> pd.DataFrame:
+    """Return the columns that an export gets. They are empty for an image that is lost."""
+    readable = [at for at, text in enumerate(texts) if settings.can_read(text)]
+    table = pd.DataFrame(index=range(len(texts)), columns=settings.predicted_columns)
+    if readable:
+        rows = [settings.model_input(texts[at]) for at in readable]
+        table = pd.DataFrame(prediction_columns(model, rows, with_second=False), readable)
+    return table.reindex(range(len(texts)))
 
 
 def with_predictions(

@@ -58,6 +58,8 @@ def offer_batch(folder: Path, device: str, person: str = "", *, renew: int = 0) 
             drawn = (Offer(at, None, "check", settings.n_rows) for at in check_rows)
             sources = {True: drawn, False: iter(picks)}
             store.add_offers(filter(None, [next(sources[kind], None) for kind in is_check]))
+            if not candidates:  # Images that are lost must still be offered, to be skipped.
+                offer_at_random(store, size - len(check_rows))
             state.save(store, round)
 
 
@@ -143,7 +145,8 @@ def _candidates(store: Store, free: NDArray[np.intp], inputs: ModelInputs, size:
 
     def rows() -> Iterator[Row]:
         for start in range(0, len(free), most):
-            yield from store.rows_at(free[start : start + most])
+            part = store.rows_at(free[start : start + most])
+            yield from (row for row in part if settings.can_read(row.text))
 
     new = list(islice((row for row in rows() if row.text not in known), most))
     return new + list(islice((row for row in rows() if row.text in known), max(size - len(new), 0)))

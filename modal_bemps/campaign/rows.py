@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-from collections import Counter
 from itertools import repeat
 
 import pandas as pd
@@ -11,10 +10,11 @@ import pandas as pd
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Store
 from modal_bemps.data.cells import as_number, folded
-from modal_bemps.data.classes import checked_labels, classes_among
-from modal_bemps.data.columns import Columns, texts_in
-from modal_bemps.data.finders import Kind, finder_for, labels_among
-from modal_bemps.data.labels import notice_unlikely_classes, split_labels
+from modal_bemps.data.classes import checked_labels
+from modal_bemps.data.columns import Columns, find_column, texts_in
+from modal_bemps.data.finders import Kind, finder_for
+from modal_bemps.data.label_columns import EmptyLists, classes_in, label_cells, listed_classes
+from modal_bemps.data.labels import notice_unlikely_classes
 from modal_bemps.data.problems import Problems
 
 logger = logging.getLogger(__name__)
@@ -27,13 +27,21 @@ _LIKE_LABEL = re.compile(r"(.*[ _-])?(labels?|class(es)?|categor(y|ies)|targets?
 
 
 def checked_rows(
-    table: pd.DataFrame, columns: Columns, classes: list[str] | None, kind: Kind, table_name: str
+    table: pd.DataFrame,
+    columns: Columns,
+    classes: list[str] | None,
+    kind: Kind,
+    table_name: str,
+    empty_lists: EmptyLists,
 ) -> tuple[list[str], list[tuple[int, str]], list[str]]:
     """Return the ids, the position and label of each labelled row, and the classes."""
     problems = Problems(table_name)
     ids = checked_ids(table, columns.id, problems)
-    cells = table[columns.label] if columns.label else pd.Series(dtype=object)
-    names = _classes_in(cells, kind) if classes is None else classes
+    classes = classes or listed_classes(table, columns.label) or classes
+    cells = pd.Series(dtype=object)
+    if columns.label:
+        cells = label_cells(table, columns.label, kind, classes, problems, empty_lists)
+    names = [] if kind == "number" else classes_in(cells, kind) if classes is None else classes
     found = checked_labels(cells, finder := finder_for(kind, names), problems)
     labels = [pair for pair in enumerate(found) if pair[1]]
     problems.raise_any()
@@ -46,27 +54,9 @@ def checked_rows(
     if classes is None:
         n_labels = sum(len(finder.classes_in(label)) for _, label in labels)
         notice_unlikely_classes(names, n_labels)
-    _notice_empty_texts(table, texts_in(table, columns))
+    _notice_empty_texts(table, texts := texts_in(table, columns))
+    _notice_duplicates(table, texts)
     return ids, labels, names
-
-
-def _classes_in(cells: pd.Series, kind: Kind) -> list[str]:
-    if kind != "class":
-        return labels_among(cells) if kind == "labels" else []
-    names = classes_among(cells.tolist())
-    own = set(map(folded, names))
-    parts = {name: split_labels(name) for name in names}
-    # A cell such as a;b is several labels if a or b is also seen alone, or in another such cell.
-    shared = Counter(folded(part) for each in parts.values() for part in set(each))
-    return [
-        name
-        for name, each in parts.items()
-        if len(each) < 2
-        or not (
-            all(folded(p) in own for p in each)
-            or ("," not in name and any(shared[folded(p)] > 1 for p in each))
-        )
-    ]
 
 
 def checked_ids(table: pd.DataFrame, column: str | None, problems: Problems) -> list[str]:
@@ -104,6 +94,23 @@ def _notice_empty_texts(table: pd.DataFrame, texts: list[str]) -> None:
             len(empty),
             table.index[empty[0]],
         )
+
+
+def dois_in(table: pd.DataFrame) -> list[str]:
+    """Return each row's DOI in one spelling, or "" for none."""
+    if (column := find_column(table, "doi")) is None:
+        return [""] * len(table)
+    found = (re.search(r"10\.\S+", cell.lower()) for cell in table[column].tolist())
+    return [doi[0] if doi else "" for doi in found]
+
+
+def _notice_duplicates(table: pd.DataFrame, texts: list[str]) -> None:
+    keys = pd.DataFrame({"text": texts, "doi": dois_in(table)}, table.index, dtype=object)
+    is_repeat = pd.concat([keys[name].duplicated() & (keys[name] != "") for name in keys], axis=1)
+    if (repeats := keys.index[is_repeat.any(axis=1)]).size:
+        what = "text or the DOI" if keys["doi"].any() else "text"
+        notice = "%d of the rows repeat the %s of an earlier one, first row %d. They are kept."
+        logger.warning(notice, len(repeats), what, repeats[0])
 
 
 def store_rows(

@@ -71,7 +71,8 @@ def _plain(text: str) -> str:
 
 def most_helpful(rows: list[Row], model: Any, name: str, settings: Settings) -> list[Row]:
     """Return the rows by how unsure the model is whether they have a class, most unsure first."""
-    if not (rows := rows[:_MAX_PREDICTED]) or name not in (classes := model.classes_.tolist()):
+    rows = [row for row in rows[:_MAX_PREDICTED] if settings.can_read(row.text)]
+    if not rows or name not in (classes := model.classes_.tolist()):
         return []
     texts = [settings.model_input(row.text) for row in rows]
     chances = model.predict_proba(texts)[:, classes.index(name)]
@@ -80,7 +81,7 @@ def most_helpful(rows: list[Row], model: Any, name: str, settings: Settings) -> 
 
 def most_alike(rows: list[Row], example: Row, settings: Settings, device: str) -> list[Row]:
     """Return the rows by the cosine of their embeddings with the example's, best first."""
-    rows = [row for row in rows if row != example][:MAX_COMPARED]
+    rows = [row for row in rows[:MAX_COMPARED] if row != example and settings.can_read(row.text)]
     texts = [settings.model_input(row.text) for row in (example, *rows)]
     vectors = encoder_for(settings, device).transform(texts)
     cosines = vectors[1:] @ vectors[0] / np.linalg.norm(vectors[1:], axis=1).clip(min=1e-12)

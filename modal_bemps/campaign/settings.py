@@ -1,12 +1,14 @@
 """What a campaign was told, and what it found in its file."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from modal_bemps.data.finders import Kind
 from modal_bemps.inputs.arguments import check_choice, check_count, check_fraction
+from modal_bemps.inputs.pixels import is_readable
 from modal_bemps.strategies.names import STRATEGIES
 
 
@@ -32,6 +34,10 @@ class Settings:
     joined_columns: list[str] = field(default_factory=list)
     image_folder: str | None = None
     """Where it is set, a row's text is an image's path from there."""
+    images_from_campaign: str | None = None
+    """The same folder from the campaign's own, in case both are moved."""
+    images_checked_at: float = 0.0
+    """An image that is older than this could be read then."""
     appended: list[str] = field(default_factory=list)
     check_share: float = 0.2
     double_share: float = 0.0
@@ -56,6 +62,19 @@ class Settings:
         """Return the text, or the image's whole path."""
         return text if self.image_folder is None else str(Path(self.image_folder, text))
 
+    def can_read(self, text: str) -> bool:
+        """Tell whether a model can take a row. An image may have been deleted or damaged."""
+        if self.image_folder is None:
+            return True
+        return is_readable(Path(self.model_input(text)), self.images_checked_at)
+
+    def with_images_in(self, images: str | None, campaign: Path) -> "Settings":
+        """Return these settings with that folder of images."""
+        relative = None
+        with suppress(ValueError):  # On Windows they may be on two drives.
+            relative = images and os.path.relpath(images, campaign.resolve())
+        return replace(self, image_folder=images, images_from_campaign=relative)
+
     def changed(self, **given: Any) -> "Settings":
         """Return these settings with the user's values, checked. None leaves a value as it is."""
         values = {name: value for name, value in given.items() if value is not None}
@@ -64,7 +83,12 @@ class Settings:
             if self.strategy == _best_strategy(self.fine_tune):
                 values.setdefault("strategy", _best_strategy(fine_tune))
         if "model" in values:
-            values["model"] = _checked_model(values["model"], is_text=self.image_folder is None)
+            is_default = values["model"] == "default"
+            values["model"] = (
+                None
+                if is_default
+                else _checked_model(values["model"], is_text=self.image_folder is None)
+            )
         new = replace(self, **values)
         check_choice("strategy", new.strategy, list(STRATEGIES))
         if new.kind == "number" and (new.fine_tune or new.strategy not in ("coremse", "random")):

@@ -8,7 +8,10 @@ from modal_bemps.campaign import rows
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.data.cells import folded
 from modal_bemps.data.columns import find_column
+from modal_bemps.data.exports import with_accepted_labels
 from modal_bemps.data.guards import unguarded
+from modal_bemps.data.label_columns import EmptyLists, label_cells
+from modal_bemps.data.problems import Problems
 from modal_bemps.data.tables import Source, name_of, path_of, read_table
 
 
@@ -41,7 +44,14 @@ class Sheet(NamedTuple):
         return {"suggestion", "doubt"} <= {*self.others.columns}
 
     @classmethod
-    def read(cls, source: Source, settings: Settings, **options: Any) -> "Sheet":
+    def read(
+        cls,
+        source: Source,
+        settings: Settings,
+        classes: list[str],
+        empty_lists: EmptyLists = "none",
+        **options: Any,
+    ) -> "Sheet":
         """Read a batch, an export or the original table, with the options of ``read_table``."""
         roles = [
             (settings.id_column or "id", "id"),
@@ -59,7 +69,17 @@ class Sheet(NamedTuple):
             found[1] = find_column(table, "text")
         if settings.joined_columns and all(name in table for name in settings.joined_columns):
             found[1] = None  # An export, in which a column named text is only part of it.
-        ids, texts, labels = (table[name].tolist() if name else None for name in found)
+        ids, texts = (table[name].tolist() if name else None for name in found[:2])
+        labels = None
+        if column := found[2]:
+            # Where the campaign has such a column, a sheet of ours may show it.
+            is_prodigys = "_task_hash" in table or "answer" not in map(folded, settings.columns)
+            accepted = with_accepted_labels(table, column) if is_prodigys else table
+            problems = Problems(name_of(source))
+            labels = label_cells(
+                accepted, column, settings.kind, classes, problems, empty_lists
+            ).tolist()
+            problems.raise_any()
         predicted = _predicted_columns(table, settings)
         first = rows.exported_names(settings, predicted).get(settings.label_column or "")
         path = path_of(source)

@@ -49,10 +49,14 @@ class Snapshot:
             held = checked.to_hold_back(len(inputs.labels))
         else:
             held = checked.to_hold_out(max(n_soon, checked.n_needed))
+        trained_on = set(inputs.positions)
+        held = [at for at in held if at in trained_on]
         size = min(checks.N_SAMPLED, max_rows_to_encode(len(inputs.labels)))
         first_open = order[checked.is_open[order]][: size // 2]
         positions = [*order[:size].tolist(), *first_open.tolist(), *checked.of_file, *held]
-        sample = store.rows_at(dict.fromkeys(positions))
+        sample = [
+            row for row in store.rows_at(dict.fromkeys(positions)) if settings.can_read(row.text)
+        ]
         held_back = inputs.without(set(held)) if settings.fine_tune else inputs
         header = RoundHeader(
             digest_of(store, checked.answers),

@@ -38,6 +38,7 @@ class Status(Figures):
     strategy: str
     batch_size: int
     fine_tune: bool = False
+    has_images: bool = False
     advice: str = ""
     """Whether more labels are still paying."""
     finding: Finding | None = None
@@ -90,6 +91,7 @@ def counts_in(store: Store) -> Status:
         strategy=settings.strategy,
         batch_size=settings.batch_size,
         fine_tune=settings.fine_tune,
+        has_images=settings.image_folder is not None,
         holds=store.holds(time.time()),
         check_share=settings.check_share,
         finding=finding,

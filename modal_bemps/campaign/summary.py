@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL
+from modal_bemps.networks.model_files import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
 
 if TYPE_CHECKING:
     from modal_bemps.campaign.estimates import ClassScore
@@ -37,7 +37,8 @@ def settings(status: Status) -> str:
     """Say how batches are chosen."""
     model = "few-shot" + (f", on {status.model}" if status.model else "")
     if status.fine_tune:
-        model = f"{status.model or DEFAULT_TEXT_MODEL}, fine-tuned"
+        default = DEFAULT_IMAGE_MODEL if status.has_images else DEFAULT_TEXT_MODEL
+        model = f"{status.model or default}, fine-tuned"
     chosen = f"chosen by the strategy {status.strategy}"
     if status.finding:
         chosen = f"that are likeliest to be {status.finding.name}"

@@ -13,8 +13,8 @@ from modal_bemps.cli.options import (
 )
 from modal_bemps.strategies.names import STRATEGIES
 
-_READ = ".csv, .tsv, .json, .jsonl, .parquet, .ris, .xlsx, .xlsm, .xls or .ods"
-_WRITTEN = ".csv, .tsv, .jsonl, .parquet or .xlsx"
+_READ = ".csv, .tsv, .json, .jsonl, .parquet, .ris, .nbib, .xlsx, .xlsm, .xls or .ods"
+_WRITTEN = ".csv, .tsv, .jsonl, .parquet, .xlsx or .ris"
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
 _NUMBER: dict[str, Any] = {"type": int, "metavar": "N"}
 
@@ -76,6 +76,9 @@ def add_commands(subparsers: Any) -> None:
         parser.add_argument("-n", **_NUMBER, default=20, help="how many rows (20)")
     for parser in (next_batch, export, predict, search, review):
         _add_output(parser, required=parser not in (search, review))
+    for parser in (init, add, append):
+        hint = "with several labels, whether [] says that none applies or that the row is open"
+        parser.add_argument("--empty-lists", choices=("none", "open"), help=hint)
     for parser in (init, add, append, predict):
         add_reading(parser.add_argument)
     for parser in (label, serve, status, next_batch, export, predict, search, review):
@@ -95,7 +98,11 @@ def _add_init(parser: Parser) -> None:
     _add_text_column(parser, "text, or title and abstract")
     add("--image-column", metavar="NAME", help="a column of image files, in place of texts")
     add("--id-column", metavar="NAME", help='default: id; "" numbers the rows')
-    add("--label-column", metavar="NAME", help='default: label; "" takes no labels')
+    add(
+        "--label-column",
+        metavar="NAME",
+        help='default: label; "" takes none; folder: subfolders\' names',
+    )
     _add_settings(parser)
     add("--seed", **_NUMBER, dest="random_state", help="default: 0")
 
@@ -106,6 +113,7 @@ def _add_update(parser: Parser) -> None:
     add("--rename-class", action="append", metavar="OLD=NEW", help="if NEW exists, merge the two")
     add("--remove-classes", type=class_names, metavar="A,B", help="their rows are open again")
     add("--skipped-as", metavar="CLASS", help="give all skipped rows this class, such as other")
+    add("--image-folder", metavar="DIR", help="where the images are, after a move")
     add("--reopen-skipped", **_SWITCH, help="offer all skipped rows again")
     _add_settings(parser)
 
@@ -114,7 +122,7 @@ def _add_settings(parser: Parser) -> None:
     add = parser.add_argument
     add("--describe", action="append", metavar="CLASS=TEXT", help="for people, and for the model")
     add("--find", metavar="CLASS", help='offer its likeliest rows first; "" stops that')
-    add("--model", help="a Hugging Face encoder's name or folder")
+    add("--model", help="a Hugging Face encoder's name or folder, or default")
     add("--fine-tune", action=argparse.BooleanOptionalAction, help="in place of the few-shot model")
     add("--strategy", choices=STRATEGIES, help="at first coremse, or cover when fine-tuning")
     add("--batch-size", **_NUMBER, help="rows per round, at first 20")

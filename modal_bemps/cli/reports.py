@@ -58,7 +58,9 @@ def added(report: Report) -> str:
 
 def appended(result: Appended) -> str:
     """Say which rows were new."""
-    lines = [f"Appended {summary.rows(result.added)}, {result.labelled:,} with a label."]
+    lines = [
+        f"Appended {summary.rows(result.added)}, and took {result.labelled:,} of the file's labels."
+    ]
     for ids, what in [
         (result.repeats, "Left out as repeats of rows that the campaign has"),
         (result.copies, "Appended, though another row has the same text"),

@@ -23,14 +23,15 @@ from modal_bemps.committees.outputs import CommitteeOutputs
 from modal_bemps.committees.scores import accuracy
 from modal_bemps.inputs.arguments import check_choice, check_count
 from modal_bemps.inputs.keys import Keys, content_keys
+from modal_bemps.inputs.label_sets import with_named_columns
 from modal_bemps.inputs.labels import (
     Labels,
     are_numbered,
+    check_aligned,
     check_labels,
+    check_not_blank,
     encode,
     numbers_match,
-    warn_if_blank,
-    warn_if_misaligned,
 )
 from modal_bemps.inputs.rows import Rows, count, join, not_empty
 from modal_bemps.inputs.weights import ClassWeight, Weights, class_weights, without_zero_weights
@@ -80,9 +81,10 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         Labels of one class are accepted, and give a committee that always predicts that class.
         ``sample_weight`` has a weight per row, which ``class_weight`` multiplies.
         """
-        warn_if_misaligned(X, y)
-        warn_if_misaligned(X, sample_weight, "sample_weight")
+        check_aligned(X, y)
+        check_aligned(X, sample_weight, "sample_weight")
         draft = copy.copy(self)
+        y, draft.classes = with_named_columns(y, self.classes)
         draft._target = target_for(y, self._target)
         if are_numbered(y, self.classes):
             draft.classes = np.arange(y.max() + 1) if numbers_match(y, self.classes) else None
@@ -184,7 +186,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         check_choice("validation", self.validation, VALIDATIONS)
         rng = np.random.default_rng(peek_seed(self.random_state))
         target, given = self.target, y
-        warn_if_blank(target.flatten(y), self.classes)
+        check_not_blank(target.flatten(y), self.classes)
         X, y, weights = without_zero_weights(X, y, sample_weight)
         n_rows = len(y)
         X, y = self._with_validation_data(X, y)

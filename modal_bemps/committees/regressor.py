@@ -13,7 +13,7 @@ from modal_bemps.adapters.regressors import as_fit_takes, is_regressor, predicte
 from modal_bemps.adapters.wrappers import final_step, first_input, weight_argument
 from modal_bemps.committees.members import limit_neighbours, seeded_clone
 from modal_bemps.inputs.arguments import check_count
-from modal_bemps.inputs.labels import Labels, warn_if_misaligned
+from modal_bemps.inputs.labels import Labels, check_aligned
 from modal_bemps.inputs.rows import Positions, Rows, check_rows, count, not_empty, take
 from modal_bemps.inputs.weights import Weights, without_zero_weights
 from modal_bemps.networks.guards import interruptible
@@ -75,8 +75,8 @@ class RegressorCommittee(RegressorMixin, BaseEstimator):
                 "estimator must be an instance of a scikit-learn regressor, such as Ridge(), "
                 f"got {self.estimator!r}."
             )
-        warn_if_misaligned(X, y)
-        warn_if_misaligned(X, sample_weight, "sample_weight")
+        check_aligned(X, y)
+        check_aligned(X, sample_weight, "sample_weight")
         X = self._checked(X)
         X, y, weights = without_zero_weights(X, NumberTarget().check(y, count(X)), sample_weight)
         rng = np.random.default_rng(peek_seed(self.random_state))

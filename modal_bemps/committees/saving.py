@@ -19,6 +19,7 @@ from modal_bemps.committees import folders
 from modal_bemps.inputs import pixels
 from modal_bemps.inputs.labels import check_labels
 from modal_bemps.networks.backbones.base import Backbone
+from modal_bemps.networks.backbones.image import ImageBackbone
 from modal_bemps.networks.modes import choose_mode
 from modal_bemps.networks.training import new_net
 from modal_bemps.runtime.seeds import torch_seed
@@ -47,6 +48,8 @@ def save(committee: Any, folder: Path) -> None:
         "trainable_layers": committee._mode.layers,
         **{name: getattr(encoder, name) for name in committee._encoder_options},
     }
+    if isinstance(encoder, ImageBackbone):
+        manifest["scales_12_bits"] = encoder.scales_12_bits
     if isinstance(committee.target, LabelSetTarget):
         manifest["label_sets"] = asdict(committee.target)
     folders.write(committee, folder, FORMAT_VERSION, manifest, weights)
@@ -77,6 +80,8 @@ def _restore(
     model = folders.read_model(folder, manifest["model"], committee.model, kind.modality)
     options = {name: manifest[name] for name in committee._encoder_options}
     options["allows_cpu_bf16"] = manifest.get("allows_cpu_bf16", False)  # Release 0.1 lacks it.
+    if kind is ImageBackbone:
+        options["scales_12_bits"] = manifest.get("scales_12_bits", False)
     encoder = kind(model, committee.cache_dir, device, **options)
     mode = choose_mode(encoder, manifest["trainable_layers"])
     committee._saved_model, committee._mode, committee.trainable_layers_ = model, mode, mode.layers

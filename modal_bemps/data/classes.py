@@ -13,6 +13,7 @@ from modal_bemps.data.guards import unguarded
 from modal_bemps.data.labels import (
     has_several,
     is_missing,
+    is_object,
     notice_missing,
     plain_label,
     split_labels,
@@ -48,7 +49,7 @@ def classes_among(labels: Iterable[str]) -> list[str]:
     """Return the classes that a column shows, sorted, each in its most frequent spelling."""
     spellings: Counter[str] = Counter()
     for cell, count in Counter(labels).items():
-        if not has_several(cell):
+        if not (has_several(cell) or is_object(cell)):
             spellings[plain_label(unguarded(cell.strip()))] += count
     names: dict[str, str] = {}
     for label, _count in spellings.most_common():
@@ -93,6 +94,8 @@ class ClassFinder:
 
     def why_not(self, label: str) -> str:
         """Say what is wrong with a label that means no class."""
+        if is_object(label):
+            return f"{label[:60]} is an object, such as a span or scores, and not a class."
         parts = split_labels(label)
         if has_several(label) or (
             len(parts) > 1 and (any(map(self.find, parts)) or ";" in label or "|" in label)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from modal_bemps.data.cells import folded
-from modal_bemps.data.guards import without_guards
-from modal_bemps.data.tables import Source, name_of, path_of, read_table
-from modal_bemps.data.writing import could_be_ours
+from modal_bemps.data.exports import with_accepted_labels, with_decisions
+from modal_bemps.data.guards import Guards
+from modal_bemps.data.tables import Source, is_guarded, is_our_export, name_of, read_table
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +40,16 @@ def read_columns(
     names = [*texts, *(name or role for role, name in wanted.items() if role != "text")]
     table = read_table(source, columns=names, keys=texts[:1], **options)
     name, header = name_of(source), options.get("header", True)
-    if (file := path_of(source)) and file.suffix.lower() in (".csv", ".tsv"):
-        table = without_guards(table, "label" in table and could_be_ours(file))
+    if is_guarded(source):
+        (guards := Guards()).look_at(table)
+        if restore := guards.remover(is_our_export(source, table.columns)):
+            table = restore(table)
     if like:
         table, header = _continuing(table, name, like, [*texts, wanted["id"]], header), True
-    return with_roles(table, name, wanted, header)
+    if wanted["label"] is None and not find_column(table, "label"):
+        table = with_decisions(table)
+    table, columns = with_roles(table, name, wanted, header)
+    return with_accepted_labels(table, columns.label) if columns.label else table, columns
 
 
 def with_roles(

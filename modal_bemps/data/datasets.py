@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from modal_bemps.data.cells import folded
+from modal_bemps.data.classes import check_classes
 from modal_bemps.data.finders import Kind, kind_of
 from modal_bemps.data.labelled import check_spellings, choose_classes, labelled_rows, read_cells
 from modal_bemps.data.tables import is_workbook
@@ -135,8 +136,11 @@ def read_dataset(
     both files. With ``multi_label``, an empty cell means that no label applies.
     """
     kind = kind_of(multi_label, numeric, classes)
+    declared = None if classes is None else check_classes(classes)
     read = partial(
         read_cells,
+        kind=kind,
+        classes=declared,
         text_column=text_column,
         label_column=label_column,
         encoding=encoding,
@@ -146,7 +150,7 @@ def read_dataset(
     files = [file] if test_file is None else [file, test_file]
     with_sheets = list(filter(is_workbook, files)) or files
     tables = [read(each, sheet_name=sheet_name if each in with_sheets else None) for each in files]
-    names = choose_classes(tables, classes, kind)
+    names = choose_classes(tables, kind) if declared is None else declared
     pool = _shuffled(labelled_rows(tables[0], names, file, kind))
     if test_file is not None:
         test = _shuffled(labelled_rows(tables[1], names, test_file, kind))
@@ -195,12 +199,12 @@ def _csv_files(folder: Path) -> list[Path] | None:
 
 def _read_csv_files(files: list[Path], kind: Kind) -> list[pd.DataFrame]:
     """These are prepared data, where every label is a class as it is written, even NA."""
-    tables = [read_cells(file) for file in files]
+    tables = [read_cells(file, kind=kind) for file in files]
     if kind == "class":
         classes = [name for name in pd.concat(tables).label.unique() if name]
         check_spellings(classes)
     else:
-        classes = choose_classes(tables, None, kind)
+        classes = choose_classes(tables, kind)
     pairs = zip(tables, files, strict=True)
     return [labelled_rows(table, classes, file, kind) for table, file in pairs]
 

@@ -5,13 +5,14 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, TextIO
 
 import pandas as pd
 
 from modal_bemps.data import limits
-from modal_bemps.data.headers import SEARCHED_ROWS, Grid, Header, find_header, table_below
+from modal_bemps.data.headers import SEARCHED_ROWS, Header, find_header, table_below
 from modal_bemps.data.options import ReadOptions
 from modal_bemps.data.quotes import check_joined_lines, is_quoted
 
@@ -32,47 +33,24 @@ class _Layout(NamedTuple):
     """Whether a space follows the separator in the header and most rows: ``1, "a text", x``."""
 
 
-def read_delimited(text: TextIO, options: ReadOptions) -> pd.DataFrame:
+def read_delimited(text: TextIO, options: ReadOptions) -> Iterator[pd.DataFrame]:
     """Read a table, whichever of the usual separators its header has."""
-    with _long_fields():
-        return _read(text, _layout(text, options), options)
+    return _read(text, _layout(text, options), options)
 
 
-def delimited_parts(text: TextIO, options: ReadOptions, size: int) -> Iterator[pd.DataFrame]:
-    """Yield a table in parts of so many rows. Quotes enclose cells unless the user says not."""
-    with _long_fields():
-        layout = _layout(text, options)
-    if layout.width <= 1:
-        layout = layout._replace(separator=_NO_SEPARATOR)
-    rows, start = (
-        _records(text, layout, options.quotes is not False),
-        layout.header.at + options.header,
-    )
-    with _long_fields():
-        top = list(islice(rows, start))
-    while True:
-        with _long_fields():
-            if not (part := list(islice(rows, size))):
-                return
-        table = table_below([*top, *part], layout.header, options, first_number=start + 1)
-        start += len(part)
-        yield table
-
-
-def read_lines(text: TextIO, options: ReadOptions) -> pd.DataFrame:
+def read_lines(text: TextIO, options: ReadOptions) -> Iterator[pd.DataFrame]:
     """Read one text per line, or a table such as Excel saves as "Unicode Text"."""
-    with _long_fields():
-        layout = _layout(text, options)
-        # A tab and the word "text" in some later line don't make a table.
-        is_tabbed = layout.separator == "\t" and (not layout.header.at or layout.regularity > 0.5)
-        if layout.header.n_named >= (1 if is_tabbed else 2) and layout.width > 1:
-            return _read(text, layout, options)
-        if _has_tabbed_lines(text):
-            return _read(text, _layout(text, options, "\t"), options)
+    layout = _layout(text, options)
+    # A tab and the word "text" in some later line don't make a table.
+    is_tabbed = layout.separator == "\t" and (not layout.header.at or layout.regularity > 0.5)
+    if layout.header.n_named >= (1 if is_tabbed else 2) and layout.width > 1:
+        return _read(text, layout, options)
+    if _has_tabbed_lines(text):
+        return _read(text, _layout(text, options, "\t"), options)
     text.seek(0)
-    lines = limits.with_progress(islice(text, limits.MAX_ROWS + 1), "Reading")
-    texts = [line.rstrip("\r\n") for line in lines]
-    return pd.DataFrame({"text": texts}, index=range(1, len(texts) + 1), dtype=object)
+    parts = limits.in_parts(enumerate(text, 1), options.part_rows)
+    texts = ({number: line.rstrip("\r\n") for number, line in part} for part in parts)
+    return (pd.Series(part, dtype=object).to_frame("text") for part in texts)
 
 
 def _has_tabbed_lines(text: TextIO) -> bool:
@@ -91,7 +69,7 @@ def _layout(text: TextIO, options: ReadOptions, separators: str = _SEPARATORS) -
         reader = csv.reader(
             text, delimiter=separator, quotechar=None if options.quotes is False else '"'
         )
-        with suppress(csv.Error):  # The whole read reports it, with its row.
+        with _long_fields(), suppress(csv.Error):  # The whole read reports it, with its row.
             rows.extend(islice(reader, SEARCHED_ROWS))
         header = find_header(rows, options)
         body = [row for row in rows[header.at :] if row] or [[]]
@@ -112,43 +90,47 @@ def _likelihood(layout: _Layout) -> tuple[float, ...]:
     return layout.header.n_named, is_tabbed, layout.regularity, layout.width
 
 
-def _read(text: TextIO, layout: _Layout, options: ReadOptions) -> pd.DataFrame:
+def _read(text: TextIO, layout: _Layout, options: ReadOptions) -> Iterator[pd.DataFrame]:
     if layout.width <= 1:
         layout = layout._replace(separator=_NO_SEPARATOR)
-    if options.quotes is None:
-        grid = _grid_with_or_without_quotes(text, layout)
-    else:
-        grid = _grid(text, layout, options.quotes)
-    if layout.header.at and grid[-1] == ("```",):  # Copied from Markdown, with its code fence.
-        grid = grid[:-1]
-    return table_below(grid, layout.header, options)
+    with _long_fields():
+        quotes = _has_quoting(text, layout) if options.quotes is None else options.quotes
+        rows = _records(text, layout, quotes)
+        top = list(islice(rows, layout.header.at + options.header))
+    parts, start = limits.in_parts(rows, options.part_rows), len(top)
+    while True:
+        with _long_fields():
+            if (part := next(parts, None)) is None:
+                return
+        if layout.header.at and part[-1:] == [("```",)]:  # Copied from Markdown, with its fence.
+            part = part[:-1]
+        grid = [*top, *part]
+        if not (options.header or top):  # Later parts are as wide as the first one's rows.
+            top = part[: layout.header.at + 1]
+        yield table_below(grid, layout.header, options, len(grid) - len(part), start + 1)
+        start += len(part)
 
 
-def _grid_with_or_without_quotes(text: TextIO, layout: _Layout) -> Grid:
+def _has_quoting(text: TextIO, layout: _Layout) -> bool:
     """Many programs write TSV, or a single column, with no quoting."""
+    text.seek(0)
+    if not any('"' in block for block in iter(partial(text.read, 1 << 20), "")):
+        return True
     try:
-        grid = _grid(text, layout, quotes=True)
+        n_rows = sum(1 for _ in _records(text, layout, quotes=True))
     except ValueError:
         if layout.separator not in ("\t", _NO_SEPARATOR):
             raise
-        grid = _grid(text, layout, quotes=False)
-        rows = [row for row in grid[layout.header.at :] if row]
-        if any(len(row) != layout.width for row in rows):
+        rows = filter(None, islice(_records(text, layout, quotes=False), layout.header.at, None))
+        if any(len(row) != layout.width or (len(row) == 1 and is_quoted(row[0])) for row in rows):
             raise
         if layout.width == 1:
-            if any(is_quoted(cell) for (cell,) in rows):
-                raise
             logger.warning("Quotes are read as part of the texts, and each line as one row.")
-        return grid
+        return False
     text.seek(0)
-    if sum(1 for _ in text) > len(grid):
+    if sum(1 for _ in text) > n_rows:
         check_joined_lines(text, layout.separator, layout.width)
-    return grid
-
-
-def _grid(text: TextIO, layout: _Layout, quotes: bool) -> Grid:
-    rows = islice(_records(text, layout, quotes), layout.header.at + limits.MAX_ROWS + 2)
-    return list(limits.with_progress(rows, "Reading"))
+    return True
 
 
 def _records(text: TextIO, layout: _Layout, quotes: bool) -> Iterator[tuple[str, ...]]:

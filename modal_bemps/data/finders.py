@@ -9,13 +9,14 @@ from typing import Literal, TypeAlias
 from modal_bemps.data.cells import as_number, folded
 from modal_bemps.data.classes import ClassFinder, classes_among
 from modal_bemps.data.guards import unguarded
-from modal_bemps.data.labels import SEPARATORS, plain_label, split_labels
+from modal_bemps.data.labels import SEPARATORS, is_empty_list, plain_label, split_labels
 
 Kind: TypeAlias = Literal["class", "labels", "number"]
 
 NONE = "(none)"
 """The label of a row to which no class applies."""
-_NONE_SPELLINGS = (NONE, "none", "none apply", "[]")
+_NONE_SPELLINGS = (NONE, "none", "none apply")
+_MOST_PARTS = 8
 
 
 def kind_of(multi_label: bool, numeric: bool, classes: object) -> Kind:
@@ -70,15 +71,25 @@ class LabelSetFinder(ClassFinder):
     def _search(self, label: str) -> str | None:
         if name := self._one.find(label):
             return name
-        if folded(label) in _NONE_SPELLINGS:
+        if folded(label) in _NONE_SPELLINGS or is_empty_list(label):
             return NONE
         # A class's own name may hold one of the separators, so each is tried.
         label = unguarded(label)
-        for parts in (split_labels(label), *(re.split(each, label) for each in SEPARATORS)):
-            names = [self._one.find(part) for part in parts if part.strip()]
-            if names and all(names):
-                return joined(filter(None, names))
-        return None
+        listed = [self._one.find(part) for part in split_labels(label)]
+        if listed and all(listed) and label.lstrip().startswith(("[", "{")):
+            return joined(filter(None, listed))
+        found = (self._longest_first(re.split(f"({each})", label)) for each in SEPARATORS)
+        return next((joined(names) for names in found if names), None)
+
+    def _longest_first(self, pieces: list[str]) -> list[str] | None:
+        """Return the classes that parts, with a separator between each two, add up to."""
+        from_here: dict[int, list[str]] = {len(pieces) + 1: []}
+        for start in range(len(pieces) - 1, -1, -2):
+            for end in range(start + 2, min(start + 2 * _MOST_PARTS, len(pieces) + 1) + 1, 2):
+                text = "".join(pieces[start : end - 1])
+                if end in from_here and ((name := self._one.find(text)) or not text.strip()):
+                    from_here[start] = [*filter(None, [name]), *from_here[end]]
+        return from_here.get(0)
 
 
 class NumberFinder(ClassFinder):
@@ -96,5 +107,6 @@ class NumberFinder(ClassFinder):
 
     def _search(self, label: str) -> str | None:
         cell = plain_label(unguarded(label.strip())).replace("\N{MINUS SIGN}", "-")
-        number = as_number(re.sub(r"^([+-]?)(?=[.,][0-9])", r"\g<1>0", cell))
+        cell = re.sub(r"^([+-]?)(?=[.,][0-9])", r"\g<1>0", cell)
+        number = as_number(re.sub(r"^([+-]?(?:0|[0-9]{4,})),", r"\1.", cell))
         return number if number and math.isfinite(float(number)) else None

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 
 import pandas as pd
 
@@ -26,17 +27,28 @@ def unguarded(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
-def without_guards(table: pd.DataFrame, is_ours: bool) -> pd.DataFrame:
-    """Return the cells of a CSV or TSV export as they were. Other files keep their apostrophes."""
-    columns = [list(table.columns), *(column.tolist() for _, column in table.items())]
-    marked = [cell for cells in columns for cell in cells if cell[:1] == "'"]
-    if not (n_guarded := sum(unguarded(cell) != cell for cell in marked)):
-        return table
-    if any(cell[:1] != "'" and guarded(cell) != cell for cells in columns for cell in cells):
-        return table  # We would have guarded this one too.
-    notice = "An apostrophe stands before = + - or @ in %d of the cells, as in our exports. %s"
-    if not is_ours:
-        logger.warning(notice, n_guarded, "It is kept, since another program saved this file.")
-        return table
-    logger.warning(notice, n_guarded, "It is removed.")
-    return table.map(unguarded).astype(object).rename(columns=unguarded)
+class Guards:
+    """Whether the apostrophes in a CSV or TSV file, seen whole or in parts, are our guards."""
+
+    def __init__(self) -> None:
+        self._n_guarded, self._has_formula = 0, False
+
+    def look_at(self, table: pd.DataFrame) -> None:
+        """Take in a part."""
+        for cells in [list(table.columns), *(column.tolist() for _, column in table.items())]:
+            for cell in filter(_FORMULA.match, cells):
+                self._n_guarded += cell[0] == "'"
+                self._has_formula |= cell[0] != "'" and guarded(cell) != cell
+
+    def remover(self, is_ours: bool) -> Callable[[pd.DataFrame], pd.DataFrame] | None:
+        """Return what gives an export's cells back as they were. Other files need nothing."""
+        if not self._n_guarded or self._has_formula:  # We would have guarded that one too.
+            return None
+        notice = "An apostrophe stands before = + - or @ in %d of the cells, as in our exports. %s"
+        if not is_ours:
+            logger.warning(
+                notice, self._n_guarded, "It is kept, since another program saved this file."
+            )
+            return None
+        logger.warning(notice, self._n_guarded, "It is removed.")
+        return lambda table: table.map(unguarded).astype(object).rename(columns=unguarded)

@@ -42,11 +42,12 @@ def find_header(grid: Grid, options: ReadOptions) -> Header:
 
 
 def table_below(
-    grid: Grid, header: Header, options: ReadOptions, first_number: int | None = None
+    grid: Grid, header: Header, options: ReadOptions, n_above: int = 0, first_number: int = 0
 ) -> pd.DataFrame:
-    """Return the rows below the header, indexed by their numbers in the grid or from the first.
+    """Return the rows below the header, indexed by their numbers in the grid.
 
     For a file with no header, return every row, as wide as the one that ``header`` points to.
+    For a part of a file, its own rows start after ``n_above``, and have numbers from the first.
     """
     if not grid:
         return pd.DataFrame()
@@ -55,9 +56,12 @@ def table_below(
         names, start = ("",) * len(names), 0
     if options.whole and any(map(_width, grid[: header.at])):
         raise ValueError("it has text above its header.")
-    if options.header and len(names) == 1 and (n_above := sum(map(_width, grid[: header.at]))):
+    is_first_part = first_number <= start + 1
+    n_titles = sum(map(_width, grid[: header.at]))
+    if options.header and len(names) == 1 and n_titles and is_first_part:
         notice = "Row %d is read as the header, and the %d above it are left out. %s"
-        logger.warning(notice, start, n_above, "If they are data, pass --no-header.")
+        logger.warning(notice, start, n_titles, "If they are data, pass --no-header.")
+    start = max(start, n_above)
     limits.check_shape(len(grid) - start)
     numbered = enumerate(grid[start:], first_number or start + 1)
     rows = {number: tuple(row) for number, row in numbered if row}

@@ -9,11 +9,12 @@ from unicodedata import normalize
 import pandas as pd
 
 from modal_bemps.data.cells import as_number, folded
-from modal_bemps.data.classes import check_classes, checked_labels
+from modal_bemps.data.classes import checked_labels
 from modal_bemps.data.columns import no_such_column, read_columns, texts_in
 from modal_bemps.data.finders import NONE, Kind, finder_for, labels_among
 from modal_bemps.data.guards import unguarded
-from modal_bemps.data.labels import has_several, notice_unlikely_classes, plain_label
+from modal_bemps.data.label_columns import label_cells, without_joined
+from modal_bemps.data.labels import has_several, is_object, notice_unlikely_classes, plain_label
 from modal_bemps.data.problems import Problems
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,8 @@ def read_cells(
     file: str | os.PathLike[str],
     text_column: str = "text",
     label_column: str = "label",
+    kind: Kind = "class",
+    classes: Sequence[str] | None = None,
     **options: Any,
 ) -> pd.DataFrame:
     """Return a file's columns text and label. The options are ``read_table``'s."""
@@ -36,23 +39,21 @@ def read_cells(
     texts = pd.Series(texts_in(table, columns), table.index, dtype=object)
     if (texts.str.strip() == "").all():
         raise ValueError(f"{file} has no text in the column {columns.text!r}.")
-    return pd.DataFrame({"text": texts, "label": table[columns.label].str.strip()})
+    problems = Problems(os.fspath(file))
+    labels = label_cells(table, columns.label, kind, classes, problems, empty_lists="none")
+    return pd.DataFrame({"text": texts, "label": labels.str.strip()})
 
 
-def choose_classes(
-    tables: Sequence[pd.DataFrame], classes: Iterable[str] | None, kind: Kind = "class"
-) -> list[str]:
-    """Return the classes that the user named, or else those among the tables' labels."""
-    if classes is not None:
-        return check_classes(classes)
+def choose_classes(tables: Sequence[pd.DataFrame], kind: Kind) -> list[str]:
+    """Return the classes among the tables' labels."""
     cells = pd.concat([table.label for table in tables])
     if kind != "class":
         return labels_among(cells) if kind == "labels" else []
     spellings: dict[str, list[str]] = {}
     for cell in cells.unique():
-        if not has_several(cell) and (name := plain_label(unguarded(cell))):
+        if not (has_several(cell) or is_object(cell)) and (name := plain_label(unguarded(cell))):
             spellings.setdefault(" ".join(normalize("NFKC", name).split()), []).append(cell)
-    names = [_class_name(alike) for alike in spellings.values()]
+    names = without_joined([_class_name(alike) for alike in spellings.values()])
     check_spellings(names)
     notice_unlikely_classes(names, (cells != "").sum())
     return names

@@ -4,6 +4,7 @@ import ast
 import json
 import logging
 import re
+import string
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -14,9 +15,12 @@ from modal_bemps.data.cells import as_number, as_text, folded
 logger = logging.getLogger(__name__)
 
 # Not "None" or "N/A", which people choose as classes.
-_MISSING = frozenset({"NA", "<NA>", "NaN", "nan", "NULL", "null", "#N/A", "\\N"})
+_MISSING = frozenset(
+    {"NA", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
+    | {"#N/A", "#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}  # Excel's and SPSS's.
+    | {f".{letter}" for letter in ("", *string.ascii_lowercase)}  # Stata's and SAS's.
+)
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(?:\.0+|,00?)")
-_CHOICES = re.compile(r"""\{["']choices["']: ?(\[.*\])\}""")  # Label Studio's form.
 _MANY_CLASSES = 12
 SEPARATORS = (";", r"\|", r"\n", ",", r"(?<=\S)#(?=\S)")
 """Between labels in one cell, as patterns. The first that a cell has counts."""
@@ -46,12 +50,24 @@ def has_several(cell: str) -> bool:
     return len(_items(cell.strip()) or ()) > 1
 
 
+def is_empty_list(cell: str) -> bool:
+    """Tell whether a cell is a list of no label."""
+    return _items(cell.strip()) == []
+
+
+def is_object(cell: str) -> bool:
+    """Tell whether a cell is a structure, such as a span, that stands for no label."""
+    return _parsed(cell.strip()) is not None and _items(cell.strip()) is None
+
+
 def split_labels(cell: str) -> list[str]:
     """Return the labels in a cell that may hold several.
 
     >>> [split_labels(cell) for cell in ("a; b", "a|b", "a#b", '["a", "b"]', "C#", "")]
     [['a', 'b'], ['a', 'b'], ['a', 'b'], ['a', 'b'], ['C#'], []]
     """
+    if is_object(cell):
+        return [cell.strip()]
     if (items := _items(cell.strip())) is None:
         separator = next((each for each in SEPARATORS if re.search(each, cell)), ";")
         items = list(re.split(separator, cell))
@@ -59,13 +75,22 @@ def split_labels(cell: str) -> list[str]:
 
 
 def _items(label: str) -> list[object] | None:
-    if choices := _CHOICES.fullmatch(label):
-        label = choices[1]
-    if label.startswith("[") and label.endswith("]"):
+    """Return the labels in a list, in Label Studio's choices, or with a 1 in spaCy's categories."""
+    match _parsed(label):
+        case list(items) | {"choices": list(items)}:
+            return None if any(isinstance(each, list | tuple | dict) for each in items) else items
+        case dict(marks) if "start" not in marks and all(m in (0, 1) for m in marks.values()):
+            return [name for name, mark in marks.items() if mark]
+    return None
+
+
+def _parsed(label: str) -> object:
+    if label[:1] + label[-1:] in ("[]", "{}"):
         label = label.replace("' '", "', '")  # NumPy writes no commas.
         for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does.
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                return list(parse(label))
+                found = parse(label)
+                return sorted(found) if isinstance(found, set) else found
     return None
 
 

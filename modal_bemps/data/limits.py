@@ -1,6 +1,7 @@
 """How large a table may be, and a count of its rows as they pass."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import TypeVar
 
 from modal_bemps.runtime.progress import progress
@@ -36,6 +37,19 @@ def long_cell(row: int) -> ValueError:
     return ValueError(
         f"row {row} has a cell longer than the limit of {MAX_CELL_LENGTH:,} characters."
     )
+
+
+def in_parts(rows: Iterable[T], size: int | None) -> Iterator[list[T]]:
+    """Yield at least one list of so many rows. With no size it has all, within the limit."""
+    if size is None:
+        whole = list(with_progress(islice(rows, MAX_ROWS + 1), "Reading"))
+        check_shape(len(whole))
+        yield whole
+        return
+    remaining = iter(rows)
+    yield list(islice(remaining, size))
+    while part := list(islice(remaining, size)):
+        yield part
 
 
 def with_progress(rows: Iterable[T], activity: str, total: int = 0) -> Iterator[T]:

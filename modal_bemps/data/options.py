@@ -22,3 +22,5 @@ class ReadOptions:
     """Names of the column that tells the table from a workbook's other sheets."""
     whole: bool = False
     """Refuse a file that holds more than the table, such as a title or another sheet."""
+    part_rows: int | None = None
+    """Read so many rows at a time where the format allows it, and then any number of them."""

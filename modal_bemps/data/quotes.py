@@ -1,13 +1,10 @@
 """Telling quotes that enclose a cell from quotes that belong to two rows' texts."""
 
 import csv
-import logging
 import re
 from collections.abc import Iterator
 from itertools import islice, tee
 from typing import TextIO
-
-logger = logging.getLogger(__name__)
 
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
@@ -18,7 +15,7 @@ def is_quoted(cell: str) -> bool:
 
 
 def check_joined_lines(text: TextIO, separator: str, width: int) -> None:
-    """Point out a cell of several lines, each of which could be a whole row."""
+    """Refuse a cell of several lines, each of which could be a whole row."""
     first = None
     for number, lines in enumerate(_lines_of_rows(text, separator), 1):
         if len(lines) > 1:
@@ -28,15 +25,11 @@ def check_joined_lines(text: TextIO, separator: str, width: int) -> None:
                 return
         elif separator != "\t" and (lines[0].startswith('"') or f'{separator}"' in lines[0]):
             return  # Outside TSV, another quoted cell is evidence enough.
-    if first is None:
-        return
-    advice = (
-        f"{first}, though each could be a row of its own. Pass --no-quotes if quotes are part of "
-        "the texts, or --quotes if they enclose cells."
-    )
-    if separator == "\t":  # A text seldom holds a tab, but often a comma.
-        raise ValueError(advice)
-    logger.warning("Quotes are read as enclosing cells, so %s", advice)
+    if first:
+        raise ValueError(
+            f"{first}, though each could be a row of its own. Pass --no-quotes if quotes are part "
+            "of the texts, or --quotes if they enclose cells."
+        )
 
 
 def _lines_of_rows(text: TextIO, separator: str) -> Iterator[list[str]]:

@@ -12,6 +12,9 @@ from pyarrow import parquet
 from modal_bemps.data import limits
 from modal_bemps.data.cells import as_text
 
+CLASS_NAMES = "class names"
+"""The key, in a table's ``attrs``, of the classes that a file lists for each column."""
+
 
 def read_json(text: TextIO) -> pd.DataFrame:
     """Read an array of objects or of texts, an object of columns, or JSON Lines."""
@@ -21,7 +24,7 @@ def read_json(text: TextIO) -> pd.DataFrame:
         if error.msg != "Extra data":
             raise ValueError(f"line {error.lineno} is not valid JSON: {error.msg}.") from error
         text.seek(0)
-        return from_records(decoded_lines(text))
+        return from_records(next(limits.in_parts(_decoded_lines(text), None)))
     except RecursionError:
         raise ValueError("its JSON is nested too deeply.") from None
     return from_records(enumerate(_records_in(document), 1))
@@ -41,18 +44,18 @@ def _records_in(document: Any) -> list[Any]:
     return [document]
 
 
-def read_json_lines(text: TextIO) -> pd.DataFrame:
+def read_json_lines(text: TextIO, part_rows: int | None) -> Iterator[pd.DataFrame]:
     """Read one object per line, or an array that was given this extension."""
     is_array = text.read(1) == "["
     text.seek(0)
-    return read_json(text) if is_array else from_records(decoded_lines(text))
+    if is_array:
+        return iter([read_json(text)])
+    return map(from_records, limits.in_parts(_decoded_lines(text), part_rows))
 
 
-def decoded_lines(text: TextIO, *, is_held_whole: bool = True) -> Iterator[tuple[int, Any]]:
-    """Yield each line's number and value."""
+def _decoded_lines(text: TextIO) -> Iterator[tuple[int, Any]]:
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     for number, line in enumerate(text, 1):
-        limits.check_shape(number if is_held_whole else 0)
         if not line.strip():
             continue
         try:
@@ -75,18 +78,49 @@ def from_records(numbered: Iterable[tuple[int, Any]]) -> pd.DataFrame:
     return _table(rows, list(records), list(names))
 
 
-def read_parquet(path: Path) -> pd.DataFrame:
-    """Read a Parquet file, once its footer shows it to be within the limits."""
+def read_parquet(path: Path, part_rows: int | None) -> Iterator[pd.DataFrame]:
+    """Read a Parquet file. To be read whole, its footer must show it to be within the limits."""
     try:
         with parquet.ParquetFile(path) as file:
-            footer = file.metadata
-            limits.check_shape(footer.num_rows, footer.num_columns)
-            groups = map(footer.row_group, range(footer.num_row_groups))
-            limits.check_bytes(sum(group.total_byte_size for group in groups))
-            # Arrow's own types, or whole numbers with a gap among them would become floats.
-            return from_frame(file.read().to_pandas(types_mapper=pd.ArrowDtype))
+            footer, schema = file.metadata, file.schema_arrow
+            if part_rows is None:
+                limits.check_shape(footer.num_rows, footer.num_columns)
+                groups = map(footer.row_group, range(footer.num_row_groups))
+                limits.check_bytes(sum(group.total_byte_size for group in groups))
+            is_whole, start = not (part_rows and footer.num_rows), 0
+            for part in [file.read()] if is_whole else file.iter_batches(part_rows):
+                # Arrow's own types, or whole numbers with a gap among them would become floats.
+                frame = part.to_pandas(types_mapper=pd.ArrowDtype)
+                table = from_frame(_with_range_index(frame, schema, start))
+                table.index, table.attrs[CLASS_NAMES] = table.index + start, _class_names(schema)
+                yield table
+                start += len(frame)
     except pa.ArrowException as error:
         raise ValueError(f"it is not a whole Parquet file: {error}") from error
+
+
+def _with_range_index(frame: pd.DataFrame, schema: pa.Schema, start: int) -> pd.DataFrame:
+    """pandas stores evenly spaced ids as a range, which Arrow drops from a part of the file."""
+    match (schema.pandas_metadata or {}).get("index_columns"):
+        case [{"kind": "range", "name": name, "start": first, "step": step}]:
+            ids = pd.RangeIndex(start, start + len(frame)) * step + first
+            return frame.set_axis(ids.rename(name))
+    return frame
+
+
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """Return the names of Hugging Face's ``ClassLabel`` columns, and of lists of them."""
+    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    names = {}
+    for column, feature in about.get("info", {}).get("features", {}).items():
+        match feature:
+            case (
+                {"names": list(found)}
+                | {"feature": {"names": list(found)}}
+                | [{"names": list(found)}]
+            ):
+                names[column] = list(map(as_text, found))
+    return names
 
 
 def from_frame(frame: pd.DataFrame) -> pd.DataFrame:

@@ -17,12 +17,13 @@ from pyarrow import parquet
 
 from modal_bemps.data.guards import guarded
 from modal_bemps.data.limits import with_progress
+from modal_bemps.data.references import write_ris
 from modal_bemps.data.xlsx_writing import Choices, write_workbook
 from modal_bemps.runtime.files import atomic_write
 
 Rows = Iterable[Sequence[Any]]
 
-_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".ris")
 
 
 def check_output(path: str | os.PathLike[str]) -> Path:
@@ -30,7 +31,8 @@ def check_output(path: str | os.PathLike[str]) -> Path:
     file = Path(path).expanduser()
     if file.suffix.lower() not in _SUFFIXES:
         raise ValueError(
-            f"Cannot write {file}: its extension must be .csv, .tsv, .jsonl, .parquet or .xlsx."
+            f"Cannot write {file}: its extension must be .csv, .tsv, .jsonl, .parquet, .xlsx "
+            "or .ris."
         )
     if file.is_dir():
         raise IsADirectoryError(f"Cannot write {file}: it is a folder.")
@@ -62,6 +64,8 @@ def write_table(
             _write_parquet(parts, first.dtypes, draft)
         elif suffix == ".xlsx":
             write_workbook(first, rows, draft, choices)
+        elif suffix == ".ris":
+            write_ris(names, rows, draft)
         elif suffix in (".csv", ".tsv"):
             _write_delimited(names, rows, draft, "," if suffix == ".csv" else "\t", formula_guard)
         else:

@@ -84,7 +84,7 @@ def looks_like_images(X: Rows) -> bool:
     """Tell images from texts and from rows of numbers. A string needs an image's file ending."""
     if (shape := getattr(X, "shape", (0,)))[1:] not in ((), (1,)):
         return len(shape) > 2
-    endings = tuple(Image.registered_extensions())
+    endings = (*Image.registered_extensions(), ".heic", ".heif")
 
     def is_image(row: Any) -> bool:
         if isinstance(row, str):

@@ -31,7 +31,7 @@ def form_of(y: Any) -> Form | None:
         return None
     if any(isinstance(row, _SETS) for row in y):
         return "sets"
-    return "matrix" if _are_indicators(list(y), in_array=hasattr(y, "dtype")) else "lists"
+    return "matrix" if _are_indicators(list(y), in_array=isinstance(y, np.ndarray)) else "lists"
 
 
 def is_column_of_lists(y: Any) -> bool:
@@ -41,11 +41,21 @@ def is_column_of_lists(y: Any) -> bool:
     return all(isinstance(row, list | tuple | np.ndarray) and np.size(row) == 1 for row in y)
 
 
+def with_named_columns(y: Any, classes: Any) -> tuple[Any, Any]:
+    """Return labels and classes. A table's column names are its classes, in the declared order."""
+    if not isinstance(y, pd.DataFrame) or y.shape[1] < 2 or y.columns.inferred_type != "string":
+        return y, classes
+    if classes is None:
+        return y, y.columns.tolist()
+    return y[list(classes)] if set(classes) == set(y.columns) else y, classes
+
+
 def check_matrix(y: Any, n_rows: int, name: str, classes: Any) -> Labels:
     """Return a new integer array, [rows, labels]."""
     if isinstance(y, torch.Tensor):
         y = y.detach().cpu().numpy()
-    y = y.toarray() if sparse.issparse(y) else list(y) if isinstance(y, pd.Series) else y
+    y = y.toarray() if sparse.issparse(y) else y
+    y = list(y) if getattr(y, "ndim", 0) == 1 and y.dtype == object else y
     matrix = np.array(y, dtype=None if hasattr(y, "shape") else object)
     if not len(matrix) and not n_rows and matrix.ndim < 2:
         return np.zeros((0, 0), dtype=np.int64)
@@ -71,7 +81,7 @@ def check_matrix(y: Any, n_rows: int, name: str, classes: Any) -> Labels:
 def check_lists(
     y: Any, n_rows: int, name: str, classes: Any, container: Callable[[Any], Any]
 ) -> Labels:
-    """Return an array with each row's distinct labels in a new ``container``."""
+    """Return an array with each row's distinct labels, sorted, in a new ``container``."""
     if isinstance(y, str | Mapping) or not np.iterable(y) or getattr(y, "ndim", 1) != 1:
         raise ValueError(f"{name} must hold a list of labels for each row, got {y!r:.60}.")
     check_length(len(rows := list(y)), n_rows, name)
@@ -89,7 +99,7 @@ def check_lists(
                 "the classes. Correct it, or add it to classes=."
             )
     check_labels(list(chain.from_iterable(rows)), name=f"{name}, read end to end,")
-    return np.fromiter((container(dict.fromkeys(row)) for row in rows), object, len(rows))
+    return np.fromiter((container(sorted(set(row))) for row in rows), object, len(rows))
 
 
 def _are_indicators(rows: list[Any], *, in_array: bool) -> bool:
@@ -97,5 +107,5 @@ def _are_indicators(rows: list[Any], *, in_array: bool) -> bool:
         return False
     if not pd.Series(list(chain.from_iterable(rows)), dtype=object).isin([0, 1]).all():
         return False
-    # Checked lists come back in an array, and there [0, 1] is two labels.
-    return not in_array or any(len(set(row)) < len(row) for row in rows)
+    # Checked lists come back sorted in an array, and there [0, 1] is two labels.
+    return not in_array or any(list(row) != [0, 1] for row in rows)

@@ -83,29 +83,27 @@ def numbers_match(y: Labels, declared: Any) -> bool:
     return bool(y.max() == n_classes - 1)
 
 
-def warn_if_misaligned(X: Any, y: Any, name: str = "y") -> None:
-    """Warn when pandas would pair these rows and labels otherwise than their positions do."""
+def check_aligned(X: Any, y: Any, name: str = "y") -> None:
+    """Raise when pandas would pair these rows and labels otherwise than their positions do."""
     if not (isinstance(X, pd.Series | pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame)):
         return
     if len(X) == len(y) and X.index.tolist() != y.index.tolist() and set(X.index) == set(y.index):
-        warnings.warn(
-            f"{name} has the same index as the rows, but in another order. They are paired by "
-            f"position, not by index. To pair them by index, pass {name}.loc[X.index].",
-            stacklevel=3,
+        raise ValueError(
+            f"{name} has the same index as the rows, but in another order. To pair them by index, "
+            f"pass {name}.loc[X.index], and to pair them by position, {name}.to_numpy()."
         )
 
 
-def warn_if_blank(y: Labels, classes: Any) -> None:
-    """Warn of a label that is probably a missing value turned into text, unless it is declared."""
+def check_not_blank(y: Labels, classes: Any) -> None:
+    """Refuse a label that is probably a missing value turned into text, unless it is declared."""
     if y.dtype.kind not in "UT":
         return
     is_blank = np.isin(np.strings.lower(np.strings.strip(y)), ["", "nan", "<na>"])
     if classes is None and is_blank.any():
         position = is_blank.argmax()
-        warnings.warn(
-            f"The label {str(y[position])!r} at position {position} looks like a missing "
-            "value, but is learned as a class. Drop the rows that have no label.",
-            stacklevel=3,
+        raise ValueError(
+            f"The label {str(y[position])!r} at position {position} looks like a missing value. "
+            "Drop the rows that have no label, or if it is a class, name it in classes=."
         )
 
 

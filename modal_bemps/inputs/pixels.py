@@ -2,13 +2,16 @@
 
 import os
 import stat
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import pi_heif
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
@@ -21,7 +24,7 @@ MAX_ASPECT = 200
 """Scaling a thinner image's short side up to the model's would take gigabytes."""
 
 # Not all that Pillow reads: it hands EPS to Ghostscript, which runs the program in the file.
-_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
+_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "HEIF", "JPEG2000", "PPM")
 # By EXIF orientation. Pillow's exif_transpose also rewrites the other tags, and fails on odd ones.
 _ROTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -32,22 +35,61 @@ _ROTATIONS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_LARGE_PIXELS, _ONE_LARGE_IMAGE = 16_000_000, threading.Lock()
+_WHITE_OF_12_BITS = 4095
 
 
-def load(picture: Picture) -> Image.Image:
+def load(picture: Picture, *, scales_12_bits: bool = True) -> Image.Image:
     """Return the image upright and in RGB, with white behind what is transparent."""
     with errors_with_name(picture):
         if isinstance(picture, np.ndarray):
             return _rgb(_from_array(picture))
         if isinstance(picture, Image.Image):
-            return _rgb(picture)
-        checked_stat(picture)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # We set the limit.
-            Image.init()
-            with Image.open(picture, formats=[f for f in _FORMATS if f in Image.OPEN]) as image:
-                check_size(*image.size)
-                return _rgb(image)
+            return _rgb(picture, scales_12_bits)
+        with _opened(picture) as image:
+            return _rgb(image, scales_12_bits)
+
+
+def thumbnail(file: Path, longest: int) -> Image.Image:
+    """Return a small copy with nothing but pixels. Threads take turns with large images."""
+    with errors_with_name(file), _opened(file) as image:
+        image.draft(None, (longest, longest))  # A JPEG decodes straight to a smaller size.
+        with _ONE_LARGE_IMAGE if image.width * image.height > _LARGE_PIXELS else nullcontext():
+            small = _rgb(image, longest=longest).copy()
+            image.close()
+    small.info.clear()
+    return small
+
+
+def is_readable(file: Path, checked_at: float) -> bool:
+    """Tell whether an image that could be read at that time still can."""
+    try:
+        about = file.stat()
+    except OSError:
+        return False
+    return about.st_mtime < checked_at or _decodes(file, about.st_mtime_ns, about.st_size)
+
+
+@lru_cache(maxsize=1 << 17)
+def _decodes(file: Path, *_stamp: int) -> bool:
+    try:
+        thumbnail(file, 64)
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Image.Image]:
+    checked_stat(file)
+    Image.init()
+    if "HEIF" not in Image.OPEN:
+        pi_heif.register_heif_opener()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # We set the limit.
+        with Image.open(file, formats=[f for f in _FORMATS if f in Image.OPEN]) as image:
+            check_size(*image.size)
+            yield image
 
 
 def check_size(width: int, height: int) -> None:
@@ -92,15 +134,22 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
-def _rgb(image: Image.Image) -> Image.Image:
+def _rgb(
+    image: Image.Image, scales_12_bits: bool = True, longest: int | None = None
+) -> Image.Image:
     image.load()  # First, because Pillow rotates a TIFF as it loads.
     rotation = None
     with suppress(Exception):  # Broken EXIF data is common, and the pixels are still usable.
         rotation = _ROTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     if image.mode[0] in "IF":  # Pillow would clip deep greys to white.
         array = np.asarray(image)
-        is_16_bit = image.mode == "I" and image.format == "PPM"
-        image = _from_array(array.astype(np.uint16) if is_16_bit else array)
+        if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+            # Cameras and scanners store 12 bits in 16, which would be nearly black.
+            has_12_bits = scales_12_bits and array.max() <= _WHITE_OF_12_BITS
+            array = array.astype(np.uint16) * (16 if has_12_bits else 1)
+        image = _from_array(array)
+    if longest:  # Before the steps that copy it.
+        image.thumbnail((longest, longest))
     if rotation is not None:
         image = image.transpose(rotation)
     if image.has_transparency_data:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,10 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_TEXT_MODEL = "distilbert/distilbert-base-uncased"
 DEFAULT_SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 DEFAULT_IMAGE_MODEL = "facebook/dinov2-small"
+
+WRAP_IT = "Wrap sentence-transformers' own model in a FunctionTransformer instead."
 
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 _SETTINGS = ("config.json", "tokenizer_config.json", "*_tokens*.json", "merges.txt", "bpe.codes")
@@ -43,6 +47,7 @@ def check_model(model: str | os.PathLike[str], modality: Modality = TEXT) -> Non
     else:
         return
     check_config(name, read_config(folder), modality)
+    check_no_own_code(name, read_config(folder))
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -52,6 +57,11 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def check_config(name: str, config: dict[str, Any], modality: Modality) -> None:
     """Refuse a model that is no encoder for this kind of row."""
+    if config.get("model_type") in ("t5", "mt5", "umt5", "longt5"):
+        raise ValueError(
+            f"model={name!r} is a T5 encoder-decoder, and its encoder can't be used alone here. "
+            f"{WRAP_IT}"
+        )
     if config.get("is_encoder_decoder"):
         raise ValueError(
             f"model={name!r} is an encoder-decoder ({config.get('model_type')}). Pass a plain "
@@ -61,8 +71,28 @@ def check_config(name: str, config: dict[str, Any], modality: Modality) -> None:
         raise OSError(f"model={name!r} is a model for images, not for text.")
 
 
+def check_no_own_code(name: str, config: dict[str, Any]) -> None:
+    """Without its own code, such a model would load as a stock one and give other outputs."""
+    if {"AutoModel", "AutoConfig"} & set(config.get("auto_map") or ()):
+        raise ValueError(f"model={name!r} needs code of its own, which is never run. {WRAP_IT}")
+
+
+def check_not_static(name: str, folder: Path | None = None) -> None:
+    """Refuse a table of word vectors. With no folder, the hub is asked."""
+    modules = b""
+    with suppress(Exception):  # Most models have no such file, and other faults are reported later.
+        if folder is None:
+            from huggingface_hub import hf_hub_download
+
+            folder = Path(hf_hub_download(name, "modules.json")).parent
+        modules = (folder / "modules.json").read_bytes()
+    if b"StaticEmbedding" in modules or b"WordEmbeddings" in modules:
+        raise ValueError(f"model={name!r} has static embeddings and no transformer. {WRAP_IT}")
+
+
 def check_complete(name: str, folder: Path, modality: Modality) -> None:
     """Refuse a folder that lacks part of a model."""
+    check_not_static(name, folder)
     if part := missing_part(folder, modality):
         raise OSError(
             f"model={name!r} has no {part} in {folder}. Write both a model for {modality.name} "
@@ -141,6 +171,7 @@ def _download_config(name: str) -> Path | None:
         if isinstance(error, errors.LocalEntryNotFoundError) and not is_refused:
             logger.warning("The Hugging Face hub can't be reached, so %r was not checked.", name)
             return None
+        check_not_static(name)
         raise OSError(
             f"model={name!r} is neither a folder nor a model that the Hugging Face hub offers. "
             "Check the spelling, and for a private model run `hf auth login`."

@@ -18,6 +18,7 @@ from modal_bemps.networks.model_files import (
     cached_folder,
     check_complete,
     check_config,
+    check_not_static,
     missing_part,
     model_files,
     read_config,
@@ -107,6 +108,9 @@ def _download(name: str, modality: Modality) -> Path:
     except ImportError:
         raise
     except Exception as error:  # The hub client's network errors share no narrower base.
+        if folder := cached_folder(name):
+            check_not_static(name)
+            check_config(name, read_config(folder), modality)
         raise OSError(
             f"model={name!r} is not a folder and could not be downloaded from the Hugging Face "
             f"hub as a model for {modality.name}. Check the spelling and the network; offline, "

@@ -5,6 +5,7 @@ Only data is read. No class that the files name is ever imported.
 
 import hashlib
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -16,6 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
+from modal_bemps.networks.model_files import WRAP_IT, check_no_own_code
 from modal_bemps.networks.pretrained import Pretrained
 
 
@@ -57,18 +59,33 @@ _SETTINGS_FILES = [
     *("config.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
     *("[0-9]*_*/config.json", "[0-9]*_Dense/*"),
 ]
+_HANDLED = {
+    *("max_seq_length", "do_lower_case", "prompts", "default_prompt_name", "truncate_dim"),
+    *("__version__", "similarity_fn_name", "unpad_inputs", "query_length", "document_length"),
+}
+"""Settings that are followed, or that change no plain embedding."""
+_USUAL = {
+    "model_type": "SentenceTransformer",
+    "transformer_task": "feature-extraction",
+    "module_output_name": "token_embeddings",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+}
+_E5 = re.compile(r"(.*[/\\_-])?e5-(small|base|large)(-v2|-unsupervised)?[/\\]?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Step:
-    """A dense layer, or without weights a scaling to unit length."""
+    """A dense layer, a cut to the first ``width`` columns, or else a scaling to unit length."""
 
     weight: Tensor | None = None
     bias: Tensor | None = None
     activation: str = "Identity"
+    width: int | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         """Apply it to [rows, width]."""
+        if self.width:
+            return x[:, : self.width]
         if self.weight is None:
             return functional.normalize(x)
         bias = None if self.bias is None else self.bias.to(x.device)
@@ -95,7 +112,7 @@ class SentenceHead:
         text = self.prompt, self.pools_prompt, self.lower_case, self.window, self.poolings
         digest = hashlib.sha256(repr(text).encode())
         for step in self.steps:
-            digest.update(step.activation.encode())
+            digest.update(f"{step.activation}{step.width or ''}".encode())
             for values in (step.weight, step.bias):
                 digest.update(b"-" if values is None else values.cpu().numpy().tobytes())
         return digest.hexdigest()
@@ -103,29 +120,33 @@ class SentenceHead:
 
 def read_head(model: Pretrained) -> SentenceHead:
     """Return the model's own pooling, dense layers, prompt and length."""
+    check_no_own_code(model.name, model.config())
     if not Path(model.name).expanduser().is_dir():
         _download_settings(model)
-    if not (model.folder / "modules.json").is_file():
-        return SentenceHead()
     try:
-        return _read_head(model.folder)
+        head = _read_head(model.folder) if _modules(model.folder) else SentenceHead()
     except (OSError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
             f"model={model.name!r} has sentence-transformers settings that can't be followed: "
-            f"{error}. Wrap that library's own model in a FunctionTransformer instead."
+            f"{error}. {WRAP_IT}"
         ) from error
+    # E5 was trained with a prompt, which only its model card tells.
+    return replace(head, prompt=head.prompt or "query: ") if _E5.fullmatch(model.name) else head
 
 
 def _read_head(folder: Path) -> SentenceHead:
     reading = _settings(folder / "sentence_bert_config.json")
     prompts = _settings(folder / "config_sentence_transformers.json")
+    for name, value in (reading | prompts).items():
+        if value and name not in _HANDLED and value != _USUAL.get(name):
+            raise ValueError(f"it has {name}={value!r:.200}")
     head = SentenceHead(
         is_trained=True,
         prompt=prompts.get("prompts", {}).get(prompts.get("default_prompt_name"), ""),
         lower_case=bool(reading.get("do_lower_case")),
         window=reading.get("max_seq_length") or 2**30,  # Newer models leave it to the tokenizer.
     )
-    for module in json.loads((folder / "modules.json").read_bytes()):
+    for module in _modules(folder):
         library, *_, kind = module["type"].split(".")
         if library != "sentence_transformers":
             raise ValueError(f"its module {module['type']!r} is code of its own")
@@ -135,7 +156,14 @@ def _read_head(folder: Path) -> SentenceHead:
             head.steps.append(_dense(folder / module["path"]) if kind == "Dense" else Step())
         elif kind not in ("Transformer", "Dropout"):
             raise ValueError(f"it has a {kind!r} module")
+    if width := prompts.get("truncate_dim"):
+        head.steps.append(Step(width=int(width)))
     return head
+
+
+def _modules(folder: Path) -> list[dict[str, str]]:
+    file = folder / "modules.json"
+    return list(json.loads(file.read_bytes())) if file.is_file() else []
 
 
 def _with_pooling(head: SentenceHead, folder: Path) -> SentenceHead:
@@ -171,7 +199,9 @@ def _download_settings(model: Pretrained) -> None:
     """Raise unless the folder ends up with all the settings that the hub has, if any."""
     from huggingface_hub import get_cached_repo_tree, snapshot_download
 
-    if (model.folder / "modules.json").is_file():
+    modules = _modules(model.folder)
+    needed = (each["path"] for each in modules if each["type"].endswith(("Pooling", "Dense")))
+    if modules and all((model.folder / path / "config.json").is_file() for path in needed):
         return
     commit = model.folder.name
     try:

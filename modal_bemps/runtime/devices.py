@@ -22,7 +22,7 @@ T = TypeVar("T")
 def resolve_device(device: Device) -> torch.device:
     """Return the device that ``"auto"``, ``"cpu"``, ``"cuda"`` or ``"cuda:N"`` means here."""
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        device = "cuda" if torch.cuda.is_available() and _has_kernels() else "cpu"
     kind, colon, index = str(device).partition(":")
     if kind not in ("cpu", "cuda") or (colon and not index.isdecimal()):
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', got {device!r}.")
@@ -35,6 +35,17 @@ def resolve_device(device: Device) -> torch.device:
             "CUDA build of torch on a machine with a GPU."
         )
     return torch.device("cuda", int(index or torch.cuda.current_device()))
+
+
+def _has_kernels() -> bool:
+    """torch sees a GPU that is too old or too new for its build, and fails at the first step."""
+    major, minor = torch.cuda.get_device_capability()
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    # Machine code runs within its major version, and intermediate code on any later one.
+    return not built or any(
+        (int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major)
+        for kind, a, b in built
+    )
 
 
 def use_own_gpu() -> None:

@@ -10,7 +10,7 @@ from werkzeug import Response
 from modal_bemps.campaign import browsing
 from modal_bemps.campaign.browsing import Filters, ListedRow
 from modal_bemps.campaign.suspects import ranked_suspects
-from modal_bemps.inputs.pixels import load
+from modal_bemps.inputs.pixels import thumbnail
 from modal_bemps.web.context import folder, from_model, person, requested_row, site, waiting
 
 routes = Blueprint("rows", __name__)
@@ -71,8 +71,8 @@ def image() -> Response:
     settings, row = browsing.outline(folder()).settings, requested_row()
     if settings.image_folder is None:
         abort(404, "This campaign has no images.")
-    picture, content = load(Path(settings.model_input(row.text))), io.BytesIO()
-    picture.thumbnail((_THUMBNAIL if "small" in request.args else _LARGE,) * 2)
+    longest, content = _THUMBNAIL if "small" in request.args else _LARGE, io.BytesIO()
+    picture = thumbnail(Path(settings.model_input(row.text)), longest)
     picture.save(content, "JPEG", quality=92, subsampling=0)
     return send_file(io.BytesIO(content.getvalue()), "image/jpeg")
 

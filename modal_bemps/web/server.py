@@ -7,6 +7,7 @@ import socket
 import tempfile
 import webbrowser
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from threading import Thread
 from typing import Self
@@ -106,10 +107,12 @@ def _checked_url(url: str) -> str:
 
 def _listen(host: str, port: int | None) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    has_both = host == "::" and socket.has_dualstack_ipv6()
+    listen = partial(socket.create_server, family=family, dualstack_ipv6=has_both)
     if port is None:
         with suppress(OSError):
-            return socket.create_server((host, DEFAULT_PORT), family=family)
+            return listen((host, DEFAULT_PORT))
     try:
-        return socket.create_server((host, port or 0), family=family)
+        return listen((host, port or 0))
     except (OSError, OverflowError) as error:
         raise OSError(f"Cannot listen on {host}: {error}. Try another --port or --host.") from error

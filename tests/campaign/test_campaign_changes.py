@@ -12,7 +12,7 @@ from test_campaign_commands import killed_after, posix, run
 
 from modal_bemps import Campaign, FewShotCommittee
 from modal_bemps.cli.main import main
-from modal_bemps.data import parts
+from modal_bemps.data import tables
 from modal_bemps.data.tables import read_table
 from modal_bemps.data.writing import write_table
 
@@ -121,9 +121,8 @@ def test_a_large_file_is_predicted_in_parts_with_the_same_result(
 ):
     write_table(tickets[:25].assign(note='a "b",\nc é'), f"in.{suffix}")
     assert main(["predict", "c", f"in.{suffix}", "-o", f"whole.{suffix}"]) == 0
-    monkeypatch.setattr(parts, "MAX_WHOLE_BYTES", 0)
-    monkeypatch.setattr(parts, "PART_ROWS", 10)
-    assert [len(part) for part in parts.read_in_parts(f"in.{suffix}")] == [10, 10, 5]
+    monkeypatch.setattr(tables, "PART_ROWS", 10)
+    assert [len(part) for part in tables.read_in_parts(f"in.{suffix}")] == [10, 10, 5]
     assert main(["predict", "c", f"in.{suffix}", "-o", f"parts.{suffix}"]) == 0
     whole, in_parts = (read_table(f"{name}.{suffix}") for name in ("whole", "parts"))
     assert whole.iloc[:, :5].equals(in_parts.iloc[:, :5])

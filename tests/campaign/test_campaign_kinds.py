@@ -91,7 +91,7 @@ def test_numbers_from_start_to_end(new, work, tickets, monkeypatch):
 )
 def test_a_cell_that_is_no_number(new, cell, cause):
     with pytest.raises(ValueError, match=f"row 2: .*{cause}"):
-        new(with_labels(".5", cell), numeric=True)
+        new(with_labels("5", cell), numeric=True)
 
 
 @pytest.mark.parametrize("as_table", [False, True])

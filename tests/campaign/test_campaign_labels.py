@@ -237,7 +237,9 @@ def test_a_sheet_goes_out_and_comes_back(start, tmp_path, suffix):
     ],
 )
 def test_labels_as_other_programs_write_them(start, caplog, cells, classes, expected, notice):
-    campaign = start(pd.DataFrame({"text": "a", "label": cells}).to_csv(index=False), classes)
+    campaign = start(
+        pd.DataFrame({"text": range(len(cells)), "label": cells}).to_csv(index=False), classes
+    )
     assert labels(campaign) == expected
     assert set(campaign.classes) == set(expected) - {None}
     assert notice in caplog.text if notice else not caplog.text

@@ -12,9 +12,9 @@ import pandas as pd
 import pytest
 import xlsxwriter
 
-from modal_bemps.data import limits, parts
+from modal_bemps.data import limits
 from modal_bemps.data.columns import find_column
-from modal_bemps.data.tables import read_table
+from modal_bemps.data.tables import read_in_parts, read_table
 
 HEADER = ["id", "text", "label"]
 ROWS = [
@@ -153,7 +153,7 @@ def test_a_named_encoding_is_used_without_a_notice(read, caplog):
     [
         ("t.txt", 'a, "b"\r\n\r\n NA\u2028c\n', ['a, "b"', " NA\u2028c"]),
         ("t.txt", "I sent mail, text, and post\nb", ["I sent mail, text, and post", "b"]),
-        ("t.csv", 'text\na, b\nc; d\n"e\nf"\ntext', ["a, b", "c; d", "e\nf", "text"]),
+        ("t.csv", 'text\na, b\n"c; d"\n"e\nf"\ntext', ["a, b", "c; d", "e\nf", "text"]),
         ("t.tsv", 'id\ttext\n1\t"Good" film\n2\t"bad', ['"Good" film', '"bad']),
         ("t.csv", 'id, text\n1, "a, b"\n2, c', ["a, b", "c"]),
         ("t.csv", "id,text\n1, a\n2, b", [" a", " b"]),
@@ -263,13 +263,12 @@ def test_rows_above_the_header_of_one_column_get_a_notice(read, caplog):
 
 
 @pytest.mark.parametrize("line", ["{}", "x,{}"])
-def test_quotes_that_may_join_rows_of_a_csv_get_a_notice(read, caplog, line):
+def test_quotes_that_may_join_rows_of_a_csv_need_an_option(read, line):
     content = "\n".join(map(line.format, ["text", *TV]))
     assert read(content, quotes=False).text.tolist() == TV
     assert len(read(content + "\n" + line.format('"a, b"'))) == 3
-    assert not caplog.text
-    read(content)
-    assert "joins 4 lines" in caplog.text
+    with pytest.raises(ValueError, match=r"joins 4 lines.*--no-quotes"):
+        read(content)
 
 
 def test_two_sheets_with_texts_need_an_option(read, caplog):
@@ -341,7 +340,7 @@ def test_limits(read, monkeypatch, name, limit, value):
 def test_a_file_over_the_limit_is_never_cut_short(read, monkeypatch):
     monkeypatch.setattr(limits, "MAX_ROWS", 5)
     with pytest.raises(ValueError, match="limit of 5 rows"):
-        read('{"text": "a"}\n' + "\n" * 9 + '{"text": "b"}', "t.jsonl")
+        read('{"text": "a"}\n' + "\n" * 9 + '{"text": "b"}\n' * 5, "t.jsonl")
 
 
 def test_the_limit_holds_for_what_a_file_unpacks_to(read, monkeypatch):
@@ -355,10 +354,9 @@ def test_joined_ris_exports_and_abstracts_of_several_paragraphs(read):
     assert read(reference * 2, "a.ris").abstract.tolist() == ["They may work"] * 2
 
 
-def test_the_encoding_of_a_file_in_parts_is_checked(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(parts, "MAX_WHOLE_BYTES", 0)
+def test_the_encoding_of_a_file_in_parts_is_checked(tmp_path, caplog):
     (file := tmp_path / "a.csv").write_bytes("text\nun café\n".encode("cp1252"))
-    assert next(parts.read_in_parts(file)).text.tolist() == ["un café"]
+    assert next(read_in_parts(file)).text.tolist() == ["un café"]
     assert "read as Windows-1252" in caplog.text
     with pytest.raises(ValueError, match="no encoding 'zz'"):
-        next(parts.read_in_parts(file, encoding="zz"))
+        next(read_in_parts(file, encoding="zz"))

@@ -26,7 +26,7 @@ from modal_bemps.cli.main import main
 from modal_bemps.runtime import progress
 from modal_bemps.web.app import create_app
 from modal_bemps.web.guard import Guard
-from modal_bemps.web.server import Server
+from modal_bemps.web.server import Server, _listen
 from modal_bemps.web.worker import Worker, _Reporter
 
 
@@ -418,3 +418,9 @@ def test_likely_wrong_lists_only_doubted_labels_and_a_class_links_to_rows(start,
     assert re.findall(r'id="row-(\d+)"', client.get("/rows/doubted").text) == ["0"]
     assert "/rows/helpful?name=c" in client.get("/progress").text
     assert client.get("/rows/helpful?name=c").text.count('id="row-') == 20
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_every_address_of_ipv6_includes_those_of_ipv4():
+    with _listen("::", 0) as listener:
+        assert not listener.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)

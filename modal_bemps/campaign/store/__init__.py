@@ -19,14 +19,14 @@ from modal_bemps.campaign.store.rows import RowQueries
 def open_store(folder: Path, *, writes: bool = False) -> Iterator["Store"]:
     """Yield one consistent view. What is written is on disk at the end, or none of it is."""
     with database.transaction(folder, writes=writes) as db:
-        yield Store(db)
+        yield Store(db, folder)
 
 
 @contextmanager
 def new_store(folder: Path) -> Iterator["Store"]:
     """Yield an empty campaign to fill. It is a temporary file, renamed on success."""
     with database.creating(folder) as db:
-        yield Store(db)
+        yield Store(db, folder)
 
 
 class Store(RowQueries, AnswerQueries, OfferQueries, RoundQueries):

@@ -31,9 +31,9 @@ from modal_bemps.inputs.first_rows import first_rows
 from modal_bemps.inputs.keys import Keys, content_keys, hash_keys
 from modal_bemps.inputs.labels import (
     Labels,
+    check_aligned,
     check_classes,
-    warn_if_blank,
-    warn_if_misaligned,
+    check_not_blank,
 )
 from modal_bemps.inputs.rows import Positions, Rows, as_rows, count, not_empty, take
 from modal_bemps.inputs.weights import without_zero_weights
@@ -81,8 +81,8 @@ class FewShotModel(BaseEstimator):
     @without_callers_modes()
     def fit(self, X: Rows, y: Any, sample_weight: Any = None) -> Self:
         """Learn these labels, and forget earlier ones. If that fails, nothing changes."""
-        warn_if_misaligned(X, y)
-        warn_if_misaligned(X, sample_weight, "sample_weight")
+        check_aligned(X, y)
+        check_aligned(X, sample_weight, "sample_weight")
         draft = copy.copy(self)
         draft.__dict__ = {k: v for k, v in vars(self).items() if k not in _LEARNED}
         X = as_rows(X)
@@ -90,7 +90,7 @@ class FewShotModel(BaseEstimator):
             not_empty(X, "X")
         target = target_for(y, self._first_target)
         y = target.check(y, count(X), "y", self.classes)
-        warn_if_blank(target.flatten(y), self.classes)
+        check_not_blank(target.flatten(y), self.classes)
         if count(X) or self._has_unlabelled:
             draft._fit = draft._fitted(X, y, target, sample_weight)
         self.__dict__ = draft.__dict__

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from modal_bemps.committees.few_shot.base import FewShotModel
 from modal_bemps.committees.scores import accuracy
+from modal_bemps.inputs.label_sets import with_named_columns
 from modal_bemps.inputs.labels import Labels, are_numbered, check_classes, numbers_match
 from modal_bemps.inputs.rows import Rows
 from modal_bemps.networks.cache import CacheDir
@@ -89,9 +90,9 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
 
         With ``classes``, there may be none: ``fit([], [])``.
         """
-        if not are_numbered(y, self.classes):
-            return super().fit(X, y, sample_weight)
-        draft = copy.copy(self).set_params(**self._as_numbered(X, y)).fit(X, y, sample_weight)
+        y, classes = with_named_columns(y, self.classes)
+        given = self._as_numbered(X, y) if are_numbered(y, classes) else {"classes": classes}
+        draft = FewShotModel.fit(copy.copy(self).set_params(**given), X, y, sample_weight)
         self.__dict__ = draft.__dict__ | {"classes": self.classes, "other_class": self.other_class}
         return self
 

@@ -184,6 +184,8 @@ class _Reader:
                 return folders.read_model(self.folder, copy, name, _MODALITIES[modality])
         part = _PARTS[kind]
         where = {name: self.where[name] for name in _WHERE_IT_RUNS if name in _arguments(part)}
+        if part is ImageBackbone:  # Version 1 lacks it.
+            content = {"scales_12_bits": False} | content
         return part(**self.fields(content), **where)
 
     def _array(self, name: str) -> np.ndarray:

@@ -1,8 +1,9 @@
 """What a few-shot model's ``encoders`` means for each kind of row."""
 
+import logging
 import os
 from collections.abc import Callable
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -11,10 +12,14 @@ from sklearn.base import clone
 from modal_bemps.encoders import Encoder, ImageEncoder, TextEncoder
 from modal_bemps.inputs.images import check_images, image_keys, looks_like_images
 from modal_bemps.inputs.keys import Keys, content_keys
+from modal_bemps.inputs.languages import are_not_english
 from modal_bemps.inputs.rows import Rows, check_rows, check_texts, holds_text, join
 from modal_bemps.networks.cache import CacheDir
+from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
 from modal_bemps.posterior.ngrams import UNITS
 from modal_bemps.runtime.devices import Device
+
+logger = logging.getLogger(__name__)
 
 Kind: TypeAlias = Literal["texts", "images", "numbers", "other"]
 """Rows of the last kind go to users' own transformers as they are."""
@@ -64,6 +69,8 @@ def sources_of(
     Users' transformers are fitted on all ``parts``: a sample would miss rare categories.
     """
     where: dict[str, Any] = {"cache_dir": cache_dir, "device": device}
+    if kind == "texts" and not _listed(encoders) and parts and are_not_english(parts[0]):
+        _notice_language()
 
     def source(encoder: Any) -> Any:
         if _is_name(encoder) and encoder not in UNITS:
@@ -78,9 +85,18 @@ def sources_of(
     return [source(encoder) for encoder in _listed(encoders) or _defaults(kind, where)]
 
 
+@cache
+def _notice_language() -> None:
+    logger.warning(
+        "Many of the texts are not in English, which is all that the default encoders read. Pass "
+        'encoders=["%s", "words"], or that model to --model.',
+        MULTILINGUAL_MODEL,
+    )
+
+
 def _defaults(kind: Kind, where: dict[str, Any]) -> list[Any]:
     if kind == "texts":
-        e5 = TextEncoder("intfloat/e5-small-v2", prompt="query: ", layers=(7, 10), **where)
+        e5 = TextEncoder("intfloat/e5-small-v2", layers=(7, 10), **where)
         return [TextEncoder(**where), e5, "words"]
     return [ImageEncoder(**where) if kind == "images" else None]
 

@@ -19,6 +19,9 @@ from modal_bemps.networks.model_files import IMAGES
 class ImageBackbone(Backbone):
     """An image is its class token's output, or the mean output of a model without that token."""
 
+    scales_12_bits: bool = True
+    """False in a saved model that learned from such images while they were nearly black."""
+
     modality = IMAGES
     separable_models = "a ViT or DINOv2"
     chunk_size = 128
@@ -89,15 +92,15 @@ class ImageBackbone(Backbone):
             return pixels
 
         keyed = [(picture, images.digest(picture)) for picture in pictures]
-        return self._cached(keyed, lambda pair: pair[1], prepare, compute, name)
+        return self._cached(
+            keyed, lambda pair: pair[1], prepare, compute, name, self.scales_12_bits
+        )
 
     def _pixels(self, pictures: Sequence[images.Picture]) -> list[Tensor]:
         """Return [channels, height, width] for each image, holding one at full size at a time."""
         process = self.model.preprocessor()
-        rows = [
-            process(pixels.load(picture), return_tensors="pt")["pixel_values"][0].float()
-            for picture in pictures
-        ]
+        loaded = (pixels.load(each, scales_12_bits=self.scales_12_bits) for each in pictures)
+        rows = [process(image, return_tensors="pt")["pixel_values"][0].float() for image in loaded]
         if len({row.shape for row in rows}) > 1:
             raise ValueError(
                 f"model={self.model.name!r} does not bring all images to one size. Use a model "

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-logger = logging.getLogger(__name__)
+from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
 
-MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+logger = logging.getLogger(__name__)
 
 
 class TextNotices:
