@@ -46,7 +46,7 @@ def files(tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     seen, load = [], pixels.load
-    monkeypatch.setattr(pixels, "load", lambda picture: seen.append(picture) or load(picture))
+    monkeypatch.setattr(pixels, "load", lambda picture, **_: seen.append(picture) or load(picture))
     return seen
 
 
@@ -115,7 +115,7 @@ def test_a_file_that_changed_is_read_again(quick, files):
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(quick, files, monkeypatch, tmp_path):
     committee, load = quick(cache_dir=tmp_path).fit(files[2:], LABELS[2:40]), pixels.load
-    monkeypatch.setattr(pixels, "load", lambda file: load(shutil.copyfile(files[1], file)))
+    monkeypatch.setattr(pixels, "load", lambda file, **_: load(shutil.copyfile(files[1], file)))
     with pytest.raises(OSError, match=r"0\.png' changed while"):
         committee.predict(files[:1])
 

@@ -68,9 +68,9 @@ def test_a_row_of_a_table_is_stored_as_its_text(container):
 
 
 @pytest.mark.parametrize("teach", [ActiveLearner(GaussianNB()).fit, committee().fit])
-def test_labels_with_the_rows_index_in_another_order_get_a_warning(teach):
+def test_labels_with_the_rows_index_in_another_order_are_refused(teach):
     rows = pd.DataFrame(X[:2], index=[30, 10])
-    with pytest.warns(UserWarning, match="same index as the rows, but in another order"):
+    with pytest.raises(ValueError, match="same index as the rows, but in another order"):
         teach(rows, pd.Series([0, 1], index=[10, 30]))
     with warnings.catch_warnings(action="error"):
         teach(rows, pd.Series([0, 1], index=[30, 10]))
@@ -78,12 +78,12 @@ def test_labels_with_the_rows_index_in_another_order_get_a_warning(teach):
 
 
 @pytest.mark.parametrize("blank", ["", " ", "nan", "NaN", "<NA>"])
-def test_a_label_that_looks_missing_gets_one_warning_with_its_position(blank):
+def test_a_label_that_looks_missing_is_refused_with_its_position(blank):
     learner = ActiveLearner(committee(), X_training=X[:4], y_training=list("abab"))
-    with pytest.warns(UserWarning, match="at position 1 looks like a missing value") as caught:
+    with pytest.raises(ValueError, match="at position 1 looks like a missing value"):
         learner.teach(X[:2], ["a", blank])
-    assert len(caught) == 1
-    with pytest.warns(UserWarning, match="position 1"):
+    assert len(learner.y_training) == 4
+    with pytest.raises(ValueError, match="position 1"):
         committee().fit(X[:2], ["a", blank])
     with warnings.catch_warnings(action="error"):
         committee().set_params(classes=["a", blank]).fit(X[:2], ["a", blank])

@@ -96,7 +96,7 @@ def _read(text: TextIO, layout: _Layout, options: ReadOptions) -> Iterator[pd.Da
     with _long_fields():
         quotes = _has_quoting(text, layout) if options.quotes is None else options.quotes
         rows = _records(text, layout, quotes)
-        top = list(islice(rows, layout.header.at + options.header))
+        top = list(islice(rows, layout.header.at + 1 if options.header else 0))
     parts, start = limits.in_parts(rows, options.part_rows), len(top)
     while True:
         with _long_fields():
