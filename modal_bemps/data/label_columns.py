@@ -140,14 +140,14 @@ def _without_empty_lists(cells: pd.Series, meaning: EmptyLists, problems: Proble
 
 def _as_plain_numbers(cells: pd.Series, problems: Problems) -> pd.Series:
     """1,250 and 1.250 go by the decimal mark that the other cells show."""
-    numbers = {cell: plain_label(cell) for cell in cells.unique()}
+    numbers = {cell: cell.strip() for cell in cells.unique()}
     unclear = [cell for cell, number in numbers.items() if _EITHER.fullmatch(number)]
     marks, plain = set(), {}
     for cell in numbers.keys() - unclear:
         if grouped := _GROUPED.fullmatch(number := numbers[cell]):
             marks.add(grouped[3] or {".": ",", ",": "."}.get(grouped[2]))
             plain[cell] = number.replace(grouped[2], "").replace(",", ".")
-        elif found := re.fullmatch(r"[+\-\u2212]?[0-9]*([.,])[0-9]+", cell.strip()):
+        elif found := re.fullmatch(r"[+\-\u2212]?[0-9]*([.,])[0-9]+", number):
             marks.add(found[1])
     # Typed cells and our exports have a decimal point, and people may type a comma beside them.
     for cell in unclear:

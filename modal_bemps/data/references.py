@@ -38,6 +38,8 @@ _PUBMED_COLUMNS = {
     "MH": "keywords",
 }
 _FIRST_TAG = re.compile(r"^\ufeff?(TY  |PMID)- ", re.MULTILINE)
+_TYPESET_TAG = re.compile(r"^([A-Z][A-Z0-9])[ \xa0]{2}[-\u2013\u2014][ \xa0]", re.MULTILINE)
+"""As after a copy from a web page or a word processor."""
 
 INCLUDE, EXCLUDE = ("include", "included", "relevant"), ("exclude", "excluded", "irrelevant")
 """Screening tools' words for their two classes."""
@@ -58,6 +60,7 @@ def read_references(text: TextIO) -> pd.DataFrame:
     """Return a row per reference, with the title and the abstract first."""
     # Exports that were joined into one file each bring a byte-order mark, which hides a tag.
     content = re.sub(r"\r\n?", "\n", text.read()).replace("\ufeff", "")
+    content = _TYPESET_TAG.sub(r"\1  - ", content)
     if not (first := _FIRST_TAG.search(content)):
         raise ValueError('it has no reference, which would start with a line such as "TY  - JOUR".')
     lines = "\n".join(filter(str.strip, content[first.start() :].split("\n")))

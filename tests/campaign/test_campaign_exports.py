@@ -77,6 +77,7 @@ FEES = ["Price, fees and charges", "Delivery"]
         (["1,250.75", "1,250", "1.250"], {"numeric": True}, [1250.75, 1250, 1.25]),
         (["1.250,75", "1 250", "1,250", "."], {"numeric": True}, [1250.75, 1250, 1.25, None]),
         (["1.250", "3"], {"numeric": True}, [1.25, 3]),
+        (["12.000", "2,5"], {"numeric": True}, [12000, 2.5]),
     ],
 )
 def test_the_column_decides_what_its_cells_mean(read, cells, options, expected):
@@ -207,7 +208,7 @@ AB  - An abstract
   on two lines
 N1  - ASReview_relevant
 ER  - TY  - CHAP
-CT  - Second
+CT\xa0 \u2013 Second
 BT  - A book
 N1  - RAYYAN-INCLUSION: {"A"=>"Excluded", "B"=>"Excluded"} | RAYYAN-LABELS: x
 ER  -
