@@ -26,7 +26,7 @@ from modal_bemps.data.classes import check_descriptions
 from modal_bemps.data.columns import texts_in
 from modal_bemps.data.finders import kind_of
 from modal_bemps.data.label_columns import EmptyLists
-from modal_bemps.data.tables import Source
+from modal_bemps.data.tables import Source, format_of, path_of
 from modal_bemps.inputs.arguments import check_count
 from modal_bemps.inputs.languages import are_not_english
 from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
@@ -248,11 +248,13 @@ class Campaign:
         The options are those of ``create``, and with no header the columns are id, text and
         label, or id and label.
         """
+        path = path_of(sheet)
+        is_from_a_tool = path and format_of(path) in (".json", ".jsonl", ".ndjson", ".parquet")
         cells = Sheet.read(
             sheet,
             self._settings(),
             self.classes,
-            empty_lists or ("none" if isinstance(sheet, pd.DataFrame) else None),
+            empty_lists or (None if is_from_a_tool else "none"),
             encoding=encoding,
             sheet_name=sheet_name,
             header=header,

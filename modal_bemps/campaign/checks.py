@@ -25,7 +25,9 @@ ENOUGH = 50
 _ROWS_PER_LEVEL, _MAX_LEVELS = 6, 6
 _SURE = 0.97
 """Above this, confidences differ by the fold's model and not by the row."""
-_NEARLY_NONE, _MOST_HELD_BACK = 0.05, 0.25
+_NEARLY_NONE = 0.05
+"""With so small a share open, all labelled rows together stand for the file."""
+_MOST_HELD_BACK = 0.25
 _MOST_CHOSEN = 0.1
 """Once people have chosen and labelled this share of the open rows, the rest are unlike before."""
 
@@ -107,7 +109,8 @@ class CheckSample:
     ) -> Weights:
         """Weigh check rows to stand for the open rows or the file, given a round's ``guesses``.
 
-        A check row stands for rows of its own cohort that, like it, have a labelled copy or none.
+        A cohort is a stretch of the file that the draws have reached equally far. A check row
+        stands for rows of its own cohort that, like it, have a labelled copy or none.
         Picks take the hard rows away, so among open rows it also takes a like confidence.
         """
         is_described = self.is_open if of_open else np.ones_like(self.is_open)

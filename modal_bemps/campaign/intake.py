@@ -18,7 +18,6 @@ from modal_bemps.data import image_tables
 from modal_bemps.data.cells import folded
 from modal_bemps.data.classes import checked_labels
 from modal_bemps.data.columns import Columns, find_column, read_columns, texts_in, with_roles
-from modal_bemps.data.exports import with_accepted_labels
 from modal_bemps.data.label_columns import EmptyLists, label_cells
 from modal_bemps.data.problems import Problems
 from modal_bemps.data.tables import Source, name_of, path_of, read_in_parts
@@ -68,6 +67,8 @@ def read_like(settings: Settings, source: Source, **options: Any) -> Intake:
     """Read further rows, whose columns have the names that the campaign's have."""
     wanted = {"id": settings.id_column or "", "text": _text_columns(settings), "label": None}
     has_images, path = settings.image_folder is not None, path_of(source)
+    if settings.label_column == "accept":  # So that Prodigy's answers apply to it.
+        wanted["label"] = "accept"
     if path and path.is_dir():
         wanted["label"] = (
             settings.label_column if settings.label_column == image_tables.FOLDER else ""
@@ -75,10 +76,7 @@ def read_like(settings: Settings, source: Source, **options: Any) -> Intake:
     intake = read_rows(source, wanted, has_images=has_images, like=settings.columns, **options)
     _check_kind(settings, intake)
     label = settings.label_column and find_column(intake.table, settings.label_column)
-    if label and label != intake.columns.label:
-        table = with_accepted_labels(intake.table, label)
-        return intake._replace(table=table, columns=intake.columns._replace(label=label))
-    return intake
+    return intake._replace(columns=intake.columns._replace(label=label or intake.columns.label))
 
 
 def parts_to_predict(
@@ -112,7 +110,7 @@ def append(store: Store, intake: Intake, empty_lists: EmptyLists) -> Appended:
     table = _in_our_columns(intake, settings)
     texts = texts_in(intake.table, intake.columns)
     if settings.image_folder and intake.image_folder != settings.image_folder:
-        texts = [_path_from(settings.image_folder, intake.image_folder, text) for text in texts]
+        texts = [_path_from(settings, intake.image_folder, text) for text in texts]
     ids = rows.checked_ids(table, settings.id_column, problems)
     cells = pd.Series("", table.index, dtype=object)
     if column := intake.columns.label:
@@ -125,11 +123,12 @@ def append(store: Store, intake: Intake, empty_lists: EmptyLists) -> Appended:
         known = _known_by_id(store, table, ids, texts, problems)
     else:
         known = _known_by_text(store, owners, texts, rows.dois_in(table))
+    repeated: dict[Row, str] = {}
+    for number, row, label in zip(table.index, known, labels, strict=True):
+        if row and label and repeated.setdefault(row, label) != label:
+            problems.add(number, f"it repeats an earlier row, whose label is {repeated[row]!r}.")
     problems.raise_any()
-    repeats = [row.id for row in known if row]
-    n_taken = _label_repeats(
-        store, {row: label for row, label in zip(known, labels, strict=True) if row and label}
-    )
+    repeats, n_taken = [row.id for row in known if row], _label_repeats(store, repeated)
     if not (new := [at for at, row in enumerate(known) if row is None]):
         return Appended(0, n_taken, repeats, [])  # Its columns don't become the campaign's.
 
@@ -198,12 +197,12 @@ def _label_repeats(store: Store, labels: dict[Row, str]) -> int:
     return len(answers)
 
 
-def _path_from(home: str, folder: str | None, path: str) -> str:
-    """Return an image's path from the campaign's images, so that they can move together."""
-    whole = Path(folder or "", path)
-    return Path(
-        os.path.relpath(whole, home) if whole.drive == Path(home).drive else whole
-    ).as_posix()
+def _path_from(settings: Settings, folder: str | None, path: str) -> str:
+    """Return an image's path. It is relative in the folder that has the campaign and its images."""
+    whole, home = Path(folder or "", path), Path(settings.image_folder or "")
+    depth = sum(part != ".." for part in Path(settings.images_from_campaign or "").parts)
+    is_inside = whole.is_relative_to([home, *home.parents][min(depth, len(home.parents))])
+    return Path(os.path.relpath(whole, home) if is_inside else whole).as_posix()
 
 
 def _folder_of_images(folder: Path, label_column: str | None) -> tuple[pd.DataFrame, Columns]:

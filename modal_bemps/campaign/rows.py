@@ -23,7 +23,9 @@ PERSON, NOTE, DISPUTE = REMARKS = "labelled_by", "label_note", "label_status"
 ANSWER_COLUMNS = ("id", "person", "label", "note", "time")
 
 _ID, _TEXT, _LABEL, _PERSON, _NOTE, _DISPUTE = range(6)
-_LIKE_LABEL = re.compile(r"(.*[ _-])?(labels?|class(es)?|categor(y|ies)|targets?|annotations?)")
+_LIKE_LABEL = re.compile(
+    r"(.*[ _-])?(labels?|class(es)?|categor(y|ies)|targets?|annotations?|accept|included)"
+)
 
 
 def checked_rows(

@@ -73,7 +73,7 @@ class Sheet(NamedTuple):
         labels = None
         if column := found[2]:
             # Where the campaign has such a column, a sheet of ours may show it.
-            is_prodigys = "_task_hash" in table or "answer" not in map(folded, settings.columns)
+            is_prodigys = "answer" not in settings.columns
             accepted = with_accepted_labels(table, column) if is_prodigys else table
             problems = Problems(name_of(source))
             labels = label_cells(

@@ -13,7 +13,7 @@ from modal_bemps.data.tables import Source, is_guarded, is_our_export, name_of, 
 
 logger = logging.getLogger(__name__)
 
-_PAPER = ("title", "abstract")
+_PAPERS = ("title", "abstract"), ("title", "abstract note")  # The latter is Zotero's.
 """Read together where a table has no column named text."""
 
 
@@ -49,7 +49,10 @@ def read_columns(
     if wanted["label"] is None and not find_column(table, "label"):
         table = with_decisions(table)
     table, columns = with_roles(table, name, wanted, header)
-    return with_accepted_labels(table, columns.label) if columns.label else table, columns
+    # Prodigy's choices are in "accept". A user who names another column means it as it stands.
+    if wanted["label"] in (None, "accept") and "answer" not in like:
+        table = with_accepted_labels(table, columns.label)
+    return table, columns
 
 
 def with_roles(
@@ -57,8 +60,8 @@ def with_roles(
 ) -> tuple[pd.DataFrame, Columns]:
     """Return a table that has been read, and its columns by role."""
     texts = _listed(wanted["text"])
-    if not (texts or find_column(table, "text")) and all(find_column(table, n) for n in _PAPER):
-        texts = list(_PAPER)
+    if not (texts or find_column(table, "text")):
+        texts = next((list(p) for p in _PAPERS if all(find_column(table, n) for n in p)), [])
     wanted, more = {**wanted, "text": texts[0] if texts else None}, texts[1:]
     if table.columns.empty or (table.empty and find_column(table, wanted["text"] or "text")):
         raise ValueError(f"{table_name} has no rows.")

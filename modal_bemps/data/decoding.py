@@ -21,6 +21,10 @@ logger = logging.getLogger(__name__)
 # Given every code page, the library misreads French and German.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+_NOT_WESTERN = re.compile(
+    rb"[\xc0-\xff]{4}|[\xc2-\xc5\xd0\xd1][\x80-\xbf]|[\xe2\xf0][\x80-\x9f]{2}"
+)
+"""Windows-1252 takes nearly any bytes, also a word of another alphabet, or damaged UTF-8."""
 _SAMPLED_LINES = 2000
 
 
@@ -64,10 +68,9 @@ def _encoding_of(sample: bytes, named: str | None) -> str:
         except LookupError:
             raise ValueError(f"there is no encoding {named!r}. Try utf-8 or cp1252.") from None
         return named
-    # Windows-1252 takes nearly any bytes, also those of UTF-8 that is damaged in one place.
-    others = _NOT_ASCII.findall(sample.decode(errors="replace"))
-    is_utf_8 = sample.startswith(codecs.BOM_UTF8) or 2 * others.count("\ufffd") <= len(others)
-    return match.encoding if match and not is_utf_8 else "utf-8-sig"
+    if not match or sample.startswith(codecs.BOM_UTF8) or _NOT_WESTERN.search(sample):
+        return "utf-8-sig"
+    return match.encoding
 
 
 def _check_decodes(text: io.TextIOWrapper) -> None:

@@ -1,5 +1,6 @@
 """Tables in text files: CSV, TSV and one text per line."""
 
+import codecs
 import csv
 import logging
 import threading
@@ -127,6 +128,10 @@ def _has_quoting(text: TextIO, layout: _Layout) -> bool:
         if layout.width == 1:
             logger.warning("Quotes are read as part of the texts, and each line as one row.")
         return False
+    text.seek(0)
+    # We and Excel write CSV with a byte-order mark, and quote every cell that needs it.
+    if layout.separator != "\t" and text.buffer.read(3) == codecs.BOM_UTF8:
+        return True
     text.seek(0)
     if sum(1 for _ in text) > n_rows:
         check_joined_lines(text, layout.separator, layout.width)

@@ -5,7 +5,7 @@ import logging
 import pandas as pd
 
 from modal_bemps.data.cells import folded
-from modal_bemps.data.references import decision_in
+from modal_bemps.data.references import decisions_in
 
 logger = logging.getLogger(__name__)
 
@@ -21,20 +21,24 @@ def without_survey_headers(table: pd.DataFrame) -> pd.DataFrame:
     return table[n_headers:]
 
 
-def with_accepted_labels(table: pd.DataFrame, label: str) -> pd.DataFrame:
+def with_accepted_labels(table: pd.DataFrame, label: str | None) -> pd.DataFrame:
     """Prodigy's label is a question, which the column ``answer`` accepts or not.
 
-    The questions move to a column of their own, which also marks our export of such a table.
+    Both get the suffix ``_original``, so that they don't rule on the labels in our exports.
     """
-    answer = next((name for name in table if folded(name) == "answer" and name != label), None)
-    if answer is None or any(name.endswith("_original") for name in table):
+    if "answer" not in table or label == "answer" or "answer_original" in table:
         return table
-    answers = table[answer].map(folded)
+    answers = table["answer"].map(folded)
     if not (given := set(answers) - {""}) or not given <= _VERDICTS:
+        return table
+    table = table.rename(columns={"answer": "answer_original"})
+    if label is None:
         return table
     if n_open := ((answers != "accept") & (table[label] != "")).sum():
         logger.warning(
-            "%d of the labels were not accepted in the column %r, and are left out.", n_open, answer
+            "%d of the labels are left out, since their answer is not accept. If this is no export "
+            "of Prodigy, pass --label-column label.",
+            n_open,
         )
     accepted = table[label].where(answers == "accept", "")
     return table.assign(**{f"{label}_original": table[label], label: accepted})
@@ -42,8 +46,13 @@ def with_accepted_labels(table: pd.DataFrame, label: str) -> pd.DataFrame:
 
 def with_decisions(table: pd.DataFrame) -> pd.DataFrame:
     """Add the column ``label``, if screening tools left their decisions in the notes."""
-    if notes := next((name for name in table if folded(name) == "notes"), None):
-        decisions = list(map(decision_in, table[notes].tolist()))
-        if any(decisions):
-            return table.assign(label=pd.Series([d or "" for d in decisions], table.index, object))
-    return table
+    if (notes := next((name for name in table if folded(name) == "notes"), None)) is None:
+        return table
+    decisions = table[notes].map(decisions_in)
+    if (differ := decisions.map(len) > 1).any():
+        notice = (
+            "The notes of %d of the rows hold different decisions, first in row %d. They are open."
+        )
+        logger.warning(notice, differ.sum(), differ.idxmax())
+    labels = decisions.map(lambda found: "".join(found - {"Maybe"}) if len(found) == 1 else "")
+    return table.assign(label=labels.astype(object)) if (labels != "").any() else table

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 import pandas as pd
 
 from modal_bemps.data.cells import folded
-from modal_bemps.data.classes import classes_among
+from modal_bemps.data.classes import check_classes, classes_among
 from modal_bemps.data.finders import NONE, Kind, labels_among
 from modal_bemps.data.labels import is_empty_list, plain_label, split_labels
 from modal_bemps.data.problems import Problems
@@ -17,7 +17,10 @@ from modal_bemps.data.references import EXCLUDE, INCLUDE
 
 EmptyLists: TypeAlias = Literal["none", "open"] | None
 
-_VECTOR = re.compile(r"\[ *(?:(?:[01](?:\.0*)?|true|false)(?:, *| +|(?=\]))){2,}\]", re.IGNORECASE)
+_MARK = r"""["']?(?:[01](?:\.0*)?|true|false)["']?"""
+_VECTOR = re.compile(
+    rf"[\[(] *{_MARK}(?:(?:, *| +){_MARK})+ *[\])]|{_MARK}(?:[,;| ] *{_MARK}){{2,}}", re.IGNORECASE
+)
 _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _GROUPED = re.compile(
     r"([+-]?[1-9][0-9]{0,2}([.,'\s])[0-9]{3}(?:\2[0-9]{3})*)(?:(?!\2)([.,])[0-9]+)?"
@@ -43,13 +46,19 @@ def label_cells(
         cells = _replaced(cells, {cell: _named(cell, names) for cell in cells.unique()})
     if classes:
         cells = _replaced(cells, {cell: _synonym(cell, classes) for cell in cells.unique()})
-    cells = _as_lists(cells, classes, problems)
-    return _without_empty_lists(cells, empty_lists, problems) if kind == "labels" else cells
+    lists = _as_lists(cells, classes, problems)
+    if kind != "labels":
+        return lists
+    if empty_lists is None:
+        _check_empty_lists(cells, problems)
+    empty = filter(is_empty_list, lists.unique())
+    return _replaced(lists, dict.fromkeys(empty, "" if empty_lists == "open" else NONE))
 
 
 def listed_classes(table: pd.DataFrame, column: str | None) -> list[str]:
     """Return the classes that a file's own metadata gives a column."""
-    return list(table.attrs.get(CLASS_NAMES, {}).get(column, []))
+    names = table.attrs.get(CLASS_NAMES, {}).get(column, [])
+    return check_classes(names, "The file's own list of classes")
 
 
 def classes_in(cells: pd.Series, kind: Kind) -> list[str]:
@@ -125,17 +134,16 @@ def _as_lists(cells: pd.Series, classes: Sequence[str] | None, problems: Problem
     return _replaced(cells, lists)
 
 
-def _without_empty_lists(cells: pd.Series, meaning: EmptyLists, problems: Problems) -> pd.Series:
+def _check_empty_lists(cells: pd.Series, problems: Problems) -> None:
     """Many tools write [] for a row that nobody has seen. Blank cells show that it doesn't."""
-    empty = [cell for cell in cells.unique() if is_empty_list(cell)]
-    if empty and meaning is None and all(map(str.strip, cells.unique())):
+    empty = [cell for cell in cells.unique() if "[]" in cell and is_empty_list(cell)]
+    if empty and all(map(str.strip, cells.unique())):
         is_empty = cells.isin(empty)
         problems.add(
             is_empty.idxmax(),
             f"an empty list, as {is_empty.sum():,} of the rows have, could mean that no class "
             "applies or that the row is not labelled yet. Pass --empty-lists none, or open.",
         )
-    return _replaced(cells, dict.fromkeys(empty, "" if meaning == "open" else NONE))
 
 
 def _as_plain_numbers(cells: pd.Series, problems: Problems) -> pd.Series:
@@ -151,7 +159,7 @@ def _as_plain_numbers(cells: pd.Series, problems: Problems) -> pd.Series:
             marks.add(found[1])
     # Typed cells and our exports have a decimal point, and people may type a comma beside them.
     for cell in unclear:
-        if marks == {","} and "." in cell and not numbers[cell].endswith("0"):
+        if marks == {","} and not plain and "." in cell and not numbers[cell].endswith("0"):
             marks.add(".")
     decimal = "".join(sorted(filter(None, marks)))
     for cell in unclear:

@@ -78,8 +78,15 @@ def _items(label: str) -> list[object] | None:
     """Return the labels in a list, in Label Studio's choices, or with a 1 in spaCy's categories."""
     match _parsed(label):
         case list(items) | {"choices": list(items)}:
-            return None if any(isinstance(each, list | tuple | dict) for each in items) else items
-        case dict(marks) if "start" not in marks and all(m in (0, 1) for m in marks.values()):
+            has_scores = len(items) > 1 and any(isinstance(x, float) and x % 1 for x in items)
+            return (
+                None
+                if has_scores or any(isinstance(x, list | tuple | dict) for x in items)
+                else items
+            )
+        case dict(marks) if not {"start", "end"} <= marks.keys() and all(
+            m in (0, 1) for m in marks.values()
+        ):
             return [name for name, mark in marks.items() if mark]
     return None
 

@@ -1,5 +1,6 @@
 """Lists of references, as RIS or in PubMed's format, and the decisions of screening tools."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ _REPEATED = [*rispy.LIST_TYPE_TAGS, "AB", "N2"]
 _PUBMED_COLUMNS = {
     "TI": "title",
     "AB": "abstract",
+    "OAB": "notes_abstract",
     "BTI": "book_title",
     "PMID": "accession_number",
     "FAU": "authors",
@@ -37,23 +39,29 @@ _PUBMED_COLUMNS = {
     "PT": "type_of_work",
     "MH": "keywords",
 }
-_FIRST_TAG = re.compile(r"^\ufeff?(TY  |PMID)- ", re.MULTILINE)
+_FIRST_TAG = re.compile(
+    r"^\ufeff?(?:TY  ?- *[A-Z]+|(PMID)- [0-9]+) *\n\s*[A-Z][A-Z0-9 \xa0]{1,3}[-\u2013]",
+    re.MULTILINE,
+)
 _TYPESET_TAG = re.compile(r"^([A-Z][A-Z0-9])[ \xa0]{2}[-\u2013\u2014][ \xa0]", re.MULTILINE)
 """As after a copy from a web page or a word processor."""
 
-INCLUDE, EXCLUDE = ("include", "included", "relevant"), ("exclude", "excluded", "irrelevant")
+INCLUDE, EXCLUDE = (
+    ("include", "included", "relevant"),
+    ("exclude", "excluded", "irrelevant", "not relevant"),
+)
 """Screening tools' words for their two classes."""
-_OUR_NOTE = "modal-bemps "
 _ASREVIEW = {"ASReview_relevant": INCLUDE, "ASReview_irrelevant": EXCLUDE}
+_ASREVIEW_NOTE = re.compile("ASReview_(?:relevant|irrelevant|not_seen)")
+_RAYYAN_NOTE = re.compile(r"RAYYAN-INCLUSION: *\{.*?\}")
+_OUR_NOTE = re.compile(r'modal-bemps (\w+): ("(?:[^"\\]|\\["\\])*")')
 
 
 def holds_references(text: TextIO) -> bool:
     """Tell whether the text opens as RIS or PubMed's format does, after any preamble."""
     start = text.read(2000).replace("\r", "\n")
     text.seek(0)
-    found = _FIRST_TAG.search(start)
-    # In a table, a reference may be some row's text.
-    return bool(found and start[: found.start()].count('"') % 2 == 0)
+    return bool(_FIRST_TAG.search(start))
 
 
 def read_references(text: TextIO) -> pd.DataFrame:
@@ -64,7 +72,9 @@ def read_references(text: TextIO) -> pd.DataFrame:
     if not (first := _FIRST_TAG.search(content)):
         raise ValueError('it has no reference, which would start with a line such as "TY  - JOUR".')
     lines = "\n".join(filter(str.strip, content[first.start() :].split("\n")))
-    references = _from_pubmed(lines) if first[1] == "PMID" else _from_ris(lines)
+    if lines.startswith("TY -"):
+        lines = re.sub(r"^([A-Z][A-Z0-9]) -(?= |$)", r"\1  -", lines, flags=re.MULTILINE)
+    references = _from_pubmed(lines) if first[1] else _from_ris(lines)
     return from_records(enumerate(map(_cells, references), 1))
 
 
@@ -77,16 +87,18 @@ def write_ris(names: Sequence[str], rows: Iterable[Sequence[Any]], path: Path) -
         rispy.dump(list(references), stream, mapping=_RIS_COLUMNS)
 
 
-def decision_in(notes: str) -> str | None:
-    """Return the label in a reference's notes: "" if undecided, and None if they don't say."""
-    if ours := re.search(f"{_OUR_NOTE}label: (.*?)(?:; |$)", notes):
-        return ours[1]
-    if found := re.search("ASReview_(relevant|irrelevant|not_seen)", notes):
-        return _ASREVIEW.get(found[0], ("",))[0]
-    if found := re.search(r"RAYYAN-INCLUSION: *\{(.*?)\}", notes):
-        votes = {vote.lower() for vote in re.findall(r'=> *"(\w+)"', found[1])}
-        return next((words[0] for words in (INCLUDE, EXCLUDE) if votes == {words[1]}), "")
-    return None
+def decisions_in(notes: str) -> set[str]:
+    """Return the labels that tools and their reviewers left in a reference's notes."""
+    marks = [mark.removeprefix("ASReview_") for mark in _ASREVIEW_NOTE.findall(notes)]
+    votes = re.findall(r'=> *"(\w+)"', " ".join(_RAYYAN_NOTE.findall(notes)))
+    ours = [
+        json.loads(text, strict=False) for name, text in _OUR_NOTE.findall(notes) if name == "label"
+    ]
+    found = {}
+    for label in [*marks, *votes, *ours]:  # Ours comes last, since it has the class's own spelling.
+        word = next((words[0] for words in (INCLUDE, EXCLUDE) if folded(label) in words), label)
+        found[word] = label if label in ours else word
+    return set(found.values()) - {"not_seen"}
 
 
 def _from_ris(content: str) -> list[dict[str, Any]]:
@@ -133,17 +145,15 @@ def _cells(reference: Mapping[str, str | list[str]]) -> dict[str, str]:
 def _reference(row: Mapping[str, Any]) -> dict[str, Any]:
     # On one line each, or a cell could hold tags of its own.
     cells = {name: " ".join(as_text(value).split()) for name, value in row.items()}
+    for earlier in (_OUR_NOTE, _ASREVIEW_NOTE, _RAYYAN_NOTE) if "label" in cells else ():
+        cells["notes"] = earlier.sub("", cells.get("notes", ""))
     reference: dict[str, Any] = {"type_of_reference": "JOUR"}
     for tag, name in _RIS_COLUMNS.items():
         if cells.get(name) and tag not in ("ER", "UK"):
-            reference[name] = (
-                cells[name].split("; ") if tag in rispy.LIST_TYPE_TAGS else cells[name]
-            )
-    notes = [n for n in reference.get("notes", []) if not n.startswith((_OUR_NOTE, "ASReview_"))]
-    if label := cells.get("label", ""):
-        notes += [note for note, words in _ASREVIEW.items() if folded(label) in words]
-    elif "label" in cells:
-        notes.append("ASReview_not_seen")
-    ours = ("label", "prediction", "confidence")
-    notes += [f"{_OUR_NOTE}{name}: {cells[name]}" for name in ours if cells.get(name)]
+            is_list = tag in rispy.LIST_TYPE_TAGS
+            reference[name] = [*filter(None, cells[name].split("; "))] if is_list else cells[name]
+    notes = reference.get("notes", [])
+    notes += [note for note, words in _ASREVIEW.items() if folded(cells.get("label", "")) in words]
+    for name in filter(cells.get, ("label", "prediction", "confidence")):
+        notes.append(f"modal-bemps {name}: {json.dumps(cells[name], ensure_ascii=False)}")
     return reference | {"notes": notes}

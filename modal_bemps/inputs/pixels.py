@@ -67,7 +67,8 @@ def is_readable(file: Path, checked_at: float) -> bool:
         about = file.stat()
     except OSError:
         return False
-    return about.st_mtime < checked_at or _decodes(file, about.st_mtime_ns, about.st_size)
+    is_unchanged = max(about.st_mtime, about.st_ctime) < checked_at
+    return is_unchanged or _decodes(file, about.st_ctime_ns, about.st_mtime_ns, about.st_size)
 
 
 @lru_cache(maxsize=1 << 17)
@@ -149,6 +150,8 @@ def _rgb(
             array = array.astype(np.uint16) * (16 if has_12_bits else 1)
         image = _from_array(array)
     if longest:  # Before the steps that copy it.
+        if image.mode in ("1", "P"):  # Pillow would only drop pixels.
+            image = image.convert("L" if image.mode == "1" else "RGBA")
         image.thumbnail((longest, longest))
     if rotation is not None:
         image = image.transpose(rotation)

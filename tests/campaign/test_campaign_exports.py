@@ -56,6 +56,7 @@ FEES = ["Price, fees and charges", "Delivery"]
         ),
         (["[1,0]", "[0,1]"], {"classes": list("ba")}, ["b", "a"]),
         (["[1,0]", "[0,1]"], SEVERAL | {"classes": list("01")}, ["0", "1"]),
+        (["1,0,0", "[0,0,0]"], SEVERAL | {"classes": list("abc")}, ["a", "(none)"]),
         (["[0, 1]", "[2]"], SEVERAL, ["0;1", "2"]),
         (
             ['{"baking": 1.0, "eggs": 0.0}', "{'baking': False, 'eggs': True}"],
@@ -89,6 +90,9 @@ def test_the_column_decides_what_its_cells_mean(read, cells, options, expected):
     [
         (["[1,0,0]", "[0,1,0]", "[1,1,0]"], SEVERAL, "3 classes.*--classes"),
         (["[1,0]", "[0,1]"], SEVERAL, "2 classes.*--classes"),
+        (["1,0,0", "0,1,0"], SEVERAL, "3 classes"),
+        (['["1","0","0"]', "(1, 0, 0)"], SEVERAL, "3 classes"),
+        (["a", "[0.9, 0.1]"], SEVERAL, "is an object"),
         (["[1,0,0]"], SEVERAL | {"classes": list("ab")}, "3 classes"),
         (["a", "b", '[{"start": 0, "end": 1, "label": "X"}]'], {}, "is an object"),
         (["a", '{"start": 0, "end": 1}'], SEVERAL, "is an object"),
@@ -186,6 +190,8 @@ def test_a_named_index_survives_the_parts_of_a_parquet_file(new, monkeypatch, in
 @pytest.mark.parametrize(
     ("content", "option"),
     [
+        ("text\nhttps://example.org/reviews/item/0 Спасибо\n".encode("cp1251"), "--encoding"),
+        ("text\ncafé\n".encode() + b"x\x92y\x92\n", "--encoding"),
         (b'id,text\n1,"Never again\n2,fine\n3,I got the 12"\n4,fine\n', "--no-quotes"),
         ("text\nit’s fine\n".encode() + b"plain\n" * 300 + b"x\x92y\n", "line 303.*--encoding"),
         (
@@ -253,10 +259,37 @@ def test_screening_decisions_come_in_and_go_out_as_notes(new):
     campaign.clear(2)
     campaign.export("out.ris")
     written = Path("out.ris").read_text()
-    assert (written.count("ASReview_"), written.count("AU  - ")) == (3, 2)
+    assert (written.count("ASReview_"), written.count("AU  - ")) == (2, 2)
     again = Campaign.create("again", "out.ris")
     assert labels_of(again) == ["Irrelevant", None, "Relevant"]
     assert again.export().title.equals(campaign.export().title)
+
+
+@pytest.mark.parametrize(
+    ("notes", "label"),
+    [
+        ('<p>modal-bemps label: "include"</p>', "include"),
+        ('ASReview_not_seen | RAYYAN-INCLUSION: {"Ann"=>"Included"}', "include"),
+        ('ASReview_irrelevant; modal-bemps label: "include"', None),
+        ('RAYYAN-INCLUSION: {"Ann"=>"Maybe"}', None),
+    ],
+)
+def test_decisions_that_went_through_several_tools(new, notes, label):
+    table = pd.DataFrame({"text": ["a", "b"], "notes": [notes, "ASReview_irrelevant"]})
+    assert labels_of(new(table, classes=["include", "not relevant"])) == [label, "not relevant"]
+
+
+def test_a_text_that_starts_like_a_reference_is_a_text(new):
+    assert len(read_table(write("t.csv", "text,label\na,x\nPMID- 123 is missing,y\nb,x\n"))) == 3
+
+
+def test_our_exports_come_back_whole_beside_prodigys_answers_and_line_breaks(new):
+    records = [{"text": "Hello, I need help\r\nThanks, Bob", "answer": "reject"}]
+    campaign = new(json_lines("in.jsonl", records))
+    campaign.label(1, "billing")
+    campaign.export("out.csv")
+    assert campaign.add("out.csv").unchanged == 1
+    assert labels_of(Campaign.create("again", "out.csv", classes=campaign.classes)) == ["billing"]
 
 
 def test_texts_in_another_language_get_the_multilingual_model(new, caplog):

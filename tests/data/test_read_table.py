@@ -119,8 +119,8 @@ def test_the_same_as_a_clean_file(read, name, caplog):
 
 
 def test_the_notice_shows_a_wrong_code_page(read, caplog):
-    read("text\nHello\nПривет".encode("cp1251"))
-    assert "Line 3 then reads 'Ïðèâåò'" in caplog.text
+    read("text\nHello\nDěkuji".encode("cp1250"))
+    assert "Line 3 then reads 'Dìkuji'" in caplog.text
 
 
 @pytest.mark.parametrize(
