@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.model_selection import KFold, cross_val_predict
+from sklearn.model_selection import KFold
 from sklearn.svm import LinearSVC
 
 import modal_bemps as mb
@@ -53,8 +53,10 @@ def review(folder: Path, seed: int, home: str) -> Result:
     campaign = mb.Campaign.create(home, table, classes=classes.tolist())
     found = {"ours": campaign.suspects(50).id.astype(int) - 1}
     model = mb.FewShotCommittee(classes=classes, unlabelled=data.X_pool)
-    known = table.dropna()
-    P = cross_val_predict(model, known.text, known.label, cv=KFold(10), method="predict_proba")
+    known, P = table.dropna(), np.empty((len(rows), len(classes)))
+    for train, test in KFold(10).split(known):
+        model.fit(known.text.iloc[train], known.label.iloc[train])
+        P[test] = model.predict_proba(known.text.iloc[test])
     for method in ("self_confidence", "normalized_margin"):
         scores = get_label_quality_scores(codes[rows], P, method=method)
         found[f"cleanlab, {method}"] = rows[np.argsort(scores)[:50]]
