@@ -21,7 +21,7 @@ from modal_bemps.data.options import ReadOptions
 from modal_bemps.data.records import from_frame, read_json, read_json_lines, read_parquet
 from modal_bemps.data.references import holds_references, read_references
 from modal_bemps.data.workbooks import read_workbook
-from modal_bemps.data.writing import could_be_ours
+from modal_bemps.data.writing import could_be_ours, write_errors
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
@@ -54,7 +54,10 @@ def read_in_parts(source: Source, **options: Any) -> Iterator[pd.DataFrame]:
             columns |= dict.fromkeys(part.columns)
             guards.look_at(part)
             if len(part):
-                has_rows = waiting.write(json.dumps(part.to_dict("split")) + "\n") > 0
+                has_rows = True
+                with write_errors(Path(tempfile.gettempdir())):
+                    waiting.write(json.dumps(part.to_dict("split")) + "\n")
+                    waiting.flush()
         restore = guards.remover(is_our_export(source, columns)) if is_guarded(source) else None
         waiting.seek(0)
         for line in waiting if has_rows else ["{}"]:

@@ -25,4 +25,10 @@ def are_not_english(texts: Sequence[str]) -> bool:
 def _identifier() -> Any:
     from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
-    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+    try:
+        return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+    except OSError as error:  # It is unpacked into a temporary file.
+        raise OSError(
+            f"Cannot tell the texts' language: {error}. Make room in the temporary folder, or name "
+            "the model."
+        ) from error

@@ -39,7 +39,7 @@ def tune(
     row_weights: Tensor,
     contrast: Tensor,
     *,
-    clarity: float,
+    clarity: float = 1,
 ) -> Settings:
     """Return the settings that best predict each of ``targets``, [l, c], from the others.
 

@@ -31,7 +31,7 @@ def press(page, *keys):
 
 
 def test_a_job_by_keyboard_with_the_model_behind_it(start, serve, visit, capfd):
-    campaign = start()
+    campaign = start(classes=["a", "b"])  # A random encoder finds any third name in the pool.
     page = visit(server := serve(campaign))
     assert "token" not in page.url
     expect(page.locator("dl")).to_contain_text("mail")
