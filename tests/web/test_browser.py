@@ -31,7 +31,7 @@ def press(page, *keys):
 
 
 def test_a_job_by_keyboard_with_the_model_behind_it(start, serve, visit, capfd):
-    campaign = start(classes=["a", "b"])  # A random encoder finds any third name in the pool.
+    campaign = start(model="sentence-transformers/all-MiniLM-L6-v2")
     page = visit(server := serve(campaign))
     assert "token" not in page.url
     expect(page.locator("dl")).to_contain_text("mail")
@@ -59,9 +59,11 @@ def test_a_job_by_keyboard_with_the_model_behind_it(start, serve, visit, capfd):
 
     page.click("text=Progress")
     expect(page.locator("main")).to_contain_text("95% interval")
+    campaign.add(pd.DataFrame({"id": range(1, 41), "label": ["a", "b"] * 20}))
+    campaign.label(1, "b")
     page.click("nav >> text=Rows")
     page.click("text=Likely wrong")
-    page.locator("a.row").first.click()
+    page.locator("a.row").first.click(timeout=60_000)
     doubted = shown(page)
     page.keyboard.press("3")
     page.wait_for_url(lambda url: urlsplit(url).path == "/rows/doubted")
