@@ -68,6 +68,7 @@ def test_a_job_by_keyboard_with_the_model_behind_it(start, serve, visit, capfd):
     page.keyboard.press("3")
     page.wait_for_url(lambda url: urlsplit(url).path == "/rows/doubted")
     assert campaign.export().label[doubted] == "c"
+    page.click("text=All rows")
     page.locator("text=More like this").first.click()
     expect(page.locator("main")).to_contain_text("Open rows like", timeout=60_000)
     page.click("text=Classes and export")
