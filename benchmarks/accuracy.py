@@ -23,7 +23,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from modal_bemps import TextCommittee
-from modal_bemps.networks.backbones.text import TextBackbone
+from modal_bemps.networks.text import TextBackbone
 
 MODES = {
     "0": {"trainable_layers": 0},

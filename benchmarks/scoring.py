@@ -22,7 +22,7 @@ from sklearn.metrics import pairwise_distances_argmin
 
 from modal_bemps import bemps_corelog, bemps_coremse, expected_gain, mocu_sampling, wmocu_sampling
 from modal_bemps.scoring import rules
-from modal_bemps.strategies.names import strategy_named
+from modal_bemps.strategies.table import strategy_named
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -22,7 +22,7 @@ from sklearn.linear_model import LogisticRegression
 from synthetic import sentences, write_model
 
 from modal_bemps import TextCommittee, badge_sampling
-from modal_bemps.strategies.names import STRATEGIES, strategy_named
+from modal_bemps.strategies.table import STRATEGIES, strategy_named
 
 
 def features(rows: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 from modal_bemps import ActiveLearner, FewShotCommittee, bemps_coremse, herding_sampling
-from modal_bemps.targets.metrics import measure
+from modal_bemps.labels.metrics import measure
 
 POOL, TEST, SEEDS = 2500, 800, range(3)
 

@@ -14,7 +14,7 @@ from measure import in_new_process, print_machine, report, seconds_and_gb
 from synthetic import sentences, write_model
 
 from modal_bemps import TokenCommittee
-from modal_bemps.strategies.names import DEFAULT_STRATEGY, STRATEGIES, strategy_named
+from modal_bemps.strategies.table import DEFAULT_STRATEGY, STRATEGIES, strategy_named
 
 BUDGET_GB, N_TAGS, MEAN_WORDS = 0.1, 9, 25
 

@@ -12,24 +12,33 @@ from modAL import models
 from sklearn.exceptions import DataConversionWarning, NotFittedError
 
 from modal_bemps.adapters.model import Model
+from modal_bemps.adapters.refits import (
+    InitialWeights,
+    restart_module,
+    rolled_back_on_error,
+    warn_if_it_forgets,
+)
 from modal_bemps.adapters.regressors import is_regressor
 from modal_bemps.adapters.votes import check_vote_count
 from modal_bemps.adapters.wrappers import final_step, weight_argument
-from modal_bemps.committees.few_shot.base import FewShotModel
 from modal_bemps.committees.scores import accuracy
 from modal_bemps.committees.splits import bootstrap_sample
-from modal_bemps.compat.refits import InitialWeights, restart_module, warn_if_it_forgets
-from modal_bemps.compat.rollback import rolled_back_on_error
-from modal_bemps.inputs.label_sets import form_of, is_column_of_lists, with_named_columns
-from modal_bemps.inputs.labels import Labels, check_aligned, check_not_blank
-from modal_bemps.inputs.rows import Positions, Rows, as_rows, copied, join, take
-from modal_bemps.inputs.weights import Weights, join_weights
-from modal_bemps.networks.guards import interruptible
+from modal_bemps.fewshot.base import FewShotModel
+from modal_bemps.labels.arrays import Labels, check_aligned, check_not_blank
+from modal_bemps.labels.base import LabelKind
+from modal_bemps.labels.multi_label import (
+    MultiLabel,
+    form_of,
+    is_column_of_lists,
+    label_kind_for,
+    with_named_columns,
+)
+from modal_bemps.labels.weights import Weights, join_weights
+from modal_bemps.networks.training import interruptible
+from modal_bemps.rows.containers import Positions, Rows, as_rows, copied, join, take
 from modal_bemps.runtime.seeds import peek_seed
 from modal_bemps.strategies.bemps import bemps_coremse
 from modal_bemps.strategies.cover import bemps_cover
-from modal_bemps.targets.base import Target
-from modal_bemps.targets.label_sets import LabelSetTarget, target_for
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +82,7 @@ class ActiveLearner(models.ActiveLearner):
     _deferred_fit: dict[str, Any] | None = None
     """The arguments of the fit that ``refit=False`` has put off."""
     _initial_weights: InitialWeights = None
-    _target: Target | None = None
+    _label_kind: LabelKind | None = None
     """The kind of the stored labels."""
     _label_names: list[str] | None = None
     """The columns' names, if the labels came in a table."""
@@ -135,7 +144,7 @@ class ActiveLearner(models.ActiveLearner):
     def fit(self, X: Rows, y: Any, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         """Forget the labelled rows and learn these. If that fails, nothing changes."""
         with rolled_back_on_error(self):
-            self.X_training = self.y_training = self._weights = self._target = None
+            self.X_training = self.y_training = self._weights = self._label_kind = None
             self._knows_two_classes = False
             self._add_training_data(X, y, self._pop_weights(fit_kwargs))
             self._fit_to_known(bootstrap, **fit_kwargs)
@@ -177,9 +186,9 @@ class ActiveLearner(models.ActiveLearner):
     def predict(self, X: Rows, **predict_kwargs: Any) -> Any:
         """Return the estimator's predictions."""
         predicted = self._call(self._fitted_estimator().predict, X, predict_kwargs)
-        if (target := self._lists_as_matrix()) is None:
+        if (label_kind := self._lists_as_matrix()) is None:
             return predicted
-        return target.decode(np.reshape(predicted, (len(predicted), -1)), self._fitted_classes)
+        return label_kind.decode(np.reshape(predicted, (len(predicted), -1)), self._fitted_classes)
 
     def predict_proba(self, X: Rows, **predict_proba_kwargs: Any) -> Any:
         """Return the estimator's probabilities."""
@@ -189,8 +198,8 @@ class ActiveLearner(models.ActiveLearner):
         """Return the estimator's score."""
         check_aligned(X, y)
         estimator = self._fitted_estimator()
-        if target := self._lists_as_matrix():
-            return accuracy(target, y, self.predict(X), **score_kwargs)
+        if label_kind := self._lists_as_matrix():
+            return accuracy(label_kind, y, self.predict(X), **score_kwargs)
         return estimator.score(self._checked(X), y, **score_kwargs)
 
     @property
@@ -209,25 +218,25 @@ class ActiveLearner(models.ActiveLearner):
         y, _ = with_named_columns(y, self._label_names or model.declared_classes)
         _, names = with_named_columns(y, None)
         in_lists, known = is_column_of_lists(y), self.y_training
-        target = self._target or target_for(y, model.target)
-        if self._came_in_lists and self._target and target.kind == "class" and form_of(y):
+        label_kind = self._label_kind or label_kind_for(y, model.label_kind)
+        if self._came_in_lists and self._label_kind and label_kind.name == "class" and form_of(y):
             # After lists of one label, [0, 1] is two labels and no row of a matrix.
-            target = LabelSetTarget("sets" if form_of(y) == "sets" else "lists")
-            known = target.check([[label] for label in known.tolist()], len(known))
+            label_kind = MultiLabel("sets" if form_of(y) == "sets" else "lists")
+            known = label_kind.check([[label] for label in known.tolist()], len(known))
         with warnings.catch_warnings():
-            if target.kind == "number":  # modAL's own examples give numbers as a column.
+            if label_kind.name == "number":  # modAL's own examples give numbers as a column.
                 warnings.simplefilter("ignore", DataConversionWarning)
-            y = model.check_labels(X, y, target)
+            y = model.check_labels(X, y, label_kind)
         if not (n_new := len(y)):
             return
-        check_not_blank(target.flatten(y), model.declared_classes)
+        check_not_blank(label_kind.flatten(y), model.declared_classes)
         X = copied(X)
         if known is not None:
-            X, y = join(self.X_training, X), target.join(known, y)
+            X, y = join(self.X_training, X), label_kind.join(known, y)
         self._weights = join_weights(self._weights, sample_weight, n_new, len(y))
         self._came_in_lists = in_lists and (known is None or self._came_in_lists)
         self._label_names = self._label_names or names
-        self.X_training, self.y_training, self._target = X, y, target
+        self.X_training, self.y_training, self._label_kind = X, y, label_kind
 
     def _fit_to_known(self, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         self._deferred_fit = None
@@ -236,7 +245,7 @@ class ActiveLearner(models.ActiveLearner):
                 self.estimator.fit([], [])
             return self
         came_fitted = self._knows_two_classes is None and self._model.is_trained
-        if self._label_kind.is_learnable(self.y_training):
+        if self._taught_or_own_kind.is_learnable(self.y_training):
             if came_fitted:
                 logger.warning(
                     "The estimator came fitted, and is now fitted anew on only the %d rows that "
@@ -256,7 +265,7 @@ class ActiveLearner(models.ActiveLearner):
 
     def _fit_on_new(self, X: Rows, y: Labels, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         X = self._model.check_rows(X)
-        y = self._model.check_labels(X, y, self._label_kind)
+        y = self._model.check_labels(X, y, self._taught_or_own_kind)
         self._fit_estimator(X, y, None, bootstrap, fit_kwargs)
         return self
 
@@ -275,19 +284,19 @@ class ActiveLearner(models.ActiveLearner):
     ) -> None:
         if bootstrap:
             seed = peek_seed(self._model.random_state)
-            strata = self._label_kind.strata(y)
+            strata = self._taught_or_own_kind.strata(y)
             sample = bootstrap_sample(strata, np.random.default_rng([seed, len(y)]))
             X, y, weights = take(X, sample), y[sample], None if weights is None else weights[sample]
         if weights is not None:
             fit_kwargs = fit_kwargs | {weight_argument(self.estimator): weights}
-        target = self._label_kind
-        self._fitted_classes = target.classes(y if self.y_training is None else self.y_training)
+        label_kind = self._taught_or_own_kind
+        self._fitted_classes = label_kind.classes(y if self.y_training is None else self.y_training)
         if self._label_names and self._model.ends_in_our_committee:
             y = pd.DataFrame(
                 y, X.index if isinstance(X, pd.Series | pd.DataFrame) else None, self._label_names
             )
         with interruptible(final_step(self.estimator)):
-            self._model.fit(X, y, target, self._fitted_classes, fit_kwargs)
+            self._model.fit(X, y, label_kind, self._fitted_classes, fit_kwargs)
 
     def _run_deferred_fit(self) -> None:
         if self._deferred_fit is not None:
@@ -303,18 +312,18 @@ class ActiveLearner(models.ActiveLearner):
 
     @property
     def _model(self) -> Model:
-        return Model(self.estimator, self._target)
+        return Model(self.estimator, self._label_kind)
 
     @property
-    def _label_kind(self) -> Target:
-        return self._target or self._model.target
+    def _taught_or_own_kind(self) -> LabelKind:
+        return self._label_kind or self._model.label_kind
 
-    def _lists_as_matrix(self) -> LabelSetTarget | None:
+    def _lists_as_matrix(self) -> MultiLabel | None:
         """Return the target, if the estimator was given a matrix in place of its lists."""
-        target = self._target
-        if not isinstance(target, LabelSetTarget) or target.form == "matrix":
+        label_kind = self._label_kind
+        if not isinstance(label_kind, MultiLabel) or label_kind.form == "matrix":
             return None
-        return None if self._model.takes_lists or not self._knows_two_classes else target
+        return None if self._model.takes_lists or not self._knows_two_classes else label_kind
 
     def _checked(self, X: Rows) -> Rows:
         model = self._model
@@ -337,7 +346,9 @@ class ActiveLearner(models.ActiveLearner):
             return True
         model, y = self._model, self.y_training
         return (
-            model.ends_in_our_committee and y is not None and len(self._label_kind.flatten(y)) > 0
+            model.ends_in_our_committee
+            and y is not None
+            and len(self._taught_or_own_kind.flatten(y)) > 0
         )
 
     def _fitted_estimator(self) -> Any:

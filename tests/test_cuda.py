@@ -25,7 +25,7 @@ from modal_bemps import (
 )
 from modal_bemps.networks import cache
 from modal_bemps.runtime import devices
-from modal_bemps.strategies.names import STRATEGIES, strategy_named
+from modal_bemps.strategies.table import STRATEGIES, strategy_named
 
 pytestmark = pytest.mark.usefixtures("gpu")
 TEXTS = [

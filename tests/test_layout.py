@@ -9,15 +9,13 @@ import modal_bemps
 
 LAYERS = [
     {"runtime"},
-    {"inputs"},
-    {"scoring", "selection", "targets"},
-    {"networks", "compat"},
-    {"encoders"},
-    {"posterior"},
+    {"rows"},
+    {"tables", "scoring"},
+    {"labels"},
+    {"networks"},
     {"adapters"},
-    {"committees", "strategies"},  # Neither knows the other.
+    {"fewshot", "committees", "strategies"},  # None knows another.
     {"learner", "stopping"},
-    {"data"},
     {"experiments", "campaign"},
     {"web"},
     {"cli"},
@@ -46,7 +44,7 @@ def test_imports_point_upwards(module):
             assert path, "a bare import would escape this check"
             part = path[0]
             assert part == own or DEPTH[part] < DEPTH[own]
-        elif DEPTH[own] <= DEPTH["scoring"]:
+        elif DEPTH[own] <= DEPTH["labels"]:
             assert package not in ("modAL", "skorch", "transformers")
 
 

@@ -12,13 +12,13 @@ from sklearn.utils.validation import validate_data
 from skorch import NeuralNet
 from torch import Tensor, nn
 
+from modal_bemps.adapters.modal import estimator_of
 from modal_bemps.adapters.outputs import Committee, Outputs
 from modal_bemps.adapters.regressors import RegressorOutputs, is_regressor
 from modal_bemps.adapters.votes import Floats, has_several_outputs, probabilities, stack_votes
 from modal_bemps.adapters.wrappers import final_input, final_step
-from modal_bemps.compat.learners import estimator_of
-from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.rows import Positions, Rows, count
+from modal_bemps.labels.arrays import Labels
+from modal_bemps.rows.containers import Positions, Rows, count
 
 _FORESTS = (ensemble.RandomForestClassifier, ensemble.ExtraTreesClassifier)
 ENSEMBLES = (*_FORESTS, ensemble.BaggingClassifier, ensemble.VotingClassifier)
@@ -45,7 +45,7 @@ def is_multi_label(model: Any) -> bool:
     if isinstance(step, models.Committee):
         return is_multi_label(estimator_of(next(iter(step))))
     if isinstance(step, Committee):
-        return step.target.kind == "labels"
+        return step.label_kind.name == "multi_label"
     is_sigmoid = getattr(step, "out_activation_", None) == "logistic" and step.n_outputs_ > 1
     return is_sigmoid or has_several_outputs(step) or getattr(step, "multilabel_", False)
 

@@ -12,29 +12,29 @@ from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 
 from modal_bemps.adapters.estimators import ENSEMBLES, classes_of, is_multi_label
+from modal_bemps.adapters.modal import estimator_of
 from modal_bemps.adapters.outputs import Committee
 from modal_bemps.adapters.regressors import REGRESSOR_ENSEMBLES, as_fit_takes, is_regressor
 from modal_bemps.adapters.wrappers import final_step, first_input, has_search, is_search
-from modal_bemps.compat.learners import estimator_of
-from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.rows import Rows, check_rows, count
-from modal_bemps.targets.base import Target
-from modal_bemps.targets.classes import ClassTarget
-from modal_bemps.targets.label_sets import LabelSetTarget
-from modal_bemps.targets.numbers import NumberTarget
+from modal_bemps.labels.arrays import Labels
+from modal_bemps.labels.base import LabelKind
+from modal_bemps.labels.classes import SingleLabel
+from modal_bemps.labels.multi_label import MultiLabel
+from modal_bemps.labels.numbers import NumericLabel
+from modal_bemps.rows.containers import Rows, check_rows, count
 
 
 class Model:
     """An estimator, which may be a Pipeline or a parameter search, as it is now."""
 
-    def __init__(self, estimator: Any, taught: Target | None = None) -> None:
+    def __init__(self, estimator: Any, taught: LabelKind | None = None) -> None:
         """``taught`` is the kind of label that a learner gave it, which not every model shows."""
         self.estimator, self.final_step = estimator, final_step(estimator)
         self.name = type(self.final_step).__name__
         self.random_state = getattr(self.final_step, "random_state", None)
         self.ends_in_our_committee = isinstance(self.final_step, Committee)
         self.is_our_committee = self.ends_in_our_committee and self.final_step is estimator
-        self.target = self._own_target(taught)
+        self.label_kind = self._own_label_kind(taught)
         self.declared_classes = (
             getattr(self.final_step, "classes", None) if self.ends_in_our_committee else None
         )
@@ -45,7 +45,7 @@ class Model:
         step = self.final_step
         if is_search(step):
             return Model(step.estimator).is_committee
-        if self.target.kind == "number":
+        if self.label_kind.name == "number":
             return hasattr(step, "vote") or isinstance(step, REGRESSOR_ENSEMBLES)
         return hasattr(step, "vote_proba") or isinstance(step, ENSEMBLES)
 
@@ -76,7 +76,7 @@ class Model:
         if isinstance(step, models.Committee):
             members = list(map(estimator_of, step))
             are_fitted = all(hasattr(member, "classes_") for member in members)
-            return are_fitted and self.target.is_learnable(classes_of(members))
+            return are_fitted and self.label_kind.is_learnable(classes_of(members))
         if isinstance(step, NeuralNet):
             return bool(step.initialized_)
         if getattr(step, "classes_", None) is not None:
@@ -106,7 +106,7 @@ class Model:
             return True
         # modAL asks only for fit and predict_proba, so a wrapper may not show its fit.
         labels = getattr(learner, "y_training", None)
-        is_taught = labels is not None and self.target.is_learnable(labels)
+        is_taught = labels is not None and self.label_kind.is_learnable(labels)
         return learner is not self.estimator and not is_taught
 
     def check_rows(self, X: Rows, name: str = "X") -> Rows:
@@ -115,24 +115,24 @@ class Model:
             return self.estimator.check_rows(X, name)
         return first_input(self.estimator, check_rows(X, name), name)
 
-    def check_labels(self, X: Rows, y: Any, target: Target, name: str = "y") -> Labels:
+    def check_labels(self, X: Rows, y: Any, label_kind: LabelKind, name: str = "y") -> Labels:
         """Return the labels of checked rows, or raise."""
-        labels = target.check(y, count(X), name, self.declared_classes)
+        labels = label_kind.check(y, count(X), name, self.declared_classes)
         if self.is_our_committee:  # In a Pipeline, only the fit will show the committee's rows.
-            target.check_items(X, labels, name)
+            label_kind.check_items(X, labels, name)
         return labels
 
     def fit(
-        self, X: Rows, y: Labels, target: Target, classes: Labels, options: dict[str, Any]
+        self, X: Rows, y: Labels, label_kind: LabelKind, classes: Labels, options: dict[str, Any]
     ) -> None:
         """Fit on checked labels. Other libraries' models get lists as a matrix of ``classes``."""
-        if self.takes_lists or target.kind == "class":
+        if self.takes_lists or label_kind.name == "class":
             self.estimator.fit(X, y, **options)
-        elif target.kind == "number":
+        elif label_kind.name == "number":
             self.estimator.fit(X, as_fit_takes(self.estimator, y), **options)
         else:
             self._check_multi_label()
-            self.estimator.fit(X, target.codes(y, classes), **options)
+            self.estimator.fit(X, label_kind.codes(y, classes), **options)
 
     def _check_multi_label(self) -> None:
         step = self.final_step.estimator if is_search(self.final_step) else self.final_step
@@ -150,11 +150,11 @@ class Model:
                 "Wrap it in ClassifierCommittee(estimator)."
             )
 
-    def _own_target(self, taught: Target | None) -> Target:
+    def _own_label_kind(self, taught: LabelKind | None) -> LabelKind:
         if self.ends_in_our_committee:
-            return self.final_step.target
+            return self.final_step.label_kind
         if is_regressor(self.final_step):
-            return NumberTarget()
-        if isinstance(taught, LabelSetTarget) or is_multi_label(self.final_step):
-            return LabelSetTarget()
-        return ClassTarget()
+            return NumericLabel()
+        if isinstance(taught, MultiLabel) or is_multi_label(self.final_step):
+            return MultiLabel()
+        return SingleLabel()

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from modal_bemps.adapters.pooling import Pooling
 from modal_bemps.adapters.votes import probabilities
-from modal_bemps.inputs.keys import Keys, content_keys
-from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.rows import Positions, Rows, as_rows, count, holds_text
-from modal_bemps.networks.backbones.text import TextBackbone
-from modal_bemps.targets.base import Target
+from modal_bemps.labels.arrays import Labels
+from modal_bemps.labels.base import LabelKind
+from modal_bemps.networks.text import TextBackbone
+from modal_bemps.rows.containers import Positions, Rows, as_rows, count, holds_text
+from modal_bemps.rows.keys import Keys, content_keys
 
 
 class Outputs:
@@ -93,7 +93,7 @@ class Committee(Protocol):
     """What our committees offer beyond scikit-learn's methods."""
 
     @property
-    def target(self) -> Target:
+    def label_kind(self) -> LabelKind:
         """The kind of label."""
 
     @property

@@ -16,17 +16,17 @@ from modal_bemps.adapters.model import Model
 from modal_bemps.adapters.outputs import Outputs
 from modal_bemps.adapters.pooling import Pooling
 from modal_bemps.adapters.votes import check_vote_count
-from modal_bemps.inputs.first_rows import first_rows
-from modal_bemps.inputs.keys import Keys, content_keys
-from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.rows import Positions, Rows, count, take
-from modal_bemps.networks.backbones.text import TextBackbone
+from modal_bemps.labels.arrays import Labels
+from modal_bemps.networks.text import TextBackbone
+from modal_bemps.rows.containers import Positions, Rows, count, take
+from modal_bemps.rows.keys import Keys, content_keys
+from modal_bemps.rows.sampling import stable_sample
 from modal_bemps.scoring.similarity import scale_by_range
 from modal_bemps.scoring.votes import check_label_votes, check_number_votes, check_votes
 
 _CHECKS: dict[str, Callable[[Any, str], Tensor]] = {
     "class": check_votes,
-    "labels": check_label_votes,
+    "multi_label": check_label_votes,
     "number": check_number_votes,
 }
 
@@ -50,7 +50,7 @@ class Pool:
         limit = self._outputs.max_rows_to_encode(is_cold) if self.model.is_our_committee else None
         if limit is None or len(self) <= (size := max(limit, 4 * batch_size)):
             return None
-        return first_rows(self.X, size)
+        return stable_sample(self.X, size)
 
     @cached_property
     def votes(self) -> Tensor:
@@ -141,6 +141,6 @@ class Pool:
 
     def _checked(self, votes: Any) -> Tensor:
         n_items = self.pooling.n_items
-        P = _CHECKS[self.model.target.kind](votes, "The model's votes")
+        P = _CHECKS[self.model.label_kind.name](votes, "The model's votes")
         check_vote_count(len(P), n_items)
         return P

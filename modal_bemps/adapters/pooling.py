@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modal_bemps.inputs.rows import Positions
-from modal_bemps.inputs.spans import Spans
+from modal_bemps.rows.containers import Positions
+from modal_bemps.rows.sentences import Spans
 from modal_bemps.runtime.blocks import blocks
-from modal_bemps.selection import Scores, Vectors
+from modal_bemps.scoring.selection import Scores, Vectors
 
 _WORDS_AT_ONCE = 8192
 

@@ -16,12 +16,12 @@ from sklearn.utils.validation import validate_data
 from skorch import NeuralNet, NeuralNetRegressor
 from torch import Tensor
 
+from modal_bemps.adapters.modal import estimator_of
 from modal_bemps.adapters.outputs import Outputs
 from modal_bemps.adapters.votes import check_vote_count
 from modal_bemps.adapters.wrappers import final_step
-from modal_bemps.compat.learners import estimator_of
-from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.rows import Rows, count, take
+from modal_bemps.labels.arrays import Labels
+from modal_bemps.rows.containers import Rows, count, take
 from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.seeds import torch_seed
 from modal_bemps.scoring.squared_error import out_of_bag_noise

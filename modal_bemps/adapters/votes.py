@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from skorch import NeuralNet
 
 from modal_bemps.adapters.wrappers import final_step
-from modal_bemps.inputs.labels import Labels, encode
-from modal_bemps.inputs.rows import Rows
+from modal_bemps.labels.arrays import Labels, encode
+from modal_bemps.rows.containers import Rows
 from modal_bemps.runtime.seeds import torch_seed
 
 Floats: TypeAlias = NDArray[np.floating[Any]]

@@ -8,7 +8,7 @@ from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import FeatureUnion, Pipeline
 
-from modal_bemps.inputs.rows import Rows, check_texts
+from modal_bemps.rows.containers import Rows, check_texts
 
 
 def final_step(estimator: Any) -> Any:

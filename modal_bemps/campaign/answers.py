@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from modal_bemps.campaign.log import Action, Entry, RowState
 from modal_bemps.campaign.store import Row, Store
-from modal_bemps.data.cells import as_text
+from modal_bemps.tables.cells import as_text
 
 MAX_NAME_LENGTH, MAX_NOTE_LENGTH = 60, 2000
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from modal_bemps.campaign import rows as tables
 from modal_bemps.campaign.store import Row, Store
-from modal_bemps.data.cells import folded
+from modal_bemps.tables.cells import folded
 
 HOUR, WEEK = 3600.0, 7 * 24 * 3600.0
 SUGGESTION = "suggestion"

@@ -8,11 +8,9 @@ from modal_bemps.campaign.search import with_words
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.status import Status, counts_in
 from modal_bemps.campaign.store import Row as Row
-from modal_bemps.campaign.store import Store, open_store
-from modal_bemps.campaign.store.answers import RowLabel
-from modal_bemps.campaign.store.classes import StoredClass as StoredClass
-from modal_bemps.campaign.store.classes import successor
-from modal_bemps.data.classes import ClassFinder
+from modal_bemps.campaign.store import RowLabel, Store, open_store, successor
+from modal_bemps.campaign.store import StoredClass as StoredClass
+from modal_bemps.labels.names import LabelParser
 
 
 class Outline(NamedTuple):
@@ -20,7 +18,7 @@ class Outline(NamedTuple):
 
     settings: Settings
     classes: list[StoredClass]
-    finder: ClassFinder
+    finder: LabelParser
     status: Status
     """The counts alone."""
 

@@ -10,26 +10,35 @@ from typing import Any, Self
 
 import pandas as pd
 
-from modal_bemps.campaign import batches, class_changes, intake, predictions, rounds, rows, search
+from modal_bemps.campaign import (
+    batches,
+    class_changes,
+    database,
+    intake,
+    predictions,
+    rounds,
+    rows,
+    search,
+)
 from modal_bemps.campaign.answers import Report, find_row
 from modal_bemps.campaign.class_changes import class_named
+from modal_bemps.campaign.engines import check_device
 from modal_bemps.campaign.intake import Appended
-from modal_bemps.campaign.model import check_device
 from modal_bemps.campaign.outputs import Output
 from modal_bemps.campaign.session import Session
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.sheets import Sheet
 from modal_bemps.campaign.status import Status, status_in
-from modal_bemps.campaign.store import Store, database, new_store, open_store
+from modal_bemps.campaign.store import Store, new_store, open_store
 from modal_bemps.campaign.suspects import ranked_suspects
-from modal_bemps.data.classes import check_descriptions
-from modal_bemps.data.columns import texts_in
-from modal_bemps.data.finders import kind_of
-from modal_bemps.data.label_columns import EmptyLists
-from modal_bemps.data.tables import Source, format_of, path_of
-from modal_bemps.inputs.arguments import check_count
-from modal_bemps.inputs.languages import are_not_english
+from modal_bemps.labels.columns import EmptyLists
+from modal_bemps.labels.finders import kind_of
+from modal_bemps.labels.names import check_descriptions
 from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
+from modal_bemps.rows.languages import are_not_english
+from modal_bemps.runtime.arguments import check_count
+from modal_bemps.tables.columns import texts_in
+from modal_bemps.tables.reading import Source, format_of, path_of
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from modal_bemps.campaign.estimates import Weights
 from modal_bemps.campaign.settings import Settings
-from modal_bemps.campaign.store import Store
-from modal_bemps.campaign.store.offers import Offer
+from modal_bemps.campaign.store import Offer, Store
+from modal_bemps.labels.estimates import Weights
 
 N_SAMPLED, MAX_CHECKED = 1000, 5000
 """So many of the first rows are predicted in every round, and at most so many check rows."""

@@ -6,9 +6,9 @@ from functools import cache
 
 from modal_bemps.campaign.log import Entry
 from modal_bemps.campaign.store import Store
-from modal_bemps.data.cells import as_text, folded
-from modal_bemps.data.classes import ClassFinder, check_classes, check_descriptions
-from modal_bemps.data.finders import finder_for, joined
+from modal_bemps.labels.finders import finder_for, joined
+from modal_bemps.labels.names import LabelParser, check_classes, check_descriptions
+from modal_bemps.tables.cells import as_text, folded
 
 
 def change_classes(
@@ -33,7 +33,7 @@ def change_classes(
 
     new_names = _new_names(list(classes), rename, removed)
     kept = {new: _description(new, classes, new_names) for new in new_names.values() if new}
-    if len(kept) < (least := 1 if settings.kind == "labels" else 2):
+    if len(kept) < (least := 1 if settings.kind == "multi_label" else 2):
         raise ValueError(
             f"A campaign needs at least {least} class{'es' * (least > 1)}, "
             f"and would have {list(kept)}."
@@ -67,7 +67,7 @@ def _skipped(store: Store) -> list[int]:
 
 def class_named(classes: Iterable[str], name: str) -> str:
     """Return the class that a person means by this name."""
-    finder = ClassFinder(list(classes))
+    finder = LabelParser(list(classes))
     if (found := finder.find(as_text(name))) is None:
         raise ValueError(finder.why_not(as_text(name)).replace("the label", "The name", 1))
     return found
@@ -119,7 +119,7 @@ def _store_changes(
 
 
 def _rename_predictions(store: Store, new_names: dict[str, str | None]) -> None:
-    finder, is_multi_label = store.finder(), store.settings().kind == "labels"
+    finder, is_multi_label = store.finder(), store.settings().kind == "multi_label"
 
     def renamed(label: str) -> str | None:
         names = [new_names.get(name, name) for name in finder.classes_in(label)]

@@ -6,19 +6,18 @@ from typing import Self
 
 import numpy as np
 
-from modal_bemps.campaign import estimates
 from modal_bemps.campaign.checks import CheckSample, Guess
-from modal_bemps.campaign.estimates import ClassScore, Interval, Weights
-from modal_bemps.campaign.model import digest_of
-from modal_bemps.campaign.store import Store
-from modal_bemps.campaign.store.rounds import Round, RoundHeader
-from modal_bemps.stopping.changes import share_changed, window_start
+from modal_bemps.campaign.engines import digest_of
+from modal_bemps.campaign.store import Round, RoundHeader, Store
+from modal_bemps.labels import estimates
+from modal_bemps.labels.changes import share_changed, window_start
+from modal_bemps.labels.estimates import ClassScore, Interval, Weights
 
 _CURVE_POINTS, _N_CONFUSIONS = 12, 5
 _MOST_UNKNOWN = 0.15
 _DRIFT = 0.1
 """A round still speaks for today's model, until so large a share of its labels or rows differs."""
-_METRICS = {"class": "accuracy", "labels": "micro F1", "number": "RMSE"}
+_METRICS = {"class": "accuracy", "multi_label": "micro F1", "number": "RMSE"}
 
 
 @dataclass(frozen=True)

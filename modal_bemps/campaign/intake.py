@@ -14,13 +14,13 @@ from modal_bemps.campaign import rows
 from modal_bemps.campaign.answers import Answer, record
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Row, Store
-from modal_bemps.data import image_tables
-from modal_bemps.data.cells import folded
-from modal_bemps.data.classes import checked_labels
-from modal_bemps.data.columns import Columns, find_column, read_columns, texts_in, with_roles
-from modal_bemps.data.label_columns import EmptyLists, label_cells
-from modal_bemps.data.problems import Problems
-from modal_bemps.data.tables import Source, name_of, path_of, read_in_parts
+from modal_bemps.labels.columns import EmptyLists, label_cells
+from modal_bemps.labels.names import checked_labels
+from modal_bemps.tables import images as image_tables
+from modal_bemps.tables.cells import folded
+from modal_bemps.tables.columns import Columns, find_column, read_columns, texts_in, with_roles
+from modal_bemps.tables.problems import Problems
+from modal_bemps.tables.reading import Source, name_of, path_of, read_in_parts
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from modal_bemps.data.labels import plain_label
+from modal_bemps.labels.cells import plain_label
 
 _SINGLE_KEYS = "123456789abcdefghijklmnoprtvwxyz"  # Without s, u and q.
 _MAX_DIGITS = 4

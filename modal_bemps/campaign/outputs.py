@@ -1,23 +1,75 @@
 """Writing batches and exports, and never over anything that the campaign doesn't hold."""
 
+import hashlib
+import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
 
-from modal_bemps.campaign import rows, written
+from modal_bemps.campaign import rows
 from modal_bemps.campaign.batches import SUGGESTION
-from modal_bemps.campaign.ids import RowFinder, normalised_text
 from modal_bemps.campaign.settings import Settings
-from modal_bemps.campaign.sheet_answers import SKIP, answers_in, count_unknown
-from modal_bemps.campaign.sheets import Sheet
+from modal_bemps.campaign.sheets import (
+    SKIP,
+    RowFinder,
+    Sheet,
+    answers_in,
+    count_unknown,
+    normalised_text,
+)
 from modal_bemps.campaign.store import Store, open_store
-from modal_bemps.data.cells import as_number, as_text, folded
-from modal_bemps.data.finders import NONE
-from modal_bemps.data.labels import plain_label
-from modal_bemps.data.writing import check_output, could_be_ours, write_table
-from modal_bemps.data.xlsx_writing import Choices
+from modal_bemps.labels.cells import plain_label
+from modal_bemps.labels.finders import NONE
+from modal_bemps.tables.cells import as_number, as_text, folded
+from modal_bemps.tables.writing import Choices, check_output, could_be_ours, write_table
+
+
+def remember(folder: Path, file: Path, predictions: pd.DataFrame | None) -> None:
+    """Note a file that was just written, and the predictions in it."""
+    with suppress(OSError):  # A campaign that is read-only can still be exported.
+        digests = {"file": _file_digest(file)}
+        if predictions is not None:
+            digests["predictions"] = _digest(*(column for _, column in predictions.items()))
+        with open_store(folder, writes=True) as store:
+            store.add_written(digests, file.stat().st_mtime)
+
+
+def is_untouched(store: Store, file: Path) -> bool:
+    """Tell whether we wrote these very bytes under this name."""
+    return _file_digest(file) in store.written("file")
+
+
+def are_our_predictions(store: Store, file: Path, table: pd.DataFrame) -> bool:
+    """Check a prediction and its confidence or spread, whose index has the rows' positions."""
+    table, finder = table.sort_index(), store.finder()
+    is_numeric = store.settings().kind == "number"
+    classes = _numbers(table.prediction) if is_numeric else table.prediction.map(finder.find)
+    confidences = _numbers(table.iloc[:, 1])
+    times = store.written("predictions")
+    if is_numeric or any(when <= file.stat().st_mtime for when in times.values()):
+        return _digest(classes, confidences) in times
+    # Older than every digest, so perhaps from release 0.1, which kept none.
+    is_plausible = classes.notna().all() and confidences.between(0, 1).all()
+    return len(table) == store.settings().n_rows and bool(is_plausible)
+
+
+def _file_digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        named = hashlib.sha256(os.fsencode(file.name) + b"\0")
+        return hashlib.file_digest(stream, lambda: named).hexdigest()
+
+
+def _numbers(cells: pd.Series) -> pd.Series:
+    return pd.to_numeric(cells.str.replace(",", "."), errors="coerce").astype(float)
+
+
+def _digest(*columns: pd.Series) -> str:
+    """Numbers are rounded, since a spreadsheet saves fewer digits."""
+    content = [[f"{c:.4f}" if isinstance(c, float) else c for c in each] for each in columns]
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
 class Output:
@@ -42,7 +94,7 @@ class Output:
         if self._version() != self._checked:  # Somebody saved it while the model trained.
             self._check()
         write_table(table, self._file, formula_guard=self._formula_guard, choices=choices)
-        written.remember(self._folder, self._file, predictions)
+        remember(self._folder, self._file, predictions)
 
     def write_sheet(self, sheet: pd.DataFrame) -> None:
         """Replace the file with rows to label. A workbook gets a drop-down of the classes."""
@@ -65,7 +117,7 @@ class Output:
                 raise FileExistsError(
                     f"{file} is the campaign's original file. Name another output."
                 )
-            if self._force or not file.stat().st_size or written.is_untouched(store, file):
+            if self._force or not file.stat().st_size or is_untouched(store, file):
                 return
         try:
             sheet = Sheet.read(file, settings, classes, whole=True)
@@ -107,7 +159,7 @@ def _why_keep(store: Store, file: Path, sheet: Sheet) -> str | None:
                 return f"Its column {name!r} is not part of the campaign."
         elif row := _first_edit(sheet.numbers, cells.tolist(), stored[name].tolist()):
             return f"The {name!r} in row {row} is not the campaign's."
-    if predicted and not written.are_our_predictions(
+    if predicted and not are_our_predictions(
         store, file, sheet.others[predicted].set_axis(positions)
     ):
         return "Its predictions are not as the campaign wrote them."

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from modal_bemps.campaign.model import ModelInputs
+from modal_bemps.campaign.engines import ModelInputs
 from modal_bemps.campaign.settings import Settings
-from modal_bemps.data.cells import as_number, folded
-from modal_bemps.data.finders import joined
+from modal_bemps.labels.finders import joined
 from modal_bemps.runtime.progress import progress
+from modal_bemps.tables.cells import as_number, folded
 
 Outputs = NDArray[np.float64]
 """[rows, classes] of probabilities, or [rows, 1] of numbers."""
@@ -39,20 +39,24 @@ def roughly_left_out(model: Any) -> Outputs:
 
     They cost nothing, but were calibrated on those rows' labels, so they flatter the model.
     """
+    from modal_bemps.networks.objectives import objective_for
+
     values = model._left_out.double()
-    return (values if _is_regressor(model) else model.target.probabilities(values)).numpy()
+    return (
+        values if _is_regressor(model) else objective_for(model.label_kind).probabilities(values)
+    ).numpy()
 
 
 def is_predicted(model: Any, outputs: Outputs) -> NDArray[np.bool_]:
     """Return which classes each row gets, [rows, classes]."""
-    if model.target.kind == "labels":
-        return outputs >= model.target.threshold
+    if model.label_kind.name == "multi_label":
+        return outputs >= model.label_kind.threshold
     return outputs.argmax(1)[:, None] == np.arange(outputs.shape[1])
 
 
 def as_indicators(model: Any, y: Any) -> NDArray[np.bool_]:
     """Return which of the model's classes each label has, [rows, classes]."""
-    sets = y if model.target.kind == "labels" else [[label] for label in y]
+    sets = y if model.label_kind.name == "multi_label" else [[label] for label in y]
     has = [[name in own for name in model.classes_.tolist()] for own in sets]
     return np.array(has, bool).reshape(len(y), len(model.classes_))
 
@@ -60,12 +64,12 @@ def as_indicators(model: Any, y: Any) -> NDArray[np.bool_]:
 def as_labels(model: Any, outputs: Outputs) -> tuple[list[str | None], list[float | None]]:
     """Return the predictions and their confidence: of several labels, the least sure yes or no."""
     if _is_regressor(model):
-        digits = max(0, 2 - int(np.floor(np.log10(model._fit.posterior.temperature))))
+        digits = max(0, 2 - int(np.floor(np.log10(model.state_.posterior.temperature))))
         labels: list[str | None] = [
             as_number(f"{value:.{digits}f}") or str(value) for value in outputs[:, 0]
         ]
         return labels, [None] * len(labels)
-    if model.target.kind == "class":
+    if model.label_kind.name == "class":
         return model.classes_[outputs.argmax(1)].tolist(), outputs.max(1).round(4).tolist()
     is_given = is_predicted(model, outputs)
     confidence = np.where(is_given, outputs, 1 - outputs).min(1)
@@ -80,7 +84,7 @@ def prediction_columns(model: Any, rows: list[str], *, with_second: bool) -> dic
     columns: dict[str, Any] = dict(
         zip(("prediction", "confidence"), as_labels(model, outputs), strict=True)
     )
-    if with_second and model.target.kind == "class":
+    if with_second and model.label_kind.name == "class":
         second = np.argsort(-outputs, axis=1, kind="stable")[:, 1]
         columns["second_prediction"] = model.classes_[second].tolist()
         columns["second_confidence"] = outputs[np.arange(len(rows)), second].round(4)
@@ -111,4 +115,4 @@ def with_predictions(
 
 
 def _is_regressor(model: Any) -> bool:
-    return bool(model.target.kind == "number")
+    return bool(model.label_kind.name == "number")

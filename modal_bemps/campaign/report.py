@@ -9,8 +9,8 @@ import jinja2
 from modal_bemps.campaign import summary
 from modal_bemps.campaign.figures import Accuracy
 from modal_bemps.campaign.status import Status
-from modal_bemps.data.writing import write_errors
 from modal_bemps.runtime.files import atomic_write
+from modal_bemps.tables.writing import write_errors
 
 LEFT, TOP, RIGHT, BOTTOM = 48, 12, 620, 222
 

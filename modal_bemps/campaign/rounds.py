@@ -11,13 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modal_bemps.campaign import checks, predictions
-from modal_bemps.campaign.model import ModelInputs, one_round_at_a_time
+from modal_bemps.campaign.engines import ModelInputs, one_round_at_a_time
 from modal_bemps.campaign.recall import finding_in
 from modal_bemps.campaign.snapshot import Snapshot
-from modal_bemps.campaign.store import Row, Store, open_store
-from modal_bemps.campaign.store.offers import Offer, Reason
-from modal_bemps.runtime.pacing import max_rows_to_encode
-from modal_bemps.strategies.names import labelled_argument, strategy_named
+from modal_bemps.campaign.store import Offer, Reason, Row, Store, open_store
+from modal_bemps.rows.sampling import max_rows_to_encode
+from modal_bemps.strategies.table import labelled_argument, strategy_named
 
 MAX_CANDIDATES, MAX_FEW_SHOT_CANDIDATES = 20_000, 5000
 """The most rows scored per round, so that the wait stops growing with the pool."""

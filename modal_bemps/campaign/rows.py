@@ -9,13 +9,13 @@ import pandas as pd
 
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Store
-from modal_bemps.data.cells import as_number, folded
-from modal_bemps.data.classes import checked_labels
-from modal_bemps.data.columns import Columns, find_column, texts_in
-from modal_bemps.data.finders import Kind, finder_for
-from modal_bemps.data.label_columns import EmptyLists, classes_in, label_cells, listed_classes
-from modal_bemps.data.labels import notice_unlikely_classes
-from modal_bemps.data.problems import Problems
+from modal_bemps.labels.cells import notice_unlikely_classes
+from modal_bemps.labels.columns import EmptyLists, classes_in, label_cells, listed_classes
+from modal_bemps.labels.finders import Kind, finder_for
+from modal_bemps.labels.names import checked_labels
+from modal_bemps.tables.cells import as_number, folded
+from modal_bemps.tables.columns import Columns, find_column, texts_in
+from modal_bemps.tables.problems import Problems
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def checked_rows(
     found = checked_labels(cells, finder := finder_for(kind, names), problems)
     labels = [pair for pair in enumerate(found) if pair[1]]
     problems.raise_any()
-    if len(names) < (least := {"class": 2, "labels": 1, "number": 0}[kind]):
+    if len(names) < (least := {"class": 2, "multi_label": 1, "number": 0}[kind]):
         raise ValueError(
             f"A campaign needs at least {least} class{'es' * (least > 1)}, and has {names}. "
             "Name them with --classes"

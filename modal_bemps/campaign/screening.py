@@ -13,9 +13,9 @@ import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.svm import LinearSVC
 
-from modal_bemps.campaign.model import ModelInputs
-from modal_bemps.data.finders import finder_for
-from modal_bemps.inputs.rows import Positions
+from modal_bemps.campaign.engines import ModelInputs
+from modal_bemps.labels.finders import finder_for
+from modal_bemps.rows.containers import Positions
 
 LONG_TEXT_WORDS = 60
 
@@ -34,7 +34,7 @@ def likeliest(inputs: ModelInputs, rows: list[str], size: int, device: str) -> P
         and median(len(row.split()) for row in rows) >= LONG_TEXT_WORDS
     ):
         return np.argsort(-_word_scores(inputs, rows), kind="stable")[:size]
-    from modal_bemps.strategies.relevance import relevance_sampling
+    from modal_bemps.strategies.baselines import relevance_sampling
 
     model = replace(inputs, settings=replace(settings, fine_tune=False)).fit(device)
     return np.asarray(relevance_sampling(model, rows, size, target=settings.find))

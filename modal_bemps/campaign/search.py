@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from modal_bemps.campaign.checks import random_order
-from modal_bemps.campaign.model import encoder_for
+from modal_bemps.campaign.engines import encoder_for
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Row, Store
-from modal_bemps.data.cells import folded
+from modal_bemps.tables.cells import folded
 
 MAX_COMPARED = 50_000
 """Similarity is measured on at most this many rows, since each has to be encoded."""

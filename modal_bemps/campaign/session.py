@@ -22,8 +22,7 @@ from modal_bemps.campaign.answers import (
 from modal_bemps.campaign.batches import Task
 from modal_bemps.campaign.checks import CheckSample
 from modal_bemps.campaign.log import Entry, RowState
-from modal_bemps.campaign.sheet_answers import answers_in, new_answers, notice_unread
-from modal_bemps.campaign.sheets import Sheet
+from modal_bemps.campaign.sheets import Sheet, answers_in, new_answers, notice_unread
 from modal_bemps.campaign.store import Row, Store, open_store
 
 logger = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from modal_bemps.data.finders import Kind
-from modal_bemps.inputs.arguments import check_choice, check_count, check_fraction
-from modal_bemps.inputs.pixels import is_readable
-from modal_bemps.strategies.names import STRATEGIES
+from modal_bemps.labels.finders import Kind
+from modal_bemps.rows.pixels import is_readable
+from modal_bemps.runtime.arguments import check_choice, check_count, check_fraction
+from modal_bemps.strategies.table import STRATEGIES
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,100 @@
-"""A table that comes back to a campaign, and which of its columns is which."""
+"""A table that comes back to a campaign: its columns, its rows and the answers in it."""
 
+import logging
+from collections.abc import Iterator
+from decimal import Decimal
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from modal_bemps.campaign import rows
+from modal_bemps.campaign.answers import Answer
+from modal_bemps.campaign.batches import SUGGESTION
+from modal_bemps.campaign.log import RowState
 from modal_bemps.campaign.settings import Settings
-from modal_bemps.data.cells import folded
-from modal_bemps.data.columns import find_column
-from modal_bemps.data.exports import with_accepted_labels
-from modal_bemps.data.guards import unguarded
-from modal_bemps.data.label_columns import EmptyLists, label_cells
-from modal_bemps.data.problems import Problems
-from modal_bemps.data.tables import Source, name_of, path_of, read_table
+from modal_bemps.campaign.store import Row, Store
+from modal_bemps.labels.cells import notice_missing, plain_label
+from modal_bemps.labels.columns import EmptyLists, label_cells
+from modal_bemps.tables.cells import as_number, folded, unguarded
+from modal_bemps.tables.columns import find_column, listed_columns
+from modal_bemps.tables.exports import with_accepted_labels
+from modal_bemps.tables.limits import with_progress
+from modal_bemps.tables.problems import Problems
+from modal_bemps.tables.reading import Source, name_of, path_of, read_table
+
+logger = logging.getLogger(__name__)
+
+
+def normalised_text(text: str) -> str:
+    """Return the text without what a spreadsheet may change: spacing and guard apostrophes."""
+    return " ".join((text if unguarded(text) == text else text.lstrip("'")).split())
+
+
+class RowFinder:
+    """Matches the ids of one sheet. It never guesses between two rows."""
+
+    def __init__(self, store: Store, ids: list[str]) -> None:
+        self._store = store
+        self._exact = {row.id: row for row in store.rows_with_ids(ids)}
+        self._has_altered_ids = store.has_ids_that_spreadsheets_change()
+
+    def find(self, id: str, text: str) -> Row:
+        """Return the row, or raise a ValueError with the cause. ``text`` may be empty."""
+        if not id:
+            raise ValueError("the id is empty.")
+        if row := self._exact.get(id) or self._store.row(unguarded(id)):
+            if self._has_altered_ids and (other := self._confusable_with(row, text)):
+                raise ValueError(
+                    f"the id {id!r} may be {other.id!r} as a spreadsheet changed it. Restore the "
+                    "id, or keep the row's text beside it."
+                )
+            return row
+        number = as_number(id)
+        fits = self._store.rows_numbered(number) if number else []
+        if number and not fits:
+            fits = [
+                row
+                for row in self._offered.get(normalised_text(text), [])
+                if _rounds_to(row.id, id)
+            ]
+        if len(fits) > 1:
+            raise ValueError(
+                f"the id {id!r} fits both {fits[0].id!r} and {fits[1].id!r}. Restore the id; an "
+                "xlsx batch keeps ids as they are."
+            )
+        if not fits:
+            raise ValueError(f"the id {id[:60]!r} is not in this campaign.")
+        return fits[0]
+
+    def _confusable_with(self, row: Row, text: str) -> Row | None:
+        """Return a row such as 007 that this sheet may mean when it says 7."""
+        if text and (text == row.text or normalised_text(text) == normalised_text(row.text)):
+            return None
+        for other in self._store.rows_numbered(row.id):
+            same_text = self._offered.get(normalised_text(other.text), [])
+            suspect = other in same_text or (
+                text and normalised_text(text) == normalised_text(other.text)
+            )
+            if suspect and other != row and other.id not in self._exact:
+                return other
+        return None
+
+    @cached_property
+    def _offered(self) -> dict[str, list[Row]]:
+        by_text: dict[str, list[Row]] = {}
+        for row in self._store.offered_rows():
+            by_text.setdefault(normalised_text(row.text), []).append(row)
+        return by_text
+
+
+def _rounds_to(id: str, cell: str) -> bool:
+    """Tell whether Excel, which keeps 15 digits and may show 6, could turn the id into the cell."""
+    if not (id.isdecimal() and len(id) > 11):
+        return False
+    shown = Decimal(cell.replace(",", "."))
+    last_digit = int(shown.as_tuple().exponent) if "e" in cell.lower() else shown.adjusted() - 14
+    return abs(Decimal(id) - shown) < Decimal(10) ** last_digit
 
 
 class Sheet(NamedTuple):
@@ -110,3 +192,224 @@ def _with_batch_header(table: pd.DataFrame, name: str) -> pd.DataFrame:
         raise ValueError(f"With no header, {name} must have the columns id, text and label.")
     names = ["id", "text", "label"] if table.shape[1] == 3 else ["id", "label"]
     return table.set_axis(names, axis="columns")
+
+
+SKIP = "skip"
+
+
+class _Line(NamedTuple):
+    number: int
+    row: Row
+    text: str
+    label: str
+
+
+class SheetAnswer(NamedTuple):
+    """A filled-in row of a sheet. A label of None is a skip."""
+
+    row: Row
+    label: str | None
+    labelled_by: str
+    """Whose label the row came with, in an export. Empty if it doesn't say."""
+
+
+def answers_in(store: Store, sheet: Sheet) -> tuple[list[SheetAnswer], list[int]]:
+    """Return the sheet's answers, and the numbers of the rows whose text was edited."""
+    if sheet.ids is None or sheet.labels is None:
+        raise ValueError(
+            f"{sheet.name} has no column {'id' if sheet.ids is None else 'label'!r}: its header is "
+            f"{listed_columns(sheet.table)}. A sheet needs the columns id and label. If that is a "
+            "row of data, pass --no-header."
+        )
+    if sheet.table.columns.tolist()[:5] == [*rows.ANSWER_COLUMNS]:
+        raise ValueError(
+            f"{sheet.name} lists several people's answers, and a sheet is one person's. To correct "
+            "labels, edit an export that was made without --answers."
+        )
+    texts = sheet.texts or [""] * len(sheet.ids)
+    finder, classes = RowFinder(store, sheet.ids), store.finder()
+    problems = Problems(sheet.name)
+    first: dict[int, int] = {}
+    lines: list[_Line] = []
+    cells = zip(sheet.numbers, sheet.ids, texts, sheet.labels, strict=True)
+    for number, id, text, label in with_progress(cells, "Checking", len(texts)):
+        if not (id or plain_label(label) or classes.find(label)):
+            continue  # A note beside or below the table.
+        try:
+            row = finder.find(id, text)
+        except ValueError as error:
+            problems.add(number, str(error))
+            continue
+        if first.setdefault(row.position, number) != number:
+            problems.add(number, f"the id {id[:60]!r} is repeated from row {first[row.position]}.")
+        else:
+            lines.append(_Line(number, row, text, label))
+    if sheet.first_labels is not None:
+        lines = list(_with_corrections(store, lines, sheet.first_labels, problems))
+    answers, edited, people = [], [], sheet.people
+    for number, row, text, label in lines:
+        if (name := classes.find(label)) or folded(label) == SKIP:
+            answers.append(SheetAnswer(row, name, people.get(number, "")))
+            if text and text != row.text and normalised_text(text) != normalised_text(row.text):
+                edited.append((number, row, normalised_text(text)))
+        elif label and plain_label(label):
+            problems.add(number, partial(classes.why_not, label))
+    _check_not_shuffled(store, edited, first, problems)
+    problems.raise_any()
+    _check_same_campaign(edited, len(answers), problems)
+    problems.raise_any()
+    return answers, [number for number, _row, _text in edited]
+
+
+def new_answers(
+    store: Store, sheet: Sheet, given: list[SheetAnswer], person: str
+) -> tuple[list[Answer], list[Row]]:
+    """Return what this person says in the sheet, and the rows at which it is out of date."""
+    states, handed_out = dict(store.states(e.row.position for e in given)), store.given_to(person)
+    is_for_review = sheet.is_for_review
+    answers, outdated = [], []
+    for row, label, labelled_by in given:
+        if row.position not in states:
+            answers.append(Answer(row, label))
+            continue
+        state, is_handed_out = states[row.position], row.position in handed_out
+        has_seen = bool(labelled_by) or is_for_review
+        has_seen = has_seen or _means_to_correct(state, person, is_handed_out)
+        before = state.current if has_seen else state.standing.get(person)
+        is_same = before is not None and before.label == label
+        # The file that gave the label has been edited, or the row was asked for anew.
+        is_fresh = bool(sheet.path and before.source == sheet.path) if before else is_handed_out
+        if is_same or is_fresh or not _is_old(state, label, person, labelled_by, has_seen):
+            answers.append(Answer(row, label, has_seen))
+        else:
+            outdated.append(row)
+    return answers, outdated
+
+
+def _means_to_correct(state: RowState, person: str, is_handed_out: bool) -> bool:
+    """A plain sheet holds the person's own answers, unless they or the labeller are unnamed."""
+    current, own = state.current, state.standing.get(person)
+    if current is None or is_handed_out:
+        return False
+    if own is not None:
+        return own is current
+    return not (person and current.person)
+
+
+def _is_old(
+    state: RowState, label: str | None, person: str, labelled_by: str, has_seen: bool
+) -> bool:
+    """Tell whether the cell repeats something that the row has been given before."""
+    alike = [each for each in state.ever_said if each.label == label and each.void_after is None]
+    if labelled_by:  # As it was exported, or as this person corrected it then.
+        return any(
+            folded(each.person) == folded(labelled_by)
+            or (each.person == person and each.action != "answer")
+            for each in alike
+        )
+    # Labels with no name are exported with nothing to say that they are not this person's.
+    return any(has_seen or each.person in (person, "") for each in alike)
+
+
+def count_unknown(store: Store, given: list[SheetAnswer]) -> int:
+    """Count the answers that the campaign doesn't have and never had."""
+    known = _ever_given(store, [each.row.position for each in given])
+    return sum((each.row.position, each.label) not in known for each in given)
+
+
+def _ever_given(store: Store, positions: list[int]) -> set[tuple[int, str | None]]:
+    states = store.states(positions)
+    return {(position, each.label) for position, state in states for each in state.ever_said}
+
+
+def notice_unread(store: Store, sheet: Sheet, edited: list[int]) -> None:
+    """Point out what a person may have meant us to take from the sheet, and we didn't."""
+    if edited:
+        logger.warning(
+            "The text differs from the campaign's in %d of the rows of %s, first in row %d. "
+            "Their labels were taken by id, and the stored texts stay as they were.",
+            len(edited),
+            sheet.name,
+            edited[0],
+        )
+    classes, settings = store.finder(), store.settings()
+    labels = pd.Series(sheet.labels, sheet.numbers, dtype=object)
+    notice_missing(labels[labels.map(classes.find).isna()], "add it with update --add-classes")
+    ours = {*rows.exported_names(settings, sheet.predicted).values(), *settings.columns}
+    for name, cells in sheet.others.items():
+        filled = [cell for cell in cells.unique() if cell.strip()]
+        if (
+            name not in {*ours, *sheet.predicted, SUGGESTION, *rows.REMARKS}
+            and filled
+            and all(map(classes.find, filled))
+        ):
+            logger.warning("The column %r holds classes, but only the column label is read.", name)
+
+
+def _with_corrections(
+    store: Store, lines: list[_Line], first_labels: pd.Series, problems: Problems
+) -> Iterator[_Line]:
+    """An export has the first labels' column beside ``label``, and people correct either."""
+    classes, settings = store.finder(), store.settings()
+    positions = [line.row.position for line in lines]
+    originals = rows.original_table(store, settings, positions)[settings.label_column].tolist()
+    known, cells = _ever_given(store, positions), first_labels.to_dict()
+    for line, original in zip(lines, originals, strict=True):
+        cell = cells[line.number]
+        corrected, given = classes.find(cell) or plain_label(cell), classes.find(line.label)
+        is_label_new = (line.row.position, given) not in known if given else plain_label(line.label)
+        if not corrected or corrected in (classes.find(original), given):
+            yield line
+        elif not is_label_new:
+            yield line._replace(label=cell)
+        else:
+            problems.add(
+                line.number,
+                f"its {first_labels.name} was changed to {cell[:60]!r}, but its label is "
+                f"{line.label[:60]!r}. Make them agree.",
+            )
+
+
+def _check_not_shuffled(
+    store: Store,
+    edited: list[tuple[int, Row, str]],
+    positions: dict[int, int],
+    problems: Problems,
+) -> None:
+    """Sorting some columns without the others puts each label beside another row's id."""
+    if not edited:
+        return
+    owners = {normalised_text(row.text): row.id for row in store.rows_at(positions)}
+    for number, row, text in edited:
+        if text in owners:
+            problems.add(
+                number,
+                f"the id is {row.id!r}, but the text is that of {owners[text]!r}. Was one column "
+                "sorted without the others?",
+            )
+
+
+def _check_same_campaign(
+    edited: list[tuple[int, Row, str]], n_answers: int, problems: Problems
+) -> None:
+    """Numbered rows have the same ids in every campaign, so only the texts show a wrong sheet."""
+    unlike = [
+        (number, row)
+        for number, row, text in edited
+        if not _is_alike(text, normalised_text(row.text))
+    ]
+    if len(unlike) > max(n_answers / 2, 1):
+        number, row = unlike[0]
+        problems.add(
+            number,
+            f"the text is not that of the id {row.id!r}, and {len(unlike):,} of the {n_answers:,} "
+            "filled-in rows are like this. Is the sheet from another campaign? If its ids are "
+            "right, delete its text column.",
+        )
+
+
+def _is_alike(text: str, stored: str) -> bool:
+    """Allow for an edit, which keeps most words, and a wrong code page, which keeps the length."""
+    words, stored_words = set(folded(text).split()), set(folded(stored).split())
+    n_shared = len(words & stored_words)
+    return len(text) == len(stored) or n_shared > min(len(words), len(stored_words)) / 2

@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 from modal_bemps.campaign import checks, predictions
 from modal_bemps.campaign.checks import CheckSample
+from modal_bemps.campaign.engines import ModelInputs, digest_of
 from modal_bemps.campaign.figures import share_changed_between
-from modal_bemps.campaign.model import ModelInputs, digest_of
 from modal_bemps.campaign.predictions import Outputs
-from modal_bemps.campaign.store import Row, Store
-from modal_bemps.campaign.store.rounds import Round, RoundHeader
-from modal_bemps.runtime.pacing import max_rows_to_encode
+from modal_bemps.campaign.store import Round, RoundHeader, Row, Store
+from modal_bemps.rows.sampling import max_rows_to_encode
 
 _MIN_STEP = 10
 """Of models that are fewer labels apart, only the latest is kept."""

@@ -4,14 +4,13 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from modal_bemps.campaign import estimates
 from modal_bemps.campaign.advice import advice, on_finding
 from modal_bemps.campaign.figures import Figures
 from modal_bemps.campaign.recall import Finding, finding_in
-from modal_bemps.campaign.store import Store
-from modal_bemps.campaign.store.offers import Hold
-from modal_bemps.data.cells import folded
-from modal_bemps.stopping.changes import WINDOW
+from modal_bemps.campaign.store import Hold, Store
+from modal_bemps.labels import estimates
+from modal_bemps.labels.changes import WINDOW
+from modal_bemps.tables.cells import folded
 
 _MANY_SKIPS, _MANY_SKIPPED, _MUCH_UNKNOWN = 10, 0.15, 0.1
 

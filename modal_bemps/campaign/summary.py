@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from modal_bemps.networks.model_files import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
 
 if TYPE_CHECKING:
-    from modal_bemps.campaign.estimates import ClassScore
     from modal_bemps.campaign.figures import Accuracy
     from modal_bemps.campaign.status import Status
-    from modal_bemps.campaign.store.offers import Hold
+    from modal_bemps.campaign.store import Hold
+    from modal_bemps.labels.estimates import ClassScore
 
 
 def rows(count: int) -> str:

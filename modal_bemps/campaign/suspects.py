@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from modal_bemps.campaign import predictions
 from modal_bemps.campaign.checks import CheckSample
-from modal_bemps.campaign.model import ModelInputs
+from modal_bemps.campaign.engines import ModelInputs
 from modal_bemps.campaign.store import Row, open_store
 
 _FOLDS, _FOLDS_OF_MANY, _MANY_LABELS = 10, 3, 2000
@@ -66,10 +66,10 @@ def _folds(inputs: ModelInputs) -> list[list[int]]:
 
 def _doubts(model: Any, y: Any, outputs: predictions.Outputs) -> NDArray[np.float64]:
     """Return a number's error, or minus the log of the least likely thing that a label says."""
-    if model.target.kind == "number":
+    if model.label_kind.name == "number":
         return np.abs(outputs[:, 0] - y)
     has = predictions.as_indicators(model, y)
-    if model.target.kind == "labels":
+    if model.label_kind.name == "multi_label":
         likelihood = np.where(has, outputs, 1 - outputs).min(1)
     else:
         likelihood = outputs[has]

@@ -11,7 +11,7 @@ from modal_bemps.cli.options import (
     add_reading,
     class_names,
 )
-from modal_bemps.strategies.names import STRATEGIES
+from modal_bemps.strategies.table import STRATEGIES
 
 _READ = ".csv, .tsv, .json, .jsonl, .parquet, .ris, .nbib, .xlsx, .xlsm, .xls or .ods"
 _WRITTEN = ".csv, .tsv, .jsonl, .parquet, .xlsx or .ris"

@@ -14,7 +14,7 @@ from modal_bemps.cli.options import (
 )
 from modal_bemps.cli.terminal import say
 from modal_bemps.committees import VALIDATIONS
-from modal_bemps.strategies.names import STRATEGIES
+from modal_bemps.strategies.table import STRATEGIES
 
 _DATA = ("pool_size", "test_size", "multi_label", "numeric")
 _FILE = ("test_file", "text_column", "label_column", "classes", *READING)
@@ -116,7 +116,7 @@ def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 def _datasets(args: argparse.Namespace) -> dict[str, Any]:
-    from modal_bemps.data.datasets import HUB_SETS, load_dataset, read_dataset
+    from modal_bemps.experiments.datasets import HUB_SETS, load_dataset, read_dataset
 
     if args.file is None and (stray := list(_given(args, *_FILE))):
         flag = READING.get(stray[0], f"--{stray[0].replace('_', '-')}")
@@ -161,10 +161,9 @@ def _experiment(args: argparse.Namespace) -> None:
         )
     datasets = _datasets(args)  # First, so that a mistake in them is reported at once.
 
-    from modal_bemps.committees.few_shot.classifier import FewShotCommittee
-    from modal_bemps.committees.few_shot.regressor import FewShotRegressor
     from modal_bemps.committees.text import TextCommittee
     from modal_bemps.experiments import run_experiment, write_report
+    from modal_bemps.fewshot.estimators import FewShotCommittee, FewShotRegressor
 
     text = TextCommittee(**_given(args, *_COMMITTEE))
     few_shot = FewShotRegressor if args.numeric else FewShotCommittee

@@ -52,7 +52,9 @@ class KeyHandler:
         may_review = id is not None or self._chosen is not None
         view = self._session.view(id or self._ids_left[0], self._show, may_review=may_review)
         self.current, self._sight = view.state.label, view.sight
-        if self.kind == "labels" and self.current:  # Or adding a class would take the others away.
+        if (
+            self.kind == "multi_label" and self.current
+        ):  # Or adding a class would take the others away.
             self.ticked = finder.classes_in(self.current)
         if self._chosen is not None:
             self.task = view.task._replace(suggestion=self._chosen.get(view.task.row.id))
@@ -80,9 +82,9 @@ class KeyHandler:
             self._answer(self.current)
         elif self.kind == "number":
             self._type(key)
-        elif self.kind == "labels" and command == NONE_KEY:
+        elif self.kind == "multi_label" and command == NONE_KEY:
             self._answer([])
-        elif self.kind == "labels" and command == "enter" and self.ticked:
+        elif self.kind == "multi_label" and command == "enter" and self.ticked:
             self._answer(self.ticked)
         else:
             self.page = 0

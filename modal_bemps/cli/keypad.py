@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from modal_bemps.data.cells import folded
+from modal_bemps.tables.cells import folded
 
 
 class Keypad:

@@ -15,7 +15,7 @@ from prompt_toolkit.layout import FormattedTextControl, Layout, Window
 from modal_bemps.campaign import summary
 from modal_bemps.campaign.batches import HOUR
 from modal_bemps.campaign.campaign import Campaign
-from modal_bemps.campaign.model import check_device
+from modal_bemps.campaign.engines import check_device
 from modal_bemps.campaign.session import Session
 from modal_bemps.cli import reports
 from modal_bemps.cli.key_handler import KeyHandler

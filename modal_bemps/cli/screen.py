@@ -11,7 +11,7 @@ from modal_bemps.cli.terminal import escape_controls, one_line
 _LONGEST_SHOWN, _ONE_PER_LINE = 20_000, 9
 _KEYS = {
     "class": "s skip   u undo   q quit   / search",
-    "labels": f"Enter saves   {NONE_KEY} none apply   s skip   u undo   q quit   / search",
+    "multi_label": f"Enter saves   {NONE_KEY} none apply   s skip   u undo   q quit   / search",
     "number": "Enter saves   s skip   u undo   q quit",
 }
 

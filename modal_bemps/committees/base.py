@@ -21,10 +21,7 @@ from modal_bemps.adapters.votes import Floats
 from modal_bemps.committees import VALIDATIONS, splits
 from modal_bemps.committees.outputs import CommitteeOutputs
 from modal_bemps.committees.scores import accuracy
-from modal_bemps.inputs.arguments import check_choice, check_count
-from modal_bemps.inputs.keys import Keys, content_keys
-from modal_bemps.inputs.label_sets import with_named_columns
-from modal_bemps.inputs.labels import (
+from modal_bemps.labels.arrays import (
     Labels,
     are_numbered,
     check_aligned,
@@ -33,15 +30,18 @@ from modal_bemps.inputs.labels import (
     encode,
     numbers_match,
 )
-from modal_bemps.inputs.rows import Rows, count, join, not_empty
-from modal_bemps.inputs.weights import ClassWeight, Weights, class_weights, without_zero_weights
+from modal_bemps.labels.classes import SingleLabel
+from modal_bemps.labels.multi_label import MultiLabel, label_kind_for, with_named_columns
+from modal_bemps.labels.weights import ClassWeight, Weights, class_weights, without_zero_weights
+from modal_bemps.networks.objectives import objective_for
+from modal_bemps.rows.containers import Rows, count, join, not_empty
+from modal_bemps.rows.keys import Keys, content_keys
+from modal_bemps.runtime.arguments import check_choice, check_count
+from modal_bemps.runtime.blocks import streaming
 from modal_bemps.runtime.devices import without_callers_modes
-from modal_bemps.runtime.parallel import streaming
 from modal_bemps.runtime.progress import progress
 from modal_bemps.runtime.seeds import Seed, draw_seed, peek_seed
 from modal_bemps.scoring.squared_error import out_of_bag_mean
-from modal_bemps.targets.classes import ClassTarget
-from modal_bemps.targets.label_sets import LabelSetTarget, target_for
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
     random_state: Seed
     n_jobs: int | None
 
-    _target: ClassTarget = ClassTarget()
+    _label_kind: SingleLabel = SingleLabel()
     needs_labels = True
     _replaces_members = True
 
@@ -85,7 +85,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         check_aligned(X, sample_weight, "sample_weight")
         draft = copy.copy(self)
         y, draft.classes = with_named_columns(y, self.classes)
-        draft._target = target_for(y, self._target)
+        draft._label_kind = label_kind_for(y, self._label_kind)
         if are_numbered(y, self.classes):
             draft.classes = np.arange(y.max() + 1) if numbers_match(y, self.classes) else None
         draft._fit(*draft._check_labelled(X, y), sample_weight)
@@ -98,31 +98,33 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         check_is_fitted(self, "members_")
         X = not_empty(self.check_rows(X), "X")
         votes = self._votes(X)
-        return self.target.group(votes.cpu().numpy() if isinstance(votes, Tensor) else votes, X)
+        return self.label_kind.group(votes.cpu().numpy() if isinstance(votes, Tensor) else votes, X)
 
     def predict_proba(self, X: Rows) -> Any:
         """Return the mean vote, with a column for each of ``classes_``."""
-        return self.target.map(self.target.mean_vote, self.vote_proba(X))
+        return self.label_kind.map(self.label_kind.mean_vote, self.vote_proba(X))
 
     def predict(self, X: Rows) -> Any:
         """Return the likeliest class, or each row's labels in the form that they were given in."""
         probabilities = self.predict_proba(X)
-        return self.target.map(lambda P: self.target.decode(P, self.classes_), probabilities)
+        return self.label_kind.map(
+            lambda P: self.label_kind.decode(P, self.classes_), probabilities
+        )
 
     def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows that are predicted exactly."""
-        return accuracy(self.target, y, self.predict(X), sample_weight)
+        return accuracy(self.label_kind, y, self.predict(X), sample_weight)
 
     def __sklearn_tags__(self) -> Tags:
         """A row may have several labels."""
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label = self.target.item == "row"
+        tags.classifier_tags.multi_label = self.label_kind.item == "row"
         return tags
 
     @property
-    def target(self) -> ClassTarget:
+    def label_kind(self) -> SingleLabel:
         """The kind of label."""
-        return self._target
+        return self._label_kind
 
     @property
     def is_trained(self) -> bool:
@@ -168,15 +170,15 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
     def _votes(self, X: Rows) -> Floats | Tensor:
         if self.members_:
             return self._member_votes(X)
-        votes = np.zeros((self.target.spans(X).total, self._n_votes, len(self.classes_)))
+        votes = np.zeros((self.label_kind.spans(X).total, self._n_votes, len(self.classes_)))
         votes[..., self._seen] = 1
         return votes
 
     def _check_labelled(self, X: Rows, y: Any, prefix: str = "") -> tuple[Rows, Labels]:
         X = not_empty(self.check_rows(X, f"{prefix}X"), f"{prefix}X")
-        y = self.target.check(y, count(X), f"{prefix}y", self.classes)
-        self.target.check_items(X, y, f"{prefix}y")
-        if not self.target.spans(X).total:
+        y = self.label_kind.check(y, count(X), f"{prefix}y", self.classes)
+        self.label_kind.check_items(X, y, f"{prefix}y")
+        if not self.label_kind.spans(X).total:
             raise ValueError(f"{prefix}y has no tag: every sentence is empty.")
         return X, y
 
@@ -185,31 +187,31 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         n_dropout = check_count("n_dropout", self.n_dropout, minimum=0)
         check_choice("validation", self.validation, VALIDATIONS)
         rng = np.random.default_rng(peek_seed(self.random_state))
-        target, given = self.target, y
-        check_not_blank(target.flatten(y), self.classes)
+        label_kind, given = self.label_kind, y
+        check_not_blank(label_kind.flatten(y), self.classes)
         X, y, weights = without_zero_weights(X, y, sample_weight)
         n_rows = len(y)
         X, y = self._with_validation_data(X, y)
-        self.classes_ = target.classes(target.join(given, y[n_rows:]), self.classes)
-        self._seen = target.seen(target.codes(y[:n_rows], self.classes_))
+        self.classes_ = label_kind.classes(label_kind.join(given, y[n_rows:]), self.classes)
+        self._seen = label_kind.seen(label_kind.codes(y[:n_rows], self.classes_))
         self._n_votes = n_members * max(1, n_dropout)
         self._mask_seeds = [
             [draw_seed(rng) if n_dropout else None for _ in range(max(1, n_dropout))]
             for _ in range(n_members)
         ]
         self._prepare()
-        spans, codes = target.spans(X), target.codes(y, self.classes_)
-        is_seen = target.encode(codes, self._seen).any(1).numpy()
+        spans, codes = label_kind.spans(X), label_kind.codes(y, self.classes_)
+        is_seen = objective_for(label_kind).targets(codes, self._seen).any(1).numpy()
         of_members = [
             splits.Split(spans.items(training), (held := spans.items(rows))[is_seen[held]])
-            for training, rows in self._split_rows(X, target.strata(y), n_rows, rng)
+            for training, rows in self._split_rows(X, label_kind.strata(y), n_rows, rng)
         ]
         weights = np.repeat(np.pad(weights, (0, len(y) - n_rows), constant_values=1), spans.sizes)
         seeds = [draw_seed(rng) for _ in of_members]
         data = TrainingSet(X, codes, self._with_class_weight(weights, codes), of_members, seeds)
-        self.members_ = self._fit_members(data) if target.is_learnable(y[:n_rows]) else []
-        if self.members_ and isinstance(target, LabelSetTarget):
-            self._target = target.tuned(*self._held_out_votes(data))
+        self.members_ = self._fit_members(data) if label_kind.is_learnable(y[:n_rows]) else []
+        if self.members_ and isinstance(label_kind, MultiLabel):
+            self._label_kind = label_kind.tuned(*self._held_out_votes(data))
 
     def _held_out_votes(self, data: TrainingSet) -> tuple[Floats, NDArray[Any]]:
         """Return the mean vote of the members that didn't train on a row, and those rows' codes."""
@@ -237,10 +239,10 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         if not isinstance(data, tuple | list) or len(data) != 2:
             raise ValueError("validation='fixed' needs validation_data=(X, y).")
         rows, labels = self._check_labelled(*data, "validation_data's ")
-        return join(X, rows), self.target.join(y, labels)
+        return join(X, rows), self.label_kind.join(y, labels)
 
     def _with_class_weight(self, weights: Weights, codes: NDArray[Any]) -> Weights | None:
-        if self.class_weight is not None and self.target.kind == "labels":
+        if self.class_weight is not None and self.label_kind.name == "multi_label":
             raise ValueError(
                 "class_weight needs one class per row. With several labels, the threshold is tuned "
                 "for rare ones instead, and sample_weight weighs rows."

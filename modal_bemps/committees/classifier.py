@@ -12,12 +12,11 @@ from torch import nn
 from modal_bemps.adapters.votes import Floats, probabilities, stack_votes
 from modal_bemps.adapters.wrappers import final_step, first_input
 from modal_bemps.committees.base import BaseCommittee, TrainingSet
-from modal_bemps.committees.members import fit_member, takes_codes
-from modal_bemps.committees.per_label import PerLabel, fit_multi_label
-from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.rows import Rows, check_rows, count
-from modal_bemps.inputs.weights import ClassWeight
-from modal_bemps.networks.dropout import dropout_layers, fixed_masks
+from modal_bemps.committees.members import PerLabel, fit_member, fit_multi_label, takes_codes
+from modal_bemps.labels.arrays import Labels
+from modal_bemps.labels.weights import ClassWeight
+from modal_bemps.networks.inference import dropout_layers, fixed_masks
+from modal_bemps.rows.containers import Rows, check_rows, count
 from modal_bemps.runtime.seeds import Seed
 
 
@@ -135,7 +134,7 @@ class ClassifierCommittee(BaseCommittee):
 
     def _fit_members(self, data: TrainingSet) -> list[Any]:
         shares = zip(data.splits, data.seeds, strict=True)
-        if self.target.kind == "labels":
+        if self.label_kind.name == "multi_label":
             jobs = [(self.estimator, data, split, seed) for split, seed in shares]
             members = self._in_parallel(fit_multi_label, jobs)
         else:
@@ -155,7 +154,7 @@ class ClassifierCommittee(BaseCommittee):
             for member, seeds in zip(self.members_, self._mask_seeds, strict=True)
             for seed in seeds
         ]
-        if self.target.kind == "labels":
+        if self.label_kind.name == "multi_label":
             return np.stack([_label_vote(member, X, seed) for member, seed in voters], 1)
         known = self.classes_[self._seen]
         votes = (_vote(member, X, seed, self.classes_, known) for member, seed in voters)

@@ -4,15 +4,15 @@ import os
 from typing import Any
 
 from modal_bemps.committees.neural import NeuralCommittee
-from modal_bemps.inputs.images import check_images, image_keys
-from modal_bemps.inputs.keys import Keys
-from modal_bemps.inputs.rows import Rows
-from modal_bemps.inputs.weights import ClassWeight
-from modal_bemps.networks.backbones.base import Backbone
-from modal_bemps.networks.backbones.image import ImageBackbone
+from modal_bemps.labels.weights import ClassWeight
+from modal_bemps.networks.backbone import Backbone
 from modal_bemps.networks.cache import CacheDir
+from modal_bemps.networks.image import ImageBackbone
 from modal_bemps.networks.model_files import DEFAULT_IMAGE_MODEL
 from modal_bemps.networks.modes import Layers
+from modal_bemps.rows.containers import Rows
+from modal_bemps.rows.images import check_images, image_keys
+from modal_bemps.rows.keys import Keys
 from modal_bemps.runtime.devices import Device
 from modal_bemps.runtime.seeds import Seed
 

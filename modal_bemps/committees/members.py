@@ -1,11 +1,13 @@
-"""Seeding and fitting one scikit-learn classifier, which may be or end in a skorch net."""
+"""Seeding and fitting one member: a scikit-learn classifier, which may end in a skorch net."""
 
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 from skorch import NeuralNet, NeuralNetBinaryClassifier
 from skorch.callbacks import EarlyStopping
@@ -14,9 +16,9 @@ from skorch.helper import predefined_split
 from modal_bemps.adapters.wrappers import final_input, final_step, weight_argument
 from modal_bemps.committees.base import TrainingSet
 from modal_bemps.committees.splits import Split, weighted_sample
-from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.rows import Rows, take
-from modal_bemps.networks.guards import FiniteLoss, free_training_state, interruptible
+from modal_bemps.labels.arrays import Labels
+from modal_bemps.networks.training import FiniteLoss, free_training_state, interruptible
+from modal_bemps.rows.containers import Rows, take
 from modal_bemps.runtime.seeds import draw_seed, torch_seed
 
 
@@ -127,3 +129,40 @@ def _fit_net(net: NeuralNet, X: Rows, y: Labels, held: Any, n_classes: int) -> N
             f"The skorch module needs an output for each of the {n_classes} classes: {error}"
         ) from error
     free_training_state(net)
+
+
+_NO_AND_YES = np.arange(2)
+
+
+@dataclass(frozen=True)
+class PerLabel:
+    """For each label a classifier, or the 0 or 1 that all its training rows have."""
+
+    parts: list[Any]
+
+    @property
+    def first(self) -> Any:
+        """A classifier whose features stand for all, if there is one."""
+        return next((part for part in self.parts if not isinstance(part, int)), None)
+
+
+def fit_multi_label(estimator: Any, data: TrainingSet, split: Split, seed: int) -> Any:
+    """Fit one clone where the estimator predicts probabilities for several labels itself."""
+    if _takes_matrix(estimator) and data.codes.shape[1] > 1:
+        return fit_member(estimator, data, _NO_AND_YES, split, seed)
+
+    def part(column: np.ndarray) -> Any:
+        if len(answers := np.unique(column[split.training])) == 1:
+            return int(answers[0])
+        return fit_member(estimator, replace(data, codes=column), _NO_AND_YES, split, seed)
+
+    return PerLabel([part(column) for column in data.codes.T])
+
+
+def _takes_matrix(estimator: Any) -> bool:
+    step = final_step(estimator)
+    if not isinstance(step, BaseEstimator) or takes_codes(estimator):
+        return False
+    tags = get_tags(step)
+    is_multi = tags.classifier_tags is not None and tags.classifier_tags.multi_label
+    return is_multi and hasattr(step, "predict_proba")

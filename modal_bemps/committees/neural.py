@@ -20,15 +20,16 @@ from modal_bemps.adapters.outputs import Outputs
 from modal_bemps.committees import saving
 from modal_bemps.committees.base import BaseCommittee, TrainingSet
 from modal_bemps.committees.outputs import NeuralOutputs
-from modal_bemps.inputs.arguments import check_count, check_positive
-from modal_bemps.inputs.rows import Rows
-from modal_bemps.networks.backbones.base import Backbone
+from modal_bemps.networks.backbone import Backbone
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.inference import member_logits
 from modal_bemps.networks.modes import Layers, Mode, choose_mode
+from modal_bemps.networks.objectives import objective_for
 from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.networks.recipes import LabelSetRecipes, Recipes
 from modal_bemps.networks.training import Examples, train
+from modal_bemps.rows.containers import Rows
+from modal_bemps.runtime.arguments import check_count, check_positive
 from modal_bemps.runtime.devices import Device, resolve_device
 
 logger = logging.getLogger(__name__)
@@ -118,16 +119,19 @@ class NeuralCommittee(BaseCommittee):
         mode, classes = self._mode, self._seen
         inputs, spans = mode.training_inputs(data.X)
         module = mode.new_module(inputs, [split.training for split in data.splits], len(classes))
-        targets = self.target.encode(data.codes, classes)[:, None]
+        targets = objective_for(self.label_kind).targets(data.codes, classes)[:, None]
         if data.weights is not None:
             targets *= torch.from_numpy(data.weights / data.weights.mean())[:, None, None]
         examples = Examples(inputs, spans, targets)
         nets = [data.splits] if mode.shares_one_net else [[split] for split in data.splits]
         training = [examples.for_members([split.training for split in net]) for net in nets]
         held = [examples.for_members([split.validation for split in net]) for net in nets]
-        kind = LabelSetRecipes if self.target.kind == "labels" else self._recipes
+        kind = LabelSetRecipes if self.label_kind.name == "multi_label" else self._recipes
         recipes = kind(len(training[0]), len(classes), stops_early=len(held[0]) > 0)
-        settings = self.target, replace(mode.recipe(recipes), **self._overrides())
+        settings = (
+            objective_for(self.label_kind),
+            replace(mode.recipe(recipes), **self._overrides()),
+        )
         jobs = zip(training, held, data.seeds, strict=False)
         return self._in_parallel(
             train, [(module, *sets, *settings, mode.encoder.device, seed) for *sets, seed in jobs]
@@ -139,11 +143,11 @@ class NeuralCommittee(BaseCommittee):
         return super()._held_by_vote(is_held)
 
     def _member_votes(self, X: Rows) -> Tensor:
-        shape = self.target.spans(X).total, self._n_votes, len(self.classes_)
+        shape = self.label_kind.spans(X).total, self._n_votes, len(self.classes_)
         votes, start = torch.zeros(shape, dtype=torch.float32, device=self._mode.encoder.device), 0
         seeds = self._mask_seeds[: len(self.members_)]  # Heads in one net share their masks.
         for logits in member_logits(self.members_, seeds, self._mode, X):
-            part = self.target.probabilities(logits)
+            part = objective_for(self.label_kind).probabilities(logits)
             votes[start : start + len(part), :, self._seen.tolist()] = part
             start += len(part)
         return votes

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from modal_bemps.adapters.estimators import MemberOutputs
 from modal_bemps.adapters.pooling import Pooling
-from modal_bemps.inputs.keys import Keys
-from modal_bemps.inputs.rows import Positions
-from modal_bemps.networks.backbones.text import TextBackbone
 from modal_bemps.networks.batches import concatenate
 from modal_bemps.networks.inference import last_layer_input, last_layer_output
+from modal_bemps.networks.objectives import objective_for
+from modal_bemps.networks.text import TextBackbone
+from modal_bemps.rows.containers import Positions
+from modal_bemps.rows.keys import Keys
+from modal_bemps.rows.sampling import max_rows_to_encode
 from modal_bemps.runtime.devices import resolve_device
-from modal_bemps.runtime.pacing import max_rows_to_encode
 
 
 class CommitteeOutputs(MemberOutputs):
@@ -32,19 +33,19 @@ class CommitteeOutputs(MemberOutputs):
 
     def last_layer(self) -> tuple[Any, Any]:
         """With several labels, the first member may answer for only one of them."""
-        if self.estimator.target.kind == "labels":
+        if self.estimator.label_kind.name == "multi_label":
             return None, self.features()
         return super().last_layer()
 
     def votes(self) -> Any:
         """Return the votes, on the device that they were computed on."""
         if self._is_overridden("vote_proba"):
-            return self.estimator.target.ungroup(self.estimator.vote_proba(self.rows))
+            return self.estimator.label_kind.ungroup(self.estimator.vote_proba(self.rows))
         return self.estimator._votes(self.rows)
 
     def mean_vote(self) -> Any:
         """Return ``predict_proba`` for the items."""
-        return self.estimator.target.ungroup(self.estimator.predict_proba(self.rows))
+        return self.estimator.label_kind.ungroup(self.estimator.predict_proba(self.rows))
 
     def keys(self) -> Keys:
         """Return a number per row that only its copies share."""
@@ -77,7 +78,7 @@ class NeuralOutputs(CommitteeOutputs):
         """Return the first net's mean vote, and its features."""
         features = self._features(None)
         logits = last_layer_output(self.first_member(), features)
-        vote = self.estimator.target.probabilities(logits).mean(1)
+        vote = objective_for(self.estimator.label_kind).probabilities(logits).mean(1)
         return vote.cpu().numpy(), features.cpu().numpy()
 
     def max_rows_to_encode(self, is_cold: bool) -> int | None:
@@ -100,5 +101,5 @@ class NeuralOutputs(CommitteeOutputs):
 
     def _features(self, items: Positions | None) -> Tensor:
         if items is None:
-            items = np.arange(self.estimator.target.spans(self.rows).total)
+            items = np.arange(self.estimator.label_kind.spans(self.rows).total)
         return last_layer_input(self.first_member(), self.estimator._mode, self.rows, items)

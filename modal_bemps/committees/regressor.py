@@ -12,16 +12,16 @@ from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 from modal_bemps.adapters.regressors import as_fit_takes, is_regressor, predicted_numbers
 from modal_bemps.adapters.wrappers import final_step, first_input, weight_argument
 from modal_bemps.committees.members import limit_neighbours, seeded_clone
-from modal_bemps.inputs.arguments import check_count
-from modal_bemps.inputs.labels import Labels, check_aligned
-from modal_bemps.inputs.rows import Positions, Rows, check_rows, count, not_empty, take
-from modal_bemps.inputs.weights import Weights, without_zero_weights
-from modal_bemps.networks.guards import interruptible
+from modal_bemps.labels.arrays import Labels, check_aligned
+from modal_bemps.labels.numbers import NumericLabel
+from modal_bemps.labels.weights import Weights, without_zero_weights
+from modal_bemps.networks.training import interruptible
+from modal_bemps.rows.containers import Positions, Rows, check_rows, count, not_empty, take
+from modal_bemps.runtime.arguments import check_count
+from modal_bemps.runtime.blocks import streaming
 from modal_bemps.runtime.devices import without_callers_modes
-from modal_bemps.runtime.parallel import streaming
 from modal_bemps.runtime.seeds import Seed, draw_seed, peek_seed, torch_seed
 from modal_bemps.scoring.squared_error import out_of_bag_noise
-from modal_bemps.targets.numbers import NumberTarget
 
 
 class RegressorCommittee(RegressorMixin, BaseEstimator):
@@ -78,7 +78,7 @@ class RegressorCommittee(RegressorMixin, BaseEstimator):
         check_aligned(X, y)
         check_aligned(X, sample_weight, "sample_weight")
         X = self._checked(X)
-        X, y, weights = without_zero_weights(X, NumberTarget().check(y, count(X)), sample_weight)
+        X, y, weights = without_zero_weights(X, NumericLabel().check(y, count(X)), sample_weight)
         rng = np.random.default_rng(peek_seed(self.random_state))
         members = range(check_count("n_members", self.n_members))
         jobs = [

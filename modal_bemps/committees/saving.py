@@ -15,15 +15,16 @@ import torch
 from skorch import NeuralNet
 from torch import Tensor
 
-from modal_bemps.committees import folders
-from modal_bemps.inputs import pixels
-from modal_bemps.inputs.labels import check_labels
-from modal_bemps.networks.backbones.base import Backbone
-from modal_bemps.networks.backbones.image import ImageBackbone
+from modal_bemps.labels.arrays import check_labels
+from modal_bemps.labels.multi_label import MultiLabel
+from modal_bemps.networks import folders
+from modal_bemps.networks.backbone import Backbone
+from modal_bemps.networks.image import ImageBackbone
 from modal_bemps.networks.modes import choose_mode
+from modal_bemps.networks.objectives import objective_for
 from modal_bemps.networks.training import new_net
+from modal_bemps.rows import pixels
 from modal_bemps.runtime.seeds import torch_seed
-from modal_bemps.targets.label_sets import LabelSetTarget
 
 FORMAT_VERSION = 1
 
@@ -50,8 +51,8 @@ def save(committee: Any, folder: Path) -> None:
     }
     if isinstance(encoder, ImageBackbone):
         manifest["scales_12_bits"] = encoder.scales_12_bits
-    if isinstance(committee.target, LabelSetTarget):
-        manifest["label_sets"] = asdict(committee.target)
+    if isinstance(committee.label_kind, MultiLabel):
+        manifest["label_sets"] = asdict(committee.label_kind)
     folders.write(committee, folder, FORMAT_VERSION, manifest, weights)
 
 
@@ -91,7 +92,7 @@ def _restore(
     committee._n_votes = sum(map(len, manifest["mask_seeds"]))
     n_nets = 1 if mode.shares_one_net else len(manifest["mask_seeds"])
     if "label_sets" in manifest:
-        committee._target = LabelSetTarget(**manifest["label_sets"])
+        committee._label_kind = MultiLabel(**manifest["label_sets"])
     is_trained = any(name.startswith("0.") for name in weights)
     committee.members_ = [_net(committee, weights, f"{at}.") for at in range(n_nets * is_trained)]
 
@@ -101,7 +102,7 @@ def _net(committee: Any, weights: dict[str, Tensor], prefix: str) -> NeuralNet:
     own = {name[len(prefix) :]: value for name, value in weights.items() if name.startswith(prefix)}
     module = committee._mode.saved_module(own, len(committee._seen))
     with torch_seed(0):
-        net = new_net(module, committee.target, torch.device("cpu")).initialize()
+        net = new_net(module, objective_for(committee.label_kind), torch.device("cpu")).initialize()
     net.module_.eval().load_state_dict(own)
     return net
 
@@ -124,6 +125,6 @@ def _parameters(committee: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
             elif not isinstance(row, str | list):
                 tensors[f"validation.{at}"] = torch.from_numpy(np.array(pixels.load(row)))
                 rows[at] = None
-        labels = committee.target.check(labels, len(rows)).tolist()
+        labels = committee.label_kind.check(labels, len(rows)).tolist()
         parameters["validation_data"] = rows, [list(y) if isinstance(y, set) else y for y in labels]
     return parameters

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from modal_bemps.inputs.keys import Keys, hash_keys
-from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.rows import Positions
-from modal_bemps.inputs.weights import Weights
+from modal_bemps.labels.arrays import Labels
+from modal_bemps.labels.weights import Weights
+from modal_bemps.rows.containers import Positions
+from modal_bemps.rows.keys import Keys, hash_keys
 
 HELD_OUT = 0.25
 

@@ -4,13 +4,13 @@ import os
 from typing import Any
 
 from modal_bemps.committees.neural import NeuralCommittee
-from modal_bemps.inputs.rows import Rows, check_texts
-from modal_bemps.inputs.weights import ClassWeight
-from modal_bemps.networks.backbones.base import Backbone
-from modal_bemps.networks.backbones.text import TextBackbone
+from modal_bemps.labels.weights import ClassWeight
+from modal_bemps.networks.backbone import Backbone
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL
 from modal_bemps.networks.modes import Layers
+from modal_bemps.networks.text import TextBackbone
+from modal_bemps.rows.containers import Rows, check_texts
 from modal_bemps.runtime.devices import Device
 from modal_bemps.runtime.seeds import Seed
 
@@ -102,4 +102,4 @@ class TextCommittee(NeuralCommittee):
         return check_texts(X, name)
 
     def _auto_layers(self, encoder: Backbone) -> Layers:
-        return "all" if encoder.device.type == "cuda" else int(encoder.is_separable)
+        return "all" if encoder.device.type == "cuda" else int(encoder.can_train_top_layers)

@@ -9,18 +9,18 @@ from sklearn.utils import Tags
 
 from modal_bemps.adapters.pooling import Sentences
 from modal_bemps.committees.neural import NeuralCommittee
-from modal_bemps.inputs.arguments import check_fraction
-from modal_bemps.inputs.rows import Rows
-from modal_bemps.inputs.sentences import check_sentences
-from modal_bemps.inputs.weights import ClassWeight
-from modal_bemps.networks.backbones.base import Backbone
-from modal_bemps.networks.backbones.token import TokenBackbone
+from modal_bemps.labels.tags import WordTags
+from modal_bemps.labels.weights import ClassWeight
+from modal_bemps.networks.backbone import Backbone
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.modes import Layers
 from modal_bemps.networks.recipes import WordRecipes
+from modal_bemps.networks.token import TokenBackbone
+from modal_bemps.rows.containers import Rows
+from modal_bemps.rows.sentences import check_sentences
+from modal_bemps.runtime.arguments import check_fraction
 from modal_bemps.runtime.devices import Device
 from modal_bemps.runtime.seeds import Seed
-from modal_bemps.targets.tags import TagTarget
 
 
 class TokenCommittee(NeuralCommittee):
@@ -45,7 +45,7 @@ class TokenCommittee(NeuralCommittee):
     Other parameters and the attributes are ``TextCommittee``'s.
     """
 
-    _target = TagTarget()
+    _label_kind = WordTags()
     _encoder_type, _encoder_options = TokenBackbone, ("max_length",)
     _recipes = WordRecipes
 
@@ -99,7 +99,7 @@ class TokenCommittee(NeuralCommittee):
     def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
         """Return the share of words that get the right tag. Weights are per sentence."""
         X, y = self._check_labelled(X, y)
-        truth, tags = self.target.flatten(y), self.target.flatten(self.predict(X))
+        truth, tags = self.label_kind.flatten(y), self.label_kind.flatten(self.predict(X))
         weights = None if sample_weight is None else np.repeat(sample_weight, list(map(len, X)))
         return float(accuracy_score(truth, tags, sample_weight=weights))
 
@@ -115,4 +115,4 @@ class TokenCommittee(NeuralCommittee):
 
     def _pooling(self, X: Rows) -> Sentences:
         penalty = check_fraction("length_penalty", self.length_penalty)
-        return Sentences(self.target.spans(X), penalty)
+        return Sentences(self.label_kind.spans(X), penalty)

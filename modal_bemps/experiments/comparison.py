@@ -13,7 +13,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from modal_bemps.targets.metrics import LOSSES, metrics_in
+from modal_bemps.labels.metrics import LOSSES, metrics_in
 
 LEVEL = 0.05
 
@@ -83,14 +83,14 @@ def summarise(rounds: pd.DataFrame, baseline: str | None) -> pd.DataFrame:
     return summary
 
 
-def labels_to_reach(labels: ArrayLike, accuracy: ArrayLike, target: float) -> float:
-    """Return where the curve, straight between its rounds, first reaches ``target``, or NaN."""
+def labels_to_reach(labels: ArrayLike, accuracy: ArrayLike, label_kind: float) -> float:
+    """Return where the curve, straight between its rounds, first reaches ``label_kind``, or NaN."""
     x, y = np.asarray(labels, dtype=float), np.asarray(accuracy, dtype=float)
-    reached = np.flatnonzero(y >= target - 1e-12)  # Equal means may differ by rounding.
+    reached = np.flatnonzero(y >= label_kind - 1e-12)  # Equal means may differ by rounding.
     if not reached.size:
         return math.nan
     step = slice(max(reached[0] - 1, 0), reached[0] + 1)
-    return float(np.interp(target, y[step], x[step]))
+    return float(np.interp(label_kind, y[step], x[step]))
 
 
 def pairwise_wins(rounds: pd.DataFrame, metric: str) -> pd.DataFrame:

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from modal_bemps.strategies.names import STRATEGIES
-from modal_bemps.targets.metrics import LOSSES
+from modal_bemps.labels.metrics import LOSSES
+from modal_bemps.strategies.table import STRATEGIES
 
 Style = dict[str, Any]
 

@@ -1,28 +1,103 @@
-"""From an experiment's folder to its report: a page, its figures and their numbers."""
+"""From an experiment's folder to its report: one HTML page, its figures and their numbers."""
 
+import base64
 import io
 import logging
+import math
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import jinja2
 import pandas as pd
 
 from modal_bemps.committees import VALIDATIONS
-from modal_bemps.data.writing import write_table
-from modal_bemps.experiments import comparison, page
+from modal_bemps.experiments import comparison
 from modal_bemps.experiments.rounds import Run
-from modal_bemps.experiments.store import ALL_LABELS, VERSION, Store, dataset_part, read_results
-from modal_bemps.strategies.names import STRATEGIES
-from modal_bemps.targets.metrics import LOSSES, METRICS, metrics_in
+from modal_bemps.experiments.store import (
+    ALL_LABELS,
+    VERSION,
+    Settings,
+    Store,
+    dataset_part,
+    read_results,
+)
+from modal_bemps.labels.metrics import LOSSES, METRICS, metrics_in
+from modal_bemps.strategies.table import STRATEGIES
+from modal_bemps.tables.writing import write_table
+
+logger = logging.getLogger(__name__)
+
+
+def render(
+    pictures: Mapping[str, tuple[str, bytes]],
+    summary: pd.DataFrame,
+    settings: Settings,
+    datasets: Settings,
+    notes: Sequence[str],
+) -> str:
+    """Return the page. ``pictures`` holds a description and a PNG for each file name."""
+    curves: list[tuple[str, str]] = []
+    matrices: list[tuple[str, str]] = []
+    for name, (description, png) in pictures.items():
+        group = matrices if name.startswith("pairwise") else curves
+        group.append((description, base64.b64encode(png).decode()))
+    source = files("modal_bemps.experiments").joinpath("report.html").read_text(encoding="utf-8")
+    return jinja2.Template(source, autoescape=True, trim_blocks=True).render(
+        notes=notes,
+        curves=curves,
+        matrices=matrices,
+        datasets=[
+            (name, datasets[name], _results(table))
+            for name, table in summary.groupby("dataset", sort=False)
+        ],
+        settings=[
+            (part, ", ".join(f"{name}={value!r}" for name, value in values.items()))
+            for part, values in settings.items()
+            if not part.startswith("data set ")
+        ],
+    )
+
+
+def _results(table: pd.DataFrame) -> pd.DataFrame:
+    main = metrics_in(table)[0]
+    table = table.sort_values(f"mean_{main}", ascending=False, kind="stable")
+
+    def percent(name: str, sign: str = "") -> list[str]:
+        return [
+            _number(100 * mean, f"{sign}.1f") + ("" if math.isnan(ci) else f" ± {100 * ci:.1f}")
+            for mean, ci in zip(table[name], table[f"{name}_ci"], strict=True)
+        ]
+
+    columns = {"Strategy": table.method, "Seeds": table.n_seeds}
+    if table.labels_to_match.notna().any():
+        columns["Labels to match"] = [
+            _number(labels, ",.0f", "not reached") for labels in table.labels_to_match
+        ]
+        columns["Mean points above random"] = percent("mean_gain", "+")
+    columns[f"Mean {METRICS[main][0].lower()}{METRICS[main][1:]} (%)"] = percent(f"mean_{main}")
+    for name in metrics_in(table):
+        title = METRICS[name]
+        if name not in LOSSES:
+            columns[f"{title} (%)"] = percent(name)
+        else:
+            columns[title] = [_number(value, ".3f") for value in table[name]]
+    columns["Seconds per fit"] = [_number(value, ".2f") for value in table.fit_seconds]
+    columns["Seconds per query"] = [_number(value, ".2f") for value in table.query_seconds]
+    return pd.DataFrame(columns)
+
+
+def _number(value: float, form: str, missing: str = "n/a") -> str:
+    return missing if math.isnan(value) else format(value, form)
+
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-logger = logging.getLogger(__name__)
 
 _COMPARED = ("entity_f1", "accuracy", "f1_weighted", "f1_micro", "f1_macro", "correlation", "rmse")
 _NO_GLYPH = "The figures' font lacks letters of some names. Set matplotlib's font.family."
@@ -88,21 +163,21 @@ def write_report(
     wins = {metric: comparison.pairwise_wins(rounds, metric) for metric in compared}
 
     pictures = _as_png(_figures(rounds, curves, wins, whole_pool, unit))
-    target = store.folder / "report" if output is None else Path(output).expanduser()
-    target.mkdir(parents=True, exist_ok=True)
+    label_kind = store.folder / "report" if output is None else Path(output).expanduser()
+    label_kind.mkdir(parents=True, exist_ok=True)
     for name in set(_OPTIONAL) - set(pictures):  # Remove an earlier report's figures.
-        (target / name).unlink(missing_ok=True)
+        (label_kind / name).unlink(missing_ok=True)
     for name, (_, content) in pictures.items():
-        (target / name).write_bytes(content)
+        (label_kind / name).write_bytes(content)
     pairs = pd.DataFrame({metric: matrix.stack() for metric, matrix in wins.items()})
-    _write_csv(target / "pairwise.csv", pairs.rename_axis(["winner", "loser"]).reset_index())
-    _write_csv(target / "curves.csv", curves)
-    _write_csv(target / "summary.csv", summary)
+    _write_csv(label_kind / "pairwise.csv", pairs.rename_axis(["winner", "loser"]).reset_index())
+    _write_csv(label_kind / "curves.csv", curves)
+    _write_csv(label_kind / "summary.csv", summary)
     pairs_run = zip(rounds.dataset, rounds.model, strict=True)
     described = {name: settings[dataset_part(name, model)] for name, model in pairs_run}
-    html = page.render(pictures, summary, settings, described, notes)
-    (target / "report.html").write_text(html, encoding="utf-8", errors="replace")
-    return target / "report.html"
+    html = render(pictures, summary, settings, described, notes)
+    (label_kind / "report.html").write_text(html, encoding="utf-8", errors="replace")
+    return label_kind / "report.html"
 
 
 def _chosen(rounds: pd.DataFrame, **choices: Iterable[str] | None) -> pd.DataFrame:

@@ -15,16 +15,16 @@ from sklearn.base import clone
 
 from modal_bemps.adapters.model import Model
 from modal_bemps.adapters.votes import probabilities
-from modal_bemps.committees.few_shot.base import FewShotModel
 from modal_bemps.committees.splits import stratified_order
-from modal_bemps.data.datasets import Dataset
-from modal_bemps.inputs.labels import Labels
-from modal_bemps.inputs.rows import Positions, take
+from modal_bemps.experiments.datasets import Dataset
+from modal_bemps.fewshot.base import FewShotModel
+from modal_bemps.labels.arrays import Labels
+from modal_bemps.labels.base import LabelKind
+from modal_bemps.labels.multi_label import label_kind_for
+from modal_bemps.rows.containers import Positions, take
 from modal_bemps.runtime.devices import use_own_gpu
 from modal_bemps.runtime.seeds import draw_seed
-from modal_bemps.strategies.names import labelled_argument
-from modal_bemps.targets.base import Target
-from modal_bemps.targets.label_sets import target_for
+from modal_bemps.strategies.table import labelled_argument
 
 Strategy = Callable[..., Any]
 
@@ -111,29 +111,37 @@ class Round:
         }
 
     @property
-    def _target(self) -> Target:
-        return target_for(self.data.y_pool, Model(self.committee).target)
+    def _label_kind(self) -> LabelKind:
+        return label_kind_for(self.data.y_pool, Model(self.committee).label_kind)
 
     def _n_items(self, rows: Positions) -> int:
-        return self._target.spans(self.data.y_pool[rows]).total
+        return self._label_kind.spans(self.data.y_pool[rows]).total
 
     def _test(self, estimator: Any) -> dict[str, float]:
-        X, target, model = self.data.X_test, self._target, Model(estimator, self._target)
-        if target.kind == "number":
+        X, label_kind, model = (
+            self.data.X_test,
+            self._label_kind,
+            Model(estimator, self._label_kind),
+        )
+        if label_kind.name == "number":
             outputs, classes = np.ravel(estimator.predict(X)), np.zeros(0)
-        elif target.kind == "class" or model.takes_lists:
-            target, outputs, classes = model.target, estimator.predict_proba(X), estimator.classes_
+        elif label_kind.name == "class" or model.takes_lists:
+            label_kind, outputs, classes = (
+                model.label_kind,
+                estimator.predict_proba(X),
+                estimator.classes_,
+            )
         else:  # Our committee in a search has a threshold. A lone label has a column for "no".
-            target, classes = model.target, target.classes(self.data.y_pool)
+            label_kind, classes = model.label_kind, label_kind.classes(self.data.y_pool)
             outputs = probabilities(estimator, X)[:, -len(classes) :]
-        return target.metrics(self.data.y_test, outputs, np.asarray(classes))
+        return label_kind.metrics(self.data.y_test, outputs, np.asarray(classes))
 
     def _rng(self, stream: int, number: int = 0) -> np.random.Generator:
         return np.random.default_rng([self.curve.seed, stream, number])
 
     def _first_rows(self) -> tuple[Positions, Positions]:
         """Return the rows labelled at the start, and those of the fixed validation set."""
-        y = self._target.strata(self.data.y_pool)
+        y = self._label_kind.strata(self.data.y_pool)
         everything = np.arange(len(y))
         if self.strategy is None:
             return everything, everything[:0]
@@ -154,14 +162,14 @@ class Round:
         }
         names = {name: name.split("__")[-1] for name in model.get_params()}
         model.set_params(**{name: values[last] for name, last in names.items() if last in values})
-        classes = self._target.classes(y)
+        classes = self._label_kind.classes(y)
         if isinstance(model, FewShotModel):  # A user would know the classes, and have the pool.
             known = {"classes": classes if len(classes) else None, "unlabelled": X}
             unset = [
                 name for name in known if known[name] is not None and getattr(model, name) is None
             ]
             model.set_params(**{name: known[name] for name in unset})
-        Model(model).fit(take(X, labelled), y[labelled], self._target, classes, {})
+        Model(model).fit(take(X, labelled), y[labelled], self._label_kind, classes, {})
         return model
 
     def _pick(self, model: Any, labelled: Positions, used: Positions) -> list[int]:

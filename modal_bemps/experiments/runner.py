@@ -17,18 +17,18 @@ from modal_bemps.adapters.regressors import is_regressor
 from modal_bemps.adapters.wrappers import final_step
 from modal_bemps.committees import VALIDATIONS
 from modal_bemps.committees.neural import NeuralCommittee
-from modal_bemps.data.datasets import Dataset
+from modal_bemps.experiments.datasets import Dataset
 from modal_bemps.experiments.rounds import Protocol, Round, Run, Strategy
 from modal_bemps.experiments.settings import describe, describe_dataset
 from modal_bemps.experiments.store import ALL_LABELS, Settings, Store, dataset_part, read_results
-from modal_bemps.inputs.arguments import check_choice, check_count
-from modal_bemps.inputs.labels import Labels
+from modal_bemps.labels.arrays import Labels
+from modal_bemps.labels.base import LabelKind
+from modal_bemps.labels.multi_label import label_kind_for
 from modal_bemps.networks.recipes import RECIPES_VERSION
-from modal_bemps.runtime.parallel import streaming
+from modal_bemps.runtime.arguments import check_choice, check_count
+from modal_bemps.runtime.blocks import streaming
 from modal_bemps.runtime.progress import progress
-from modal_bemps.strategies.names import strategy_named
-from modal_bemps.targets.base import Target
-from modal_bemps.targets.label_sets import target_for
+from modal_bemps.strategies.table import strategy_named
 
 logger = logging.getLogger(__name__)
 
@@ -274,25 +274,25 @@ def _check_dataset(name: str, data: Dataset, model: Model, needed: int) -> Datas
         raise TypeError(f"datasets[{name!r}] must be a Dataset, got {type(data).__name__}.")
     X_pool = model.check_rows(data.X_pool, "X_pool")
     X_test = model.check_rows(data.X_test, "X_test")
-    target = target_for(data.y_pool, model.target)
-    y_pool = model.check_labels(X_pool, data.y_pool, target, "y_pool")
-    y_test = model.check_labels(X_test, data.y_test, target, "y_test")
+    label_kind = label_kind_for(data.y_pool, model.label_kind)
+    y_pool = model.check_labels(X_pool, data.y_pool, label_kind, "y_pool")
+    y_test = model.check_labels(X_test, data.y_test, label_kind, "y_test")
     if len(y_pool) < needed:
         raise ValueError(
             f"The pool of {name!r} has {len(y_pool)} rows, but the experiment labels {needed}. "
             "Use fewer rounds, smaller batches or a larger pool."
         )
-    if not target.spans(y_test).total:
+    if not label_kind.spans(y_test).total:
         raise ValueError(f"The test set of {name!r} is empty.")
-    target.join(y_pool, y_test)  # Raises if one holds 1 and the other "1".
-    if target.kind != "number":
-        _check_classes(name, target, y_pool, target.flatten(y_test))
+    label_kind.join(y_pool, y_test)  # Raises if one holds 1 and the other "1".
+    if label_kind.name != "number":
+        _check_classes(name, label_kind, y_pool, label_kind.flatten(y_test))
     return replace(data, X_pool=X_pool, y_pool=y_pool, X_test=X_test, y_test=y_test)
 
 
-def _check_classes(name: str, target: Target, y_pool: Labels, truth: Labels) -> None:
-    classes = np.unique(target.flatten(y_pool))
-    if not target.is_learnable(y_pool):
+def _check_classes(name: str, label_kind: LabelKind, y_pool: Labels, truth: Labels) -> None:
+    classes = np.unique(label_kind.flatten(y_pool))
+    if not label_kind.is_learnable(y_pool):
         found = ", ".join(map(repr, classes.tolist())) or "none"
         raise ValueError(f"The pool of {name!r} has only the class {found}.")
     if not np.isin(truth, classes).any():

@@ -15,11 +15,11 @@ import numpy as np
 
 from modal_bemps.adapters.model import Model
 from modal_bemps.adapters.pool import Pool
-from modal_bemps.data.datasets import Dataset
-from modal_bemps.inputs.keys import Keys, content_keys
-from modal_bemps.inputs.labels import Labels
-from modal_bemps.strategies.names import public_name
-from modal_bemps.targets.label_sets import target_for
+from modal_bemps.experiments.datasets import Dataset
+from modal_bemps.labels.arrays import Labels
+from modal_bemps.labels.multi_label import label_kind_for
+from modal_bemps.rows.keys import Keys, content_keys
+from modal_bemps.strategies.table import public_name
 
 _SET_BY_RUNNER = {"random_state", "validation", "validation_data"}
 _WHERE_IT_RUNS = {"cache_dir", "device", "n_jobs", "verbose"}
@@ -38,12 +38,14 @@ class Parameters(dict[str, Any]):
 
 def describe_dataset(data: Dataset, model: Model) -> dict[str, Any]:
     """Return the sizes, and digests of the rows and labels in their order."""
-    target = target_for(data.y_pool, model.target)
+    label_kind = label_kind_for(data.y_pool, model.label_kind)
     return {
         "pool_size": len(data.y_pool),
         "test_size": len(data.y_test),
-        **({"pool_words": target.spans(data.y_pool).total} if target.item == "word" else {}),
-        "classes": target.classes(data.y_pool).tolist(),
+        **(
+            {"pool_words": label_kind.spans(data.y_pool).total} if label_kind.item == "word" else {}
+        ),
+        "classes": label_kind.classes(data.y_pool).tolist(),
         **({"credit": data.credit} if data.credit else {}),
         "pool_digest": _digest(Pool(model, data.X_pool).keys(), data.y_pool),
         "test_digest": _digest(Pool(model, data.X_test).keys(), data.y_test),

@@ -1,19 +1,201 @@
-"""Features computed once per row: kept in memory within a budget, and on disk within a limit."""
+"""Features computed once per row: kept in memory within a budget, and on disk within a limit.
+
+A shard is a safetensors file that never changes once it has its name, so processes share a
+folder without locks. It holds the rows of many entries end to end (``values``), and for each
+entry its key, its last row (``ends``) and a checksum. Small shards are merged, so that the number
+of files follows the amount of data and not the number of calls.
+"""
 
 import hashlib
+import logging
 import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+import time
+import uuid
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 from platformdirs import user_cache_path
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor
 
-from modal_bemps.networks.shards import Shards, all_shards
 from modal_bemps.runtime.devices import has_free_memory
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = "1"
+_SUFFIX = f".v{FORMAT_VERSION}.features"
+_IDLE_SECONDS = 24 * 3600
+_SMALL_BYTES, _MAX_SMALL_SHARDS = 8_000_000, 8
+_TYPES = {"e": torch.float16, "f": torch.float32}
+_DAMAGE = (OSError, SafetensorError, ValueError, RuntimeError, LookupError, TypeError)
+
+
+class _Entry(NamedTuple):
+    shard: Path
+    start: int
+    end: int
+    checksum: int
+
+
+class Shards:
+    """The files of one kind of feature, in ``root / kind``."""
+
+    def __init__(self, root: Path, kind: str) -> None:
+        self._root, self._folder = root, root / kind
+        self._index: dict[bytes, _Entry] = {}
+        self._known: set[Path] = set()
+        self._warned = False
+
+    def read(self, keys: Iterable[bytes]) -> dict[bytes, Tensor]:
+        """Return those entries that are on disk and undamaged."""
+        keys = list(keys)
+        found = self._read_indexed(keys)
+        if missing := [key for key in keys if key not in found]:
+            self._index_new_shards()  # Another process may have written or merged them.
+            found |= self._read_indexed(missing)
+        return found
+
+    def write(self, entries: Mapping[bytes, Tensor], limit: int) -> None:
+        """Add the entries, unless the disk is full or all shards would exceed ``limit`` bytes."""
+        content = _serialise(entries)
+        try:
+            if not _make_room(self._root, limit - len(content)):
+                raise OSError("it has reached MODAL_BEMPS_CACHE_GB")
+            self._write_shard(content)
+            self._merge_small_shards()
+        except OSError as error:
+            if not self._warned:
+                logger.warning("The feature cache in %s can't grow: %s.", self._root, error)
+            self._warned = True
+
+    def _read_indexed(self, keys: list[bytes]) -> dict[bytes, Tensor]:
+        wanted = defaultdict(list)
+        for key in keys:
+            if key in self._index:
+                wanted[self._index[key].shard].append(key)
+        found: dict[bytes, Tensor] = {}
+        for shard, its_keys in wanted.items():
+            try:
+                found |= dict(self._read_shard(shard, its_keys))
+            except _DAMAGE:
+                self._discard(shard)
+        return found
+
+    def _write_shard(self, content: bytes) -> None:
+        shard = self._folder / f"{uuid.uuid4().hex}{_SUFFIX}"
+        partial = shard.with_suffix(".features-partial")
+        try:
+            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._folder.mkdir(mode=0o700, exist_ok=True)  # Private: features reveal their rows.
+            partial.write_bytes(content)
+            partial.replace(shard)
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+    def _merge_small_shards(self) -> None:
+        self._index_new_shards()
+        small = set()
+        for shard in self._known:
+            with suppress(FileNotFoundError):
+                if shard.stat().st_size < _SMALL_BYTES:
+                    small.add(shard)
+        if len(small) <= _MAX_SMALL_SHARDS:
+            return
+        small = set(sorted(small)[: 2 * _MAX_SMALL_SHARDS])  # Release 0.1 may have left thousands.
+        keys = [key for key, entry in self._index.items() if entry.shard in small]
+        if entries := self._read_indexed(keys):
+            self._write_shard(_serialise(entries))
+        for shard in small:
+            with suppress(OSError):
+                shard.unlink()
+        self._known -= small
+        self._index_new_shards()
+
+    def _read_shard(self, shard: Path, keys: list[bytes]) -> Iterator[tuple[bytes, Tensor]]:
+        # Mapped only while entries are copied out, so the pages never pile up in this process.
+        with safe_open(shard, "np") as file:
+            values = file.get_slice("values")
+            for key in keys:
+                entry = self._index[key]
+                value = values[entry.start : entry.end]
+                if _checksum(key, value) != entry.checksum:
+                    raise ValueError("wrong checksum")
+                yield key, torch.from_numpy(value)
+        with suppress(OSError):
+            os.utime(shard)
+
+    def _index_new_shards(self) -> None:
+        present: set[Path] = set()
+        with suppress(OSError):
+            present = set(self._folder.glob(f"*{_SUFFIX}"))
+        for shard in sorted(present - self._known):
+            self._known.add(shard)
+            try:
+                with safe_open(shard, "np") as file:
+                    keys, ends, sums = map(file.get_tensor, ("keys", "ends", "checksums"))
+                spans = zip([0, *ends[:-1].tolist()], ends.tolist(), sums.tolist(), strict=True)
+                for key, span in zip(keys, spans, strict=True):
+                    self._index[key.tobytes()] = _Entry(shard, *span)
+            except _DAMAGE:
+                self._discard(shard)
+
+    def _discard(self, shard: Path) -> None:
+        logger.info("Dropping %s from the feature cache: it is damaged or gone.", shard)
+        self._index = {key: entry for key, entry in self._index.items() if entry.shard != shard}
+        with suppress(OSError):
+            shard.unlink()
+
+
+def all_shards(root: Path) -> list[Path]:
+    """List the cache's files of every kind and version, killed writers' leftovers included."""
+    return [*root.glob("*/*.v*.features"), *root.glob("*/*.v*.features-partial")]
+
+
+def _serialise(entries: Mapping[bytes, Tensor]) -> bytes:
+    values = [value.cpu().contiguous() for value in entries.values()]
+    tensors = {
+        "keys": torch.tensor([list(key) for key in entries], dtype=torch.uint8),
+        "ends": torch.tensor([len(value) for value in values]).cumsum(0),
+        "checksums": torch.tensor(list(map(_checksum, entries, map(Tensor.numpy, values)))),
+        "values": torch.cat(values),
+    }
+    return save(tensors, metadata={"format_version": FORMAT_VERSION})
+
+
+def _checksum(key: bytes, value: np.ndarray) -> int:
+    described = key + f"{_TYPES[value.dtype.char]}{value.shape}".encode()
+    return zlib.crc32(value.data, zlib.crc32(described))
+
+
+def _make_room(root: Path, allowed: int) -> bool:
+    """Delete idle shards, oldest first, until at most ``allowed`` bytes remain, if that can be.
+
+    Shards in use stay. Evicting the least recently used would, on a pool larger than the
+    limit, always delete what the next scan needs first.
+    """
+    shards = []
+    for shard in all_shards(root):
+        with suppress(FileNotFoundError):  # Another process got there first.
+            stat = shard.stat()
+            shards.append((stat.st_mtime, stat.st_size, shard))
+    total = sum(size for _, size, _ in shards)
+    for last_used, size, shard in sorted(shards):
+        if not 0 <= allowed < total or time.time() - last_used < _IDLE_SECONDS:
+            break
+        shard.unlink(missing_ok=True)
+        total -= size
+    return total <= allowed
+
 
 CacheDir: TypeAlias = str | os.PathLike[str] | Literal[False] | None
 T = TypeVar("T")

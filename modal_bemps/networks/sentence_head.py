@@ -197,22 +197,31 @@ def _settings(file: Path) -> dict[str, Any]:
 @lru_cache
 def _download_settings(model: Pretrained) -> None:
     """Raise unless the folder ends up with all the settings that the hub has, if any."""
-    from huggingface_hub import get_cached_repo_tree, snapshot_download
-
     modules = _modules(model.folder)
     needed = (each["path"] for each in modules if each["type"].endswith(("Pooling", "Dense")))
     if modules and all((model.folder / path / "config.json").is_file() for path in needed):
         return
-    commit = model.folder.name
     try:
         # modules.json comes last, so that it shows that the download was whole.
         for files in (_SETTINGS_FILES, ["config.json", "modules.json"]):
-            snapshot_download(model.name, revision=commit, allow_patterns=files)
-            # Where the hub's files were never listed, the download fails silently and this raises.
-            get_cached_repo_tree(model.name, revision=commit)
+            _download_files(model.name, model.folder.name, files)
     except Exception as error:  # The hub client's network errors share no narrower base.
         raise OSError(
             f"The Hugging Face hub could not be asked how model={model.name!r} pools its tokens. "
             f"Run once with the network. A plain language model can be passed as its folder, "
             f"{model.folder}. The cause: {error}"
         ) from error
+
+
+def _download_files(name: str, commit: str, patterns: list[str]) -> None:
+    """Download those of a commit's files that match, or raise if they can't be listed."""
+    import huggingface_hub as hub
+
+    hub.snapshot_download(name, revision=commit, allow_patterns=patterns)
+    try:  # Where the files were never listed, that download has failed silently.
+        hub.get_cached_repo_tree(name, revision=commit)
+    except hub.errors.CachedRepoTreeNotFoundError:
+        # Some mirrors list a branch's files, but not a commit's.
+        files = hub.list_repo_files(name)
+        for file in hub.utils.filter_repo_objects(files, allow_patterns=patterns):
+            hub.hf_hub_download(name, file, revision=commit)

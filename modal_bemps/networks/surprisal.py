@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from modal_bemps.networks.backbones.text import TextBackbone
 from modal_bemps.networks.batches import unpad
 from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL
+from modal_bemps.networks.text import TextBackbone
 from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.devices import block_size
 

@@ -6,6 +6,7 @@ That lets one net train several members, each on its own rows.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,14 +19,72 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LinearLR
 from torch.utils.data import Dataset
 
-from modal_bemps.inputs.rows import Positions
-from modal_bemps.inputs.spans import Spans
 from modal_bemps.networks.batches import pad
-from modal_bemps.networks.guards import FiniteLoss, free_training_state, interruptible
+from modal_bemps.networks.objectives import CrossEntropy
 from modal_bemps.networks.recipes import Recipe
+from modal_bemps.rows.containers import Positions
+from modal_bemps.rows.sentences import Spans
 from modal_bemps.runtime.devices import offload_to_cpu, retry_on_oom
 from modal_bemps.runtime.seeds import torch_seed
-from modal_bemps.targets.classes import ClassTarget
+
+
+class FiniteLoss(Callback):
+    """Raise on a NaN or infinite loss, which skorch would train on in silence."""
+
+    def on_epoch_end(self, net: NeuralNet, **_: Any) -> None:
+        """Check the epoch's batches."""
+        for loss in net.history[-1, "batches", :, "train_loss"]:
+            if not math.isfinite(loss):
+                raise ValueError(
+                    f"The training loss is {loss} in epoch {len(net.history)}. Lower the learning "
+                    "rate and check the inputs. A skorch module of your own that returns logits "
+                    "needs criterion=torch.nn.CrossEntropyLoss."
+                )
+
+
+@contextmanager
+def interruptible(estimator: object) -> Iterator[None]:
+    """Let Ctrl-C out of a skorch net's ``fit``. Other estimators need nothing.
+
+    skorch swallows KeyboardInterrupt, because early stopping raises it too.
+    """
+    if not isinstance(estimator, NeuralNet):
+        yield
+        return
+    fit_loop, interrupts = estimator.fit_loop, []
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return fit_loop(*args, **kwargs)
+        except KeyboardInterrupt as interrupt:
+            if not any(_has_stopped(callback) for _, callback in estimator.callbacks_):
+                interrupts.append(interrupt)
+            raise
+
+    estimator.fit_loop = watched
+    try:
+        yield
+    finally:
+        del estimator.fit_loop
+    if interrupts:
+        raise interrupts[0]
+
+
+def free_training_state(net: NeuralNet) -> None:
+    """Drop what only training needed, which is four times the size of the weights."""
+    net.optimizer_.state.clear()
+    net.module_.zero_grad(set_to_none=True)
+    net.module_.eval()
+    net.train_split = None
+    for _, callback in net.callbacks_:
+        # These keep a reference to the weights, which a pickle would store again.
+        for name in {"best_model_weights_", "lr_scheduler_"} & vars(callback).keys():
+            setattr(callback, name, None)
+
+
+def _has_stopped(callback: Any) -> bool:
+    return hasattr(callback, "misses_") and callback.misses_ >= callback.patience
+
 
 Batch = tuple[dict[str, Tensor], Tensor]
 
@@ -56,11 +115,16 @@ class Examples(Dataset[Batch]):
 
 
 def new_net(
-    module: Callable[[], nn.Module], target: ClassTarget, device: torch.device, **settings: Any
+    module: Callable[[], nn.Module], objective: CrossEntropy, device: torch.device, **settings: Any
 ) -> NeuralNet:
     """Return a net that builds its module afresh: given an instance, skorch would train it on."""
     return _Net(
-        module, criterion=_Loss, criterion__target=target, device=device, verbose=0, **settings
+        module,
+        criterion=_Loss,
+        criterion__objective=objective,
+        device=device,
+        verbose=0,
+        **settings,
     )
 
 
@@ -68,7 +132,7 @@ def train(
     module: Callable[[], nn.Module],
     training: Examples,
     validation: Examples,
-    target: ClassTarget,
+    objective: CrossEntropy,
     recipe: Recipe,
     device: torch.device,
     seed: int,
@@ -102,7 +166,7 @@ def train(
             callbacks.append(_KeepBest(recipe.patience))
         net = new_net(
             module,
-            target,
+            objective,
             device,
             optimizer=torch.optim.AdamW,
             optimizer__fused=True,
@@ -136,12 +200,12 @@ class _Net(NeuralNet):
 
 
 class _Loss(nn.Module):
-    def __init__(self, target: ClassTarget) -> None:
+    def __init__(self, objective: CrossEntropy) -> None:
         super().__init__()
-        self.target = target
+        self.objective = objective
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return self.target.losses(logits, targets).sum() / len(logits)
+        return self.objective.losses(logits, targets).sum() / len(logits)
 
 
 class _Batches:
@@ -176,7 +240,7 @@ class _StartAtPrior(Callback):
     """Make the untrained net predict each class's share of the training labels."""
 
     def on_train_begin(self, net: NeuralNet, X: Any = None, **_: Any) -> None:
-        net.module_.output_bias.detach().copy_(net.criterion_.target.prior_logits(X.targets))
+        net.module_.output_bias.detach().copy_(net.criterion_.objective.prior_logits(X.targets))
 
 
 class _KeepBest(Callback):
@@ -199,7 +263,7 @@ class _KeepBest(Callback):
         self, net: NeuralNet, batch: Any = None, training: Any = None, **step: Any
     ) -> None:
         if not training:
-            self._losses.append(net.criterion_.target.losses(step["y_pred"], batch[1]))
+            self._losses.append(net.criterion_.objective.losses(step["y_pred"], batch[1]))
             self._rows += len(batch[1])
 
     def on_epoch_end(self, net: NeuralNet, **_: Any) -> None:

@@ -10,8 +10,8 @@ from typing import TypeAlias, TypeVar
 
 import torch
 
+from modal_bemps.rows.sampling import count_from_environment
 from modal_bemps.runtime.blocks import BLOCK
-from modal_bemps.runtime.pacing import count_from_environment
 
 logger = logging.getLogger(__name__)
 

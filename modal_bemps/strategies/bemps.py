@@ -14,18 +14,17 @@ import torch
 from torch import Tensor
 
 from modal_bemps.adapters.pool import Pool
-from modal_bemps.inputs.arguments import check_count, check_positive
-from modal_bemps.inputs.rows import Positions, Rows, as_rows, count, take
+from modal_bemps.rows.containers import Positions, Rows, as_rows, count, take
+from modal_bemps.runtime.arguments import check_count, check_positive
 from modal_bemps.runtime.blocks import BLOCK, blocks
 from modal_bemps.runtime.devices import Device, has_free_memory, resolve_device
 from modal_bemps.runtime.seeds import Seed
 from modal_bemps.scoring import brier, rules, shortlist
 from modal_bemps.scoring.gain import gain_scores, gain_vectors, resolve_rule
+from modal_bemps.scoring.selection import Vectors, nearest_to_centres
 from modal_bemps.scoring.squared_error import number_scores, number_vectors
-from modal_bemps.selection import Vectors, nearest_to_centres
 from modal_bemps.strategies.closed_form import TRACES, ClosedForm
-from modal_bemps.strategies.query import Batch, Query
-from modal_bemps.strategies.run import Needs, Picks, run
+from modal_bemps.strategies.query import Batch, Needs, Picks, Query, run
 
 N_ESTIMATION = 800
 """The default size of a sampled estimation pool, and so the length of a gain vector."""
@@ -222,7 +221,7 @@ class _Bemps:
         P = pool.votes
         P = P.to(device) if has_free_memory(device, P.nbytes) else P
         R = self._estimation_votes(query, P)
-        if pool.model.target.kind == "number":
+        if pool.model.label_kind.name == "number":
             return self._from_numbers(query, P, R.to(P.device))
         if self.rule is rules.log_gain and not self.exact and shortlist.is_slow(P, R):
             return self._from_shortlist(query, P, R, device)

@@ -11,18 +11,18 @@ from torch import Tensor
 
 from modal_bemps.adapters.pool import Pool
 from modal_bemps.adapters.regressors import ExactProcess
-from modal_bemps.inputs.rows import Positions, Rows, count, take
-from modal_bemps.posterior.model import Points, Posterior
+from modal_bemps.fewshot.posterior import Points, Posterior
+from modal_bemps.labels.base import LabelKind
+from modal_bemps.labels.multi_label import MultiLabel
+from modal_bemps.rows.containers import Positions, Rows, count, take
 from modal_bemps.scoring import posterior as gains
 from modal_bemps.scoring import rules
 from modal_bemps.scoring.posterior import Trace, greedy_picks, total_gains
 from modal_bemps.strategies.query import Batch, Query
-from modal_bemps.targets.base import Target
-from modal_bemps.targets.label_sets import LabelSetTarget
 
 TRACES: dict[rules.Rule, dict[str, Trace]] = {
-    rules.brier_gain: {"class": gains.brier_trace, "labels": gains.label_brier_trace},
-    rules.log_gain: {"class": gains.log_trace, "labels": gains.label_log_trace},
+    rules.brier_gain: {"class": gains.brier_trace, "multi_label": gains.label_brier_trace},
+    rules.log_gain: {"class": gains.log_trace, "multi_label": gains.label_log_trace},
 }
 """The rules that have a closed form."""
 SHARPNESS, LABEL_SHARPNESS = 2.0, 0.5
@@ -51,7 +51,7 @@ class ClosedForm:
     share: float
     """The share of all rows that each estimation row stands for."""
     rule: rules.Rule
-    target: Target
+    label_kind: LabelKind
     device: torch.device
 
     @classmethod
@@ -66,10 +66,10 @@ class ClosedForm:
         """Choose the rows. With ``given`` or ``size``, sample uniformly and score every row."""
         (posterior, X), (_, source) = _posterior(query.pool), _posterior(given or query.pool)
         scored, eligible = np.arange(count(X)), np.arange(count(source))
-        target = query.pool.model.target
-        if given is None and size is None and target.kind != "number":
+        label_kind = query.pool.model.label_kind
+        if given is None and size is None and label_kind.name != "number":
             is_large = count(X) > max(LARGE_POOL, 30 * query.size)
-            ranked = query.ranked(_uncertainty(posterior, X, target, roughly=is_large))[0]
+            ranked = query.ranked(_uncertainty(posterior, X, label_kind, roughly=is_large))[0]
             eligible = ranked[: max(N_ESTIMATION, len(ranked) // 3)]
             if is_large:
                 scored = np.sort(_thinned(eligible, max(N_SHORTLISTED, 10 * query.size)))
@@ -80,7 +80,7 @@ class ClosedForm:
         )
         share = len(eligible) / count(source) / n_rows
         estimation = posterior.at(take(source, rows))
-        return cls(posterior, X, scored, estimation, own_rows, share, rule, target, device)
+        return cls(posterior, X, scored, estimation, own_rows, share, rule, label_kind, device)
 
     def batch(self, query: Query, top_fraction: float, diversify: bool) -> Batch:
         """Return the best rows, or the greedy picks among the best ``top_fraction``."""
@@ -120,37 +120,39 @@ class ClosedForm:
 
     @property
     def _power(self) -> int:
-        return 1 if self.target.kind == "number" else 2
+        return 1 if self.label_kind.name == "number" else 2
 
     def _pairs(self, points: Points, rows: Positions) -> tuple[Tensor, Tensor]:
         """Return the covariances and the traces, [n, j]."""
         covariance = points.covariance(self.estimation).to(self.device)
-        if self.target.kind == "number":
+        if self.label_kind.name == "number":
             traces = torch.ones_like(covariance)
         else:
             both = (
-                _sharpened(points.outputs, self.target, sharpness=1),
-                _sharpened(self.estimation.outputs, self.target),
+                _sharpened(points.outputs, self.label_kind, sharpness=1),
+                _sharpened(self.estimation.outputs, self.label_kind),
             )
-            traces = TRACES[self.rule][self.target.kind](*(p.to(self.device) for p in both))
+            traces = TRACES[self.rule][self.label_kind.name](*(p.to(self.device) for p in both))
         # A row's gain at itself says nothing of new rows, and would favour the sampled ones.
         is_own = torch.from_numpy(rows[:, None] == self.own_rows).to(self.device)
         return covariance, traces.masked_fill_(is_own, 0)
 
 
-def _sharpened(logits: Tensor, target: Target, sharpness: float = SHARPNESS) -> Tensor:
-    if isinstance(target, LabelSetTarget):  # There, a near-tie is one with the threshold.
-        border = math.log(target.threshold / (1 - target.threshold))
+def _sharpened(logits: Tensor, label_kind: LabelKind, sharpness: float = SHARPNESS) -> Tensor:
+    if isinstance(label_kind, MultiLabel):  # There, a near-tie is one with the threshold.
+        border = math.log(label_kind.threshold / (1 - label_kind.threshold))
         probabilities = (LABEL_SHARPNESS * (logits - border)).sigmoid()
     else:
         probabilities = (sharpness * logits).softmax(1)
     return probabilities.clamp_(min=1e-9)  # Their cubes would be denormal numbers, which are slow.
 
 
-def _uncertainty(posterior: Posterior, X: Rows, target: Target, *, roughly: bool) -> np.ndarray:
+def _uncertainty(
+    posterior: Posterior, X: Rows, label_kind: LabelKind, *, roughly: bool
+) -> np.ndarray:
     """Return ``tr S``, which scales both what a row's label teaches and what the row can gain."""
     blocks = (posterior.without_kernel() if roughly else posterior).in_blocks(X, "Predicting")
-    probabilities = (_sharpened(points.outputs, target).double() for points in blocks)
+    probabilities = (_sharpened(points.outputs, label_kind).double() for points in blocks)
     return torch.cat([(p * (1 - p)).sum(1).cpu() for p in probabilities]).numpy()
 
 

@@ -12,8 +12,8 @@ from werkzeug import Response
 
 from modal_bemps.campaign import browsing
 from modal_bemps.campaign.rows import answers_for_file
-from modal_bemps.data.cells import folded
-from modal_bemps.data.writing import write_table
+from modal_bemps.tables.cells import folded
+from modal_bemps.tables.writing import write_table
 from modal_bemps.web.context import folder, from_model, go_to, site, this_page, waiting, way_back
 
 routes = Blueprint("classes", __name__)

@@ -13,7 +13,7 @@ from modal_bemps.campaign import browsing
 from modal_bemps.campaign.answers import checked_name
 from modal_bemps.campaign.campaign import Campaign
 from modal_bemps.campaign.session import Session, Step
-from modal_bemps.data.cells import folded
+from modal_bemps.tables.cells import folded
 from modal_bemps.web.worker import Worker
 
 NAME_COOKIE = "name"

@@ -16,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 import waitress
 
 from modal_bemps.campaign.campaign import Campaign
-from modal_bemps.campaign.model import check_device
+from modal_bemps.campaign.engines import check_device
 from modal_bemps.web.app import MAX_REQUEST_BYTES, create_app
 from modal_bemps.web.guard import Guard
 from modal_bemps.web.worker import Worker

@@ -8,13 +8,13 @@ from pathlib import Path
 import openpyxl
 import pandas as pd
 import pytest
-from test_campaign_commands import killed_after, posix, run
+from commands import killed_after, posix, run
 
 from modal_bemps import Campaign, FewShotCommittee
 from modal_bemps.cli.main import main
-from modal_bemps.data import tables
-from modal_bemps.data.tables import read_table
-from modal_bemps.data.writing import write_table
+from modal_bemps.tables import reading
+from modal_bemps.tables.reading import read_table
+from modal_bemps.tables.writing import write_table
 
 RIS = "TY  - JOUR\r\nT1  - Nudges\r\nAU  - A\r\nAU  - B\r\nN2  - They\r\n work\r\nER  - \r\n\r\n"
 
@@ -121,8 +121,8 @@ def test_a_large_file_is_predicted_in_parts_with_the_same_result(
 ):
     write_table(tickets[:25].assign(note='a "b",\nc é'), f"in.{suffix}")
     assert main(["predict", "c", f"in.{suffix}", "-o", f"whole.{suffix}"]) == 0
-    monkeypatch.setattr(tables, "PART_ROWS", 10)
-    assert [len(part) for part in tables.read_in_parts(f"in.{suffix}")] == [10, 10, 5]
+    monkeypatch.setattr(reading, "PART_ROWS", 10)
+    assert [len(part) for part in reading.read_in_parts(f"in.{suffix}")] == [10, 10, 5]
     assert main(["predict", "c", f"in.{suffix}", "-o", f"parts.{suffix}"]) == 0
     whole, in_parts = (read_table(f"{name}.{suffix}") for name in ("whole", "parts"))
     assert whole.iloc[:, :5].equals(in_parts.iloc[:, :5])
@@ -193,6 +193,6 @@ def test_a_killed_write_changes_nothing(labelled, function, command):
 @posix
 def test_a_killed_migration_is_done_again(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "released/0.1/campaign", tmp_path / "c")
-    kill = killed_after("modal_bemps.campaign.store.database", "_apply_migrations")
+    kill = killed_after("modal_bemps.campaign.database", "_apply_migrations")
     assert run("status", folder, before=kill).returncode == -9
     assert Campaign(folder).status().counts == {"billing": 3, "account": 1, "delivery": 1}

@@ -13,7 +13,7 @@ from modal_bemps import Campaign
 from modal_bemps.campaign.store import open_store
 from modal_bemps.cli.key_handler import KeyHandler
 from modal_bemps.cli.main import main
-from modal_bemps.data import tables
+from modal_bemps.tables import reading
 
 RELEASED = Path(__file__).parents[1] / "released" / "0.1"
 
@@ -48,7 +48,7 @@ def test_a_file_with_no_header_is_appended_and_predicted(new, monkeypatch, caplo
         campaign.append("more.csv")
     assert campaign.append("more.csv", header=False).added == 3
     assert campaign.text(2) == "late parcel"
-    monkeypatch.setattr(tables, "PART_ROWS", 2)
+    monkeypatch.setattr(reading, "PART_ROWS", 2)
     predicted = campaign.predict("more.csv", header=False)
     assert predicted.text.tolist() == ["late parcel", "invoice", "x"]
     assert caplog.text.count("column 2 as the text") == 1

@@ -13,10 +13,10 @@ from pyarrow import parquet
 
 from modal_bemps import Campaign
 from modal_bemps.cli.main import main
-from modal_bemps.data import tables
-from modal_bemps.data.tables import read_in_parts, read_table
 from modal_bemps.experiments import read_dataset
-from modal_bemps.inputs import pixels
+from modal_bemps.rows import pixels
+from modal_bemps.tables import reading
+from modal_bemps.tables.reading import read_in_parts, read_table
 
 
 def write(name, content):
@@ -175,14 +175,14 @@ def test_predict_gives_our_own_export_back_as_it_was(new):
     ],
 )
 def test_a_file_reads_the_same_in_parts(new, monkeypatch, name, content, options):
-    monkeypatch.setattr(tables, "PART_ROWS", 2)
+    monkeypatch.setattr(reading, "PART_ROWS", 2)
     whole = read_table(write(name, content), **options)
     assert pd.concat(read_in_parts(name, **options)).to_dict("split") == whole.to_dict("split")
 
 
 @pytest.mark.parametrize("index", [pd.RangeIndex(10, 20, 2), pd.Index(list("abcde"))])
 def test_a_named_index_survives_the_parts_of_a_parquet_file(new, monkeypatch, index):
-    monkeypatch.setattr(tables, "PART_ROWS", 2)
+    monkeypatch.setattr(reading, "PART_ROWS", 2)
     pd.DataFrame({"text": list("vwxyz")}, index.rename("id")).to_parquet("t.parquet")
     assert pd.concat(read_in_parts("t.parquet")).id.tolist() == list(map(str, index))
 
@@ -318,7 +318,7 @@ class TestImages:
 
     def test_heic_jfif_and_linked_folders_are_read_and_other_files_counted(self, caplog):
         Path("elsewhere").mkdir()
-        shutil.copy(Path(__file__).parents[1] / "data" / "red.heic", "elsewhere/red.HEIC")
+        shutil.copy(Path(__file__).parents[1] / "tables" / "red.heic", "elsewhere/red.HEIC")
         Image.new("RGB", (32, 32)).save("elsewhere/x.jfif")
         write("job/photos/notes.txt", "")
         for link, target in [

@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 from modal_bemps import Campaign
-from modal_bemps.campaign.store import database
-from modal_bemps.data.tables import read_table
+from modal_bemps.campaign import database
+from modal_bemps.tables.reading import read_table
 
 CLASSES = ["billing", "card payment"]
 

@@ -13,9 +13,9 @@ from openpyxl.styles import PatternFill
 
 from modal_bemps import Campaign
 from modal_bemps.campaign import rounds
-from modal_bemps.data.tables import read_table
-from modal_bemps.data.writing import write_table
-from modal_bemps.targets.classes import ClassTarget
+from modal_bemps.labels.classes import SingleLabel
+from modal_bemps.tables.reading import read_table
+from modal_bemps.tables.writing import write_table
 
 RELEASE = Path(__file__).parents[1] / "released" / "0.1"
 SOURCE = "id,text,label\n007,=one,\n8,two,\n9,three,\n10,1.50,\n"
@@ -30,7 +30,7 @@ def in_a_new_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def fixed_predictions(monkeypatch):
     committee = SimpleNamespace(
-        target=ClassTarget(),
+        label_kind=SingleLabel(),
         classes_=np.array(["a", "b"]),
         predict_proba=lambda X: np.tile([0.875, 0.125], (len(X), 1)),
     )

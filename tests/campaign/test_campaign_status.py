@@ -12,10 +12,11 @@ from scipy.stats import binomtest
 from sklearn.metrics import cohen_kappa_score
 
 from modal_bemps import FewShotCommittee
-from modal_bemps.campaign import checks, estimates, recall
+from modal_bemps.campaign import checks, recall
 from modal_bemps.campaign.advice import advice
 from modal_bemps.campaign.store import open_store
 from modal_bemps.cli.main import main
+from modal_bemps.labels import estimates
 
 
 def check_ids(campaign):

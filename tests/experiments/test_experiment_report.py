@@ -19,7 +19,7 @@ from modal_bemps import ClassifierCommittee
 from modal_bemps.cli.main import main
 from modal_bemps.experiments import Dataset, read_results, run_experiment, write_report
 from modal_bemps.experiments.figures import _short_names, line_styles
-from modal_bemps.strategies.names import STRATEGIES
+from modal_bemps.strategies.table import STRATEGIES
 
 ROOT = Path(__file__).parents[2]
 ODD_DATASET, ODD_STRATEGY = "../<script>$\\nope{$", "=1+1 <b>$x^$"

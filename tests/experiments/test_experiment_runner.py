@@ -27,7 +27,7 @@ from modal_bemps import ClassifierCommittee, bemps_coremse, margin_sampling
 from modal_bemps.experiments import Dataset, read_results, run_experiment
 from modal_bemps.experiments.settings import changes as changes_between
 from modal_bemps.experiments.settings import describe
-from modal_bemps.inputs.rows import take
+from modal_bemps.rows.containers import take
 
 X, CODES = make_classification(
     260, 6, n_informative=4, n_classes=3, weights=[0.6, 0.37], flip_y=0, random_state=0

@@ -12,7 +12,7 @@ from scipy import stats
 from sklearn.metrics import log_loss
 
 from modal_bemps.experiments import comparison
-from modal_bemps.targets.metrics import METRICS, measure
+from modal_bemps.labels.metrics import METRICS, measure
 
 SEEDS = st.integers(0, 2**16)
 

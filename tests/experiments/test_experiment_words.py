@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from modal_bemps.experiments.comparison import at_equal_words, summarise, with_gain
-from modal_bemps.targets.entities import entities, entity_f1
+from modal_bemps.labels.tags import entities, entity_f1
 
 
 @pytest.mark.parametrize(

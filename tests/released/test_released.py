@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 
 import modal_bemps
 from modal_bemps import Campaign, TextCommittee, bemps_coremse
-from modal_bemps.campaign.store import database
+from modal_bemps.campaign import database
 from modal_bemps.experiments import read_results, write_report
 
 RELEASE = Path(__file__).parent / "0.1"
@@ -142,7 +142,7 @@ def test_the_cache_still_hits_and_grows(layers, monkeypatch):
     options = {"trainable_layers": layers, "device": "cpu", "random_state": 0}
     cached = TextCommittee("text_model", cache_dir="cache", **options)
     with monkeypatch.context() as patch:
-        patch.delattr("modal_bemps.networks.backbones.base.map_batches")  # Runs the encoder.
+        patch.delattr("modal_bemps.networks.backbone.map_batches")  # Runs the encoder.
         cached.fit(X, y)
     fresh = TextCommittee("text_model", cache_dir=False, **options).fit(X, y)
     texts = [*TEXTS, "a new text"]

@@ -19,8 +19,7 @@ import pytest
 
 from modal_bemps.campaign import checks
 from modal_bemps.campaign.browsing import outline
-from modal_bemps.campaign.store import Row, open_store
-from modal_bemps.campaign.store.offers import Offer
+from modal_bemps.campaign.store import Offer, Row, open_store
 from modal_bemps.campaign.suspects import Suspect
 from modal_bemps.cli.main import main
 from modal_bemps.runtime import progress

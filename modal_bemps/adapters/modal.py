@@ -1,0 +1,108 @@
+"""Working inside the learners of modAL 0.4.1 and 0.4.2.1."""
+
+import inspect
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from modAL.models import base
+from modAL.models.base import BaseLearner
+from modAL.utils.data import retrieve_rows
+from PIL import Image
+
+from modal_bemps.rows.containers import Rows
+
+
+def estimator_of(learner: Any) -> Any:
+    """Return a learner's estimator, after any fit that it has put off. Anything else stays."""
+    while isinstance(learner, BaseLearner):
+        getattr(learner, "_run_deferred_fit", lambda: None)()
+        learner = learner.estimator
+    return learner
+
+
+_WANTS_SCORES = "return_metrics" in inspect.signature(base.BaseLearner.query).parameters
+_RAISED_HERE = "_raised_by_modal_bemps"
+
+
+def wants_scores(learner: object) -> bool:
+    """Tell whether this is a stock modAL 0.4.2.1 learner, which unpacks (positions, scores).
+
+    Given positions alone it would run the strategy again, or read two positions as that pair.
+    """
+    is_modal = isinstance(learner, base.BaseLearner | base.BaseCommittee)
+    return _WANTS_SCORES and is_modal and not getattr(learner, "_handles_return_metrics", False)
+
+
+@contextmanager
+def no_second_attempt() -> Iterator[None]:
+    """Keep modAL 0.4.2.1 from running a strategy again when it raises, Ctrl-C included.
+
+    Its ``query`` makes the second call from a bare ``except``, while still handling our error.
+    """
+    handled = sys.exception()
+    caught_at = handled.__traceback__ if handled else None
+    if handled and caught_at and hasattr(handled, _RAISED_HERE) and _is_query(caught_at.tb_frame):
+        raise handled
+    try:
+        yield
+    except BaseException as error:
+        setattr(error, _RAISED_HERE, True)
+        raise
+
+
+def check_retrievable(X: Rows, n_instances: int) -> None:
+    """Inside modAL's own ``query``, refuse a pool that it would fail on or misread."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if _is_query(frame))
+    if next((frame.f_locals.get("X_pool") for frame in frames), None) is not X:
+        return
+    if fault := _list_problem(X) if isinstance(X, list) else _container_problem(X, n_instances):
+        raise TypeError(
+            f"modAL's own learner {fault}. Use modal_bemps.ActiveLearner, which takes rows by "
+            "position, or, for texts and tables, pass a NumPy array (of dtype object for texts)."
+        )
+
+
+def _is_query(frame: Any) -> bool:
+    return frame.f_globals is vars(base) and frame.f_code.co_name == "query"
+
+
+def _container_problem(X: Rows, n_instances: int) -> str | None:
+    if _WANTS_SCORES:  # That release tries X[positions] first.
+        if isinstance(X, pd.Series) and not X.index.equals(pd.RangeIndex(len(X))):
+            return "would fetch this Series' rows by index label, not by position"
+        if isinstance(X, pd.DataFrame):
+            numbered = X.columns.get_level_values(0).isin(range(len(X))).sum()
+            if numbered >= min(n_instances, len(X)):
+                return "could return this DataFrame's numbered columns in place of rows"
+    try:
+        retrieve_rows(X, np.arange(1))
+    except (TypeError, AttributeError, LookupError, NotImplementedError):
+        return f"can't fetch rows from a {type(X).__name__}"
+    return None
+
+
+def _list_problem(X: list[Any]) -> str | None:
+    """modAL copies a list into one array to fetch rows from it."""
+    if all(isinstance(row, str) for row in X):
+        if (size := 4 * len(X) * max(map(len, X))) > 1e9:
+            warnings.warn(
+                f"modAL's own learner pads every text of a list to the longest, which takes "
+                f"{size / 1e9:.1f} GB here. Use modal_bemps.ActiveLearner, or pass "
+                "np.asarray(pool, dtype=object).",
+                stacklevel=2,
+            )
+        return "would drop the NUL that ends a text" if any(t[-1:] == "\0" for t in X) else None
+    if any(isinstance(row, Image.Image) or getattr(row, "ndim", 0) > 1 for row in X):
+        return "would turn this list's images or matrices into nested lists, or fail on their sizes"
+    if isinstance(X[0], list | tuple | np.ndarray):
+        if len(set(map(len, X))) > 1:
+            return "can't fetch rows of different lengths from a list"
+        if len({isinstance(cell, str) for cell in X[0]}) > 1:
+            return "would turn the numbers in this list's rows into strings"
+    return None

@@ -1,0 +1,649 @@
+"""Every query of a campaign's database. ``database`` has the tables and opens the file.
+
+Only ``derive`` writes those tables, from ``log.replay``. They keep status quick as the log grows.
+"""
+
+import hashlib
+import json
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from modal_bemps.campaign import database
+from modal_bemps.campaign.keys import new_keys
+from modal_bemps.campaign.log import Dispute, Entry, RowState, replay
+from modal_bemps.campaign.settings import Settings
+from modal_bemps.labels.finders import finder_for, joined
+from modal_bemps.labels.names import LabelParser
+from modal_bemps.runtime.progress import progress
+from modal_bemps.tables.cells import folded
+from modal_bemps.tables.limits import with_progress
+
+LISTED = "(SELECT value FROM json_each(?))"  # One query is far faster than one per row.
+
+
+class Row(NamedTuple):
+    """A stored row."""
+
+    position: int
+    id: str
+    text: str
+
+
+def listed(positions: Iterable[int]) -> str:
+    """Return the argument of ``LISTED``."""
+    return json.dumps(list(map(int, positions)))
+
+
+class Queries:
+    """A campaign within one transaction."""
+
+    def __init__(self, db: sqlite3.Connection, folder: Path | None = None) -> None:
+        self._db, self._folder = db, folder
+
+    def settings(self) -> Settings:
+        """Return the settings."""
+        stored = self._db.execute("SELECT name, json FROM settings")
+        settings = Settings(**{name: json.loads(value) for name, value in stored})
+        if not (self._folder and settings.images_from_campaign):
+            return settings
+        beside = (self._folder / settings.images_from_campaign).resolve()
+        if str(beside) != settings.image_folder:  # The campaign was moved, and its images may be.
+            first_rows = self._column("SELECT text FROM rows ORDER BY position LIMIT 20")
+            if any((beside / path).is_file() for path in first_rows):
+                return replace(settings, image_folder=str(beside))
+        return settings
+
+    def _rows(self, clause: str, *values: object) -> Iterator[Row]:
+        query = f"SELECT position, rows.id, text FROM rows {clause}"
+        return map(Row._make, self._db.execute(query, values))
+
+    def _column(self, query: str, *values: object) -> list[Any]:
+        return [value for (value,) in self._db.execute(query, values)]
+
+
+class RowQueries(Queries):
+    """Rows are only ever added."""
+
+    def add_rows(self, rows: Iterable[tuple[int, str, str | None, str, str]], total: int) -> None:
+        """Store each row's position, id, id as a number, text, and other cells as JSON."""
+        rows = with_progress(rows, "Storing", total)
+        self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", rows)
+
+    def row(self, id: str) -> Row | None:
+        """Return the row that has exactly this id."""
+        return next(self._rows("WHERE id = ?", id), None)
+
+    def rows_at(self, positions: Iterable[int]) -> list[Row]:
+        """Return these rows, in this order."""
+        return list(
+            self._rows("JOIN json_each(?) ON position = value ORDER BY key", listed(positions))
+        )
+
+    def all_rows(self) -> Iterator[Row]:
+        """Yield every row, in the file's order."""
+        return self._rows("ORDER BY position")
+
+    def open_rows(self) -> Iterator[Row]:
+        """Yield the rows that have no answer."""
+        return self._rows("WHERE position NOT IN (SELECT position FROM labels)")
+
+    def rows_with_ids(self, ids: list[str]) -> Iterator[Row]:
+        """Yield the rows that have exactly these ids."""
+        return with_progress(
+            self._rows(f"WHERE id IN {LISTED}", json.dumps(ids)), "Finding", len(ids)
+        )
+
+    def rows_numbered(self, number: str) -> list[Row]:
+        """Return the rows whose id is this number, or becomes it in a spreadsheet."""
+        return list(self._rows("WHERE id = ?1 OR number = ?1", number))
+
+    def has_ids_that_spreadsheets_change(self) -> bool:
+        """Tell whether any id is like 007."""
+        return any(self._rows("WHERE number IS NOT NULL LIMIT 1"))
+
+    def cells(self, positions: list[int] | None, total: int) -> list[tuple[Any, ...]]:
+        """Return the id, text, label, person, note, dispute and other cells of these rows."""
+        columns = "rows.id, text, label, person, note, dispute, others"
+        query = f"SELECT {columns} FROM {{}} LEFT JOIN labels USING (position) "
+        if positions is None:
+            found = self._db.execute(query.format("rows") + "ORDER BY position")
+        else:
+            chosen = query.format("json_each(?) JOIN rows ON rows.position = value")
+            found = self._db.execute(chosen + "ORDER BY key", [listed(positions)])
+        return [(*row[:6], *json.loads(row[6])) for row in with_progress(found, "Reading", total)]
+
+
+class StoredClass(NamedTuple):
+    """A class, which may have been removed or merged into another."""
+
+    number: int
+    name: str
+    description: str | None
+    key: str | None
+    removed_after: int | None
+    """The number of the log's last entry when it was removed or merged."""
+    merged_into: int | None
+
+    @property
+    def is_removed(self) -> bool:
+        """Whether it is gone."""
+        return self.removed_after is not None
+
+
+class ClassQueries(Queries):
+    """The classes, in the order that they were named."""
+
+    def classes_ever(self) -> dict[int, StoredClass]:
+        """Return them by number, with those that are gone."""
+        query = f"SELECT {', '.join(StoredClass._fields)} FROM classes ORDER BY number"
+        return {values[0]: StoredClass(*values) for values in self._db.execute(query)}
+
+    def stored_classes(self) -> list[StoredClass]:
+        """Return today's classes."""
+        return [each for each in self.classes_ever().values() if not each.is_removed]
+
+    def classes(self) -> list[str]:
+        """Return their names."""
+        return [each.name for each in self.stored_classes()]
+
+    def descriptions(self) -> dict[str, str | None]:
+        """Return their names, each with its description."""
+        return {each.name: each.description for each in self.stored_classes()}
+
+    def meanings(self) -> str:
+        """Return a word that changes with the classes and their descriptions, but not names."""
+        content = json.dumps([(each.number, each.description) for each in self.stored_classes()])
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+    def class_identity(self, name: str) -> str:
+        """Return what stays the same when this class is renamed, and changes when it is merged."""
+        classes = self.classes_ever()
+        now = {number: successor(classes, number) for number in classes}
+        return json.dumps(
+            [n for n, each in now.items() if each.name == name and not each.is_removed]
+        )
+
+    def finder(self) -> LabelParser:
+        """Return what reads this campaign's labels."""
+        return finder_for(self.settings().kind, self.classes())
+
+    def add_classes(self, descriptions: Mapping[str, str | None]) -> None:
+        """Store new classes. The others keep their keys."""
+        taken = [each.key for each in self.stored_classes() if each.key]
+        keys = new_keys(list(descriptions), taken)
+        self._db.executemany(
+            "INSERT INTO classes (name, description, key) VALUES (?, ?, ?)",
+            [(name, text, keys.get(name)) for name, text in descriptions.items()],
+        )
+
+    def update_class(self, changed: StoredClass) -> None:
+        """Replace the class that has this number."""
+        self._db.execute("REPLACE INTO classes VALUES (?, ?, ?, ?, ?, ?)", changed)
+
+    def _label_writer(self) -> Callable[[str | None], str | None]:
+        """Return what spells a label for the log: a number as it is, and classes by number."""
+        finder, numbers = self.finder(), {each.name: each.number for each in self.stored_classes()}
+
+        def write(label: str | None) -> str | None:
+            if label is None or not numbers:
+                return label
+            return json.dumps(sorted(numbers[name] for name in finder.classes_in(label)))
+
+        return cache(write)
+
+    def _label_reader(self) -> Callable[[str | None], tuple[str | None, int | None]]:
+        """Return what gives a logged label in today's names, and when its last class went."""
+        classes, kind = self.classes_ever(), self.settings().kind
+
+        def read(logged: str | None) -> tuple[str | None, int | None]:
+            if logged is None or kind == "number":
+                return logged, None
+            given = [successor(classes, number) for number in json.loads(logged)]
+            kept = [each for each in given if not each.is_removed]
+            names = [each.name for each in kept or given]
+            gone = None if kept else max((each.removed_after or 0 for each in given), default=None)
+            return joined(names) if kind == "multi_label" else names[0], gone
+
+        return cache(read)
+
+
+def successor(classes: Mapping[int, StoredClass], number: int) -> StoredClass:
+    """Return the class that this one has been merged into, or else itself."""
+    found = classes[number]
+    return found if found.merged_into is None else successor(classes, found.merged_into)
+
+
+_COLUMNS = "position, person, action, label, note, is_review, source, undoes, time"
+_ROWS_AT_ONCE = 20_000
+
+
+class RowLabel(NamedTuple):
+    """An answered row. A label of None is a skip."""
+
+    row: Row
+    label: str | None
+    person: str | None
+    note: str | None
+    is_confirmed: bool
+    dispute: Dispute | None
+
+
+class AnswerQueries(ClassQueries):
+    """What people said."""
+
+    def person(self, name: str) -> str:
+        """Return a name as it was first spelled, since letter case doesn't tell people apart."""
+        spelled = self._column("SELECT name FROM people WHERE folded = ?", folded(name))
+        return str(spelled[0]) if spelled else name
+
+    def add_person(self, name: str) -> str:
+        """Remember a name's spelling if it is the first, and return the one that counts."""
+        self._db.execute("INSERT OR IGNORE INTO people VALUES (?, ?)", [folded(name), name])
+        return self.person(name)
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        """Add entries to the log, with the present time."""
+        write, now = self._label_writer(), time.time()
+        values = ((*each[:3], write(each.label), *each[4:8], now) for each in entries)
+        self._db.executemany(f"INSERT INTO log ({_COLUMNS}) VALUES (?,?,?,?,?,?,?,?,?)", values)
+        self.derive({each.position for each in entries})
+
+    def add_first_labels(self, labels: Iterable[tuple[int, str]]) -> None:
+        """Store the labels, by position, that new rows came with."""
+        self.append([Entry(position, "", "answer", label) for position, label in labels])
+
+    def log_version(self) -> int:
+        """Return the latest entry's number."""
+        return int(self._column("SELECT coalesce(max(number), 0) FROM log")[0])
+
+    def state(self, position: int) -> RowState:
+        """Return where one row stands."""
+        return dict(self.states([position])).get(position, RowState())
+
+    def states(self, positions: Iterable[int] | None = None) -> Iterator[tuple[int, RowState]]:
+        """Yield those of these rows that have entries, or all that have, in the file's order."""
+        read = self._label_reader()
+
+        def entry(values: tuple[Any, ...]) -> Entry:
+            label, void_after = read(values[3])
+            return Entry._make((*values[:3], label, *values[4:], void_after))
+
+        clause = "" if positions is None else f"WHERE position IN {LISTED}"
+        query = f"SELECT {_COLUMNS}, number FROM log {clause} ORDER BY position, number"
+        found = self._db.execute(query, [] if positions is None else [listed(positions)])
+        for position, entries in groupby(map(entry, found), lambda each: each.position):
+            yield position, replay(list(entries))
+
+    def derive(self, positions: Iterable[int] | None = None) -> None:
+        """Bring these rows' labels, or all, into line with the log and the classes."""
+        if positions is None:
+            positions = self._column("SELECT DISTINCT position FROM log")
+        ordered = sorted(positions)
+        with progress("Storing", len(ordered), "row") as bar:
+            for start in range(0, len(ordered), _ROWS_AT_ONCE):
+                part = ordered[start : start + _ROWS_AT_ONCE]
+                self._derive(part)
+                bar.update(len(part))
+
+    def answers(self, positions: list[int] | None = None) -> dict[int, str | None]:
+        """Return the label, or None for a skip, of those of these rows that have one, or of all."""
+        clause = "" if positions is None else f"WHERE position IN {LISTED}"
+        values = [] if positions is None else [listed(positions)]
+        return dict(self._db.execute(f"SELECT position, label FROM labels {clause}", values))
+
+    def answered(self, positions: list[int] | None = None) -> list[RowLabel]:
+        """Return those of these rows that are answered, or all that are, in the file's order."""
+        clause = "" if positions is None else f"WHERE position IN {LISTED}"
+        found = self._db.execute(
+            "SELECT position, id, text, label, person, note, is_confirmed, dispute "
+            f"FROM labels JOIN rows USING (position) {clause} ORDER BY position",
+            [] if positions is None else [listed(positions)],
+        )
+        return [RowLabel(Row(*values[:3]), *values[3:]) for values in found]
+
+    def disputed(self) -> list[int]:
+        """Return the rows that people labelled differently, and that nobody has decided."""
+        return self._column("SELECT position FROM labels WHERE dispute = 'disputed' ORDER BY 1")
+
+    def answer_counts(self) -> dict[str | None, int]:
+        """Return how many rows have each label, and under None how many are skipped."""
+        return dict(self._db.execute("SELECT label, count(*) FROM labels GROUP BY label"))
+
+    def person_counts(self) -> dict[str, int]:
+        """Return how many rows each named person has answered."""
+        people = " UNION ".join(
+            f"SELECT position, person FROM {table} WHERE person != ''"
+            for table in ("labels", "other_answers")
+        )
+        return dict(self._db.execute(f"SELECT person, count(*) FROM ({people}) GROUP BY person"))
+
+    def remarks_in_use(self) -> tuple[bool, ...]:
+        """Tell whether any row's label has a person's name, a note, and a dispute."""
+        query = "SELECT count(person), count(note), count(dispute) FROM labels"
+        return tuple(map(bool, self._db.execute(query).fetchone()))
+
+    def label_pairs(self) -> list[tuple[str, str]]:
+        """Return each second answer's label, after the first answer's."""
+        query = "SELECT first_label, label FROM other_answers WHERE first_label IS NOT NULL"
+        return self._db.execute(query).fetchall()
+
+    def _derive(self, positions: list[int]) -> None:
+        labels, others = [], []
+        for position, state in self.states(positions):
+            if (current := state.current) is None:
+                continue
+            credit = current.person or None, current.note
+            labels.append((position, current.label, *credit, state.is_confirmed, state.dispute))
+            first, *seconds = state.labelled or [current]
+            others += [
+                (position, each.person, each.label, first.label if each in seconds else None)
+                for each in state.answers.values()
+                if each is not current
+            ]
+        for table in ("labels", "other_answers"):
+            self._db.execute(f"DELETE FROM {table} WHERE position IN {LISTED}", [listed(positions)])
+        self._db.executemany("INSERT INTO labels VALUES (?, ?, ?, ?, ?, ?)", labels)
+        self._db.executemany("INSERT INTO other_answers VALUES (?, ?, ?, ?)", others)
+
+
+Reason: TypeAlias = Literal["pick", "check", "find"]
+
+_OFFERS = "JOIN offers USING (position)"
+_UNANSWERED = "position NOT IN (SELECT position FROM labels)"
+_CHOSEN = "position NOT IN (SELECT position FROM offers WHERE reason IS NOT 'find')"
+_NOT_ANOTHERS = "position NOT IN (SELECT position FROM claims WHERE person != ?1 AND until > ?2)"
+_NOT_THEIRS = (
+    "label IS NOT NULL AND coalesce(person, '') != ?1 "
+    "AND position NOT IN (SELECT position FROM other_answers WHERE person = ?1)"
+)
+_IN_SHARE = "(position + 1) * 2654435761 % 4294967296 < ?3 * 4294967296"  # Evenly spread.
+_DUE = (
+    f"?3 > 0 AND ?1 != '' AND person != ?1 AND label IS NOT NULL AND {_IN_SHARE} "
+    "AND position NOT IN (SELECT position FROM other_answers)"
+)
+
+
+class Offer(NamedTuple):
+    """A row in a batch."""
+
+    position: int
+    prediction: str | None
+    reason: Reason | None
+    n_rows: int
+    """Of the file that it was chosen from."""
+    ranked_for: str | None = None
+    """The identity of a class, if it was among the likeliest of all free rows to have it."""
+    log_version: int = 0
+    """The log's last entry when it was stored."""
+
+
+_FIELDS = ", ".join(Offer._fields)
+
+
+class Hold(NamedTuple):
+    """How many pending rows are kept for a person, and until when. No name is ""."""
+
+    person: str
+    n_rows: int
+    until: datetime
+
+
+class OfferQueries(Queries):
+    """An offer with no answer is pending. A claim keeps a row from other people for a while."""
+
+    def offered_rows(self) -> Iterator[Row]:
+        """Yield every row that was ever in a batch."""
+        return self._rows(_OFFERS)
+
+    def offers(self, positions: list[int] | None = None) -> list[Offer]:
+        """Return these rows' offers, or all, in the order offered."""
+        clause = "" if positions is None else f"WHERE position IN {LISTED}"
+        query = f"SELECT {_FIELDS} FROM offers {clause} ORDER BY turn"
+        values = [] if positions is None else [listed(positions)]
+        return list(map(Offer._make, self._db.execute(query, values)))
+
+    def offers_for(self, reason: Reason) -> list[Offer]:
+        """Return the offers of one kind."""
+        found = self._db.execute(f"SELECT {_FIELDS} FROM offers WHERE reason = ?", [reason])
+        return list(map(Offer._make, found))
+
+    def chosen_since(self, log_version: int) -> list[tuple[int, int]]:
+        """Return the later entries for rows that were neither picked nor drawn, oldest first.
+
+        Each is the number of a row's first such entry, and its position.
+        """
+        return self._db.execute(
+            "SELECT min(number), position FROM log NOT INDEXED WHERE number > ? "
+            f"AND {_CHOSEN} GROUP BY position ORDER BY 1",
+            [log_version],
+        ).fetchall()
+
+    def n_changed_since(self, log_version: int) -> int:
+        """Count the rows with a later entry, except for first answers to picks and check rows."""
+        query = (
+            "SELECT count(DISTINCT position) FROM log AS late NOT INDEXED WHERE number > ?1 AND "
+            f"({_CHOSEN} OR "
+            "EXISTS (SELECT 1 FROM log WHERE position = late.position AND number <= ?1))"
+        )
+        return int(self._column(query, log_version)[0])
+
+    def reopened(self) -> list[int]:
+        """Return the rows that had an answer, and are open again."""
+        return self._column("SELECT position FROM log EXCEPT SELECT position FROM labels")
+
+    def checks_left_blank(self) -> list[int]:
+        """Return the open check rows whose holder went on to answer a later one."""
+        return self._column(
+            "WITH latest AS (SELECT coalesce(person, '') AS person, max(turn) AS turn FROM offers "
+            "JOIN labels USING (position) WHERE reason = 'check' GROUP BY 1) "
+            f"SELECT DISTINCT position FROM claims {_OFFERS} JOIN latest USING (person) "
+            f"WHERE reason = 'check' AND offers.turn < latest.turn AND {_UNANSWERED}"
+        )
+
+    def pending_rows(self) -> list[Row]:
+        """Return the rows that were offered and have no answer, in the order offered."""
+        return list(self._rows(f"{_OFFERS} WHERE {_UNANSWERED} ORDER BY turn"))
+
+    def pending_for(self, person: str, now: float) -> list[Row]:
+        """Return the pending rows that nobody else holds."""
+        clause = f"{_OFFERS} WHERE {_UNANSWERED} AND {_NOT_ANOTHERS} ORDER BY turn"
+        return list(self._rows(clause, person, now))
+
+    def due_a_second_answer(self, person: str, now: float) -> list[Row]:
+        """Return the rows of the double share that others labelled, and that nobody else holds."""
+        share = self.settings().double_share
+        clause = f"{_OFFERS} JOIN labels USING (position) WHERE {_DUE} AND {_NOT_ANOTHERS}"
+        return list(self._rows(f"{clause} ORDER BY turn", person, now, share)) if share else []
+
+    def hidden_from(self, person: str) -> set[int]:
+        """Return the rows whose label this person must not see, since they are to answer too."""
+        given = "position IN (SELECT position FROM claims WHERE person = ?1 AND until > ?2)"
+        query = (
+            f"SELECT position FROM labels WHERE {given} AND {_NOT_THEIRS} "
+            f"UNION SELECT position FROM labels {_OFFERS} WHERE {_DUE}"
+        )
+        return set(self._column(query, person, time.time(), self.settings().double_share))
+
+    def add_offers(self, offers: Iterable[Offer]) -> None:
+        """Store a batch, except for rows that were answered or offered meanwhile."""
+        self._db.executemany(
+            f"INSERT OR IGNORE INTO offers ({_FIELDS}) "
+            "SELECT ?1, ?2, ?3, ?4, ?5, (SELECT coalesce(max(number), 0) FROM log) "
+            "WHERE ?1 NOT IN (SELECT position FROM labels)",
+            (offer[:-1] for offer in offers),
+        )
+
+    def rename_predictions(self, renamed: Callable[[str], str | None]) -> None:
+        """Change the offers' predictions, as after a class is renamed."""
+        found = self._db.execute("SELECT prediction, turn FROM offers WHERE prediction IS NOT NULL")
+        values = [(renamed(prediction), turn) for prediction, turn in found]
+        self._db.executemany("UPDATE offers SET prediction = ? WHERE turn = ?", values)
+
+    def unclaimed_offers(self) -> list[int]:
+        """Return the pending rows that nobody was ever given. Version 1 didn't record that."""
+        unseen = "reason IS NOT NULL AND position NOT IN (SELECT position FROM claims)"
+        return self._column(f"SELECT position FROM offers WHERE {_UNANSWERED} AND {unseen}")
+
+    def remove_offers(self, positions: list[int]) -> None:
+        """Take these rows out of their batches."""
+        self._db.execute(f"DELETE FROM offers WHERE position IN {LISTED}", [listed(positions)])
+
+    def claimed(self, person: str, now: float) -> set[int]:
+        """Return the rows that this person holds."""
+        query = "SELECT position FROM claims WHERE person = ? AND until > ?"
+        return set(self._column(query, person, now))
+
+    def given_to(self, person: str) -> set[int]:
+        """Return the rows that this person was given and has not answered, however long ago."""
+        return set(self._column("SELECT position FROM claims WHERE person = ?", person))
+
+    def holds(self, now: float) -> list[Hold]:
+        """Return who holds rows that have no answer."""
+        found = self._db.execute(
+            f"SELECT person, count(*), max(until) FROM claims WHERE until > ? AND {_UNANSWERED} "
+            "GROUP BY person",
+            [now],
+        )
+        return [Hold(name, n, datetime.fromtimestamp(until, UTC)) for name, n, until in found]
+
+    def holders(self, positions: list[int]) -> list[str]:
+        """Return the named people who hold any of these rows."""
+        query = f"SELECT DISTINCT person FROM claims WHERE position IN {LISTED} AND until > ?"
+        return sorted(filter(None, self._column(query, listed(positions), time.time())))
+
+    def claim(self, positions: list[int], person: str, until: float) -> None:
+        """Keep these rows for a person, at least until then."""
+        self._db.executemany(
+            "INSERT INTO claims VALUES (?, ?, ?) "
+            "ON CONFLICT (position, person) DO UPDATE SET until = max(until, excluded.until)",
+            [(position, person, until) for position in positions],
+        )
+
+    def end_claims(self, person: str, before: float) -> None:
+        """Free the rows that this person would hold until some time before that."""
+        query = "UPDATE claims SET until = 0 WHERE person = ? AND until <= ?"
+        self._db.execute(query, [person, before])
+
+    def remove_claims(self, positions: list[int], person: str) -> None:
+        """Forget that this person was given these rows."""
+        query = f"DELETE FROM claims WHERE person = ? AND position IN {LISTED}"
+        self._db.execute(query, [person, listed(positions)])
+
+
+class RoundHeader(NamedTuple):
+    """Which model a round had. It is small, so that all rounds' can be read at once."""
+
+    digest: str
+    """Of all that the model was trained on."""
+    model: str
+    """Empty in a round that an earlier format stored, which didn't record it."""
+    meanings: str | None
+    """A digest of the classes and their descriptions, without their names, if it is known."""
+    n_labels: int | None
+    """None in a round of version 1, which predicted rows that it may have trained on."""
+    n_rows: int
+    log_version: int
+    changed: float | None = None
+    """The share of predictions that differ from those of the round before."""
+    number: int = 0
+
+
+class Round(NamedTuple):
+    """A model's predictions on a random sample."""
+
+    positions: list[int]
+    predictions: list[str | None]
+    """At a labelled row, with its label left out of the regression but not of the tuning."""
+    confidences: list[float | None]
+    held_out: list[tuple[int, str | None, float | None]]
+    """The same three for labelled check rows, from a model that was fitted without them."""
+    copies: list[int]
+    """The rows that were predicted with the label of a copy."""
+    n_texts: int
+    """How many distinct texts the open rows in the sample have."""
+    missed: dict[str, float]
+    """By class, the share of the open rows that are expected to have it and not to get it."""
+
+
+class RoundQueries(ClassQueries):
+    """A round keeps the classes' names of its day, and is read in today's."""
+
+    def round_headers(self) -> list[RoundHeader]:
+        """Return all of them, oldest first."""
+        query = f"SELECT {', '.join(RoundHeader._fields)} FROM rounds ORDER BY number"
+        return list(map(RoundHeader._make, self._db.execute(query)))
+
+    def round(self, number: int) -> Round:
+        """Return one round's predictions."""
+        query = "SELECT classes, content FROM rounds WHERE number = ?"
+        classes, content = map(json.loads, self._db.execute(query, [number]).fetchone())
+        found, renamed = Round(**content), self._renamer(classes)
+        return found._replace(
+            predictions=[label and renamed(label) for label in found.predictions],
+            held_out=[(at, label and renamed(label), sure) for at, label, sure in found.held_out],
+            missed={renamed(name): share for name, share in found.missed.items()},
+        )
+
+    def add_round(self, header: RoundHeader, classes: dict[str, int], round: Round) -> None:
+        """Store a round, with the numbers of the classes that it names."""
+        columns = [*RoundHeader._fields[:-1], "classes", "content"]
+        self._db.execute(
+            f"INSERT INTO rounds ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})",
+            [*header[:-1], json.dumps(classes), json.dumps(round._asdict())],
+        )
+
+    def remove_round(self, number: int) -> None:
+        """Forget a round."""
+        self._db.execute("DELETE FROM rounds WHERE number = ?", [number])
+
+    def _renamer(self, numbers: dict[str, int]) -> Callable[[str], str]:
+        """A prediction of a removed class stays, and counts as wrong."""
+        classes, is_multi_label = self.classes_ever(), self.settings().kind == "multi_label"
+        names = {name: successor(classes, number).name for name, number in numbers.items()}
+
+        def renamed(label: str) -> str:
+            if is_multi_label and label != joined([]):
+                return joined(names.get(name, name) for name in label.split(";"))
+            return names.get(label, label)
+
+        return cache(renamed)
+
+
+@contextmanager
+def open_store(folder: Path, *, writes: bool = False) -> Iterator["Store"]:
+    """Yield one consistent view. What is written is on disk at the end, or none of it is."""
+    with database.transaction(folder, writes=writes) as db:
+        yield Store(db, folder)
+
+
+@contextmanager
+def new_store(folder: Path) -> Iterator["Store"]:
+    """Yield an empty campaign to fill. It is a temporary file, renamed on success."""
+    with database.creating(folder) as db:
+        yield Store(db, folder)
+
+
+class Store(RowQueries, AnswerQueries, OfferQueries, RoundQueries):
+    """A campaign within one transaction."""
+
+    def set_settings(self, settings: Settings) -> None:
+        """Replace the settings."""
+        values = [(name, json.dumps(value)) for name, value in asdict(settings).items()]
+        self._db.executemany("REPLACE INTO settings VALUES (?, ?)", values)
+
+    def add_written(self, digests: dict[str, str], time: float) -> None:
+        """Store the digests, by kind, of a file that was written at this time."""
+        rows = [(kind, digest, time) for kind, digest in digests.items()]
+        self._db.executemany("INSERT OR IGNORE INTO written VALUES (?, ?, ?)", rows)
+
+    def written(self, kind: str) -> dict[str, float]:
+        """Return the time of each digest of this kind."""
+        return dict(self._db.execute("SELECT digest, time FROM written WHERE kind = ?", [kind]))

@@ -1,1 +1,0 @@
-"""The Gaussian process of ``posterior`` as scikit-learn estimators."""

@@ -1,0 +1,355 @@
+"""What the few-shot classifier and regressor share: reading rows, fitting and saving."""
+
+import copy
+import logging
+import os
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
+from torch.nn.functional import pad
+
+from modal_bemps.adapters.outputs import Outputs
+from modal_bemps.fewshot import saving
+from modal_bemps.fewshot.classes import fit_classes
+from modal_bemps.fewshot.features import Features
+from modal_bemps.fewshot.fitting import Labelled
+from modal_bemps.fewshot.multi_label import fit_label_sets
+from modal_bemps.fewshot.names import describe_classes, position_of_other
+from modal_bemps.fewshot.numbers import fit_numbers
+from modal_bemps.fewshot.posterior import FewShotState, Points, Posterior
+from modal_bemps.fewshot.unlabelled import Task, prepare, read, sample_size
+from modal_bemps.fewshot.views import (
+    CHECKS,
+    RowKind,
+    keys_of,
+    row_kind_of,
+    sources_of,
+    uses_pretrained,
+)
+from modal_bemps.labels.arrays import Labels, check_aligned, check_classes, check_not_blank
+from modal_bemps.labels.base import LabelKind
+from modal_bemps.labels.multi_label import MultiLabel, label_kind_for
+from modal_bemps.labels.numbers import NumericLabel
+from modal_bemps.labels.weights import without_zero_weights
+from modal_bemps.networks.batches import concatenate
+from modal_bemps.networks.cache import CacheDir
+from modal_bemps.rows.containers import Positions, Rows, as_rows, count, not_empty, take
+from modal_bemps.rows.keys import Keys, content_keys, hash_keys
+from modal_bemps.rows.sampling import max_rows_to_encode, stable_sample
+from modal_bemps.runtime.arguments import check_count
+from modal_bemps.runtime.devices import Device, resolve_device, without_callers_modes
+from modal_bemps.runtime.seeds import Seed, peek_seed
+
+logger = logging.getLogger(__name__)
+
+
+class FewShotOutputs(Outputs):
+    """Its features are the dense views, weighed as in the kernel, or else the sparse ones."""
+
+    features_need_scaling = False
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        """Where the posterior is computed."""
+        return self._posterior[0].inducing.device
+
+    def posterior(self) -> tuple[Posterior, Rows]:
+        """Return the posterior, and the rows as it reads them."""
+        return self._posterior
+
+    def features(self, items: Positions | None = None) -> Any:
+        """Return the features of all rows."""
+        return _features(*self._posterior)
+
+    def max_rows_to_encode(self, is_cold: bool) -> int | None:
+        """Limit the rows that go through a pretrained model."""
+        fit, row_kind = self.estimator.state_, self.estimator._row_kind(self.rows)
+        return self.estimator._max_rows_to_encode(row_kind, fit.n_labels if fit else 0)
+
+    def embeddings(self) -> Tensor | None:
+        """Return the dense features before any label. They don't depend on the classes."""
+        fit, rows = self.estimator._fit_on_no_labels(self.rows, NumericLabel())
+        features = _features(fit.posterior, rows)
+        return None if sparse.issparse(features) else torch.from_numpy(features)
+
+    def keys(self) -> Keys:
+        """Return a number per row that only its copies share."""
+        return keys_of(self.estimator._row_kind(self.rows), self.rows)
+
+    @cached_property
+    def _posterior(self) -> tuple[Posterior, Rows]:
+        fit, rows = self.estimator._state_and_rows(self.rows)
+        return fit.posterior, rows
+
+
+def _features(posterior: Posterior, rows: Rows) -> Any:
+    blocks = (points.features for points in posterior.in_blocks(rows, "Encoding"))
+    if not posterior.inducing.dense.shape[1]:
+        return sparse.vstack([sparse.hstack(block.views) for block in blocks], "csr")
+    parts = (_weighed(block, posterior.view_weights).cpu() for block in blocks)
+    return concatenate(parts, count(rows)).numpy()
+
+
+def _weighed(rows: Features, weights: list[float]) -> Tensor:
+    views = zip(rows.views, weights, strict=True)
+    return torch.cat([view * weight**0.5 for view, weight in views if isinstance(view, Tensor)], 1)
+
+
+_FITS = {"class": fit_classes, "multi_label": fit_label_sets, "number": fit_numbers}
+_MANY_COPIES = 3
+_LEARNED = ("state_", "_left_out", "n_features_in_", "feature_names_in_")
+
+
+class FewShotModel(BaseEstimator):
+    """A subclass names its kind of label, and turns the posterior into predictions."""
+
+    encoders: Any
+    classes: Any = None
+    other_class: Any = None
+    unlabelled: Rows | None
+    n_members: int
+    cache_dir: CacheDir
+    device: Device
+    random_state: Seed
+
+    _first_label_kind: ClassVar[LabelKind]
+    """The kind of label until a fit shows another."""
+    _replaces_members = True
+    state_: FewShotState | None = None
+    _left_out: Tensor
+    """Each labelled row's outputs had it been left out. Beyond the calibrated rows they are NaN."""
+
+    @without_callers_modes()
+    def fit(self, X: Rows, y: Any, sample_weight: Any = None) -> Self:
+        """Learn these labels, and forget earlier ones. If that fails, nothing changes."""
+        check_aligned(X, y)
+        check_aligned(X, sample_weight, "sample_weight")
+        draft = copy.copy(self)
+        draft.__dict__ = {k: v for k, v in vars(self).items() if k not in _LEARNED}
+        X = as_rows(X)
+        if self.classes is None:
+            not_empty(X, "X")
+        label_kind = label_kind_for(y, self._first_label_kind)
+        y = label_kind.check(y, count(X), "y", self.classes)
+        check_not_blank(label_kind.flatten(y), self.classes)
+        if count(X) or self._has_unlabelled:
+            draft.state_ = draft._train(X, y, label_kind, sample_weight)
+        self.__dict__ = draft.__dict__
+        return self
+
+    @without_callers_modes()
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the committee, with its pretrained models, as safetensors and JSON.
+
+        ``unlabelled`` is not written. An earlier save is replaced in one step, or not at all.
+        """
+        check_is_fitted(self)
+        fit = self.state_
+        if fit is None and self._has_unlabelled:
+            fit = copy.copy(self).fit([], []).state_
+        elif fit is None and self._names(check_classes(self.classes), self._row_kind([""])):
+            fit, _ = self._state_and_rows([""])
+        saving.save(self, fit, Path(folder).expanduser())
+
+    @classmethod
+    def load(
+        cls, folder: str | os.PathLike[str], *, device: Device = "auto", cache_dir: CacheDir = None
+    ) -> Self:
+        """Read a saved committee onto ``device``. It needs no network and runs no stored code."""
+        committee = cls(device=device, cache_dir=cache_dir)
+        saving.restore(committee, Path(folder).expanduser().absolute())
+        return committee
+
+    @property
+    def label_kind(self) -> Any:
+        """The kind of label."""
+        return self.state_.label_kind if self.state_ else self._first_label_kind
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it has been fitted on labels that it could learn from."""
+        return self.state_ is not None and self.state_.is_trained
+
+    @property
+    def needs_labels(self) -> bool:
+        """Whether it must be fitted before it can vote."""
+        return self.classes is None or len(check_classes(self.classes)) < 2
+
+    def check_rows(self, X: Rows, name: str = "X") -> Rows:
+        """Return the rows as the encoders take them, or raise."""
+        return CHECKS[self._row_kind(as_rows(X, name))](X, name)
+
+    def outputs(self, rows: Rows) -> FewShotOutputs:
+        """Return the posterior and the features of checked rows."""
+        return FewShotOutputs(self, rows)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        """Declared classes are enough to predict."""
+        return self.state_ is not None or self.classes is not None
+
+    def __sklearn_tags__(self) -> Tags:
+        """Rows of numbers may be sparse."""
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    @property
+    def _has_unlabelled(self) -> bool:
+        return self.unlabelled is not None and count(as_rows(self.unlabelled, "unlabelled")) > 0
+
+    def _row_kind(self, X: Rows) -> RowKind:
+        return self.state_.row_kind if self.state_ else row_kind_of(self.encoders, X)
+
+    def _names(self, classes: Labels, row_kind: RowKind) -> list[str]:
+        return describe_classes(self.classes, classes) if row_kind == "texts" else []
+
+    def _other(self, classes: Labels) -> int | None:
+        position = position_of_other(self.other_class, classes)
+        is_chosen = self.other_class not in (None, "other")
+        if position is None and is_chosen and self.classes is not None and len(classes):
+            raise ValueError(
+                f"other_class={self.other_class!r} is not among the classes {classes.tolist()}."
+            )
+        return position
+
+    @without_callers_modes()
+    def _gather(
+        self, X: Rows, activity: str, value: Callable[[FewShotState, Points], Tensor]
+    ) -> Any:
+        """Return a value at every row, computed in blocks."""
+        fit, rows = self._state_and_rows(X)
+        parts = (value(fit, points).cpu() for points in fit.posterior.in_blocks(rows, activity))
+        return concatenate(parts, count(rows)).numpy()
+
+    def _state_and_rows(self, X: Rows) -> tuple[FewShotState, Rows]:
+        """Return the fit, before any a fit on no labels, and the rows as it reads them."""
+        check_is_fitted(self)
+        X = not_empty(as_rows(X), "X")
+        if self.state_ is None:
+            return self._fit_on_no_labels(X, self._first_label_kind)
+        return self.state_, self._inputs(X, self.state_.row_kind, "X")
+
+    def _fit_on_no_labels(self, X: Rows, label_kind: LabelKind) -> tuple[FewShotState, Rows]:
+        draft = copy.copy(self)
+        fit = draft._train(take(X, np.arange(0)), np.zeros(0), label_kind, None, like=X)
+        return fit, draft._inputs(X, fit.row_kind, "X")
+
+    def _inputs(self, X: Rows, row_kind: RowKind, name: str, *, reset: bool = False) -> Rows:
+        rows = CHECKS[row_kind](X, name)
+        if row_kind != "numbers":
+            return rows
+        rows = rows.detach().cpu() if isinstance(rows, torch.Tensor) else rows
+        floats = [np.float64, np.float32]
+        try:
+            return validate_data(self, rows, reset=reset, accept_sparse="csr", dtype=floats)
+        except ValueError as error:
+            error.add_note(
+                f"{name} is read as rows of numbers. If it is a table with texts, categories or "
+                "gaps, pass encoders=[a ColumnTransformer]. In a Pipeline, unlabelled must be "
+                "rows as the earlier steps give them."
+            )
+            raise
+
+    def _train(
+        self,
+        X: Rows,
+        y: Labels,
+        label_kind: LabelKind,
+        sample_weight: Any,
+        like: Rows | None = None,
+    ) -> FewShotState:
+        """``like`` stands in for the unlabelled rows, where there are no rows at all."""
+        n_members, device = check_count("n_members", self.n_members), resolve_device(self.device)
+        seed = peek_seed(0 if self.random_state is None else self.random_state)
+        classes = label_kind.classes(y, self.classes)
+        if label_kind.name == "multi_label" and not len(classes):
+            raise ValueError("No row has a label, so there is nothing to predict. Pass classes=.")
+        pool = as_rows(self.unlabelled, "unlabelled") if self._has_unlabelled else None
+        row_kind = row_kind_of(
+            self.encoders, next(r for r in (X, pool, like) if r is not None and count(r))
+        )
+        names = self._names(classes, row_kind)
+        codes, weights, places = label_kind.codes(y, classes), np.ones(0), np.arange(0)
+        if len(y):
+            X = self._inputs(X, row_kind, "X", reset=True)
+            X, codes, weights = without_zero_weights(X, codes, sample_weight)
+            distinct, places = _merge_copies(keys_of(row_kind, X), codes)
+            weights = np.bincount(places, weights).astype(float)
+            X, codes = take(X, distinct), codes[distinct]
+        if pool is not None:
+            parts = [self._inputs(pool, row_kind, "unlabelled", reset=not len(y)), X]
+        elif names:
+            # Labels of a few classes would pull the features' centre to themselves.
+            are_few = label_kind.name == "class" and len(np.unique(codes)) <= len(classes) / 2
+            parts = [names, X] if are_few else [[*X, *names]]
+        else:
+            parts = [X if len(y) else self._inputs(like, row_kind, "X", reset=True)]
+        sources = sources_of(
+            self.encoders, row_kind, self.cache_dir, device, list(filter(count, parts))
+        )
+        sample = self._sample(parts[0], row_kind, len(classes), len(y))
+        task = Task(len(classes), names, self._other(classes), has_pool=pool is not None)
+        prepared = prepare(sources, sample, keys_of(row_kind, sample), task, device)
+        if not len(y) and prepared.names is None and len(classes):
+            logger.info("There is no label, and no class name to go by: all classes are as likely.")
+        features = read(prepared.readers, X, device) if len(y) else prepared.features[:0]
+        weights_there = torch.from_numpy(weights).to(device, features.dtype)
+        data = Labelled(features, torch.from_numpy(codes).to(device), weights_there, len(classes))
+        posterior, left_out = _FITS[label_kind.name](prepared, data)
+        padded = pad(left_out.cpu(), (0, 0, 0, 1), value=torch.nan)
+        self._left_out = padded[places.clip(max=len(left_out))]
+        if isinstance(label_kind, MultiLabel):
+            probabilities = left_out.sigmoid().cpu().numpy()
+            label_kind = label_kind.tuned(probabilities, codes[: len(probabilities)])
+        return FewShotState(
+            row_kind,
+            label_kind,
+            classes,
+            len(y),
+            label_kind.is_learnable(y),
+            posterior,
+            n_members,
+            seed,
+        )
+
+    def _sample(self, rows: Rows, row_kind: RowKind, n_classes: int, n_labels: int) -> Rows:
+        """Return the rows to learn from without labels, the same ones from round to round."""
+        size = sample_size(n_classes)
+        if (limit := self._max_rows_to_encode(row_kind, n_labels)) is not None:
+            return take(rows, stable_sample(rows, min(size, limit)))
+        if count(rows) <= size:
+            return rows
+        return take(
+            rows, np.sort(np.random.default_rng(0).choice(count(rows), size, replace=False))
+        )
+
+    def _max_rows_to_encode(self, row_kind: RowKind, n_labels: int) -> int | None:
+        on_gpu = resolve_device(self.device).type == "cuda"
+        return (
+            max_rows_to_encode(n_labels, on_gpu=on_gpu)
+            if uses_pretrained(self.encoders, row_kind)
+            else None
+        )
+
+
+def _merge_copies(keys: Keys, codes: Labels) -> tuple[Positions, Positions]:
+    """Return the distinct labelled rows, ordered by a hash, and each row's place among them.
+
+    A copy would give its twin's label away when that is left out. But where most rows repeat, as
+    in a table of categories, new rows will too, and all are kept.
+    """
+    if len(keys) > _MANY_COPIES * len(np.unique(keys)):
+        order = np.random.default_rng(0).permutation(len(keys))
+        return order, np.argsort(order)
+    pairs = hash_keys(keys) + content_keys(codes)
+    _, distinct, group = np.unique(pairs, return_index=True, return_inverse=True)
+    return distinct, group

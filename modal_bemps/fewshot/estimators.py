@@ -1,0 +1,199 @@
+"""The few-shot models: a Gaussian process on frozen features, as scikit-learn estimators."""
+
+import copy
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from modal_bemps.committees.scores import accuracy
+from modal_bemps.fewshot.base import FewShotModel
+from modal_bemps.fewshot.names import describe_classes, position_of_other
+from modal_bemps.fewshot.posterior import FewShotState, Points
+from modal_bemps.labels.arrays import Labels, are_numbered, check_classes, numbers_match
+from modal_bemps.labels.classes import SingleLabel
+from modal_bemps.labels.multi_label import with_named_columns
+from modal_bemps.labels.numbers import NumericLabel
+from modal_bemps.networks.cache import CacheDir
+from modal_bemps.networks.objectives import objective_for
+from modal_bemps.rows.containers import Rows
+from modal_bemps.runtime.devices import Device
+from modal_bemps.runtime.seeds import Seed
+
+
+class FewShotCommittee(ClassifierMixin, FewShotModel):
+    """A classifier for texts, images or numbers that learns from class names and unlabelled rows.
+
+    It is a Gaussian process on frozen features, so a fit has no training loop, and BEMPS's gain
+    has a closed form. Its members are functions drawn from the posterior. ``y`` has a class
+    per row, or several: a 0/1 matrix, or a list or set for each row.
+
+    Parameters
+    ----------
+    encoders : "auto" or list
+        The ways to turn a row into features, which the labels then weigh: names or folders of
+        Hugging Face models, ``"words"`` or ``"characters"`` for n-grams, and any scikit-learn
+        transformers. ``"auto"`` suits the rows: English texts, images or numbers.
+    classes : list, or dict of class to description, optional
+        Every class. Then the committee predicts before any label, texts by what the names or
+        descriptions mean.
+    other_class : str or None
+        If a class has this name, in any letter case, it means "none of the others": it gets the
+        rows that fit no name.
+    unlabelled : rows, optional
+        The pool, or any rows like those to be predicted. A sample of 3,000 is used.
+    n_members : int
+        The draws that ``vote_proba`` gives.
+    cache_dir, device
+        As for ``TextEncoder``. Encoders that are passed as objects keep their own.
+    random_state : int, optional
+        Seeds the draws and the strategies. Predictions don't depend on it.
+
+    Attributes
+    ----------
+    classes_ : array
+        The classes, sorted, or for a 0/1 matrix in the order of its columns.
+
+    Examples
+    --------
+    >>> committee = FewShotCommittee(classes=["billing", "delivery"])
+    >>> committee.predict(["I was charged twice.", "Where is my parcel?"]).tolist()
+    ['billing', 'delivery']
+    """
+
+    _first_label_kind = SingleLabel()
+    label_kind: SingleLabel
+
+    def __init__(
+        self,
+        encoders: Any = "auto",
+        *,
+        classes: Any = None,
+        other_class: Any = "other",
+        unlabelled: Rows | None = None,
+        n_members: int = 10,
+        cache_dir: CacheDir = None,
+        device: Device = "auto",
+        random_state: Seed = None,
+    ) -> None:
+        self.encoders = encoders
+        self.classes = classes
+        self.other_class = other_class
+        self.unlabelled = unlabelled
+        self.n_members = n_members
+        self.cache_dir = cache_dir
+        self.device = device
+        self.random_state = random_state
+
+    def fit(self, X: Rows, y: Any, sample_weight: Any = None) -> Self:
+        """Learn these labels, and forget earlier ones. If that fails, nothing changes.
+
+        With ``classes``, there may be none: ``fit([], [])``.
+        """
+        y, classes = with_named_columns(y, self.classes)
+        given = self._as_numbered(X, y) if are_numbered(y, classes) else {"classes": classes}
+        draft = FewShotModel.fit(copy.copy(self).set_params(**given), X, y, sample_weight)
+        self.__dict__ = draft.__dict__ | {"classes": self.classes, "other_class": self.other_class}
+        return self
+
+    def _as_numbered(self, X: Rows, y: Labels) -> dict[str, Any]:
+        """Return the parameters for labels that are numbers in place of the declared classes."""
+        if not numbers_match(y, self.classes):
+            return {"classes": None, "other_class": None}
+        # scikit-learn numbers the sorted classes, and people those that they listed.
+        classes, listed = check_classes(self.classes), np.array(list(dict.fromkeys(self.classes)))
+        if classes.tolist() != listed.tolist():
+            by_name = copy.copy(self).fit([], []).predict(X)
+            classes = max(classes, listed, key=lambda order: (order[y] == by_name).sum())
+        descriptions = describe_classes(self.classes, classes)
+        return {
+            "classes": dict(enumerate(descriptions)) or np.arange(len(classes)),
+            "other_class": position_of_other(self.other_class, classes),
+        }
+
+    def predict_proba(self, X: Rows) -> NDArray[np.float64]:
+        """Return calibrated probabilities, with a column for each of ``classes_``."""
+        return self._gather(
+            X,
+            "Predicting",
+            lambda _, points: objective_for(self.label_kind).probabilities(points.outputs.double()),
+        )
+
+    def predict(self, X: Rows) -> Any:
+        """Return the likeliest class, or each row's labels in the form that they were given in."""
+        probabilities = self.predict_proba(X)
+        return self.label_kind.decode(probabilities, self.classes_)
+
+    def vote_proba(self, X: Rows) -> NDArray[np.floating[Any]]:
+        """Return each draw's probabilities, of shape (rows, members, classes)."""
+        if self.label_kind.name == "multi_label":
+            return self._gather(X, "Voting", lambda fit, points: fit.draws.label_votes(points))
+        return self._gather(X, "Voting", lambda fit, points: fit.draws.votes(points))
+
+    def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
+        """Return the share of rows that are predicted exactly."""
+        return accuracy(self.label_kind, y, self.predict(X), sample_weight)
+
+    @property
+    def classes_(self) -> Labels:
+        """What the columns of ``predict_proba`` stand for."""
+        check_is_fitted(self)
+        return self.state_.classes if self.state_ else check_classes(self.classes)
+
+    def __sklearn_tags__(self) -> Tags:
+        """A row may have several labels."""
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+
+class FewShotRegressor(RegressorMixin, FewShotModel):
+    """A regressor for texts, images or numbers: a Gaussian process on frozen features.
+
+    The parameters are ``FewShotCommittee``'s, without ``classes``.
+
+    Examples
+    --------
+    >>> model = FewShotRegressor().fit([[0], [1], [2], [3]], [10.0, 12.0, 14.0, 16.0])
+    >>> model.predict([[1.5]]).round().tolist()
+    [13.0]
+    """
+
+    _first_label_kind = NumericLabel()
+
+    def __init__(
+        self,
+        encoders: Any = "auto",
+        *,
+        unlabelled: Rows | None = None,
+        n_members: int = 10,
+        cache_dir: CacheDir = None,
+        device: Device = "auto",
+        random_state: Seed = None,
+    ) -> None:
+        self.encoders = encoders
+        self.unlabelled = unlabelled
+        self.n_members = n_members
+        self.cache_dir = cache_dir
+        self.device = device
+        self.random_state = random_state
+
+    def predict(self, X: Rows, return_std: bool = False) -> Any:
+        """Return the mean, and if asked the standard deviation of a label there, noise included."""
+        if return_std:
+            return tuple(self._gather(X, "Predicting", _mean_and_spread).T.copy())
+        return self._gather(X, "Predicting", lambda _, points: points.outputs[:, 0])
+
+    def vote(self, X: Rows) -> NDArray[np.float64]:
+        """Return each draw's predictions, of shape (rows, members)."""
+        return self._gather(X, "Voting", lambda fit, points: fit.draws.numbers(points))
+
+
+def _mean_and_spread(fit: FewShotState, points: Points) -> Tensor:
+    spread = fit.posterior.temperature * (points.variance.double() + fit.posterior.noise).sqrt()
+    return torch.column_stack([points.outputs, spread])

@@ -1,0 +1,124 @@
+"""What a few-shot model's ``encoders`` means for each kind of row."""
+
+import logging
+import os
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from sklearn.base import clone
+
+from modal_bemps.fewshot.readers import UNITS
+from modal_bemps.networks.cache import CacheDir
+from modal_bemps.networks.encoders import Encoder, ImageEncoder, TextEncoder
+from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
+from modal_bemps.rows.containers import Rows, check_rows, check_texts, holds_text, join
+from modal_bemps.rows.images import check_images, image_keys, looks_like_images
+from modal_bemps.rows.keys import Keys, content_keys
+from modal_bemps.rows.languages import are_not_english
+from modal_bemps.runtime.devices import Device
+
+logger = logging.getLogger(__name__)
+
+RowKind: TypeAlias = Literal["texts", "images", "numbers", "other"]
+"""Rows of the last kind go to users' own transformers as they are."""
+
+CHECKS: dict[RowKind, Callable[[Rows, str], Rows]] = {
+    "texts": check_texts,
+    "images": check_images,
+    "numbers": check_rows,
+    "other": check_rows,
+}
+
+
+def row_kind_of(encoders: Any, X: Rows) -> RowKind:
+    """Return the kind of row that the encoders read, or where they leave it open, that X holds."""
+    given = _listed(encoders)
+    if any(isinstance(each, ImageEncoder) for each in given):
+        return "images"
+    if any(isinstance(each, TextEncoder) or each in UNITS for each in given):
+        return "texts"
+    if given and not any(map(_is_name, given)):
+        return "texts" if holds_text(X) else "other"
+    if looks_like_images(X):
+        return "images"
+    is_column = getattr(X, "shape", ())[1:] == (1,)
+    return "texts" if given or holds_text(np.ravel(X) if is_column else X) else "numbers"
+
+
+def keys_of(row_kind: RowKind, rows: Rows) -> Keys:
+    """Return a number per checked row that only its copies share."""
+    return image_keys(rows) if row_kind == "images" else content_keys(rows)
+
+
+def uses_pretrained(encoders: Any, row_kind: RowKind) -> bool:
+    """Tell whether rows go through a pretrained model, which takes long the first time."""
+    given = _listed(encoders)
+    is_model = (
+        isinstance(each, Encoder) or (_is_name(each) and each not in UNITS) for each in given
+    )
+    return any(is_model) if given else row_kind != "numbers"
+
+
+def sources_of(
+    encoders: Any, row_kind: RowKind, cache_dir: CacheDir, device: Device, parts: list[Rows]
+) -> list[Any]:
+    """Return the sources that ``posterior.unlabelled.prepare`` takes.
+
+    Users' transformers are fitted on all ``parts``: a sample would miss rare categories.
+    """
+    where: dict[str, Any] = {"cache_dir": cache_dir, "device": device}
+    if row_kind == "texts" and not _listed(encoders) and parts and are_not_english(parts[0]):
+        _notice_language()
+
+    def source(encoder: Any) -> Any:
+        if _is_name(encoder) and encoder not in UNITS:
+            encoder = (ImageEncoder if row_kind == "images" else TextEncoder)(encoder, **where)
+        if isinstance(encoder, Encoder):
+            return encoder.backbone()
+        if _is_transformer(encoder):
+            encoder = clone(encoder, safe=False)
+            encoder.fit(reduce(join, parts))
+        return encoder
+
+    return [source(encoder) for encoder in _listed(encoders) or _defaults(row_kind, where)]
+
+
+@cache
+def _notice_language() -> None:
+    logger.warning(
+        "Many of the texts are not in English, which is all that the default encoders read. Pass "
+        'encoders=["%s", "words"], or that model to --model.',
+        MULTILINGUAL_MODEL,
+    )
+
+
+def _defaults(row_kind: RowKind, where: dict[str, Any]) -> list[Any]:
+    if row_kind == "texts":
+        e5 = TextEncoder("intfloat/e5-small-v2", layers=(7, 10), **where)
+        return [TextEncoder(**where), e5, "words"]
+    return [ImageEncoder(**where) if row_kind == "images" else None]
+
+
+def _listed(encoders: Any) -> list[Any]:
+    """Return the encoders that the user chose: none for "auto"."""
+    if isinstance(encoders, str) and encoders == "auto":
+        return []
+    given = list(encoders) if isinstance(encoders, list | tuple) else [encoders]
+    if not given or not all(_is_name(each) or _is_transformer(each) for each in given):
+        raise TypeError(
+            "encoders must be 'auto', or a list of model names, 'words', 'characters' or "
+            f"scikit-learn transformers, got {encoders!r:.100}."
+        )
+    return given
+
+
+def _is_name(encoder: Any) -> bool:
+    return isinstance(encoder, str | os.PathLike)
+
+
+def _is_transformer(encoder: Any) -> bool:
+    return (
+        hasattr(encoder, "fit") and hasattr(encoder, "transform") and not isinstance(encoder, type)
+    )

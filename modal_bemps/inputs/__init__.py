@@ -1,1 +1,0 @@
-"""Checks on what users hand us: arguments, rows and labels."""

@@ -1,1 +1,0 @@
-"""How each kind of row becomes the members' input."""

@@ -1,0 +1,1 @@
+"""Users' tables: reading them, always in parts, and writing them."""

@@ -1,1 +1,0 @@
-"""The kinds of label. Each is one class that checks, encodes, decodes and scores its labels."""
