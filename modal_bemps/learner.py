@@ -21,7 +21,6 @@ from modal_bemps.adapters.refits import (
 from modal_bemps.adapters.regressors import is_regressor
 from modal_bemps.adapters.votes import check_vote_count
 from modal_bemps.adapters.wrappers import final_step, weight_argument
-from modal_bemps.committees.scores import accuracy
 from modal_bemps.committees.splits import bootstrap_sample
 from modal_bemps.fewshot.base import FewShotModel
 from modal_bemps.labels.arrays import Labels, check_aligned, check_not_blank
@@ -199,7 +198,7 @@ class ActiveLearner(models.ActiveLearner):
         check_aligned(X, y)
         estimator = self._fitted_estimator()
         if label_kind := self._lists_as_matrix():
-            return accuracy(label_kind, y, self.predict(X), **score_kwargs)
+            return label_kind.accuracy(y, self.predict(X), **score_kwargs)
         return estimator.score(self._checked(X), y, **score_kwargs)
 
     @property

@@ -14,7 +14,8 @@ LAYERS = [
     {"labels"},
     {"networks"},
     {"adapters"},
-    {"fewshot", "committees", "strategies"},  # None knows another.
+    {"fewshot"},
+    {"committees", "strategies"},  # Neither knows the other.
     {"learner", "stopping"},
     {"experiments", "campaign"},
     {"web"},

@@ -20,7 +20,6 @@ from modal_bemps.adapters.pooling import Pooling
 from modal_bemps.adapters.votes import Floats
 from modal_bemps.committees import VALIDATIONS, splits
 from modal_bemps.committees.outputs import CommitteeOutputs
-from modal_bemps.committees.scores import accuracy
 from modal_bemps.labels.arrays import (
     Labels,
     are_numbered,
@@ -113,7 +112,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
 
     def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows that are predicted exactly."""
-        return accuracy(self.label_kind, y, self.predict(X), sample_weight)
+        return self.label_kind.accuracy(y, self.predict(X), sample_weight)
 
     def __sklearn_tags__(self) -> Tags:
         """A row may have several labels."""

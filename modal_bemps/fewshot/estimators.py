@@ -11,7 +11,6 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from modal_bemps.committees.scores import accuracy
 from modal_bemps.fewshot.base import FewShotModel
 from modal_bemps.fewshot.names import describe_classes, position_of_other
 from modal_bemps.fewshot.posterior import FewShotState, Points
@@ -137,7 +136,7 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
 
     def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows that are predicted exactly."""
-        return accuracy(self.label_kind, y, self.predict(X), sample_weight)
+        return self.label_kind.accuracy(y, self.predict(X), sample_weight)
 
     @property
     def classes_(self) -> Labels:

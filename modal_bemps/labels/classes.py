@@ -56,6 +56,12 @@ class SingleLabel(LabelKind):
         """Return the likeliest class."""
         return classes[probabilities.argmax(1)]
 
+    def accuracy(self, y: Any, predicted: Any, sample_weight: Any = None) -> float:
+        """Return the share of rows that are predicted exactly."""
+        from sklearn.metrics import accuracy_score
+
+        return float(accuracy_score(y, predicted, sample_weight=sample_weight))
+
     def metrics(self, y: Labels, outputs: Any, classes: Labels) -> dict[str, float]:
         """Count a class that the model has never seen as one that it gives probability 0."""
         truth = self.flatten(y)

@@ -217,6 +217,14 @@ class MultiLabel(SingleLabel):
         best = np.where(ranked[:-1] > ranked[1:], f1, 0).argmax()  # A threshold can't split ties.
         return replace(self, threshold=float(ranked[best : best + 2].mean().clip(0.05, 0.5)))
 
+    def accuracy(self, y: Any, predicted: Any, sample_weight: Any = None) -> float:
+        """Return the share of rows that get exactly their labels. scikit-learn takes no lists."""
+        if self.form == "matrix":
+            return super().accuracy(y, predicted, sample_weight)
+        pairs = zip(self.check(y, len(predicted)), predicted, strict=True)
+        is_exact = [set(truth) == set(guess) for truth, guess in pairs]
+        return float(np.average(is_exact, weights=sample_weight))
+
     def metrics(self, y: Labels, outputs: Any, classes: Labels) -> dict[str, float]:
         """Macro F1 is over the labels that the test set has or that are predicted."""
         every = classes if y.ndim == 2 else np.array([*{*classes.tolist(), *chain(*y)}])

@@ -8,6 +8,7 @@ import pandas as pd
 
 from modal_bemps.rows.containers import Positions, Rows
 from modal_bemps.rows.images import image_keys
+from modal_bemps.runtime.arguments import count_from_environment
 
 _LABELS_PER_STEP = 40
 
@@ -19,15 +20,6 @@ def max_rows_to_encode(n_labels: int, *, on_gpu: bool = False) -> int:
     """
     first = count_from_environment("MODAL_BEMPS_FIRST_ROWS") or (30_000 if on_gpu else 1800)
     return first + first * n_labels // _LABELS_PER_STEP
-
-
-def count_from_environment(name: str) -> int | None:
-    """Return a variable's whole number, or None if it is not set."""
-    if not (value := os.environ.get(name)):
-        return None
-    if not value.isdecimal() or not int(value):
-        raise ValueError(f"{name} must be a whole number above 0, got {value!r}.")
-    return int(value)
 
 
 def stable_sample(rows: list[Rows], size: int) -> Positions:

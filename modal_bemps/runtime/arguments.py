@@ -1,6 +1,7 @@
-"""Checks on single arguments."""
+"""Checks on single arguments, and on environment variables."""
 
 import math
+import os
 from collections.abc import Sequence
 from numbers import Integral, Real
 
@@ -33,3 +34,12 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
     return value
+
+
+def count_from_environment(name: str) -> int | None:
+    """Return a variable's whole number, or None if it is not set."""
+    if not (value := os.environ.get(name)):
+        return None
+    if not value.isdecimal() or not int(value):
+        raise ValueError(f"{name} must be a whole number above 0, got {value!r}.")
+    return int(value)

@@ -10,7 +10,7 @@ from typing import TypeAlias, TypeVar
 
 import torch
 
-from modal_bemps.rows.sampling import count_from_environment
+from modal_bemps.runtime.arguments import count_from_environment
 from modal_bemps.runtime.blocks import BLOCK
 
 logger = logging.getLogger(__name__)
