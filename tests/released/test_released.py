@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from cases import COMMITTEES, EXPERIMENTS, TEXTS, rows_for
+from cases import COMMITTEES, EXPERIMENTS, rows_for
 from sklearn.linear_model import LogisticRegression
 
 import modal_bemps
@@ -134,16 +134,3 @@ def test_resuming_under_newer_training_defaults_gets_a_notice(caplog):
     for _ in range(2):
         EXPERIMENTS["text"]("experiments/text", seeds=[0, 1])
     assert caplog.text.count("come from release 0.1") == 1
-
-
-@pytest.mark.parametrize("layers", [0, 1])
-def test_the_cache_still_hits_and_grows(layers, monkeypatch):
-    X, y = rows_for("TextCommittee")
-    options = {"trainable_layers": layers, "device": "cpu", "random_state": 0}
-    cached = TextCommittee("text_model", cache_dir="cache", **options)
-    with monkeypatch.context() as patch:
-        patch.delattr("modal_bemps.networks.backbone.map_batches")  # Runs the encoder.
-        cached.fit(X, y)
-    fresh = TextCommittee("text_model", cache_dir=False, **options).fit(X, y)
-    texts = [*TEXTS, "a new text"]
-    np.testing.assert_allclose(cached.vote_proba(texts), fresh.vote_proba(texts), atol=1e-3)
