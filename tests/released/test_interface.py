@@ -1,4 +1,4 @@
-"""What each release offered is still there."""
+"""What the user docs of each release showed is still there."""
 
 import json
 from pathlib import Path
@@ -10,6 +10,20 @@ INTERFACES = {
     file.parent.name: json.loads(file.read_text())
     for file in sorted(Path(__file__).parent.glob("*/interface.json"))
 }
+# The files list every member without an underscore. These were in no release's reference, and
+# are no part of scikit-learn's or modAL's interface.
+INTERNAL = {"backbone", "check_rows", "is_trained", "needs_labels", "outputs", "target"}
+CALLS = [
+    (release, name)
+    for release, released in INTERFACES.items()
+    for name in released["calls"]
+    if name.rpartition(".")[2] not in INTERNAL
+]
+COMMANDS = [
+    (release, command)
+    for release, released in INTERFACES.items()
+    for command in released["commands"]
+]
 
 
 @pytest.fixture(scope="module")
@@ -17,9 +31,7 @@ def interface():
     return public_interface()
 
 
-@pytest.mark.parametrize(
-    ("release", "name"), [(r, n) for r in INTERFACES for n in INTERFACES[r]["calls"]]
-)
+@pytest.mark.parametrize(("release", "name"), CALLS)
 def test_a_released_call_keeps_its_arguments(interface, release, name):
     released, today = INTERFACES[release]["calls"][name], interface["calls"][name]
     if name == "modal_bemps.Campaign.create":  # Its default strategy now follows from the model.
@@ -33,9 +45,7 @@ def test_a_released_call_keeps_its_arguments(interface, release, name):
     assert all(default is not None or kind.startswith("VAR_") for _, kind, default in added)
 
 
-@pytest.mark.parametrize(
-    ("release", "command"), [(r, c) for r in INTERFACES for c in INTERFACES[r]["commands"]]
-)
+@pytest.mark.parametrize(("release", "command"), COMMANDS)
 def test_a_released_command_keeps_its_flags(interface, release, command):
     released, today = INTERFACES[release]["commands"][command], interface["commands"][command]
     for flag, was in released.items():
