@@ -223,7 +223,7 @@ class ActiveLearner(models.ActiveLearner):
             label_kind = MultiLabel("sets" if form_of(y) == "sets" else "lists")
             known = label_kind.check([[label] for label in known.tolist()], len(known))
         with warnings.catch_warnings():
-            if label_kind.name == "number":  # modAL's own examples give numbers as a column.
+            if label_kind.is_numeric:  # modAL's own examples give numbers as a column.
                 warnings.simplefilter("ignore", DataConversionWarning)
             y = model.check_labels(X, y, label_kind)
         if not (n_new := len(y)):

@@ -4,7 +4,7 @@ from typing import Any
 
 from modal_bemps.adapters.modal import estimator_of
 from modal_bemps.adapters.model import Model
-from modal_bemps.labels.changes import TOLERANCE, WINDOW, share_changed, window_start
+from modal_bemps.labels.metrics import TOLERANCE, WINDOW, window_start
 from modal_bemps.rows.containers import Rows, as_rows, count, not_empty
 from modal_bemps.runtime.arguments import check_count, check_positive
 from modal_bemps.strategies.bemps import bemps_coremse
@@ -44,10 +44,7 @@ class StablePredictions:
         if (start := window_start(list(self._predictions), self.window)) is None:
             return False
         before = list(self._predictions.values())[start]
-        return (
-            share_changed(before, latest, numeric=model.label_kind.name == "number")
-            < self.tolerance
-        )
+        return model.label_kind.share_changed(before, latest) < self.tolerance
 
 
 class SmallGain:

@@ -45,7 +45,7 @@ def is_multi_label(model: Any) -> bool:
     if isinstance(step, models.Committee):
         return is_multi_label(estimator_of(next(iter(step))))
     if isinstance(step, Committee):
-        return step.label_kind.name == "multi_label"
+        return step.label_kind.is_multi_label
     is_sigmoid = getattr(step, "out_activation_", None) == "logistic" and step.n_outputs_ > 1
     return is_sigmoid or has_several_outputs(step) or getattr(step, "multilabel_", False)
 

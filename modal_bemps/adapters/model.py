@@ -45,7 +45,7 @@ class Model:
         step = self.final_step
         if is_search(step):
             return Model(step.estimator).is_committee
-        if self.label_kind.name == "number":
+        if self.label_kind.is_numeric:
             return hasattr(step, "vote") or isinstance(step, REGRESSOR_ENSEMBLES)
         return hasattr(step, "vote_proba") or isinstance(step, ENSEMBLES)
 
@@ -128,7 +128,7 @@ class Model:
         """Fit on checked labels. Other libraries' models get lists as a matrix of ``classes``."""
         if self.takes_lists or label_kind.name == "class":
             self.estimator.fit(X, y, **options)
-        elif label_kind.name == "number":
+        elif label_kind.is_numeric:
             self.estimator.fit(X, as_fit_takes(self.estimator, y), **options)
         else:
             self._check_multi_label()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from modal_bemps.campaign.summary import rows, some_of
-from modal_bemps.labels.changes import TOLERANCE, WINDOW
+from modal_bemps.labels.metrics import TOLERANCE, WINDOW
 
 if TYPE_CHECKING:
     from modal_bemps.campaign.recall import Finding

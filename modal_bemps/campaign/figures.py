@@ -10,8 +10,10 @@ from modal_bemps.campaign.checks import CheckSample, Guess
 from modal_bemps.campaign.engines import digest_of
 from modal_bemps.campaign.store import Round, RoundHeader, Store
 from modal_bemps.labels import estimates
-from modal_bemps.labels.changes import share_changed, window_start
+from modal_bemps.labels.classes import SingleLabel
 from modal_bemps.labels.estimates import ClassScore, Interval, Weights
+from modal_bemps.labels.metrics import window_start
+from modal_bemps.labels.numbers import NumericLabel
 
 _CURVE_POINTS, _N_CONFUSIONS = 12, 5
 _MOST_UNKNOWN = 0.15
@@ -108,7 +110,7 @@ def share_changed_between(before: Round, after: Round, *, numeric: bool) -> floa
     )
     if not (pairs := [(old[at], label) for at, label in new.items() if label and old.get(at)]):
         return 1.0
-    return share_changed(*zip(*pairs, strict=True), numeric=numeric)
+    return (NumericLabel() if numeric else SingleLabel()).share_changed(*zip(*pairs, strict=True))
 
 
 class _Judge:

@@ -10,7 +10,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from modal_bemps.campaign.keys import new_keys
-from modal_bemps.labels.changes import share_changed
+from modal_bemps.labels.classes import SingleLabel
+from modal_bemps.labels.numbers import NumericLabel
 from modal_bemps.tables.cells import folded
 
 Step: TypeAlias = str | Callable[[sqlite3.Connection], None]
@@ -182,7 +183,7 @@ def _describe_the_offers(db: sqlite3.Connection) -> None:
 
 def _fill_the_rounds(db: sqlite3.Connection) -> None:
     settings = {name: json.loads(text) for name, text in db.execute("SELECT * FROM settings")}
-    is_numeric = settings.get("kind") == "number"
+    kind = NumericLabel() if settings.get("kind") == "number" else SingleLabel()
     classes = dict(db.execute("SELECT name, number FROM classes WHERE removed_after IS NULL"))
     (log_version,) = db.execute("SELECT coalesce(max(number), 0) FROM log").fetchone()
     query = (
@@ -196,7 +197,7 @@ def _fill_the_rounds(db: sqlite3.Connection) -> None:
             positions = sorted(rng.permutation(settings["n_first_rows"])[:1000].tolist())
         now = {at: label for at, label in zip(positions, labels, strict=True) if label}
         pairs = [(label, now[at]) for at, label in (before or {}).items() if at in now]
-        changed = share_changed(*zip(*pairs, strict=True), numeric=is_numeric) if pairs else 1.0
+        changed = kind.share_changed(*zip(*pairs, strict=True)) if pairs else 1.0
         content = {
             "positions": positions,
             "predictions": labels,

@@ -49,14 +49,14 @@ def roughly_left_out(model: Any) -> Outputs:
 
 def is_predicted(model: Any, outputs: Outputs) -> NDArray[np.bool_]:
     """Return which classes each row gets, [rows, classes]."""
-    if model.label_kind.name == "multi_label":
+    if model.label_kind.is_multi_label:
         return outputs >= model.label_kind.threshold
     return outputs.argmax(1)[:, None] == np.arange(outputs.shape[1])
 
 
 def as_indicators(model: Any, y: Any) -> NDArray[np.bool_]:
     """Return which of the model's classes each label has, [rows, classes]."""
-    sets = y if model.label_kind.name == "multi_label" else [[label] for label in y]
+    sets = y if model.label_kind.is_multi_label else [[label] for label in y]
     has = [[name in own for name in model.classes_.tolist()] for own in sets]
     return np.array(has, bool).reshape(len(y), len(model.classes_))
 
@@ -115,4 +115,4 @@ def with_predictions(
 
 
 def _is_regressor(model: Any) -> bool:
-    return bool(model.label_kind.name == "number")
+    return bool(model.label_kind.is_numeric)

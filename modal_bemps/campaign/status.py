@@ -9,7 +9,7 @@ from modal_bemps.campaign.figures import Figures
 from modal_bemps.campaign.recall import Finding, finding_in
 from modal_bemps.campaign.store import Hold, Store
 from modal_bemps.labels import estimates
-from modal_bemps.labels.changes import WINDOW
+from modal_bemps.labels.metrics import WINDOW
 from modal_bemps.tables.cells import folded
 
 _MANY_SKIPS, _MANY_SKIPPED, _MUCH_UNKNOWN = 10, 0.15, 0.1

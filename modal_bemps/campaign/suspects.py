@@ -66,10 +66,10 @@ def _folds(inputs: ModelInputs) -> list[list[int]]:
 
 def _doubts(model: Any, y: Any, outputs: predictions.Outputs) -> NDArray[np.float64]:
     """Return a number's error, or minus the log of the least likely thing that a label says."""
-    if model.label_kind.name == "number":
+    if model.label_kind.is_numeric:
         return np.abs(outputs[:, 0] - y)
     has = predictions.as_indicators(model, y)
-    if model.label_kind.name == "multi_label":
+    if model.label_kind.is_multi_label:
         likelihood = np.where(has, outputs, 1 - outputs).min(1)
     else:
         likelihood = outputs[has]

@@ -241,7 +241,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         return join(X, rows), self.label_kind.join(y, labels)
 
     def _with_class_weight(self, weights: Weights, codes: NDArray[Any]) -> Weights | None:
-        if self.class_weight is not None and self.label_kind.name == "multi_label":
+        if self.class_weight is not None and self.label_kind.is_multi_label:
             raise ValueError(
                 "class_weight needs one class per row. With several labels, the threshold is tuned "
                 "for rare ones instead, and sample_weight weighs rows."

@@ -134,7 +134,7 @@ class ClassifierCommittee(BaseCommittee):
 
     def _fit_members(self, data: TrainingSet) -> list[Any]:
         shares = zip(data.splits, data.seeds, strict=True)
-        if self.label_kind.name == "multi_label":
+        if self.label_kind.is_multi_label:
             jobs = [(self.estimator, data, split, seed) for split, seed in shares]
             members = self._in_parallel(fit_multi_label, jobs)
         else:
@@ -154,7 +154,7 @@ class ClassifierCommittee(BaseCommittee):
             for member, seeds in zip(self.members_, self._mask_seeds, strict=True)
             for seed in seeds
         ]
-        if self.label_kind.name == "multi_label":
+        if self.label_kind.is_multi_label:
             return np.stack([_label_vote(member, X, seed) for member, seed in voters], 1)
         known = self.classes_[self._seen]
         votes = (_vote(member, X, seed, self.classes_, known) for member, seed in voters)

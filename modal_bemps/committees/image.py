@@ -34,6 +34,7 @@ class ImageCommittee(NeuralCommittee):
     Other parameters and the attributes are ``TextCommittee``'s.
     """
 
+    saved_as = "ImageCommittee"
     _encoder_type = ImageBackbone
 
     def __init__(

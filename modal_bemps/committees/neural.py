@@ -42,6 +42,8 @@ class NeuralCommittee(BaseCommittee):
     trainable_layers: int | str
     cache_dir: CacheDir
     device: Device
+    saved_as: ClassVar[str]
+    """The class's name in a saved folder. A user's subclass inherits it."""
     _encoder_type: ClassVar[type[Backbone]]
     _encoder_options: ClassVar[tuple[str, ...]] = ()
     """The subclass's parameters that its encoder takes."""
@@ -126,7 +128,7 @@ class NeuralCommittee(BaseCommittee):
         nets = [data.splits] if mode.shares_one_net else [[split] for split in data.splits]
         training = [examples.for_members([split.training for split in net]) for net in nets]
         held = [examples.for_members([split.validation for split in net]) for net in nets]
-        kind = LabelSetRecipes if self.label_kind.name == "multi_label" else self._recipes
+        kind = LabelSetRecipes if self.label_kind.is_multi_label else self._recipes
         recipes = kind(len(training[0]), len(classes), stops_early=len(held[0]) > 0)
         settings = (
             objective_for(self.label_kind),

@@ -33,7 +33,7 @@ class CommitteeOutputs(MemberOutputs):
 
     def last_layer(self) -> tuple[Any, Any]:
         """With several labels, the first member may answer for only one of them."""
-        if self.estimator.label_kind.name == "multi_label":
+        if self.estimator.label_kind.is_multi_label:
             return None, self.features()
         return super().last_layer()
 

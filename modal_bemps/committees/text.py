@@ -58,6 +58,7 @@ class TextCommittee(NeuralCommittee):
         One net per member, or one for all the heads when ``trainable_layers_`` is 0.
     """
 
+    saved_as = "TextCommittee"
     _encoder_type, _encoder_options = TextBackbone, ("max_length",)
 
     def __init__(

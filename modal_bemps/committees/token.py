@@ -46,6 +46,7 @@ class TokenCommittee(NeuralCommittee):
     """
 
     _label_kind = WordTags()
+    saved_as = "TokenCommittee"
     _encoder_type, _encoder_options = TokenBackbone, ("max_length",)
     _recipes = WordRecipes
 

@@ -123,7 +123,7 @@ class Round:
             self._label_kind,
             Model(estimator, self._label_kind),
         )
-        if label_kind.name == "number":
+        if label_kind.is_numeric:
             outputs, classes = np.ravel(estimator.predict(X)), np.zeros(0)
         elif label_kind.name == "class" or model.takes_lists:
             label_kind, outputs, classes = (

@@ -44,7 +44,7 @@ from modal_bemps.networks.batches import concatenate
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.rows.containers import Positions, Rows, as_rows, count, not_empty, take
 from modal_bemps.rows.keys import Keys, content_keys, hash_keys
-from modal_bemps.rows.sampling import max_rows_to_encode, stable_sample
+from modal_bemps.rows.sampling import max_rows_to_encode, random_sample, stable_sample
 from modal_bemps.runtime.arguments import check_count
 from modal_bemps.runtime.devices import Device, resolve_device, without_callers_modes
 from modal_bemps.runtime.seeds import Seed, peek_seed
@@ -121,6 +121,8 @@ class FewShotModel(BaseEstimator):
     device: Device
     random_state: Seed
 
+    saved_as: ClassVar[str]
+    """The class's name in a saved folder. A user's subclass inherits it."""
     _first_label_kind: ClassVar[LabelKind]
     """The kind of label until a fit shows another."""
     _replaces_members = True
@@ -271,7 +273,7 @@ class FewShotModel(BaseEstimator):
         n_members, device = check_count("n_members", self.n_members), resolve_device(self.device)
         seed = peek_seed(0 if self.random_state is None else self.random_state)
         classes = label_kind.classes(y, self.classes)
-        if label_kind.name == "multi_label" and not len(classes):
+        if label_kind.is_multi_label and not len(classes):
             raise ValueError("No row has a label, so there is nothing to predict. Pass classes=.")
         pool = as_rows(self.unlabelled, "unlabelled") if self._has_unlabelled else None
         row_kind = row_kind_of(
@@ -326,11 +328,7 @@ class FewShotModel(BaseEstimator):
         size = sample_size(n_classes)
         if (limit := self._max_rows_to_encode(row_kind, n_labels)) is not None:
             return take(rows, stable_sample(rows, min(size, limit)))
-        if count(rows) <= size:
-            return rows
-        return take(
-            rows, np.sort(np.random.default_rng(0).choice(count(rows), size, replace=False))
-        )
+        return random_sample(rows, size, np.random.default_rng(0))
 
     def _max_rows_to_encode(self, row_kind: RowKind, n_labels: int) -> int | None:
         on_gpu = resolve_device(self.device).type == "cuda"

@@ -65,6 +65,7 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
     ['billing', 'delivery']
     """
 
+    saved_as = "FewShotCommittee"
     _first_label_kind = SingleLabel()
     label_kind: SingleLabel
 
@@ -130,7 +131,7 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
 
     def vote_proba(self, X: Rows) -> NDArray[np.floating[Any]]:
         """Return each draw's probabilities, of shape (rows, members, classes)."""
-        if self.label_kind.name == "multi_label":
+        if self.label_kind.is_multi_label:
             return self._gather(X, "Voting", lambda fit, points: fit.draws.label_votes(points))
         return self._gather(X, "Voting", lambda fit, points: fit.draws.votes(points))
 
@@ -163,6 +164,7 @@ class FewShotRegressor(RegressorMixin, FewShotModel):
     [13.0]
     """
 
+    saved_as = "FewShotRegressor"
     _first_label_kind = NumericLabel()
 
     def __init__(

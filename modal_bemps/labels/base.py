@@ -22,6 +22,10 @@ class LabelKind(ABC):
     item: ClassVar[str] = "row"
     name: ClassVar[Literal["class", "multi_label", "number"]]
     """What an item has."""
+    is_numeric: ClassVar[bool] = False
+    is_multi_label: ClassVar[bool] = False
+    needed_to_learn: ClassVar[str]
+    """What ``is_learnable`` asks for, in words."""
 
     @abstractmethod
     def check(self, y: Any, n_rows: int, name: str = "y", classes: Any = None) -> Labels:
@@ -51,6 +55,11 @@ class LabelKind(ABC):
     def metrics(self, y: Labels, outputs: Any, classes: Labels) -> dict[str, float]:
         """Return how good a model's probabilities, or its numbers, are on a test set."""
 
+    def share_changed(self, before: Any, after: Any) -> float:
+        """Return the share of rows whose prediction differs."""
+        pairs = zip(before, after, strict=True)
+        return float(np.mean([_differ(old, new) for old, new in pairs]))
+
     def check_items(self, X: Rows, y: Labels, name: str = "y") -> None:  # noqa: B027
         """Raise unless each item of the checked rows has a label."""
 
@@ -73,3 +82,7 @@ class LabelKind(ABC):
     def ungroup(self, values: Any) -> Any:
         """Undo ``group``."""
         return values
+
+
+def _differ(old: Any, new: Any) -> bool:
+    return bool((old != new).any() if isinstance(old, np.ndarray) else old != new)

@@ -15,6 +15,7 @@ class SingleLabel(LabelKind):
     """Labels are strings, booleans or whole numbers. Networks learn them by cross-entropy."""
 
     name: ClassVar[Literal["class", "multi_label"]] = "class"
+    needed_to_learn = "two classes"
 
     def check(self, y: Any, n_rows: int, name: str = "y", classes: Any = None) -> Labels:
         """Return a label per row."""

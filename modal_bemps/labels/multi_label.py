@@ -143,6 +143,8 @@ class MultiLabel(SingleLabel):
     """A label is predicted from this probability on."""
 
     name = "multi_label"
+    is_multi_label = True
+    needed_to_learn = "differing labels"
 
     def check(self, y: Any, n_rows: int, name: str = "y", classes: Any = None) -> Labels:
         """Return the labels in this kind's form."""

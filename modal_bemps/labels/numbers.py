@@ -11,12 +11,16 @@ from modal_bemps.labels.arrays import Labels, check_length, one_per_row
 from modal_bemps.labels.base import LabelKind
 
 _STRATA = 5
+_MOVED = 0.25
+"""A number has changed if it moved by this share of the predictions' standard deviation."""
 
 
 class NumericLabel(LabelKind):
     """Checked labels are finite floats."""
 
     name = "number"
+    is_numeric = True
+    needed_to_learn = "a label"
 
     def check(self, y: Any, n_rows: int, name: str = "y", classes: Any = None) -> Labels:
         """Return a number per row."""
@@ -52,6 +56,12 @@ class NumericLabel(LabelKind):
     def codes(self, y: Labels, classes: Labels) -> NDArray[Any]:
         """Return the numbers themselves."""
         return y
+
+    def share_changed(self, before: Any, after: Any) -> float:
+        """Return the share of rows whose prediction has moved noticeably."""
+        old = np.ravel(before).astype(float)
+        new = np.ravel(after).astype(float)
+        return float(np.mean(np.abs(new - old) > _MOVED * new.std()))
 
     def metrics(self, y: Labels, outputs: Any, classes: Labels) -> dict[str, float]:
         """Pearson's correlation is 0 where either side is constant."""

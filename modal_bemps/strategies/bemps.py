@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from modal_bemps.adapters.pool import Pool
-from modal_bemps.rows.containers import Positions, Rows, as_rows, count, take
+from modal_bemps.rows.containers import Positions, Rows, as_rows, count
+from modal_bemps.rows.sampling import random_sample
 from modal_bemps.runtime.arguments import check_count, check_positive
 from modal_bemps.runtime.blocks import BLOCK, blocks
 from modal_bemps.runtime.devices import Device, has_free_memory, resolve_device
@@ -221,7 +222,7 @@ class _Bemps:
         P = pool.votes
         P = P.to(device) if has_free_memory(device, P.nbytes) else P
         R = self._estimation_votes(query, P)
-        if pool.model.label_kind.name == "number":
+        if pool.model.label_kind.is_numeric:
             return self._from_numbers(query, P, R.to(P.device))
         if self.rule is rules.log_gain and not self.exact and shortlist.is_slow(P, R):
             return self._from_shortlist(query, P, R, device)
@@ -242,7 +243,7 @@ class _Bemps:
 
     def _from_numbers(self, query: Query, P: Tensor, R: Tensor) -> Batch:
         noise = query.pool.noise(query.X_labelled, query.y_labelled)
-        sample = _sample(R, self.n_estimation or N_ESTIMATION, query.rng)
+        sample = random_sample(R, self.n_estimation or N_ESTIMATION, query.rng)
         scores = number_scores(P, R, noise)
         return self._batch(
             query, scores, lambda: lambda rows: number_vectors(P[rows], sample, noise)
@@ -271,8 +272,8 @@ class _Bemps:
     def _estimation_votes(self, query: Query, P: Tensor) -> Tensor:
         size = self.n_estimation or (None if self.rule is rules.brier_gain else N_ESTIMATION)
         if given := self._given(query.pool):
-            P = Pool(given.model, _sample(given.X, size, query.rng)).votes
-        return _sample(P, size, query.rng)
+            P = Pool(given.model, random_sample(given.X, size, query.rng)).votes
+        return random_sample(P, size, query.rng)
 
     def _vectors(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Vectors:
         length = min(len(R), self.n_estimation or N_ESTIMATION)
@@ -280,14 +281,8 @@ class _Bemps:
         if self.rule in rules.QUADRATIC and is_short and R.ndim == 3:
             vectors = brier.short_vector_map(rules.QUADRATIC[self.rule], R, device)
         else:
-            vectors = partial(gain_vectors, self.rule, _sample(R, length, query.rng), device)
+            vectors = partial(gain_vectors, self.rule, random_sample(R, length, query.rng), device)
         # In parts, so that a forest's votes are never copied whole.
         return lambda rows: torch.cat(
             [vectors(P[rows[part]]) for part in blocks(len(rows), P[0].numel(), 32 * BLOCK)]
         )
-
-
-def _sample(X: Rows, size: int | None, rng: np.random.Generator) -> Rows:
-    if size is None or size >= count(X):
-        return X
-    return take(X, np.sort(rng.choice(count(X), size, replace=False)))

@@ -120,12 +120,12 @@ class ClosedForm:
 
     @property
     def _power(self) -> int:
-        return 1 if self.label_kind.name == "number" else 2
+        return 1 if self.label_kind.is_numeric else 2
 
     def _pairs(self, points: Points, rows: Positions) -> tuple[Tensor, Tensor]:
         """Return the covariances and the traces, [n, j]."""
         covariance = points.covariance(self.estimation).to(self.device)
-        if self.label_kind.name == "number":
+        if self.label_kind.is_numeric:
             traces = torch.ones_like(covariance)
         else:
             both = (

@@ -149,7 +149,7 @@ def _check_model(model: Model, needs: Needs) -> None:
             f"{_ONE_PER_ROW[needs]} per row, and a {model.name} has one per {item}. "
             "Use BEMPS, which also gives a diverse batch, or margin, entropy or BALD."
         )
-    if model.label_kind.name == "number" and needs != "nothing":
+    if model.label_kind.is_numeric and needs != "nothing":
         _check_regressor(model, needs)
         return
     if needs == "nothing" or model.is_committee:
