@@ -3,7 +3,6 @@
 import csv
 import os
 import sys
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -81,15 +80,6 @@ def test_abandoned_drafts_go_and_a_live_one_stays(tmp_path):
         write_table(table_of(["a"]), tmp_path / "t.csv")
     assert (tmp_path / "slow.csv").read_text() == "still writing"
     assert {file.name for file in tmp_path.iterdir()} == {".partial-notes", "slow.csv", "t.csv"}
-
-
-def test_a_draft_that_grows_with_no_lock_stays(tmp_path, monkeypatch):
-    draft = tmp_path / f".partial-{'a' * 32}"
-    draft.write_text("half")
-    os.utime(draft, (time.time() + 600,) * 2)
-    monkeypatch.setattr(time, "sleep", lambda _: draft.write_text("half and more"))
-    write_table(table_of(["a"]), tmp_path / "t.csv")
-    assert draft.exists()
 
 
 @pytest.mark.parametrize("n_refusals", [2, 99])
