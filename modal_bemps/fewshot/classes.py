@@ -4,6 +4,7 @@ A label tells which class rows like its own are. The labels' counts tell how com
 only as far as they look like a sample of the pool.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -64,6 +65,17 @@ class ClassReadout:
         if self.words is not None and self.word_weights is not None:
             logits += self.words(features) @ self.word_weights
         return logits
+
+    def votes(self, outputs: Tensor, deviations: Tensor, temperature: float) -> Tensor:
+        """Return the members' probabilities, whose mean is close to the calibrated ones."""
+        # The kernel has unit scale, and a one-hot label's entries a variance of about 1 / classes.
+        scale = temperature / math.sqrt(outputs.shape[1])
+        calibrated = outputs.log_softmax(1)[:, None].clamp(min=-40)
+        votes = (calibrated + scale * deviations).softmax(-1).clamp(min=1e-30)
+        for _ in range(20):  # A mean of softmaxes is flatter than the softmax of their mean.
+            votes *= calibrated.exp() / votes.mean(1, keepdim=True)
+            votes /= votes.sum(-1, keepdim=True)
+        return votes
 
 
 def fit_classes(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]:

@@ -60,6 +60,8 @@ _WEIGHTS, _WEIGHT_SPREADS = (7.0, 2.0, 0.8, 0.7, 2.0), (2.0, 1.5, 0.3, 0.4, 1.3)
 _LABELS_PER_ROW, _PRIOR_ROWS = 1.5, 5
 """How many labels a row is expected to have, and how many labelled rows that guess is worth."""
 _MAX_BALANCED, _FEW_ROWS = 1000, 5
+_LABEL_SPREAD = 0.2
+"""The standard deviation of a 0/1 label that few rows have, since the kernel's is 1."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,14 @@ class LabelSetReadout:
         keywords = self.keywords(features) if self.keywords else None
         scores = _scores(kernel @ self.kernel_weights, self.names, features, keywords)
         return scores @ self.weights + self.bias
+
+    def votes(self, outputs: Tensor, deviations: Tensor, temperature: float) -> Tensor:
+        """Return the members' chances of each label, with a mean close to the calibrated one."""
+        calibrated = outputs[:, None].clamp(-15, 15)
+        logits = calibrated + _LABEL_SPREAD * temperature * deviations
+        for _ in range(10):
+            logits += calibrated - logits.sigmoid().mean(1, keepdim=True).logit(1e-7)
+        return logits.sigmoid()
 
 
 def fit_label_sets(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]:

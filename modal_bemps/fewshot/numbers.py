@@ -28,6 +28,11 @@ class NumberReadout:
         """Return the mean, [n, 1]."""
         return kernel.double() @ self.kernel_weights + self.bias
 
+    def votes(self, outputs: Tensor, deviations: Tensor, temperature: float) -> Tensor:
+        """Return the members' predictions, [n, members], whose mean is the posterior's."""
+        scaled = temperature * deviations[..., 0].double()
+        return outputs + scaled - scaled.mean(1, keepdim=True)
+
 
 def fit_numbers(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]:
     """Return the posterior after any number of labels, and the held rows' left-out predictions."""

@@ -42,6 +42,9 @@ class Readout(Protocol):
     def __call__(self, features: Features, kernel: Tensor) -> Tensor:
         """Return [n, c]. The kernel may have no columns."""
 
+    def votes(self, outputs: Tensor, deviations: Tensor, temperature: float) -> Tensor:
+        """Return the members' predictions, given the draws less their mean, [n, members, c]."""
+
 
 @dataclass(frozen=True)
 class Posterior:
@@ -124,8 +127,6 @@ class _NoNGrams(NGrams):
 
 _WIDTH = 256
 """Random features per view."""
-_LABEL_SPREAD = 0.2
-"""The standard deviation of a 0/1 label that few rows have, since the kernel's is 1."""
 
 
 class Draws:
@@ -150,28 +151,13 @@ class Draws:
         )
 
     def votes(self, points: Points) -> Tensor:
-        """Return the members' probabilities, whose mean is close to the calibrated ones."""
-        # The kernel has unit scale, and a one-hot label's entries a variance of about 1 / classes.
-        scale = self._posterior.temperature / math.sqrt(self._shape[1])
-        wanted = points.outputs.log_softmax(1)[:, None].clamp(min=-40)
-        votes = (wanted + scale * self.deviations(points)).softmax(-1).clamp(min=1e-30)
-        for _ in range(20):  # A mean of softmaxes is flatter than the softmax of their mean.
-            votes *= wanted.exp() / votes.mean(1, keepdim=True)
-            votes /= votes.sum(-1, keepdim=True)
-        return votes
+        """Return each member's predictions, with members on axis 1, as the readout makes them."""
+        posterior = self._posterior
+        return posterior.readout.votes(
+            points.outputs, self.deviations(points), posterior.temperature
+        )
 
-    def label_votes(self, points: Points) -> Tensor:
-        """Return the members' chances of each label, with a mean close to the calibrated one."""
-        wanted = points.outputs[:, None].clamp(-15, 15)
-        logits = wanted + _LABEL_SPREAD * self._posterior.temperature * self.deviations(points)
-        for _ in range(10):
-            logits += wanted - logits.sigmoid().mean(1, keepdim=True).logit(1e-7)
-        return logits.sigmoid()
-
-    def numbers(self, points: Points) -> Tensor:
-        """Return the members' predictions, [n, members], whose mean is the posterior's."""
-        deviations = self._posterior.temperature * self.deviations(points)[..., 0].double()
-        return points.outputs + deviations - deviations.mean(1, keepdim=True)
+    label_votes = numbers = votes
 
     def _normal(self, *shape: int) -> Tensor:
         return self._posterior.explained.new_tensor(self._rng.standard_normal(shape))
