@@ -19,6 +19,7 @@ from modal_bemps.experiments.datasets import Dataset
 from modal_bemps.labels.arrays import Labels
 from modal_bemps.labels.multi_label import label_kind_for
 from modal_bemps.rows.keys import Keys, content_keys
+from modal_bemps.scoring.gain import expected_gain
 from modal_bemps.strategies.table import public_name
 
 _SET_BY_RUNNER = {"random_state", "validation", "validation_data"}
@@ -57,6 +58,8 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
     inner = partial(describe, within=(*within, id(value)))
     if callable(value) and (name := public_name(value)):
         return name
+    if value is expected_gain:
+        return "expected_gain"
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, str | int):

@@ -1,46 +1,96 @@
-"""The strategies' short names, as command lines and stored files spell them."""
+"""The table of strategies: each one's short name, function, needs and line in a report.
+
+Command lines and stored files use the short names. Reading the table imports no torch.
+"""
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from modal_bemps.runtime.arguments import check_choice
 
+_DASH_DOT_DOT = (0, (6, 1, 1, 1, 1, 1))
+
+Needs: TypeAlias = Literal[
+    "nothing", "probabilities", "features", "gradients", "committee", "posterior", "covariance"
+]
+"""What a strategy reads from a model.
+
+A committee's votes will do for a "posterior" or a "covariance". Regressors offer only the latter.
+"""
+
+
+@dataclass(frozen=True)
+class StrategyInfo:
+    """One row of the table."""
+
+    function_name: str
+    """The name that the package exports the function by."""
+    needs: Needs
+    colour: str = ""
+    marker: str = ""
+    dashes: str | tuple[int, tuple[int, ...]] = "-"
+    """In matplotlib's terms. Colour-blind readers can't tell twelve colours apart, so each line
+    has its own marker, and similar colours have different dashes."""
+    needs_text: bool = False
+
+    @property
+    def takes_numbers(self) -> bool:
+        """Whether it works with a regressor, on any kind of row."""
+        return self.needs in ("nothing", "covariance") and not self.needs_text
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """The strategy itself. This imports torch."""
+        return getattr(import_module("modal_bemps"), self.function_name)
+
+
 STRATEGIES = {
-    "cover": "bemps_cover",
-    "coremse": "bemps_coremse",
-    "corelog": "bemps_corelog",
-    "random": "random_sampling",
-    "entropy": "max_entropy_sampling",
-    "margin": "margin_sampling",
-    "bald": "bald_sampling",
-    "mocu": "mocu_sampling",
-    "wmocu": "wmocu_sampling",
-    "badge": "badge_sampling",
-    "alps": "alps_sampling",
-    "herding": "herding_sampling",
+    "cover": StrategyInfo("bemps_cover", "probabilities", "#f0409a", "p"),
+    "coremse": StrategyInfo("bemps_coremse", "covariance", "#d02000", "o"),
+    "corelog": StrategyInfo("bemps_corelog", "posterior", "#3f90da", "s"),
+    "random": StrategyInfo("random_sampling", "nothing", "#000000", "X"),
+    "entropy": StrategyInfo("max_entropy_sampling", "probabilities", "#ffa90e", "^", "--"),
+    "margin": StrategyInfo("margin_sampling", "probabilities", "#6a1bb0", "D", "--"),
+    "bald": StrategyInfo("bald_sampling", "committee", "#909090", "v", "-."),
+    "mocu": StrategyInfo("mocu_sampling", "committee", "#7b4a12", "P", ":"),
+    "wmocu": StrategyInfo("wmocu_sampling", "committee", "#00d0c0", "<", ":"),
+    "badge": StrategyInfo("badge_sampling", "gradients", "#117733", "*", "-."),
+    "alps": StrategyInfo("alps_sampling", "nothing", "#a6d000", "h", "--", needs_text=True),
+    "herding": StrategyInfo("herding_sampling", "features", "#e0b0ff", ">", _DASH_DOT_DOT),
 }
-DEFAULT_STRATEGY = "cover"
+"""Those that commands, campaigns and experiments take by name, in a report's order."""
+
+ALL_STRATEGIES = STRATEGIES | {
+    "relevance": StrategyInfo("relevance_sampling", "probabilities"),
+    "own rule": StrategyInfo("bemps_sampling", "committee"),
+}
+"""Also those that a name can't choose, since they need an argument: ``target`` and ``rule``."""
 
 
 def strategy_named(name: str) -> Callable[..., Any]:
-    """Return the function. Only this call imports torch, so that listing the names is instant."""
-    function = STRATEGIES[check_choice("strategy", name, list(STRATEGIES))]
-    return getattr(import_module("modal_bemps"), function)
+    """Return the function with this short name."""
+    check_choice("strategy", name, list(STRATEGIES))
+    return STRATEGIES[name].function
+
+
+def public_name(function: object) -> str | None:
+    """Return the name that the package exports a strategy by, or None if it is none of ours."""
+    for strategy in ALL_STRATEGIES.values():
+        if strategy.function is function:
+            return strategy.function_name
+    return None
 
 
 def labelled_argument(strategy: Callable[..., Any], rows: Any) -> dict[str, Any]:
     """Return the labelled rows as a keyword, if the strategy takes them and has none bound."""
     parameter = inspect.signature(strategy).parameters.get("X_labelled")
-    is_open = parameter is not None and (
-        parameter.default is None or parameter.default is parameter.empty
-    )
-    return {"X_labelled": rows} if is_open else {}
+    if parameter is None:
+        return {}
+    is_bound = parameter.default is not None and parameter.default is not parameter.empty
+    return {} if is_bound else {"X_labelled": rows}
 
 
-def public_name(function: object) -> str | None:
-    """Return the name that the package exports a strategy by, wherever and however it is made."""
-    package = import_module("modal_bemps")
-    names = (*STRATEGIES.values(), "bemps_sampling", "expected_gain")
-    return next((name for name in names if getattr(package, name) is function), None)
+DEFAULT_STRATEGY = "cover"

@@ -22,17 +22,25 @@ from skorch import NeuralNetClassifier
 from torch import nn
 
 import modal_bemps as mb
-from modal_bemps.strategies.table import STRATEGIES, strategy_named
+from modal_bemps.strategies.table import ALL_STRATEGIES
 
 pytestmark = pytest.mark.modal
-NAMES = [*STRATEGIES, "own rule"]
-NEED_DISAGREEMENT = {"coremse", "corelog", "bald", "mocu", "wmocu", "own rule"}
+NAMES = list(ALL_STRATEGIES)
+NEEDS = {name: row.needs for name, row in ALL_STRATEGIES.items()}
+NEED_DISAGREEMENT = [n for n in NAMES if NEEDS[n] in ("committee", "posterior", "covariance")]
 X, y = make_blobs(70, 4, centers=3, cluster_std=5, random_state=0)
 X = X.astype(np.float32)
 
 
 def cubes(p):
     return (p**3).sum(-1)
+
+
+def of_the_second_class(strategy, learner, *arguments, **options):
+    """The models here have classes of different types, and an unfitted one has none."""
+    estimator = learner.estimator if isinstance(learner, modAL.models.base.BaseLearner) else learner
+    target = getattr(estimator, "classes_", range(2))[1]
+    return strategy(learner, *arguments, target=target, **options)
 
 
 def module():
@@ -135,17 +143,20 @@ def name(request):
 
 @pytest.fixture
 def strategy(name, tiny_model):
+    function = ALL_STRATEGIES[name].function
     if name == "own rule":
-        return partial(mb.bemps_sampling, rule=cubes)
-    return partial(mb.alps_sampling, model=tiny_model()) if name == "alps" else strategy_named(name)
+        return partial(function, rule=cubes)
+    if name == "relevance":
+        return partial(of_the_second_class, function)
+    return partial(function, model=tiny_model()) if name == "alps" else function
 
 
 def refusal(name, kind):
     if name in NEED_DISAGREEMENT and kind.startswith("single"):
         return "needs a committee"
-    if name == "alps" and kind in [*NUMERIC, "images", "words"]:
-        return "ALPS is for text"
-    if name in ("badge", "herding"):
+    if ALL_STRATEGIES[name].needs_text and kind in [*NUMERIC, "images", "words"]:
+        return "is for text only"
+    if NEEDS[name] in ("gradients", "features"):
         return {"words": "needs one .* per row", "any object": "needs numeric features"}.get(kind)
     return None
 
@@ -236,7 +247,7 @@ def test_an_unfitted_committee_still_gives_a_batch(reviews, tiny_model, strategy
         assert len(set(strategy(model, reviews[0][:30], 6))) == 6
 
 
-@pytest.mark.parametrize("name", sorted(NEED_DISAGREEMENT))
+@pytest.mark.parametrize("name", NEED_DISAGREEMENT)
 def test_identical_members_get_a_warning_and_a_batch(strategy):
     table = Table(random_votes(30, members=1).repeat(5, axis=1))
     with pytest.warns(UserWarning, match="never disagree"):
@@ -244,7 +255,7 @@ def test_identical_members_get_a_warning_and_a_batch(strategy):
     assert (len(set(positions)), scores.tolist()) == (6, [0] * 6)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("random", "alps")])
+@pytest.mark.parametrize("name", [name for name in NAMES if NEEDS[name] != "nothing"])
 @pytest.mark.parametrize("spoil", [np.log, lambda P: np.where(P.max() == P, np.nan, P)])
 def test_bad_votes_are_an_error(strategy, spoil):
     table = Table(spoil(random_votes(30)))
