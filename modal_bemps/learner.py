@@ -11,6 +11,7 @@ import pandas as pd
 from modAL import models
 from sklearn.exceptions import DataConversionWarning, NotFittedError
 
+from modal_bemps.adapters.modal import ExtendedLearner
 from modal_bemps.adapters.model import Model
 from modal_bemps.adapters.refits import (
     InitialWeights,
@@ -42,7 +43,7 @@ from modal_bemps.strategies.cover import bemps_cover
 logger = logging.getLogger(__name__)
 
 
-class ActiveLearner(models.ActiveLearner):
+class ActiveLearner(models.ActiveLearner, ExtendedLearner):
     """modAL's learner, with rows by position in any container and a ``teach`` that can't half-fail.
 
     Parameters
@@ -75,14 +76,11 @@ class ActiveLearner(models.ActiveLearner):
 
     X_training: Rows
     y_training: Any
-    _handles_return_metrics = True
     _weights: Weights | None = None
     """One per stored row, once any row has come with a ``sample_weight``."""
     _deferred_fit: dict[str, Any] | None = None
     """The arguments of the fit that ``refit=False`` has put off."""
     _initial_weights: InitialWeights = None
-    _label_kind: LabelKind | None = None
-    """The kind of the stored labels."""
     _label_names: list[str] | None = None
     """The columns' names, if the labels came in a table."""
     _came_in_lists = False
@@ -117,7 +115,8 @@ class ActiveLearner(models.ActiveLearner):
             force_all_finite=force_all_finite,
         )
         self.bootstrap_init = bootstrap_init
-        self._knows_two_classes: bool | None = None  # None until this learner first fits it.
+        self.taught_label_kind = None
+        self.has_trained = None
         if X_training is not None:
             self.fit(X_training, y_training, bootstrap_init, **fit_kwargs)
 
@@ -131,7 +130,7 @@ class ActiveLearner(models.ActiveLearner):
     ) -> tuple[Any, ...]:
         """Return the picked positions and their rows, and with ``return_metrics`` their scores."""
         pool = as_rows(X_pool, "The pool")
-        self._run_deferred_fit()
+        self.run_deferred_fit()
         if return_metrics and "return_scores" in inspect.signature(self.query_strategy).parameters:
             query_kwargs["return_scores"] = True
         result = self.query_strategy(self, pool, *query_args, **query_kwargs)
@@ -143,8 +142,8 @@ class ActiveLearner(models.ActiveLearner):
     def fit(self, X: Rows, y: Any, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         """Forget the labelled rows and learn these. If that fails, nothing changes."""
         with rolled_back_on_error(self):
-            self.X_training = self.y_training = self._weights = self._label_kind = None
-            self._knows_two_classes = False
+            self.X_training = self.y_training = self._weights = self.taught_label_kind = None
+            self.has_trained = False
             self._add_training_data(X, y, self._pop_weights(fit_kwargs))
             self._fit_to_known(bootstrap, **fit_kwargs)
         return self
@@ -168,7 +167,7 @@ class ActiveLearner(models.ActiveLearner):
             raise ValueError("only_new=True fits at once, so it can't go with refit=False.")
         with rolled_back_on_error(self):
             if only_new:
-                self._run_deferred_fit()
+                self.run_deferred_fit()
             n_known = 0 if self.y_training is None else len(self.y_training)
             self._add_training_data(X, y, self._pop_weights(fit_kwargs))
             new = np.arange(n_known, 0 if self.y_training is None else len(self.y_training))
@@ -217,8 +216,13 @@ class ActiveLearner(models.ActiveLearner):
         y, _ = with_named_columns(y, self._label_names or model.declared_classes)
         _, names = with_named_columns(y, None)
         in_lists, known = is_column_of_lists(y), self.y_training
-        label_kind = self._label_kind or label_kind_for(y, model.label_kind)
-        if self._came_in_lists and self._label_kind and label_kind.name == "class" and form_of(y):
+        label_kind = self.taught_label_kind or label_kind_for(y, model.label_kind)
+        if (
+            self._came_in_lists
+            and self.taught_label_kind
+            and label_kind.name == "class"
+            and form_of(y)
+        ):
             # After lists of one label, [0, 1] is two labels and no row of a matrix.
             label_kind = MultiLabel("sets" if form_of(y) == "sets" else "lists")
             known = label_kind.check([[label] for label in known.tolist()], len(known))
@@ -235,7 +239,7 @@ class ActiveLearner(models.ActiveLearner):
         self._weights = join_weights(self._weights, sample_weight, n_new, len(y))
         self._came_in_lists = in_lists and (known is None or self._came_in_lists)
         self._label_names = self._label_names or names
-        self.X_training, self.y_training, self._label_kind = X, y, label_kind
+        self.X_training, self.y_training, self.taught_label_kind = X, y, label_kind
 
     def _fit_to_known(self, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         self._deferred_fit = None
@@ -243,7 +247,7 @@ class ActiveLearner(models.ActiveLearner):
             if not self._model.needs_labels:
                 self.estimator.fit([], [])
             return self
-        came_fitted = self._knows_two_classes is None and self._model.is_trained
+        came_fitted = self.has_trained is None and self._model.is_trained
         if self._taught_or_own_kind.is_learnable(self.y_training):
             if came_fitted:
                 logger.warning(
@@ -251,11 +255,11 @@ class ActiveLearner(models.ActiveLearner):
                     "this learner holds. To keep its earlier rows, pass them as X_training.",
                     len(self.y_training),
                 )
-            self._knows_two_classes = True
+            self.has_trained = True
         elif came_fitted:
             return self
         else:
-            self._knows_two_classes = False
+            self.has_trained = False
         if self._can_predict():
             estimator = final_step(self.estimator)
             self._initial_weights = restart_module(estimator, self._initial_weights)
@@ -297,7 +301,12 @@ class ActiveLearner(models.ActiveLearner):
         with interruptible(final_step(self.estimator)):
             self._model.fit(X, y, label_kind, self._fitted_classes, fit_kwargs)
 
-    def _run_deferred_fit(self) -> None:
+    @property
+    def _label_kind(self) -> LabelKind | None:
+        return self.taught_label_kind
+
+    def run_deferred_fit(self) -> None:
+        """Make the fit that ``teach(refit=False)`` has put off, if there is one."""
         if self._deferred_fit is not None:
             try:
                 with rolled_back_on_error(self):
@@ -311,18 +320,18 @@ class ActiveLearner(models.ActiveLearner):
 
     @property
     def _model(self) -> Model:
-        return Model(self.estimator, self._label_kind)
+        return Model(self.estimator, self.taught_label_kind)
 
     @property
     def _taught_or_own_kind(self) -> LabelKind:
-        return self._label_kind or self._model.label_kind
+        return self.taught_label_kind or self._model.label_kind
 
     def _lists_as_matrix(self) -> MultiLabel | None:
         """Return the target, if the estimator was given a matrix in place of its lists."""
-        label_kind = self._label_kind
+        label_kind = self.taught_label_kind
         if not isinstance(label_kind, MultiLabel) or label_kind.form == "matrix":
             return None
-        return None if self._model.takes_lists or not self._knows_two_classes else label_kind
+        return None if self._model.takes_lists or not self.has_trained else label_kind
 
     def _checked(self, X: Rows) -> Rows:
         model = self._model
@@ -341,7 +350,7 @@ class ActiveLearner(models.ActiveLearner):
 
     def _can_predict(self) -> bool:
         """Our committees can be fitted on one class. Other estimators wait for a second."""
-        if self._knows_two_classes is not False or not self._model.needs_labels:
+        if self.has_trained is not False or not self._model.needs_labels:
             return True
         model, y = self._model, self.y_training
         return (
@@ -351,7 +360,7 @@ class ActiveLearner(models.ActiveLearner):
         )
 
     def _fitted_estimator(self) -> Any:
-        self._run_deferred_fit()
+        self.run_deferred_fit()
         if not self._can_predict():
             raise NotFittedError(
                 "The learner needs labels of two classes, or a number, before it can predict."

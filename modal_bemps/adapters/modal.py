@@ -4,6 +4,7 @@ import inspect
 import sys
 import traceback
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,13 +16,28 @@ from modAL.models.base import BaseLearner
 from modAL.utils.data import retrieve_rows
 from PIL import Image
 
+from modal_bemps.labels.base import LabelKind
 from modal_bemps.rows.containers import Rows
+
+
+class ExtendedLearner(ABC):
+    """What our ``ActiveLearner`` tells strategies, beyond what modAL's learners do."""
+
+    taught_label_kind: LabelKind | None
+    """The kind of the stored labels, which not every estimator shows. None before the first."""
+    has_trained: bool | None
+    """Whether its last fit had labels to learn from. None while the estimator is as it came."""
+
+    @abstractmethod
+    def run_deferred_fit(self) -> None:
+        """Make the fit that ``teach(refit=False)`` has put off, if there is one."""
 
 
 def estimator_of(learner: Any) -> Any:
     """Return a learner's estimator, after any fit that it has put off. Anything else stays."""
     while isinstance(learner, BaseLearner):
-        getattr(learner, "_run_deferred_fit", lambda: None)()
+        if isinstance(learner, ExtendedLearner):
+            learner.run_deferred_fit()
         learner = learner.estimator
     return learner
 
@@ -36,7 +52,7 @@ def wants_scores(learner: object) -> bool:
     Given positions alone it would run the strategy again, or read two positions as that pair.
     """
     is_modal = isinstance(learner, base.BaseLearner | base.BaseCommittee)
-    return _WANTS_SCORES and is_modal and not getattr(learner, "_handles_return_metrics", False)
+    return _WANTS_SCORES and is_modal and not isinstance(learner, ExtendedLearner)
 
 
 @contextmanager

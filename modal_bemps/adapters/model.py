@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from skorch import NeuralNet
 
 from modal_bemps.adapters.estimators import ENSEMBLES, classes_of, is_multi_label
-from modal_bemps.adapters.modal import estimator_of
+from modal_bemps.adapters.modal import ExtendedLearner, estimator_of
 from modal_bemps.adapters.outputs import Committee
 from modal_bemps.adapters.regressors import REGRESSOR_ENSEMBLES, as_fit_takes, is_regressor
 from modal_bemps.adapters.wrappers import final_step, first_input, has_search, is_search
@@ -22,6 +22,13 @@ from modal_bemps.labels.classes import SingleLabel
 from modal_bemps.labels.multi_label import MultiLabel
 from modal_bemps.labels.numbers import NumericLabel
 from modal_bemps.rows.containers import Rows, check_rows, count
+
+
+def model_of(learner: Any) -> "Model":
+    """Return a learner's model, after any fit that it has put off, or a bare estimator's."""
+    estimator = estimator_of(learner)
+    taught = learner.taught_label_kind if isinstance(learner, ExtendedLearner) else None
+    return Model(estimator, taught)
 
 
 class Model:
@@ -98,8 +105,8 @@ class Model:
         """Tell whether the model can't vote yet. ``learner`` holds it, or is the bare estimator."""
         if not self.needs_labels:
             return False
-        if (is_trained := getattr(learner, "_knows_two_classes", None)) is not None:
-            return not is_trained
+        if isinstance(learner, ExtendedLearner) and learner.has_trained is not None:
+            return not learner.has_trained
         if self.is_trained:
             return False
         if isinstance(self.estimator, BaseEstimator) or self.is_committee:

@@ -80,7 +80,11 @@ class NeuralCommittee(BaseCommittee):
     def _auto_layers(self, encoder: Backbone) -> Layers:
         """Return what ``trainable_layers="auto"`` means for this model and device."""
 
-    def _new_encoder(self, other_model: str | os.PathLike[str] | None = None) -> Backbone:
+    def resolve_trainable_layers(self) -> Layers:
+        """Return the layers that a fit would train: what ``"auto"`` means on this device."""
+        return self._new_mode().layers
+
+    def new_encoder(self, other_model: str | os.PathLike[str] | None = None) -> Backbone:
         """Return the encoder that the parameters describe. It loads no weights yet."""
         name = self.model if other_model is None else other_model
         # A loaded committee goes on with the copy of the model that it was saved with.
@@ -89,8 +93,10 @@ class NeuralCommittee(BaseCommittee):
         options = {option: getattr(self, option) for option in self._encoder_options}
         return self._encoder_type.load(model, self.cache_dir, self.device, **options)
 
+    _new_encoder = new_encoder
+
     def _new_mode(self) -> Mode:
-        encoder, layers = self._new_encoder(), self.trainable_layers
+        encoder, layers = self.new_encoder(), self.trainable_layers
         return choose_mode(encoder, self._auto_layers(encoder) if layers == "auto" else layers)
 
     def _prepare(self) -> None:

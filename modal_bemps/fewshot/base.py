@@ -10,8 +10,10 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
@@ -189,6 +191,20 @@ class FewShotModel(BaseEstimator):
     def check_rows(self, X: Rows, name: str = "X") -> Rows:
         """Return the rows as the encoders take them, or raise."""
         return CHECKS[self._row_kind(as_rows(X, name))](X, name)
+
+    def left_out_predictions(self) -> NDArray[np.float64]:
+        """Return what each row of the last fit would be predicted as, had it been left out.
+
+        They are probabilities, [rows, classes], or numbers, [rows, 1], and NaN beyond the rows
+        that calibration used. They cost nothing, but flatter the model: calibration saw the labels.
+        """
+        if not hasattr(self, "_left_out"):
+            raise NotFittedError("Left-out predictions come from fit, and are not saved. Call fit.")
+        return self._predictions(self._left_out).numpy()
+
+    def _predictions(self, outputs: Tensor) -> Tensor:
+        """Return the probabilities or the numbers that the posterior's outputs stand for."""
+        return outputs.double()
 
     def outputs(self, rows: Rows) -> FewShotOutputs:
         """Return the posterior and the features of checked rows."""

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
@@ -118,11 +119,10 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
 
     def predict_proba(self, X: Rows) -> NDArray[np.float64]:
         """Return calibrated probabilities, with a column for each of ``classes_``."""
-        return self._gather(
-            X,
-            "Predicting",
-            lambda _, points: objective_for(self.label_kind).probabilities(points.outputs.double()),
-        )
+        return self._gather(X, "Predicting", lambda _, points: self._predictions(points.outputs))
+
+    def _predictions(self, outputs: Tensor) -> Tensor:
+        return objective_for(self.label_kind).probabilities(outputs.double())
 
     def predict(self, X: Rows) -> Any:
         """Return the likeliest class, or each row's labels in the form that they were given in."""
@@ -193,6 +193,13 @@ class FewShotRegressor(RegressorMixin, FewShotModel):
     def vote(self, X: Rows) -> NDArray[np.float64]:
         """Return each draw's predictions, of shape (rows, members)."""
         return self._gather(X, "Voting", lambda fit, points: fit.draws.numbers(points))
+
+    @property
+    def label_scale_(self) -> float:
+        """The spread of the labels, by which the process's unit outputs are scaled."""
+        if self.state_ is None:
+            raise NotFittedError("The labels' scale is known only after fit.")
+        return self.state_.posterior.temperature
 
 
 def _mean_and_spread(fit: FewShotState, points: Points) -> Tensor:

@@ -347,3 +347,16 @@ def test_on_a_gpu_it_agrees_with_the_cpu(kinds, kind, gpu, monkeypatch, tmp_path
             assert scores == pytest.approx(expected_scores, rel=0.1)
         for strategy in (mb.bald_sampling, mb.bemps_cover, mb.herding_sampling):
             assert len(strategy(model, rows, 2)) == 2
+
+
+def test_left_out_predictions_have_a_row_per_label():
+    X = np.random.default_rng(0).normal(size=(60, 3))
+    with pytest.raises(NotFittedError):
+        FewShotCommittee().left_out_predictions()
+    P = FewShotCommittee().fit(X, X[:, 0] > 0).left_out_predictions()
+    np.testing.assert_allclose(P.sum(1), 1)
+    assert P.dtype == np.float64 and (P.argmax(1) == (X[:, 0] > 0)).mean() > 0.85
+    regressor = mb.FewShotRegressor().fit(X, 100 * X[:, 0])
+    assert regressor.left_out_predictions().shape == (60, 1)
+    assert np.corrcoef(regressor.left_out_predictions()[:, 0], X[:, 0])[0, 1] > 0.9
+    assert 10 < regressor.label_scale_ < 1000
