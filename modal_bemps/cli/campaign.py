@@ -1,15 +1,31 @@
-"""The campaign's commands. Each imports what it needs as it runs, so that --help is instant."""
+"""The campaign's commands. Each imports what it needs as it runs, so that --help is instant.
+
+A command names the options that it handles, and passes the others on to ``Campaign``.
+"""
 
 import shlex
-from argparse import Namespace
+import signal
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import click
+
 from modal_bemps.campaign import summary
 from modal_bemps.cli import reports
-from modal_bemps.cli.options import READING, pairs
-from modal_bemps.cli.terminal import one_line, say
+from modal_bemps.cli.options import (
+    PATH,
+    Command,
+    comma_separated,
+    device_option,
+    label_kind_options,
+    reading_options,
+    together,
+    typed,
+)
+from modal_bemps.cli.reports import one_line, say
+from modal_bemps.strategies.table import STRATEGIES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,226 +34,470 @@ if TYPE_CHECKING:
     from modal_bemps.campaign.outputs import Output
     from modal_bemps.campaign.status import Status
 
+_READ_FORMATS = ".csv, .tsv, .json, .jsonl, .parquet, .ris, .nbib, .xlsx, .xlsm, .xls or .ods"
+_WRITTEN_FORMATS = ".csv, .tsv, .jsonl, .parquet, .xlsx or .ris"
 
-def init(args: Namespace) -> None:
+_folder_argument = click.argument("folder", type=PATH, metavar="DIR", help="the campaign's folder")
+_name_option = click.option(
+    "--name", metavar="NAME", help="who labels; people with different names get different rows"
+)
+_n_option = click.option("-n", default=20, metavar="N", help="how many rows (20)")
+_empty_lists_option = click.option(
+    "--empty-lists",
+    type=click.Choice(["none", "open"]),
+    help="with several labels, whether [] says that none applies or that the row is open",
+)
+_batch_options = together(
+    click.option("--checks", is_flag=True, help="only the check rows that status needs"),
+    click.option("--suggest", is_flag=True, help="show the model's suggestions"),
+    click.option("--show", type=comma_separated, metavar="A,B", help="other columns to show"),
+)
+_settings_options = together(
+    click.option(
+        "--describe", multiple=True, metavar="CLASS=TEXT", help="for people, and for the model"
+    ),
+    click.option("--find", metavar="CLASS", help='offer its likeliest rows first; "" stops that'),
+    click.option(
+        "--model", metavar="NAME", help="a Hugging Face encoder's name or folder, or default"
+    ),
+    click.option("--fine-tune/--no-fine-tune", default=None, help="in place of the few-shot model"),
+    click.option(
+        "--strategy",
+        type=click.Choice(list(STRATEGIES)),
+        metavar="NAME",
+        help=f"{', '.join(STRATEGIES)}; at first coremse, or cover when fine-tuning",
+    ),
+    click.option("--batch-size", type=int, metavar="N", help="rows per round, at first 20"),
+    click.option(
+        "--check-share", type=float, metavar="X", help="rows chosen at random, at first 0.2"
+    ),
+    click.option(
+        "--double-share", type=float, metavar="X", help="rows given to two people, at first 0"
+    ),
+)
+
+
+def _text_column_option(default: str) -> Callable[[Any], Any]:
+    return click.option(
+        "--text-column",
+        multiple=True,
+        metavar="NAME",
+        help=f"repeat it to read several together; default: {default}",
+    )
+
+
+def _output_options(*, required: bool) -> Callable[[Any], Any]:
+    return together(
+        click.option(
+            "-o", "--output", type=PATH, required=required, metavar="FILE", help=_WRITTEN_FORMATS
+        ),
+        click.option("--force", is_flag=True, help="replace FILE even if it holds somebody's work"),
+        click.option(
+            "--no-formula-guard",
+            "formula_guard",
+            flag_value=False,
+            default=True,
+            help="in CSV and TSV, put no apostrophe before a cell that starts with = + - or @",
+        ),
+    )
+
+
+@click.command(cls=Command)
+@_folder_argument
+@click.argument(
+    "file", type=PATH, help=f"{_READ_FORMATS}, .txt with a text per line, or a folder of images"
+)
+@click.option(
+    "--classes",
+    type=comma_separated,
+    metavar="A,B,C",
+    help="default: those among the file's labels",
+)
+@label_kind_options
+@_text_column_option(default="text, or title and abstract")
+@click.option("--image-column", metavar="NAME", help="a column of image files, in place of texts")
+@click.option("--id-column", metavar="NAME", help='default: id; "" numbers the rows')
+@click.option(
+    "--label-column",
+    metavar="NAME",
+    help='default: label; "" takes none; folder: subfolders\' names',
+)
+@_settings_options
+@click.option("--seed", "random_state", type=int, metavar="N", help="default: 0")
+@_empty_lists_option
+@reading_options
+def init(folder: str, file: str, describe: Sequence[str], **options: Any) -> None:
     """Start a campaign from a file of texts, or a folder of images."""
     from modal_bemps.campaign.campaign import Campaign
 
-    options = _options(args, "describe")
-    if args.describe:
-        described = pairs(args.describe, "--describe")
-        options["classes"] = _with_descriptions(args.classes or list(described), described)
-    status = _counts(Campaign.create(args.folder, args.file, **options))
-    folder = shlex.quote(args.folder)
-    say(f"{summary.progress(status)}\n{reports.classes(status)}")
-    say(f"Next: modal-bemps serve {folder} (browser), or modal-bemps label {folder} (terminal)")
+    if describe:
+        descriptions = _pairs(describe, "--describe")
+        classes = options["classes"] or list(descriptions)
+        options["classes"] = _with_descriptions(classes, descriptions)
+    campaign = Campaign.create(folder, file, **typed(options))
+    counts = _counts(campaign)
+    say(summary.progress(counts))
+    say(reports.classes(counts))
+    quoted = shlex.quote(folder)
+    say(f"Next: modal-bemps serve {quoted} (browser), or modal-bemps label {quoted} (terminal)")
 
 
-def label(args: Namespace) -> None:
+@click.command(cls=Command)
+@_folder_argument
+@click.option("--id", metavar="ID", help="label or correct this one row")
+@_batch_options
+@_name_option
+@device_option
+def label(
+    folder: str,
+    id: str | None,
+    checks: bool,
+    suggest: bool,
+    show: list[str] | None,
+    name: str | None,
+    device: str,
+) -> None:
     """Label in the terminal, one text at a time."""
     from modal_bemps.cli.labelling import label_batches, label_checks, label_rows
 
-    campaign = _open(args)
-    if args.id is None and args.checks:
-        label_checks(campaign, **_options(args, "checks", "suggest"))
-    elif args.id is None:
-        label_batches(campaign, **_options(args))
+    campaign = _open(folder)
+    columns = show or []
+    if id is not None:
+        label_rows(campaign, {id: None}, name, show=columns)
+    elif checks:
+        label_checks(campaign, name, device, show=columns)
     else:
-        label_rows(campaign, {args.id: None}, args.name, show=args.show or ())
+        label_batches(campaign, name, device, suggest=suggest, show=columns)
 
 
-def serve(args: Namespace) -> None:
+@click.command(cls=Command)
+@_folder_argument
+@click.option(
+    "--port", type=int, metavar="N", help="default: 8750, or any free one if that is taken"
+)
+@click.option("--host", default="127.0.0.1", metavar="HOST", help="0.0.0.0 lets in other computers")
+@click.option("--public-url", metavar="URL", help="its address behind a reverse proxy")
+@click.option("--no-browser", is_flag=True, help="only print the link")
+@device_option
+def serve(
+    folder: str, port: int | None, host: str, public_url: str | None, no_browser: bool, device: str
+) -> None:
     """Label in the browser, alone or as a team."""
-    import signal
-
     from modal_bemps.web.server import Server
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop as for Ctrl-C.
-    with Server(
-        _open(args), args.host, args.port, args.device or "auto", args.public_url
-    ) as server:
+    with Server(_open(folder), host, port, device, public_url) as server:
         say(f"Open this link, and share it only with those who should label:\n\n  {server.link}\n")
         say("Every label is saved at once. Ctrl-C stops the server.")
-        if not args.no_browser:
+        if not no_browser:
             server.open_in_browser()
         server.run()
 
 
-def next_batch(args: Namespace) -> None:
+@click.command("next", cls=Command)
+@_folder_argument
+@_batch_options
+@_name_option
+@_output_options(required=True)
+@device_option
+def next_batch(folder: str, output: str, name: str | None, checks: bool, **options: Any) -> None:
     """Write the rows to label next, as a sheet."""
-    campaign = _open(args)
-    if args.checks or campaign.pending().empty:
+    campaign = _open(folder)
+    if checks or campaign.pending().empty:
         say("Choosing the next batch.")
-    batch = campaign.next(**_options(args))
-    if batch.empty and args.checks:
-        say(f"No more check rows are needed. So {args.output} has no rows.")
-    elif batch.empty:
-        say(f"{reports.nothing_left(_counts(campaign))} So {args.output} has no rows.")
+    batch = campaign.next(output, name=name, checks=checks, **typed(options))
+    if not batch.empty:
+        _say_sheet_is_written(campaign, len(batch), folder, output, name)
+    elif checks:
+        say(f"No more check rows are needed. So {output} has no rows.")
     else:
-        _say_written(args, len(batch), campaign)
+        say(f"{reports.nothing_left(_counts(campaign))} So {output} has no rows.")
 
 
-def add(args: Namespace) -> None:
+@click.command(cls=Command)
+@_folder_argument
+@click.argument("file", type=PATH, help=f"{_READ_FORMATS}, with the columns id and label")
+@_name_option
+@_empty_lists_option
+@reading_options
+def add(folder: str, file: str, **options: Any) -> None:
     """Take the labels from a filled-in sheet, all or none."""
-    campaign = _open(args)
-    say(reports.added(campaign.add(args.file, **_options(args))))
+    campaign = _open(folder)
+    report = campaign.add(file, **typed(options))
+    say(reports.added(report))
     status = campaign.status()
     say(f"{summary.progress(status)} {summary.agreement(status)}".strip())
     if status.finding:
         say(one_line(status.advice))
 
 
-def release(args: Namespace) -> None:
+@click.command(cls=Command)
+@_folder_argument
+@click.option("--name", metavar="NAME", help="whose rows; default: those taken with no name")
+def release(folder: str, name: str | None) -> None:
     """Let others have the rows that a person holds."""
-    campaign = _open(args)
-    say(f"Freed {summary.rows(campaign.release(args.name))}.")
-    if held := reports.holds(_counts(campaign)):
-        say("\n".join(held))
+    campaign = _open(folder)
+    n_freed = campaign.release(name)
+    say(f"Freed {summary.rows(n_freed)}.")
+    for line in reports.holds(_counts(campaign)):
+        say(line)
 
 
-def status(args: Namespace) -> None:
+@click.command(cls=Command)
+@_folder_argument
+@click.option("--refresh", is_flag=True, help="fit today's model first, and judge that")
+@device_option
+def status(folder: str, refresh: bool, device: str) -> None:
     """Show the counts, how good the model is, and whether to go on."""
-    say(reports.status(_open(args).status(**_options(args))))
+    campaign = _open(folder)
+    say(reports.full_status(campaign.status(refresh=refresh, device=device)))
 
 
-def search(args: Namespace) -> None:
+@click.command(cls=Command)
+@_folder_argument
+@click.argument("words", nargs=-1, metavar="[WORD]...", help="rows with any of these")
+@click.option("--like", metavar="ID", help="rows that are like this one")
+@click.option("--for-class", metavar="CLASS", help="rows that would help this class")
+@click.option("--label", is_flag=True, help="label the rows found, in the terminal")
+@_name_option
+@_n_option
+@_output_options(required=False)
+@device_option
+def search(
+    folder: str,
+    words: Sequence[str],
+    label: bool,
+    name: str | None,
+    output: str | None,
+    force: bool,
+    formula_guard: bool,
+    **options: Any,
+) -> None:
     """Find open rows by their words, by their similarity to a row, or to help a class."""
     from modal_bemps.cli.labelling import label_rows
 
-    campaign, file = _open(args), _output(args)
-    words = " ".join(
-        f'"{word}"' if " " in word.strip() and len(args.words) > 1 else word for word in args.words
-    )
-    options = {"for_class": args.for_class, "n": args.n, "device": args.device or "auto"}
-    found = campaign.search(words or None, args.like, **options)
-    if found.empty:
+    campaign = _open(folder)
+    file = None if output is None else _output_file(campaign, output, force, formula_guard)
+    matches = campaign.search(_query(words), **typed(options))
+    if matches.empty:
         say("No open row fits.")
-    elif file:
-        file.write_sheet(found)
-        _say_written(args, len(found), campaign)
-    elif args.label:
-        label_rows(campaign, dict.fromkeys(found.id), args.name)
+    elif file and output:
+        file.write_sheet(matches)
+        _say_sheet_is_written(campaign, len(matches), folder, output, name)
+    elif label:
+        label_rows(campaign, dict.fromkeys(matches.id), name)
     else:
-        say(reports.found(found))
+        say(reports.row_list(matches))
         say("To label these rows, add --label, or --output FILE for a sheet.")
 
 
-def review(args: Namespace) -> None:
+@click.command(cls=Command)
+@_folder_argument
+@_name_option
+@_n_option
+@_output_options(required=False)
+@device_option
+def review(
+    folder: str,
+    name: str | None,
+    n: int,
+    output: str | None,
+    force: bool,
+    formula_guard: bool,
+    device: str,
+) -> None:
     """Go through the labels that the model doubts most."""
-    from modal_bemps.campaign.browsing import with_ids
     from modal_bemps.cli.labelling import label_rows
 
-    campaign, file = _open(args), _output(args)
-    found = campaign.suspects(args.n, device=args.device or "auto")
-    if found.empty:
+    campaign = _open(folder)
+    file = None if output is None else _output_file(campaign, output, force, formula_guard)
+    suspects = campaign.suspects(n, device=device)
+    if suspects.empty:
         say("There is no label to review.")
-    elif file:
-        # With the names beside them, edits count as corrections and not as second answers.
-        lines = with_ids(campaign.folder, "", found.id.tolist())
-        people = [line.given and line.given.person for line in lines]
-        sheet = found.drop(columns="doubt")
-        file.write_sheet(sheet.assign(labelled_by=people) if any(people) else sheet)
-        _say_written(args, len(found), campaign)
+    elif file and output:
+        file.write_sheet(_review_sheet(campaign, suspects))
+        _say_sheet_is_written(campaign, len(suspects), folder, output, name)
     else:
-        suggestions = dict(zip(found.id, found.suggestion, strict=True))
-        label_rows(campaign, suggestions, args.name)
+        suggestions = dict(zip(suspects.id, suspects.suggestion, strict=True))
+        label_rows(campaign, suggestions, name)
 
 
-def append(args: Namespace) -> None:
+@click.command(cls=Command)
+@_folder_argument
+@click.argument("file", type=PATH, help="more rows, with the same columns")
+@_empty_lists_option
+@reading_options
+def append(folder: str, file: str, **options: Any) -> None:
     """Add more rows. Those that the campaign already has are reported."""
-    campaign = _open(args)
-    say(reports.appended(campaign.append(args.file, **_options(args))))
+    campaign = _open(folder)
+    result = campaign.append(file, **typed(options))
+    say(reports.appended(result))
     say(summary.progress(_counts(campaign)))
 
 
-def update(args: Namespace) -> None:
+@click.command(cls=Command)
+@_folder_argument
+@click.option("--add-classes", type=comma_separated, metavar="D,E", help="new classes")
+@click.option(
+    "--rename-class", multiple=True, metavar="OLD=NEW", help="if NEW exists, merge the two"
+)
+@click.option(
+    "--remove-classes", type=comma_separated, metavar="A,B", help="their rows are open again"
+)
+@click.option(
+    "--skipped-as", metavar="CLASS", help="give all skipped rows this class, such as other"
+)
+@click.option("--image-folder", type=PATH, metavar="DIR", help="where the images are, after a move")
+@click.option("--reopen-skipped", is_flag=True, help="offer all skipped rows again")
+@_settings_options
+def update(
+    folder: str, describe: Sequence[str], rename_class: Sequence[str], **options: Any
+) -> None:
     """Add, describe, rename, merge or remove classes, or change the settings."""
-    campaign = _open(args)
-    options = _options(args, "describe", "rename_class")
-    if args.describe:
-        names = [*campaign.classes, *(args.add_classes or ())]
-        options["add_classes"] = _with_descriptions(names, pairs(args.describe, "--describe"))
-    campaign.update(rename_classes=pairs(args.rename_class or (), "--rename-class"), **options)
-    status = _counts(campaign)
-    say(f"{reports.classes(status)}\n{summary.settings(status)}\n{summary.progress(status)}")
+    campaign = _open(folder)
+    if describe:
+        classes = campaign.classes + (options["add_classes"] or [])
+        options["add_classes"] = _with_descriptions(classes, _pairs(describe, "--describe"))
+    campaign.update(rename_classes=_pairs(rename_class, "--rename-class"), **typed(options))
+    counts = _counts(campaign)
+    say(reports.classes(counts))
+    say(summary.settings(counts))
+    say(summary.progress(counts))
 
 
-def export(args: Namespace) -> None:
+@click.command(cls=Command)
+@_folder_argument
+@click.option("--predict", is_flag=True, help="add prediction and confidence")
+@click.option("--only-labelled", is_flag=True, help="leave out the other rows")
+@click.option("--answers", is_flag=True, help="every person's answer, a line for each")
+@click.option("--history", is_flag=True, help="the answers, also replaced and undone ones")
+@_output_options(required=True)
+@device_option
+def export(
+    folder: str,
+    output: str,
+    predict: bool,
+    only_labelled: bool,
+    answers: bool,
+    history: bool,
+    device: str,
+    **writing: bool,
+) -> None:
     """Write every row with its label, or every person's answers."""
-    if args.answers or args.history:
-        if args.predict or args.only_labelled:
+    if answers or history:
+        if predict or only_labelled:
             raise ValueError("--answers goes with neither --predict nor --only-labelled.")
-        answers = _open(args).answers(**_options(args, "answers", "device"))
-        say(f"Wrote {summary.rows(len(answers))} of answers to {args.output}.")
-        return
-    table = _open(args).export(**_options(args))
-    say(f"Wrote {summary.rows(len(table))} to {args.output}, {table.label.count():,} with a label.")
+        table = _open(folder).answers(output, history=history, **writing)
+        say(f"Wrote {summary.rows(len(table))} of answers to {output}.")
+    else:
+        table = _open(folder).export(
+            output, predict=predict, only_labelled=only_labelled, device=device, **writing
+        )
+        say(f"Wrote {summary.rows(len(table))} to {output}, {table.label.count():,} with a label.")
 
 
-def predict(args: Namespace) -> None:
+@click.command(cls=Command)
+@_folder_argument
+@click.argument("file", type=PATH, help="the rows to predict")
+@_text_column_option(default="the campaign's")
+@_output_options(required=True)
+@reading_options
+@device_option
+def predict(
+    folder: str,
+    file: str,
+    text_column: Sequence[str],
+    output: str,
+    force: bool,
+    formula_guard: bool,
+    device: str,
+    **reading: Any,
+) -> None:
     """Write another file's rows with the model's predictions."""
+    from modal_bemps.campaign.browsing import outline
     from modal_bemps.campaign.intake import parts_to_predict
     from modal_bemps.campaign.predictions import with_predictions
 
-    if Path(args.file).expanduser().resolve() == Path(args.output).expanduser().resolve():
-        raise ValueError(f"{args.output} is the file to predict. Name another output.")
-    campaign, file, sizes = _open(args), _output(args), []
-    reading = {name: value for name, value in _options(args).items() if name in READING}
-    parts = parts_to_predict(campaign._settings(), args.file, args.text_column, **reading)
-    first = next(parts)  # So that a fault in the file is reported before the model is fitted.
-    model = campaign.model(device=args.device or "auto")
+    if Path(file).expanduser().resolve() == Path(output).expanduser().resolve():
+        raise ValueError(f"{output} is the file to predict. Name another output.")
+    campaign = _open(folder)
+    output_file = _output_file(campaign, output, force, formula_guard)
+    settings = outline(campaign.folder).settings
+    parts = parts_to_predict(settings, file, list(text_column) or None, **typed(reading))
+    first_part = next(parts)  # So that a fault in the file is reported before the model is fitted.
+    model = campaign.model(device=device)
+    n_rows = 0
 
-    def counted(part: "pd.DataFrame") -> "pd.DataFrame":
-        sizes.append(len(part))
-        return part
+    def predicted_parts() -> Iterator["pd.DataFrame"]:
+        nonlocal n_rows
+        for part in with_predictions(model, chain([first_part], parts)):
+            n_rows += len(part)
+            yield part
 
-    assert file
-    file.write(map(counted, with_predictions(model, chain([first], parts))))
-    say(f"Wrote {summary.rows(sum(sizes))} to {args.output}.")
-
-
-def _options(args: Namespace, *but: str) -> dict[str, Any]:
-    """Return the options that were given, so that the defaults are ``Campaign``'s own."""
-    given = {name: value for name, value in vars(args).items() if value is not None}
-    return {name: given[name] for name in given.keys() - {"run", "folder", "file", *but}}
+    output_file.write(predicted_parts())
+    say(f"Wrote {summary.rows(n_rows)} to {output}.")
 
 
-def _open(args: Namespace) -> "Campaign":
+def _open(folder: str) -> "Campaign":
     from modal_bemps.campaign.campaign import Campaign
 
-    return Campaign(args.folder)
+    return Campaign(folder)
 
 
 def _counts(campaign: "Campaign") -> "Status":
+    """Return the status without the model's figures, which take longer."""
     from modal_bemps.campaign.browsing import outline
 
     return outline(campaign.folder).status
 
 
-def _output(args: Namespace) -> "Output | None":
+def _output_file(campaign: "Campaign", output: str, force: bool, formula_guard: bool) -> "Output":
     from modal_bemps.campaign.outputs import Output
 
-    folder = Path(args.folder).expanduser().absolute()
-    if args.output is None:
-        return None
-    return Output(folder, args.output, args.force, args.formula_guard)
+    return Output(campaign.folder, output, force, formula_guard)
 
 
-def _with_descriptions(names: list[str], described: dict[str, str]) -> dict[str, str | None]:
+def _pairs(values: Sequence[str], flag: str) -> dict[str, str]:
+    """Split the values of an option that is given as NAME=TEXT, any number of times."""
+    for value in values:
+        if "=" not in value:
+            raise ValueError(f"{flag} takes two parts with = between them, got {value!r}.")
+    return dict(value.split("=", 1) for value in values)
+
+
+def _with_descriptions(classes: list[str], descriptions: dict[str, str]) -> dict[str, str | None]:
+    """Return each class with its description, or None."""
     from modal_bemps.campaign.class_changes import class_named
 
-    return dict.fromkeys(names) | {
-        class_named(names, name): text for name, text in described.items()
-    }
+    described: dict[str, str | None] = dict.fromkeys(classes)
+    for name, description in descriptions.items():
+        described[class_named(classes, name)] = description
+    return described
 
 
-def _say_written(args: Namespace, n_rows: int, campaign: "Campaign") -> None:
-    command = [
-        "modal-bemps",
-        "add",
-        args.folder,
-        args.output,
-        *["--name", args.name] * bool(args.name),
-    ]
-    say(f"Wrote {summary.rows(n_rows)} to {args.output}.\n{reports.classes(_counts(campaign))}")
-    say(f"Fill in the labels, then: {shlex.join(command)}")
+def _query(words: Sequence[str]) -> str | None:
+    """Join the words to search for. Among several, a phrase gets its quotes back from the shell."""
+    if len(words) > 1:
+        words = [f'"{word}"' if " " in word.strip() else word for word in words]
+    return " ".join(words) or None
+
+
+def _review_sheet(campaign: "Campaign", suspects: "pd.DataFrame") -> "pd.DataFrame":
+    """Add who gave each label, so that edits count as corrections and not as second answers."""
+    from modal_bemps.campaign.browsing import with_ids
+
+    rows = with_ids(campaign.folder, "", suspects.id.tolist())
+    people = [row.given and row.given.person for row in rows]
+    sheet = suspects.drop(columns="doubt")
+    return sheet.assign(labelled_by=people) if any(people) else sheet
+
+
+def _say_sheet_is_written(
+    campaign: "Campaign", n_rows: int, folder: str, output: str, name: str | None
+) -> None:
+    add_command = ["modal-bemps", "add", folder, output]
+    if name:
+        add_command += ["--name", name]
+    say(f"Wrote {summary.rows(n_rows)} to {output}.")
+    say(reports.classes(_counts(campaign)))
+    say(f"Fill in the labels, then: {shlex.join(add_command)}")

@@ -119,7 +119,7 @@ class KeyHandler:
             return
         step = session.last_step()
         if report.changed:
-            self.message = reports.change(report.changed[0])
+            self.message = reports.changed_label(report.changed[0])
         elif step and step.row.id == id:
             self.message = f"Saved id {id}: {step.entry.label or 'skipped'}"
         else:

@@ -19,8 +19,8 @@ from modal_bemps.campaign.engines import check_device
 from modal_bemps.campaign.session import Session
 from modal_bemps.cli import reports
 from modal_bemps.cli.key_handler import KeyHandler
+from modal_bemps.cli.reports import one_line, say
 from modal_bemps.cli.screen import draw
-from modal_bemps.cli.terminal import one_line, say
 
 _KEY_NAMES: dict[str, str] = {
     Keys.ControlM: "enter",

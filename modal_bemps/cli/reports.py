@@ -1,12 +1,14 @@
-"""What the campaign's commands say about it."""
+"""What the commands print, and how: other people's text never acts on the terminal."""
 
 from __future__ import annotations
 
+import math
+import re
+import sys
 import textwrap
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from modal_bemps.campaign import summary
-from modal_bemps.cli.terminal import one_line
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,45 +17,77 @@ if TYPE_CHECKING:
     from modal_bemps.campaign.intake import Appended
     from modal_bemps.campaign.status import Status
 
-_WIDTH, _N_POINTS, _N_IDS = 79, 6, 8
+# Control characters, line separators, the marks that reverse text, and halves of characters.
+_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_PARAGRAPH_WIDTH = 79
+_MAX_ROW_WIDTH = 160
+_MAX_CURVE_POINTS = 6
+_MAX_IDS = 8
 
 
-def classes(state: Status) -> str:
+def say(text: str, stream: TextIO | None = None) -> None:
+    """Print a message, even where the terminal's encoding lacks some of its characters."""
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    printable = escape_controls(text).encode(encoding, "backslashreplace").decode(encoding)
+    stream.write(f"{printable}\n")
+    stream.flush()
+
+
+def escape_controls(text: str) -> str:
+    r"""Spell out every character that a terminal would act on, except line breaks.
+
+    >>> print(escape_controls("\x1b[2J[bold]"))
+    \x1b[2J[bold]
+    """
+    plain = text.replace("\r\n", "\n").replace("\t", " ")
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], plain)
+
+
+def one_line(text: str) -> str:
+    """Return an id or a name as it can stand within a line."""
+    return escape_controls(text).replace("\n", "\\n")
+
+
+def classes(status: Status) -> str:
     """List the classes."""
-    if not state.counts:
+    if not status.counts:
         return "Labels are numbers."
-    return f"Classes: {', '.join(map(one_line, state.counts))}"
+    return f"Classes: {', '.join(map(one_line, status.counts))}"
 
 
-def nothing_left(state: Status) -> str:
+def nothing_left(status: Status) -> str:
     """Say why there is no row to label."""
-    if state.n_pending:
-        return " ".join(
-            [f"Other people hold the {summary.rows(state.n_pending)} left.", *holds(state)]
-        )
-    return "Every row is labelled or skipped."
+    if not status.n_pending:
+        return "Every row is labelled or skipped."
+    reason = f"Other people hold the {summary.rows(status.n_pending)} left."
+    return " ".join([reason, *holds(status)])
 
 
-def holds(state: Status) -> list[str]:
+def holds(status: Status) -> list[str]:
     """Say who holds rows, and how to free them."""
-    lines = [one_line(summary.hold(each)) for each in state.holds]
-    return [*lines, "To free rows: modal-bemps release DIR --name NAME"] if lines else []
+    if not status.holds:
+        return []
+    lines = [one_line(summary.hold(hold)) for hold in status.holds]
+    return [*lines, "To free rows: modal-bemps release DIR --name NAME"]
 
 
-def change(changed: Change) -> str:
+def changed_label(change: Change) -> str:
     """Say which label replaced which."""
-    before, after = changed.before or "(skipped)", changed.after or "(skipped)"
-    return one_line(f"Changed id {changed.id}: {before} -> {after}")
+    before = change.before or "(skipped)"
+    after = change.after or "(skipped)"
+    return one_line(f"Changed id {change.id}: {before} -> {after}")
 
 
 def added(report: Report) -> str:
     """Say what a sheet did, with every changed label."""
-    summary = (
+    changes = [changed_label(change) for change in report.changed]
+    totals = (
         f"Added: {report.labelled:,} labelled, {report.skipped:,} skipped, "
         f"{len(report.changed):,} changed, {report.unchanged:,} already known, "
         f"{report.blank:,} left blank."
     )
-    return "\n".join([*map(change, report.changed), summary])
+    return "\n".join([*changes, totals])
 
 
 def appended(result: Appended) -> str:
@@ -61,76 +95,91 @@ def appended(result: Appended) -> str:
     lines = [
         f"Appended {summary.rows(result.added)}, and took {result.labelled:,} of the file's labels."
     ]
-    for ids, what in [
-        (result.repeats, "Left out as repeats of rows that the campaign has"),
-        (result.copies, "Appended, though another row has the same text"),
-    ]:
-        if ids:
-            shown = ", ".join(map(one_line, ids[:_N_IDS])) + ", ..." * (len(ids) > _N_IDS)
-            lines.append(f"{what}: {len(ids):,} (id {shown}).")
+    if result.repeats:
+        lines.append(f"Left out as repeats of rows that the campaign has: {_ids(result.repeats)}.")
+    if result.copies:
+        lines.append(f"Appended, though another row has the same text: {_ids(result.copies)}.")
     return "\n".join(lines)
 
 
-def found(table: pd.DataFrame) -> str:
-    """List rows, one per line."""
-    lines = (f"{row.id}  {' '.join(row.text.split())}" for row in table.itertuples())
-    return "\n".join(one_line(line if len(line) <= 160 else f"{line[:157]}...") for line in lines)
+def row_list(table: pd.DataFrame) -> str:
+    """List rows by id and text, one per line."""
+    lines = []
+    for row in table.itertuples():
+        line = f"{row.id}  {' '.join(row.text.split())}"
+        if len(line) > _MAX_ROW_WIDTH:
+            line = f"{line[: _MAX_ROW_WIDTH - 3]}..."
+        lines.append(one_line(line))
+    return "\n".join(lines)
 
 
-def status(state: Status) -> str:
+def full_status(status: Status) -> str:
     """Say everything that is known about the campaign."""
-    headline, method = summary.accuracy(state)
-    parts = [
-        [summary.progress(state), *_wrapped(summary.settings(state))],
-        holds(state),
-        [*_wrapped(headline), *_wrapped(method, "  ")],
-        _classes(state),
-        _titled(
-            "Commonest confusions:",
-            [f"{n:,}  {a} predicted as {b}" for a, b, n in state.confusions],
-        ),
-        _curve(state),
-        _titled("Answers per person:", [f"{n:,}  {name}" for name, n in state.people.items()]),
-        _wrapped(summary.agreement(state)),
-        _wrapped(state.advice),
-        [f"{purpose}: {command}" for purpose, command in summary.next_steps(state)],
+    headline, method = summary.accuracy(status)
+    confusions = [f"{n:,}  {label} predicted as {guess}" for label, guess, n in status.confusions]
+    people = [f"{n:,}  {name}" for name, n in status.people.items()]
+    sections = [
+        [summary.progress(status), *_wrapped(summary.settings(status))],
+        holds(status),
+        [*_wrapped(headline), *_wrapped(method, indent="  ")],
+        _class_table(status),
+        _titled("Commonest confusions:", confusions),
+        _titled("Learning curve, on new rows:", _curve_points(status)),
+        _titled("Answers per person:", people),
+        _wrapped(summary.agreement(status)),
+        _wrapped(status.advice),
+        [f"{purpose}: {command}" for purpose, command in summary.next_steps(status)],
     ]
-    return "\n\n".join("\n".join(map(one_line, part)) for part in parts if part)
+    paragraphs = ["\n".join(map(one_line, lines)) for lines in sections if lines]
+    return "\n\n".join(paragraphs)
 
 
-def _classes(state: Status) -> list[str]:
-    if not state.counts:
+def _ids(ids: list[str]) -> str:
+    """Count the ids, and name the first few."""
+    shown = [one_line(id) for id in ids[:_MAX_IDS]]
+    if len(ids) > _MAX_IDS:
+        shown.append("...")
+    return f"{len(ids):,} (id {', '.join(shown)})"
+
+
+def _class_table(status: Status) -> list[str]:
+    if not status.counts:
         return []
-    room = max(5, min(30, max(map(len, state.counts))))
+    longest_name = max(len(name) for name in ["Class", *status.counts])
+    name_width = min(longest_name, 30)
 
-    def line(name: str, n_labels: str, n_missed: str, score: str) -> str:
-        missed = f"  {n_missed:>15}" if state.weak_classes else ""
-        return f"  {name:<{room}}  {n_labels:>6}{missed}  {score}".rstrip()
+    def table_row(name: str, n_labels: str, n_missed: str, score: str) -> str:
+        missed = f"  {n_missed:>15}" if status.weak_classes else ""
+        return f"  {name:<{name_width}}  {n_labels:>6}{missed}  {score}".rstrip()
 
-    lines = [
-        line(
-            name,
-            f"{state.counts[name]:,}",
-            f"{state.weak_classes.get(name, 0):,.0f}",
-            summary.score(state.scores.get(name)),
-        )
-        for name in summary.classes_in_order(state)
+    lines = _wrapped(f"Classes. {summary.on_classes(status)}")
+    lines.append(table_row("Class", "Labels", "Expected misses", ""))
+    for name in summary.classes_in_order(status):
+        n_labels = f"{status.counts[name]:,}"
+        n_missed = f"{status.weak_classes.get(name, 0):,.0f}"
+        score = summary.score(status.scores.get(name))
+        lines.append(table_row(name, n_labels, n_missed, score))
+    return lines
+
+
+def _curve_points(status: Status) -> list[str]:
+    """List a few evenly spaced points of the learning curve, always with the latest."""
+    points = list(status.curve.items())
+    if len(points) < 2:
+        return []
+    step = math.ceil(len(points) / _MAX_CURVE_POINTS)
+    first = (len(points) - 1) % step
+    return [
+        f"{n_labels:>5,} labels  {summary.figure(accuracy.estimate, accuracy.metric)}"
+        for n_labels, accuracy in points[first::step]
     ]
-    title = _wrapped(f"Classes. {summary.on_classes(state)}")
-    return [*title, line("Class", "Labels", "Expected misses", ""), *lines]
-
-
-def _curve(state: Status) -> list[str]:
-    sizes = list(state.curve)
-    shown = sizes[:: -max(1, -(-len(sizes) // _N_POINTS))][::-1] if len(sizes) > 1 else []
-    figures = ((n, state.curve[n]) for n in shown)
-    lines = [f"{n:>5,} labels  {summary.figure(each.estimate, each.metric)}" for n, each in figures]
-    return _titled("Learning curve, on new rows:", lines)
 
 
 def _titled(title: str, lines: list[str]) -> list[str]:
-    return [title, *(f"  {line}" for line in lines)] if lines else []
+    if not lines:
+        return []
+    return [title, *(f"  {line}" for line in lines)]
 
 
 def _wrapped(text: str, indent: str = "") -> list[str]:
-    return textwrap.wrap(text, _WIDTH, initial_indent=indent, subsequent_indent=indent)
+    return textwrap.wrap(text, _PARAGRAPH_WIDTH, initial_indent=indent, subsequent_indent=indent)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from wcwidth import clip, ljust, width, wrap
 
 from modal_bemps.cli.key_handler import NONE_KEY, KeyHandler
-from modal_bemps.cli.terminal import escape_controls, one_line
+from modal_bemps.cli.reports import escape_controls, one_line
 
 _LONGEST_SHOWN, _ONE_PER_LINE = 20_000, 9
 _KEYS = {

@@ -1,11 +1,9 @@
 """The calls that a release's folder was written with, and that tests make again on today's code."""
 
-import argparse
 import inspect
-from contextlib import suppress
 from functools import partial
-from unittest import mock
 
+import click
 import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
@@ -13,7 +11,8 @@ from sklearn.pipeline import make_pipeline
 
 import modal_bemps
 from modal_bemps import experiments
-from modal_bemps.cli.main import main
+from modal_bemps.cli.main import cli
+from modal_bemps.cli.options import ListOption
 
 WORDS = ["good", "fine", "great", "bad", "dull", "awful"]
 TEXTS = [f"{first} {second}" for first in WORDS for second in WORDS]
@@ -91,7 +90,8 @@ def public_interface():
                 is_ours = str(getattr(function, "__module__", "")).startswith("modal_bemps")
                 if is_ours and inspect.isroutine(function) and not method.startswith("_"):
                     calls[f"{prefix}.{method}"] = _arguments(function)
-    return {"calls": calls, "commands": _commands()}
+    commands = {name: _flags(command) for name, command in cli.commands.items()}
+    return {"calls": calls, "commands": commands}
 
 
 def _arguments(function):
@@ -105,18 +105,28 @@ def _default(value):
     return getattr(value, "__name__", None) or repr(value)
 
 
-def _commands():
-    target = mock.patch.object(
-        argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit
-    )
-    with target as parse_args, suppress(SystemExit):
-        main([])
-    commands = parse_args.call_args.args[0]._subparsers._group_actions[0].choices
+def _flags(command):
+    """Describe a command's arguments, numbered from 1, and each spelling of its options."""
+    params = command.get_params(click.Context(command, **cli.context_settings))
+    arguments = [param for param in params if isinstance(param, click.Argument)]
+    by_name = {f"argument {number}": param for number, param in enumerate(arguments, 1)}
+    for param in params:
+        if isinstance(param, click.Option):
+            by_name |= dict.fromkeys(param.opts + param.secondary_opts, param)
     return {
         name: {
-            flag: {"nargs": a.nargs, "required": a.required, "choices": list(a.choices or [])}
-            for at, a in enumerate(parser._actions)
-            for flag in a.option_strings or [f"argument {at}"]
+            "nargs": _nargs(param),
+            "required": param.required,
+            "choices": list(getattr(param.type, "choices", [])),
         }
-        for name, parser in commands.items()
+        for name, param in by_name.items()
     }
+
+
+def _nargs(param):
+    """Return how many values it takes, in the stored files' notation, which is argparse's."""
+    if isinstance(param, ListOption):
+        return "+"
+    if isinstance(param, click.Option) and param.is_flag:
+        return 0
+    return {1: None, -1: "*"}[param.nargs]
