@@ -55,8 +55,8 @@ def find_row(store: Store, id: str | int) -> Row:
 
 def checked_label(store: Store, row: Row, label: object) -> str:
     """Return the campaign's spelling of a class, a list of classes or a number."""
-    finder, cell = store.finder(), as_text(list(label) if isinstance(label, set) else label)
-    if (found := finder.find(cell)) is None:
+    finder, cell = store.parser(), as_text(list(label) if isinstance(label, set) else label)
+    if (found := finder.parse(cell)) is None:
         raise ValueError(f"For id {row.id!r}, {finder.why_not(cell)}")
     return found
 

@@ -10,7 +10,9 @@ from modal_bemps.campaign.status import Status, counts_in
 from modal_bemps.campaign.store import Row as Row
 from modal_bemps.campaign.store import RowLabel, Store, open_store, successor
 from modal_bemps.campaign.store import StoredClass as StoredClass
-from modal_bemps.labels.names import LabelParser
+from modal_bemps.labels.kinds import (
+    LabelParser,
+)
 
 
 class Outline(NamedTuple):
@@ -44,7 +46,7 @@ class Filters(NamedTuple):
 def outline(folder: Path) -> Outline:
     """Return the settings, the classes and the counts."""
     with open_store(folder) as store:
-        return Outline(store.settings(), store.stored_classes(), store.finder(), counts_in(store))
+        return Outline(store.settings(), store.stored_classes(), store.parser(), counts_in(store))
 
 
 def version(folder: Path) -> str:
@@ -77,7 +79,7 @@ def matching(folder: Path, reader: str, filters: Filters) -> list[ListedRow]:
     """Return the rows that fit the words and the filters."""
     words, state, label, person = filters
     with open_store(folder) as store:
-        labels, finder = _visible_labels(store, reader), store.finder()
+        labels, finder = _visible_labels(store, reader), store.parser()
 
         def fits(row: Row) -> bool:
             given = labels.get(row.position)

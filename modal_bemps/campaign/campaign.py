@@ -31,9 +31,13 @@ from modal_bemps.campaign.sheets import Sheet
 from modal_bemps.campaign.status import Status, status_in
 from modal_bemps.campaign.store import Store, new_store, open_store
 from modal_bemps.campaign.suspects import ranked_suspects
-from modal_bemps.labels.columns import EmptyLists
-from modal_bemps.labels.finders import kind_of
-from modal_bemps.labels.names import check_descriptions
+from modal_bemps.labels.base import EmptyLists
+from modal_bemps.labels.kinds import (
+    kind_from_options,
+)
+from modal_bemps.labels.names import (
+    check_descriptions,
+)
 from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
 from modal_bemps.rows.languages import are_not_english
 from modal_bemps.runtime.arguments import check_count
@@ -141,7 +145,7 @@ class Campaign:
         """
         home = Path(folder).expanduser().absolute()
         database.check_absent(home)
-        kind = kind_of(multi_label, numeric, classes)
+        kind = kind_from_options(multi_label, numeric, classes)
         described = {} if classes is None else check_descriptions(classes)
         if image_column and text_column:
             raise ValueError("A row is a text or an image: name only one of the two columns.")
@@ -174,7 +178,7 @@ class Campaign:
             text_column="" if columns.more_texts else columns.text,
             joined_columns=[columns.text, *columns.more_texts] if columns.more_texts else [],
             label_column=columns.label,
-            kind=kind,
+            kind=kind.name,
             images_checked_at=started if images else 0,
             find=_class_to_find(names, find),
         )
@@ -517,8 +521,7 @@ class Campaign:
             )
             added = settings.predicted_columns if predict else []
             table, texts = rows.labelled_table(store, settings, added, positions)
-        if settings.kind == "number":
-            table["label"] = table["label"].astype(float)
+        table["label"] = settings.label_kind.exported(table["label"])
         if predict and texts:
             found = predictions.predictions_for(self.model(device=device), texts, settings)
             table = table.assign(**found)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Offer, Store
-from modal_bemps.labels.estimates import Weights
+from modal_bemps.labels.estimates import SampleWeights
 
 N_SAMPLED, MAX_CHECKED = 1000, 5000
 """So many of the first rows are predicted in every round, and at most so many check rows."""
@@ -105,7 +105,7 @@ class CheckSample:
 
     def weights(
         self, checked: list[int], guesses: Mapping[int, Guess], n_rows: int, *, of_open: bool
-    ) -> Weights:
+    ) -> SampleWeights:
         """Weigh check rows to stand for the open rows or the file, given a round's ``guesses``.
 
         A cohort is a stretch of the file that the draws have reached equally far. A check row
@@ -135,7 +135,7 @@ class CheckSample:
             known = weights.sum() * len(checked) / (len(checked) + self._n_lost)
             known *= 1 - self._n_reopened / is_described.sum()
         values = weights / weights.sum() if weights.any() else weights + 1 / len(checked)
-        return Weights(values, max(0.0, round(1 - float(known), 9)))
+        return SampleWeights(values, max(0.0, round(1 - float(known), 9)))
 
     def _still_standing(self, store: Store, drawn: list[Offer]) -> list[int]:
         """Drop the rows that were drawn before people chose and labelled many others."""

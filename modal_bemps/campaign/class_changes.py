@@ -6,8 +6,11 @@ from functools import cache
 
 from modal_bemps.campaign.log import Entry
 from modal_bemps.campaign.store import Store
-from modal_bemps.labels.finders import finder_for, joined
-from modal_bemps.labels.names import LabelParser, check_classes, check_descriptions
+from modal_bemps.labels.names import (
+    ClassNames,
+    check_class_names,
+    check_descriptions,
+)
 from modal_bemps.tables.cells import as_text, folded
 
 
@@ -17,12 +20,12 @@ def change_classes(
     """Add, then rename, then remove. A new name that is another class's merges the two."""
     settings, classes = store.settings(), store.descriptions()
     added = check_descriptions(add, "The list of classes to add")
-    removed = check_classes(remove, "The list of classes to remove")
+    removed = check_class_names(remove, "The list of classes to remove")
     if not isinstance(rename, Mapping):
         raise TypeError(f"rename_classes must be a dict of old to new name, got {rename!r:.60}.")
     if not (added or rename or removed):
         return
-    if settings.kind == "number":
+    if settings.label_kind.is_numeric:
         raise ValueError("This campaign's labels are numbers, so it has no classes.")
     known = {folded(name): name for name in classes}
     for name, description in added.items():
@@ -33,12 +36,13 @@ def change_classes(
 
     new_names = _new_names(list(classes), rename, removed)
     kept = {new: _description(new, classes, new_names) for new in new_names.values() if new}
-    if len(kept) < (least := 1 if settings.kind == "multi_label" else 2):
+    least = settings.label_kind.min_classes
+    if len(kept) < least:
         raise ValueError(
             f"A campaign needs at least {least} class{'es' * (least > 1)}, "
             f"and would have {list(kept)}."
         )
-    finder_for(settings.kind, list(kept))  # Raises for a name that this kind can't have.
+    settings.label_kind.check_class_names(list(kept))
     store.add_classes({name: None for name in classes if name not in known.values()})
     is_renamed = any(old != new for old, new in new_names.items())
     if is_renamed:
@@ -67,7 +71,7 @@ def _skipped(store: Store) -> list[int]:
 
 def class_named(classes: Iterable[str], name: str) -> str:
     """Return the class that a person means by this name."""
-    finder = LabelParser(list(classes))
+    finder = ClassNames(list(classes))
     if (found := finder.find(as_text(name))) is None:
         raise ValueError(finder.why_not(as_text(name)).replace("the label", "The name", 1))
     return found
@@ -78,7 +82,7 @@ def _new_names(
 ) -> dict[str, str | None]:
     """Return each class's name afterwards, or None. All renames happen at once."""
     renamed = {
-        class_named(classes, old): check_classes([new], "The class")[0]
+        class_named(classes, old): check_class_names([new], "The class")[0]
         for old, new in rename.items()
     }
     gone = [class_named(classes, name) for name in removed]
@@ -119,10 +123,9 @@ def _store_changes(
 
 
 def _rename_predictions(store: Store, new_names: dict[str, str | None]) -> None:
-    finder, is_multi_label = store.finder(), store.settings().kind == "multi_label"
+    kind = store.settings().label_kind
 
     def renamed(label: str) -> str | None:
-        names = [new_names.get(name, name) for name in finder.classes_in(label)]
-        return joined(filter(None, names)) if is_multi_label else names[0]
+        return kind.renamed(label, lambda name: new_names.get(name, name))
 
     store.rename_predictions(cache(renamed))

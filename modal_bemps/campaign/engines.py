@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Store
-from modal_bemps.labels.finders import finder_for
 from modal_bemps.rows.sampling import max_rows_to_encode
 
 logger = logging.getLogger(__name__)
@@ -68,11 +67,7 @@ class ModelInputs:
     @property
     def y(self) -> Any:
         """The labels as a model takes them."""
-        kind = self.settings.kind
-        values = map(finder_for(kind, list(self.classes)).value, self.labels)
-        if kind != "multi_label":
-            return list(values)
-        return np.fromiter(values, object) if self.labels else np.zeros((0, len(self.classes)))
+        return self.settings.label_kind.values(self.labels, len(self.classes))
 
     @property
     def can_predict(self) -> bool:

@@ -10,16 +10,14 @@ from modal_bemps.campaign.checks import CheckSample, Guess
 from modal_bemps.campaign.engines import digest_of
 from modal_bemps.campaign.store import Round, RoundHeader, Store
 from modal_bemps.labels import estimates
-from modal_bemps.labels.classes import SingleLabel
-from modal_bemps.labels.estimates import ClassScore, Interval, Weights
+from modal_bemps.labels.base import LabelKind
+from modal_bemps.labels.estimates import ClassScore
 from modal_bemps.labels.metrics import window_start
-from modal_bemps.labels.numbers import NumericLabel
 
 _CURVE_POINTS, _N_CONFUSIONS = 12, 5
 _MOST_UNKNOWN = 0.15
 _DRIFT = 0.1
 """A round still speaks for today's model, until so large a share of its labels or rows differs."""
-_METRICS = {"class": "accuracy", "multi_label": "micro F1", "number": "RMSE"}
 
 
 @dataclass(frozen=True)
@@ -103,14 +101,14 @@ class Figures:
         )
 
 
-def share_changed_between(before: Round, after: Round, *, numeric: bool) -> float:
+def share_changed_between(before: Round, after: Round, kind: LabelKind) -> float:
     """Return the share of the rows in both rounds whose prediction differs."""
     old, new = (
         dict(zip(each.positions, each.predictions, strict=True)) for each in (before, after)
     )
     if not (pairs := [(old[at], label) for at, label in new.items() if label and old.get(at)]):
         return 1.0
-    return (NumericLabel() if numeric else SingleLabel()).share_changed(*zip(*pairs, strict=True))
+    return kind.share_changed(*zip(*pairs, strict=True))
 
 
 class _Judge:
@@ -118,11 +116,8 @@ class _Judge:
 
     def __init__(self, store: Store, sample: CheckSample, header: RoundHeader) -> None:
         self._sample, self._header, self.round = sample, header, store.round(header.number)
-        self._kind, self._finder, self._classes = (
-            store.settings().kind,
-            store.finder(),
-            store.classes(),
-        )
+        self._kind = store.settings().label_kind
+        self._classes = store.classes()
         self._guesses = _guesses(self.round)
         self._of_file = _unbroken(sample.of_file, self.round, self._guesses)
 
@@ -139,11 +134,12 @@ class _Judge:
             n_open = int(self._sample.is_open.sum())
             weights = weights._replace(n_described=min(n_open, self.round.n_texts))
         n_skipped = sum(answers[at] is None for at in drawn)
+        labels, predicted = zip(*self._pairs(checked), strict=True)
         return Accuracy(
-            *self._interval(checked, weights),
+            *self._kind.estimate(labels, predicted, weights),
             n_rows=len(checked),
             method=self._method(checked, n_skipped, weights.unknown),
-            metric=_METRICS[self._kind],
+            metric=self._kind.metric,
             describes="open rows" if of_open else "new rows",
             n_labels=self._header.n_labels or 0,
             n_skipped=n_skipped,
@@ -154,13 +150,13 @@ class _Judge:
         if not (self._classes and (pairs := self._pairs(self._judged(self._of_file)))):
             return {}
         truth, predicted = (
-            [self._finder.classes_in(label) if label else [] for label in side]
+            [self._kind.classes_in(label) if label else [] for label in side]
             for side in zip(*pairs, strict=True)
         )
         return estimates.class_scores(self._classes, truth, predicted)
 
     def confusions(self) -> list[tuple[str, str, int]]:
-        pairs = self._pairs(self._of_file) if self._kind == "class" else []
+        pairs = self._pairs(self._of_file) if self._kind.skip_is_wrong else []
         errors = Counter((label, guess) for label, guess in pairs if label and label != guess)
         return [(*pair, n) for pair, n in errors.most_common(_N_CONFUSIONS)]
 
@@ -173,21 +169,11 @@ class _Judge:
 
     def _judged(self, drawn: list[int]) -> list[int]:
         """No class is right for a skipped row. Other kinds of label have no measure of a skip."""
-        return [at for at in drawn if self._kind == "class" or self._sample.answers[at]]
+        return [at for at in drawn if self._kind.skip_is_wrong or self._sample.answers[at]]
 
     def _pairs(self, checked: list[int]) -> list[tuple[str, str]]:
         """Return each row's label, which is empty for a skip, and its prediction."""
         return [(self._sample.answers[at] or "", self._guesses[at].label) for at in checked]
-
-    def _interval(self, checked: list[int], weights: Weights) -> Interval:
-        pairs = self._pairs(checked)
-        if self._kind == "class":
-            return estimates.accuracy([label == guess for label, guess in pairs], weights)
-        truth, predicted = (
-            list(map(self._finder.value, side)) for side in zip(*pairs, strict=True)
-        )
-        measure = estimates.rmse if self._kind == "number" else estimates.micro_f1
-        return measure(truth, predicted, weights)
 
     def _method(self, checked: list[int], n_skipped: int, unknown: float) -> str:
         pairs, n = self._pairs(checked), len(checked)
@@ -198,10 +184,10 @@ class _Judge:
             sentences.append(
                 "An earlier version of modal-bemps judged it, and may have flattered it."
             )
-        if self._kind == "number":
-            spread = np.std([self._finder.value(label) for label, _ in pairs])
+        if self._kind.is_numeric:
+            spread = np.std([self._kind.value(label) for label, _ in pairs])
             sentences.append(f"The labels have a standard deviation of {spread:.3g}.")
-        if n_skipped and self._kind == "class":
+        if n_skipped and self._kind.skip_is_wrong:
             n_hits = sum(label == guess for label, guess in pairs)
             sentences.append(f"{n_skipped:,} of them were skipped, and count as wrong.")
             if n_labelled := n - n_skipped:
@@ -274,5 +260,5 @@ def _recent_change(
     sizes = [each.n_labels or 0 for each in alike]
     if (start := window_start(sizes)) is None:
         return None
-    earlier, numeric = store.round(alike[start].number), settings.kind == "number"
-    return sizes[-1] - sizes[start], share_changed_between(earlier, latest, numeric=numeric)
+    earlier = store.round(alike[start].number)
+    return sizes[-1] - sizes[start], share_changed_between(earlier, latest, settings.label_kind)

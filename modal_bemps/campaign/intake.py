@@ -14,8 +14,10 @@ from modal_bemps.campaign import rows
 from modal_bemps.campaign.answers import Answer, record
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Row, Store
-from modal_bemps.labels.columns import EmptyLists, label_cells
-from modal_bemps.labels.names import checked_labels
+from modal_bemps.labels.base import EmptyLists
+from modal_bemps.labels.kinds import (
+    label_cells,
+)
 from modal_bemps.tables import images as image_tables
 from modal_bemps.tables.cells import folded
 from modal_bemps.tables.columns import Columns, find_column, read_columns, texts_in, with_roles
@@ -114,9 +116,9 @@ def append(store: Store, intake: Intake, empty_lists: EmptyLists) -> Appended:
     ids = rows.checked_ids(table, settings.id_column, problems)
     cells = pd.Series("", table.index, dtype=object)
     if column := intake.columns.label:
-        how = settings.kind, store.classes(), problems, empty_lists
+        how = settings.label_kind, store.classes(), problems, empty_lists
         cells = label_cells(intake.table, column, *how)
-    labels = checked_labels(cells, store.finder(), problems)
+    labels = store.parser().parse_column(cells, problems)
     wanted = set(texts)
     owners = [row for row in store.all_rows() if row.text in wanted]
     if settings.id_column:

@@ -22,7 +22,6 @@ from modal_bemps.campaign.sheets import (
 )
 from modal_bemps.campaign.store import Store, open_store
 from modal_bemps.labels.cells import plain_label
-from modal_bemps.labels.finders import NONE
 from modal_bemps.tables.cells import as_number, as_text, folded
 from modal_bemps.tables.writing import Choices, check_output, could_be_ours, write_table
 
@@ -44,9 +43,9 @@ def is_untouched(store: Store, file: Path) -> bool:
 
 def are_our_predictions(store: Store, file: Path, table: pd.DataFrame) -> bool:
     """Check a prediction and its confidence or spread, whose index has the rows' positions."""
-    table, finder = table.sort_index(), store.finder()
-    is_numeric = store.settings().kind == "number"
-    classes = _numbers(table.prediction) if is_numeric else table.prediction.map(finder.find)
+    table, finder = table.sort_index(), store.parser()
+    is_numeric = store.settings().label_kind.is_numeric
+    classes = _numbers(table.prediction) if is_numeric else table.prediction.map(finder.parse)
     confidences = _numbers(table.iloc[:, 1])
     times = store.written("predictions")
     if is_numeric or any(when <= file.stat().st_mtime for when in times.values()):
@@ -99,9 +98,9 @@ class Output:
     def write_sheet(self, sheet: pd.DataFrame) -> None:
         """Replace the file with rows to label. A workbook gets a drop-down of the classes."""
         with open_store(self._folder) as store:
-            classes, has_one = store.classes(), store.settings().kind == "class"
-        values = list(dict.fromkeys([*classes, SKIP] if has_one else [*classes, NONE, SKIP]))
-        self.write(sheet, choices=Choices(values, has_one) if classes else None)
+            classes, kind = store.classes(), store.settings().label_kind
+        values = list(dict.fromkeys([*kind.choices(classes), SKIP]))
+        self.write(sheet, choices=Choices(values, not kind.is_multi_label) if classes else None)
 
     def _version(self) -> tuple[int, int] | None:
         found = self._file.stat() if self._file.exists() else None
@@ -207,4 +206,4 @@ def _is_row_count(name: str, cells: pd.Series) -> bool:
 
 
 def _are_suggestions(store: Store, name: str, cells: pd.Series) -> bool:
-    return name == SUGGESTION and all(map(store.finder().find, filter(plain_label, cells)))
+    return name == SUGGESTION and all(map(store.parser().parse, filter(plain_label, cells)))

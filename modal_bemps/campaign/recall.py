@@ -43,7 +43,7 @@ class Finding:
 
 def finding_in(store: Store, name: str) -> Finding:
     """Return how far the search for this class is."""
-    answers, offers, finder = store.answers(), store.offers(), store.finder()
+    answers, offers, finder = store.answers(), store.offers(), store.parser()
     n_rows, target = store.settings().n_rows, store.class_identity(name)
     read = {at: name in finder.classes_in(label) for at, label in answers.items() if label}
     n_found, n_skipped = sum(read.values()), len(answers) - len(read)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from modal_bemps.campaign import checks, predictions
+from modal_bemps.campaign import checks
 from modal_bemps.campaign.engines import ModelInputs, one_round_at_a_time
 from modal_bemps.campaign.recall import finding_in
 from modal_bemps.campaign.snapshot import Snapshot
@@ -89,7 +89,9 @@ def fitted_model(folder: Path, device: str) -> Any:
         is_known = state.is_known_to(store)
     if not state.inputs.can_predict:
         needed = (
-            "a label" if state.inputs.settings.kind == "number" else "labels of at least 2 classes"
+            "a label"
+            if state.inputs.settings.label_kind.is_numeric
+            else "labels of at least 2 classes"
         )
         raise ValueError(f"Predicting needs {needed}. Label more rows.")
     model = state.inputs.fit(device)
@@ -135,7 +137,7 @@ def _candidates(store: Store, free: NDArray[np.intp], inputs: ModelInputs, size:
     settings = inputs.settings
     most = MAX_CANDIDATES if settings.fine_tune else MAX_FEW_SHOT_CANDIDATES
     most = MAX_SEARCHED if settings.find else min(most, max_rows_to_encode(len(inputs.labels)))
-    most, finder = max(most, size), store.finder()
+    most, finder = max(most, size), store.parser()
     known = {
         each.row.text
         for each in store.answered()
@@ -160,7 +162,7 @@ def _picked(model: Any, state: Snapshot, candidates: list[Row], size: int) -> li
     batch = [candidates[at] for at in picks]
     labels: list[str | None] = [None] * size
     if state.training.can_predict:
-        labels, _ = predictions.as_labels(model, state.predict(model, batch))
+        labels, _ = model.label_kind.predictions(model, state.predict(model, batch))
     pairs = zip(batch, labels, strict=True)
     return [Offer(row.position, label, "pick", inputs.settings.n_rows) for row, label in pairs]
 

@@ -9,10 +9,13 @@ import pandas as pd
 
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Store
+from modal_bemps.labels.base import EmptyLists, LabelKind
 from modal_bemps.labels.cells import notice_unlikely_classes
-from modal_bemps.labels.columns import EmptyLists, classes_in, label_cells, listed_classes
-from modal_bemps.labels.finders import Kind, finder_for
-from modal_bemps.labels.names import checked_labels
+from modal_bemps.labels.kinds import (
+    LabelParser,
+    label_cells,
+    listed_classes,
+)
 from modal_bemps.tables.cells import as_number, folded
 from modal_bemps.tables.columns import Columns, find_column, texts_in
 from modal_bemps.tables.problems import Problems
@@ -32,29 +35,31 @@ def checked_rows(
     table: pd.DataFrame,
     columns: Columns,
     classes: list[str] | None,
-    kind: Kind,
+    kind: LabelKind,
     table_name: str,
     empty_lists: EmptyLists,
 ) -> tuple[list[str], list[tuple[int, str]], list[str]]:
     """Return the ids, the position and label of each labelled row, and the classes."""
     problems = Problems(table_name)
     ids = checked_ids(table, columns.id, problems)
-    classes = classes or listed_classes(table, columns.label) or classes
+    if not classes and not kind.is_numeric:
+        classes = listed_classes(table, columns.label) or classes
     cells = pd.Series(dtype=object)
     if columns.label:
         cells = label_cells(table, columns.label, kind, classes, problems, empty_lists)
-    names = [] if kind == "number" else classes_in(cells, kind) if classes is None else classes
-    found = checked_labels(cells, finder := finder_for(kind, names), problems)
+    names = kind.classes_among(cells) if classes is None else classes
+    found = LabelParser(kind, names).parse_column(cells, problems)
     labels = [pair for pair in enumerate(found) if pair[1]]
     problems.raise_any()
-    if len(names) < (least := {"class": 2, "multi_label": 1, "number": 0}[kind]):
+    least = kind.min_classes
+    if len(names) < least:
         raise ValueError(
             f"A campaign needs at least {least} class{'es' * (least > 1)}, and has {names}. "
             "Name them with --classes"
             f"{'' if labels else ', or the column of labels with --label-column'}."
         )
     if classes is None:
-        n_labels = sum(len(finder.classes_in(label)) for _, label in labels)
+        n_labels = sum(len(kind.classes_in(label)) for _, label in labels)
         notice_unlikely_classes(names, n_labels)
     _notice_empty_texts(table, texts := texts_in(table, columns))
     _notice_duplicates(table, texts)
@@ -171,8 +176,7 @@ def answers_table(store: Store, *, history: bool) -> pd.DataFrame:
     table = pd.DataFrame(cells, columns=[*ANSWER_COLUMNS, "action", "stands"], dtype=object)
     times = pd.to_datetime(table["time"].astype(float).round(), unit="s", utc=True)
     table = table.assign(time=times, stands=table["stands"].astype(bool))
-    if store.settings().kind == "number":
-        table["label"] = table["label"].astype(float)
+    table["label"] = store.settings().label_kind.exported(table["label"])
     return table if history else table[list(ANSWER_COLUMNS)]
 
 

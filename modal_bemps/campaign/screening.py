@@ -14,7 +14,9 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.svm import LinearSVC
 
 from modal_bemps.campaign.engines import ModelInputs
-from modal_bemps.labels.finders import finder_for
+from modal_bemps.labels.kinds import (
+    LabelParser,
+)
 from modal_bemps.rows.containers import Positions
 
 LONG_TEXT_WORDS = 60
@@ -43,7 +45,7 @@ def likeliest(inputs: ModelInputs, rows: list[str], size: int, device: str) -> P
 def _word_scores(inputs: ModelInputs, rows: list[str]) -> np.ndarray:
     name, finder = (
         inputs.settings.find or "",
-        finder_for(inputs.settings.kind, list(inputs.classes)),
+        LabelParser(inputs.settings.label_kind, list(inputs.classes)),
     )
     vectorizer, features, places = _features(frozenset([*inputs.rows, *rows]))
     X = features[[places[row] for row in rows]]

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from modal_bemps.labels.finders import Kind
+from modal_bemps.labels.base import LabelKind
+from modal_bemps.labels.kinds import (
+    KINDS,
+)
 from modal_bemps.rows.pixels import is_readable
 from modal_bemps.runtime.arguments import check_choice, check_count, check_fraction
 from modal_bemps.strategies.table import STRATEGIES
@@ -30,7 +33,8 @@ class Settings:
     batch_size: int = 20
     random_state: int = 0
     fine_tune: bool = False
-    kind: Kind = "class"
+    kind: str = "class"
+    """The name of the kind of label."""
     joined_columns: list[str] = field(default_factory=list)
     image_folder: str | None = None
     """Where it is set, a row's text is an image's path from there."""
@@ -44,6 +48,11 @@ class Settings:
     find: str | None = None
 
     @property
+    def label_kind(self) -> LabelKind:
+        """The kind of label."""
+        return KINDS[self.kind]
+
+    @property
     def other_columns(self) -> list[str]:
         """The columns that are neither the id nor the text."""
         return [name for name in self.columns if name not in (self.id_column, self.text_column)]
@@ -51,7 +60,7 @@ class Settings:
     @property
     def predicted_columns(self) -> list[str]:
         """The columns that an export with predictions adds."""
-        return ["prediction", "spread" if self.kind == "number" else "confidence"]
+        return ["prediction", self.label_kind.certainty_column]
 
     @property
     def model_name(self) -> str:
@@ -91,7 +100,9 @@ class Settings:
             )
         new = replace(self, **values)
         check_choice("strategy", new.strategy, list(STRATEGIES))
-        if new.kind == "number" and (new.fine_tune or new.strategy not in ("coremse", "random")):
+        if new.label_kind.is_numeric and (
+            new.fine_tune or new.strategy not in ("coremse", "random")
+        ):
             raise ValueError("Numbers take the strategy coremse or random, and no fine-tuning.")
         if new.strategy == "alps" and new.image_folder is not None:
             raise ValueError("The strategy alps is for texts only.")

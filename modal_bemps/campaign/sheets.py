@@ -14,8 +14,11 @@ from modal_bemps.campaign.batches import SUGGESTION
 from modal_bemps.campaign.log import RowState
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Row, Store
+from modal_bemps.labels.base import EmptyLists
 from modal_bemps.labels.cells import notice_missing, plain_label
-from modal_bemps.labels.columns import EmptyLists, label_cells
+from modal_bemps.labels.kinds import (
+    label_cells,
+)
 from modal_bemps.tables.cells import as_number, folded, unguarded
 from modal_bemps.tables.columns import find_column, listed_columns
 from modal_bemps.tables.exports import with_accepted_labels
@@ -159,7 +162,7 @@ class Sheet(NamedTuple):
             accepted = with_accepted_labels(table, column) if is_prodigys else table
             problems = Problems(name_of(source))
             labels = label_cells(
-                accepted, column, settings.kind, classes, problems, empty_lists
+                accepted, column, settings.label_kind, classes, problems, empty_lists
             ).tolist()
             problems.raise_any()
         predicted = _predicted_columns(table, settings)
@@ -227,13 +230,13 @@ def answers_in(store: Store, sheet: Sheet) -> tuple[list[SheetAnswer], list[int]
             "labels, edit an export that was made without --answers."
         )
     texts = sheet.texts or [""] * len(sheet.ids)
-    finder, classes = RowFinder(store, sheet.ids), store.finder()
+    finder, classes = RowFinder(store, sheet.ids), store.parser()
     problems = Problems(sheet.name)
     first: dict[int, int] = {}
     lines: list[_Line] = []
     cells = zip(sheet.numbers, sheet.ids, texts, sheet.labels, strict=True)
     for number, id, text, label in with_progress(cells, "Checking", len(texts)):
-        if not (id or plain_label(label) or classes.find(label)):
+        if not (id or plain_label(label) or classes.parse(label)):
             continue  # A note beside or below the table.
         try:
             row = finder.find(id, text)
@@ -248,7 +251,7 @@ def answers_in(store: Store, sheet: Sheet) -> tuple[list[SheetAnswer], list[int]
         lines = list(_with_corrections(store, lines, sheet.first_labels, problems))
     answers, edited, people = [], [], sheet.people
     for number, row, text, label in lines:
-        if (name := classes.find(label)) or folded(label) == SKIP:
+        if (name := classes.parse(label)) or folded(label) == SKIP:
             answers.append(SheetAnswer(row, name, people.get(number, "")))
             if text and text != row.text and normalised_text(text) != normalised_text(row.text):
                 edited.append((number, row, normalised_text(text)))
@@ -332,16 +335,16 @@ def notice_unread(store: Store, sheet: Sheet, edited: list[int]) -> None:
             sheet.name,
             edited[0],
         )
-    classes, settings = store.finder(), store.settings()
+    classes, settings = store.parser(), store.settings()
     labels = pd.Series(sheet.labels, sheet.numbers, dtype=object)
-    notice_missing(labels[labels.map(classes.find).isna()], "add it with update --add-classes")
+    notice_missing(labels[labels.map(classes.parse).isna()], "add it with update --add-classes")
     ours = {*rows.exported_names(settings, sheet.predicted).values(), *settings.columns}
     for name, cells in sheet.others.items():
         filled = [cell for cell in cells.unique() if cell.strip()]
         if (
             name not in {*ours, *sheet.predicted, SUGGESTION, *rows.REMARKS}
             and filled
-            and all(map(classes.find, filled))
+            and all(map(classes.parse, filled))
         ):
             logger.warning("The column %r holds classes, but only the column label is read.", name)
 
@@ -350,15 +353,15 @@ def _with_corrections(
     store: Store, lines: list[_Line], first_labels: pd.Series, problems: Problems
 ) -> Iterator[_Line]:
     """An export has the first labels' column beside ``label``, and people correct either."""
-    classes, settings = store.finder(), store.settings()
+    classes, settings = store.parser(), store.settings()
     positions = [line.row.position for line in lines]
     originals = rows.original_table(store, settings, positions)[settings.label_column].tolist()
     known, cells = _ever_given(store, positions), first_labels.to_dict()
     for line, original in zip(lines, originals, strict=True):
         cell = cells[line.number]
-        corrected, given = classes.find(cell) or plain_label(cell), classes.find(line.label)
+        corrected, given = classes.parse(cell) or plain_label(cell), classes.parse(line.label)
         is_label_new = (line.row.position, given) not in known if given else plain_label(line.label)
-        if not corrected or corrected in (classes.find(original), given):
+        if not corrected or corrected in (classes.parse(original), given):
             yield line
         elif not is_label_new:
             yield line._replace(label=cell)

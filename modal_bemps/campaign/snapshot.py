@@ -12,8 +12,8 @@ from modal_bemps.campaign import checks, predictions
 from modal_bemps.campaign.checks import CheckSample
 from modal_bemps.campaign.engines import ModelInputs, digest_of
 from modal_bemps.campaign.figures import share_changed_between
-from modal_bemps.campaign.predictions import Outputs
 from modal_bemps.campaign.store import Round, RoundHeader, Row, Store
+from modal_bemps.labels.base import Outputs
 from modal_bemps.rows.sampling import max_rows_to_encode
 
 _MIN_STEP = 10
@@ -83,7 +83,7 @@ class Snapshot:
     def predict(self, model: Any, rows: list[Row]) -> Outputs:
         """Return the model's outputs at stored rows."""
         texts = [self.inputs.settings.model_input(row.text) for row in rows]
-        return predictions.outputs_at(model, texts)
+        return model.label_kind.outputs(model, texts)
 
     def round_of(self, model: Any, device: str) -> Round | None:
         """Return what to store of the model that ``training`` gave."""
@@ -96,17 +96,17 @@ class Snapshot:
         )
         left_out = np.full((len(training.labels), outputs.shape[1]), np.nan)
         if not settings.fine_tune:
-            left_out = predictions.roughly_left_out(model)
+            left_out = model.left_out_predictions()
         is_missing = np.isnan(left_out[in_training, 0])
         outputs[in_sample[~is_missing]] = left_out[in_training[~is_missing]]
-        labels, confidences = predictions.as_labels(model, outputs)
+        labels, confidences = model.label_kind.predictions(model, outputs)
         for at in in_sample[is_missing]:
             labels[at] = confidences[at] = None
         folds = [] if settings.fine_tune else self._folds()
         held_out = [
             guess
             for fold, other, found in predictions.held_out(training, folds, device)
-            for guess in zip(fold, *predictions.as_labels(other, found), strict=True)
+            for guess in zip(fold, *other.label_kind.predictions(other, found), strict=True)
         ]
         open_texts = {
             row.text for row, is_open in zip(self.sample, self.is_open, strict=True) if is_open
@@ -125,8 +125,10 @@ class Snapshot:
             store.remove_round(headers.pop().number)
         header = self.header
         if headers:
-            before, numeric = store.round(headers[-1].number), settings.kind == "number"
-            header = header._replace(changed=share_changed_between(before, round, numeric=numeric))
+            before = store.round(headers[-1].number)
+            header = header._replace(
+                changed=share_changed_between(before, round, settings.label_kind)
+            )
         store.add_round(header, self.class_numbers, round)
 
     def _folds(self) -> list[list[int]]:
@@ -155,8 +157,8 @@ def _missed(model: Any, at_open: Outputs, left_out: Outputs, data: ModelInputs) 
         return {}
     is_known = ~np.isnan(left_out[:, 0])
     left_out, classes = left_out[is_known], model.classes_.tolist()
-    has = predictions.as_indicators(model, data.y)[is_known]
-    is_missed = ~predictions.is_predicted(model, left_out)
+    has = model.label_kind.is_labelled(data.y, model.classes_)[is_known]
+    is_missed = ~model.label_kind.is_predicted(left_out)
     found, expected = ((each * is_missed).sum(0) + _PRIOR_MISSES for each in (has, left_out))
-    shares = (at_open * ~predictions.is_predicted(model, at_open)).mean(0) * found / expected
+    shares = (at_open * ~model.label_kind.is_predicted(at_open)).mean(0) * found / expected
     return dict(zip(classes, shares.round(5).tolist(), strict=True))

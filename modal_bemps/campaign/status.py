@@ -74,7 +74,7 @@ class Status(Figures):
 
 def counts_in(store: Store) -> Status:
     """Return all but the model's figures and the people's, quickly enough for every label."""
-    settings, found, finder = store.settings(), store.answer_counts(), store.finder()
+    settings, found, finder = store.settings(), store.answer_counts(), store.parser()
     n_skipped, counts = found.pop(None, 0), dict.fromkeys(store.classes(), 0)
     for label, n in found.items() if counts else ():
         for name in finder.classes_in(label or ""):
@@ -114,5 +114,5 @@ def _agreement(store: Store) -> Agreement | None:
     if not (pairs := store.label_pairs()):
         return None
     first, second = zip(*pairs, strict=True)
-    kappa = None if store.settings().kind == "number" else estimates.kappa(first, second)
+    kappa = None if store.settings().label_kind.is_numeric else estimates.kappa(first, second)
     return Agreement(len(pairs), sum(map(str.__eq__, first, second)), kappa)

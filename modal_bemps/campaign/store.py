@@ -20,8 +20,10 @@ from modal_bemps.campaign import database
 from modal_bemps.campaign.keys import new_keys
 from modal_bemps.campaign.log import Dispute, Entry, RowState, replay
 from modal_bemps.campaign.settings import Settings
-from modal_bemps.labels.finders import finder_for, joined
-from modal_bemps.labels.names import LabelParser
+from modal_bemps.labels.classes import SingleLabel
+from modal_bemps.labels.kinds import (
+    LabelParser,
+)
 from modal_bemps.runtime.progress import progress
 from modal_bemps.tables.cells import folded
 from modal_bemps.tables.limits import with_progress
@@ -171,9 +173,9 @@ class ClassQueries(Queries):
             [n for n, each in now.items() if each.name == name and not each.is_removed]
         )
 
-    def finder(self) -> LabelParser:
+    def parser(self) -> LabelParser:
         """Return what reads this campaign's labels."""
-        return finder_for(self.settings().kind, self.classes())
+        return LabelParser(self.settings().label_kind, self.classes())
 
     def add_classes(self, descriptions: Mapping[str, str | None]) -> None:
         """Store new classes. The others keep their keys."""
@@ -190,7 +192,7 @@ class ClassQueries(Queries):
 
     def _label_writer(self) -> Callable[[str | None], str | None]:
         """Return what spells a label for the log: a number as it is, and classes by number."""
-        finder, numbers = self.finder(), {each.name: each.number for each in self.stored_classes()}
+        finder, numbers = self.parser(), {each.name: each.number for each in self.stored_classes()}
 
         def write(label: str | None) -> str | None:
             if label is None or not numbers:
@@ -201,16 +203,16 @@ class ClassQueries(Queries):
 
     def _label_reader(self) -> Callable[[str | None], tuple[str | None, int | None]]:
         """Return what gives a logged label in today's names, and when its last class went."""
-        classes, kind = self.classes_ever(), self.settings().kind
+        classes, kind = self.classes_ever(), self.settings().label_kind
 
         def read(logged: str | None) -> tuple[str | None, int | None]:
-            if logged is None or kind == "number":
+            if logged is None or not isinstance(kind, SingleLabel):
                 return logged, None
             given = [successor(classes, number) for number in json.loads(logged)]
             kept = [each for each in given if not each.is_removed]
             names = [each.name for each in kept or given]
             gone = None if kept else max((each.removed_after or 0 for each in given), default=None)
-            return joined(names) if kind == "multi_label" else names[0], gone
+            return kind.format(names), gone
 
         return cache(read)
 
@@ -606,13 +608,11 @@ class RoundQueries(ClassQueries):
 
     def _renamer(self, numbers: dict[str, int]) -> Callable[[str], str]:
         """A prediction of a removed class stays, and counts as wrong."""
-        classes, is_multi_label = self.classes_ever(), self.settings().kind == "multi_label"
+        classes, kind = self.classes_ever(), self.settings().label_kind
         names = {name: successor(classes, number).name for name, number in numbers.items()}
 
         def renamed(label: str) -> str:
-            if is_multi_label and label != joined([]):
-                return joined(names.get(name, name) for name in label.split(";"))
-            return names.get(label, label)
+            return kind.renamed(label, lambda name: names.get(name, name)) or label
 
         return cache(renamed)
 

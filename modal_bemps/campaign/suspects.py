@@ -1,12 +1,10 @@
 """The labels that a model most doubts, when it has not seen them."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from modal_bemps.campaign import predictions
 from modal_bemps.campaign.checks import CheckSample
@@ -14,8 +12,6 @@ from modal_bemps.campaign.engines import ModelInputs
 from modal_bemps.campaign.store import Row, open_store
 
 _FOLDS, _FOLDS_OF_MANY, _MANY_LABELS = 10, 3, 2000
-_LIKELY_ENOUGH, _USUAL_ERRORS = 0.2, 2.5
-"""A class this likely is not doubted, nor a number within so many times the RMSE."""
 
 
 class Suspect(NamedTuple):
@@ -41,11 +37,9 @@ def ranked_suspects(folder: Path, device: str) -> list[Suspect]:
     inputs = replace(inputs, settings=replace(inputs.settings, fine_tune=False))
     found: list[tuple[int, str | None, float]] = []
     for fold, model, outputs in predictions.held_out(inputs, _folds(inputs), device):
-        doubts = _doubts(model, inputs.only(set(fold)).y, outputs).round(4).tolist()
-        found += zip(fold, predictions.as_labels(model, outputs)[0], doubts, strict=True)
-    least = -math.log(_LIKELY_ENOUGH)
-    if inputs.settings.kind == "number":
-        least = _USUAL_ERRORS * math.sqrt(np.mean([doubt**2 for *_, doubt in found]))
+        doubts = model.label_kind.doubts(model, inputs.only(set(fold)).y, outputs).round(4).tolist()
+        found += zip(fold, model.label_kind.predictions(model, outputs)[0], doubts, strict=True)
+    least = inputs.settings.label_kind.least_doubt([doubt for *_, doubt in found])
     suspects = []
     for at, suggestion, doubt in sorted(found, key=lambda each: (-each[2], each[0])):
         if not given[at].is_confirmed:
@@ -62,15 +56,3 @@ def _folds(inputs: ModelInputs) -> list[list[int]]:
     shuffled = np.random.default_rng(0).permutation(texts.max() + 1)[texts]
     numbers = shuffled % (_FOLDS if len(texts) < _MANY_LABELS else _FOLDS_OF_MANY)
     return [np.array(inputs.positions)[numbers == each].tolist() for each in np.unique(numbers)]
-
-
-def _doubts(model: Any, y: Any, outputs: predictions.Outputs) -> NDArray[np.float64]:
-    """Return a number's error, or minus the log of the least likely thing that a label says."""
-    if model.label_kind.is_numeric:
-        return np.abs(outputs[:, 0] - y)
-    has = predictions.as_indicators(model, y)
-    if model.label_kind.is_multi_label:
-        likelihood = np.where(has, outputs, 1 - outputs).min(1)
-    else:
-        likelihood = outputs[has]
-    return -np.log(likelihood.clip(min=1e-30))

@@ -12,10 +12,18 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
+from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.cells import has_several, is_object, notice_unlikely_classes, plain_label
-from modal_bemps.labels.columns import label_cells, without_joined
-from modal_bemps.labels.finders import NONE, Kind, finder_for, kind_of, labels_among
-from modal_bemps.labels.names import check_classes, checked_labels
+from modal_bemps.labels.kinds import (
+    LabelParser,
+    kind_from_options,
+    label_cells,
+)
+from modal_bemps.labels.multi_label import NONE
+from modal_bemps.labels.names import (
+    check_class_names,
+    without_joined,
+)
 from modal_bemps.runtime.arguments import check_count
 from modal_bemps.tables.cells import as_number, folded, unguarded
 from modal_bemps.tables.columns import no_such_column, read_columns, texts_in
@@ -27,9 +35,9 @@ logger = logging.getLogger(__name__)
 
 def read_cells(
     file: str | os.PathLike[str],
+    kind: LabelKind,
     text_column: str = "text",
     label_column: str = "label",
-    kind: Kind = "class",
     classes: Sequence[str] | None = None,
     **options: Any,
 ) -> pd.DataFrame:
@@ -49,11 +57,11 @@ def read_cells(
     return pd.DataFrame({"text": texts, "label": labels.str.strip()})
 
 
-def choose_classes(tables: Sequence[pd.DataFrame], kind: Kind) -> list[str]:
+def choose_classes(tables: Sequence[pd.DataFrame], kind: LabelKind) -> list[str]:
     """Return the classes among the tables' labels."""
     cells = pd.concat([table.label for table in tables])
-    if kind != "class":
-        return labels_among(cells) if kind == "multi_label" else []
+    if kind.name != "class":
+        return kind.classes_among(cells)
     spellings: dict[str, list[str]] = {}
     for cell in cells.unique():
         if not (has_several(cell) or is_object(cell)) and (name := plain_label(unguarded(cell))):
@@ -83,20 +91,20 @@ def check_spellings(classes: Iterable[str]) -> None:
 
 
 def labelled_rows(
-    table: pd.DataFrame, classes: Sequence[str], file: str | os.PathLike[str], kind: Kind = "class"
+    table: pd.DataFrame, classes: Sequence[str], file: str | os.PathLike[str], kind: LabelKind
 ) -> pd.DataFrame:
     """Return the rows that have a label, each with it. Of several labels, a blank cell has none."""
-    problems, finder = Problems(os.fspath(file)), finder_for(kind, classes)
-    table = table.assign(label=checked_labels(table.label, finder, problems))
+    problems, finder = Problems(os.fspath(file)), LabelParser(kind, classes)
+    table = table.assign(label=finder.parse_column(table.label, problems))
     problems.raise_any()
-    if kind == "multi_label" and (table.label != "").any():
+    if kind.is_multi_label and (table.label != "").any():
         table = table.assign(label=table.label.replace("", NONE))
     if (missing := table.label == "").all():
         raise ValueError(f"{file} has no row with a label.")
     if missing.any():
         notice = "Left out %d rows of %s that have no label, the first in row %s."
         logger.warning(notice, missing.sum(), file, missing.idxmax())
-    return table[~missing].assign(label=lambda kept: kept.label.map(finder.value))
+    return table[~missing].assign(label=lambda kept: kept.label.map(kind.value))
 
 
 _SPLITS = ("train", "test")
@@ -172,11 +180,11 @@ def load_dataset(
         Keep at most this many rows, the first ones. The hub's files are shuffled before, always
         alike. CSV files are taken in their order, so they should be stored shuffled.
     """
-    hub, kind = HUB_SETS.get(name), kind_of(multi_label, numeric, None)
+    hub, kind = HUB_SETS.get(name), kind_from_options(multi_label, numeric, None)
     folder = None if data_dir is None else Path(data_dir, name).expanduser()
     if folder and (files := _csv_files(folder)):
         pool, test = _read_csv_files(files, kind)
-    elif hub and kind != "class":
+    elif hub and kind.name != "class":
         raise ValueError(f"{name} has one class per row. Leave out --multi-label and --numeric.")
     elif hub:
         pool, test = (_shuffled(_read_hub(file, hub)) for file in _hub_files(name, hub, folder))
@@ -214,8 +222,8 @@ def read_dataset(
     The options from ``text_column`` to ``quotes`` are as for ``Campaign.create``, and hold for
     both files. With ``multi_label``, an empty cell means that no label applies.
     """
-    kind = kind_of(multi_label, numeric, classes)
-    declared = None if classes is None else check_classes(classes)
+    kind = kind_from_options(multi_label, numeric, classes)
+    declared = None if classes is None else check_class_names(classes)
     read = partial(
         read_cells,
         kind=kind,
@@ -276,10 +284,10 @@ def _csv_files(folder: Path) -> list[Path] | None:
     return None
 
 
-def _read_csv_files(files: list[Path], kind: Kind) -> list[pd.DataFrame]:
+def _read_csv_files(files: list[Path], kind: LabelKind) -> list[pd.DataFrame]:
     """These are prepared data, where every label is a class as it is written, even NA."""
     tables = [read_cells(file, kind=kind) for file in files]
-    if kind == "class":
+    if kind.name == "class":
         classes = [name for name in pd.concat(tables).label.unique() if name]
         check_spellings(classes)
     else:

@@ -1,4 +1,4 @@
-"""Class labels: one per row, all of one kind, given back as they came."""
+"""Checks on labels as estimators take them: all of one type, and given back as they came."""
 
 import warnings
 from collections.abc import Mapping
@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import NDArray
 from scipy import sparse
-from sklearn.exceptions import DataConversionWarning
+
+from modal_bemps.rows.containers import is_tensor
 
 Labels: TypeAlias = NDArray[Any]
 
@@ -20,12 +20,13 @@ def check_labels(y: Any, n_rows: int | None = None, name: str = "y") -> Labels:
     values = one_per_row(y, name)
     if n_rows is not None:
         check_length(len(values), n_rows, name)
-    if (missing := np.flatnonzero(pd.isna(values))).size:
+    missing = np.flatnonzero(pd.isna(values))
+    if missing.size:
         raise ValueError(f"{name} has a missing label (None or NaN) at position {missing[0]}.")
     if values.dtype == object and len(values):
-        kinds = [_kind(label, name) for label in values]
-        if len(set(kinds)) > 1:
-            other = next(position for position, kind in enumerate(kinds) if kind != kinds[0])
+        types = [_type_of(label, name) for label in values]
+        if len(set(types)) > 1:
+            other = next(position for position, type_ in enumerate(types) if type_ != types[0])
             raise ValueError(
                 f"{name} has mixed label types: {values[0]!r} at position 0 and "
                 f"{values[other]!r} at position {other}. Use one type for all labels."
@@ -33,7 +34,7 @@ def check_labels(y: Any, n_rows: int | None = None, name: str = "y") -> Labels:
         values = np.array(values.tolist())
     if values.dtype.kind == "c":
         raise ValueError(f"Complex data not supported: {name} must hold classes.")
-    if values.dtype.kind == "f" and not _whole(values):
+    if values.dtype.kind == "f" and not _are_whole(values):
         raise ValueError(
             f"Unknown label type: continuous. {name} must hold classes, and has fractions or "
             "infinity. For numbers, use a regressor such as FewShotRegressor."
@@ -64,7 +65,8 @@ def are_numbered(y: Any, declared: Any) -> bool:
     is_numbers = isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "iu" and len(y) > 0
     if declared is None or not is_numbers:
         return False
-    classes, numbers = check_classes(declared).tolist(), set(y.tolist())
+    classes = check_classes(declared).tolist()
+    numbers = set(y.tolist())
     if numbers <= set(classes) or not numbers <= set(range(len(classes))):
         return False
     # Among classes that are numbers themselves, a lone 0 is likelier to be a slip.
@@ -109,15 +111,16 @@ def check_not_blank(y: Labels, classes: Any) -> None:
 
 def join_labels(known: Labels, new: Labels) -> Labels:
     """Return ``known`` followed by ``new``. NumPy alone would turn 1 into "1" without a word."""
-    _check_same_kind(new, known, "the earlier labels")
+    _check_same_type(new, known, "the earlier labels")
     return np.concatenate([known, new])
 
 
 def encode(y: Labels, classes: Labels, name: str = "y") -> NDArray[np.int64]:
     """Return each label's position among ``classes``."""
-    _check_same_kind(y, classes, "the classes")
+    _check_same_type(y, classes, "the classes")
     codes = np.asarray(pd.Index(classes).get_indexer(y), dtype=np.int64)
-    if (unknown := np.flatnonzero(codes < 0)).size:
+    unknown = np.flatnonzero(codes < 0)
+    if unknown.size:
         raise ValueError(
             f"{name} has the label {y.tolist()[unknown[0]]!r} at position {unknown[0]}, which is "
             f"not among the classes {classes.tolist()}. Correct it, or add it to classes=."
@@ -129,15 +132,14 @@ def one_per_row(y: Any, name: str) -> Labels:
     """Return a new 1-D array of whatever ``y`` holds."""
     if y is None:
         raise ValueError(f"Fitting requires {name} to be passed, but the target {name} is None.")
-    if sparse.issparse(y):
-        y = y.toarray()
-    if isinstance(y, torch.Tensor):
-        y = y.detach().cpu().numpy()
+    y = densified(y)
     # As objects, so that a list's types are still there to be checked.
     values = np.array(y, dtype=object) if isinstance(y, list | tuple) else np.asarray(y).copy()
     if values.ndim == 0 or isinstance(y, Mapping):
         raise TypeError(f"{name} must be a list or array of labels, got {y!r:.60}.")
     if values.ndim == 2 and values.shape[1] == 1:
+        from sklearn.exceptions import DataConversionWarning  # Slow to import.
+
         message = f"A column-vector {name} was passed when a 1d array was expected."
         warnings.warn(message, DataConversionWarning, stacklevel=4)
         return values[:, 0]
@@ -149,11 +151,18 @@ def one_per_row(y: Any, name: str) -> Labels:
     return values
 
 
-def _whole(values: Labels) -> bool:
+def densified(y: Any) -> Any:
+    """Return a sparse matrix or a tensor as a NumPy array, and anything else as it is."""
+    if sparse.issparse(y):
+        return y.toarray()
+    return y.detach().cpu().numpy() if is_tensor(y) else y
+
+
+def _are_whole(values: Labels) -> bool:
     return bool(np.all(np.isfinite(values) & (values == np.floor(values))))
 
 
-def _kind(label: object, name: str) -> str:
+def _type_of(label: object, name: str) -> str:
     if isinstance(label, str):
         return "strings"
     if isinstance(label, bool | np.bool_):
@@ -170,9 +179,9 @@ def _kind(label: object, name: str) -> str:
     )
 
 
-def _check_same_kind(y: Labels, reference: Labels, what: str) -> None:
-    if len(y) and len(reference) and _kind(y[0], "y") != _kind(reference[0], "y"):
+def _check_same_type(y: Labels, reference: Labels, what: str) -> None:
+    if len(y) and len(reference) and _type_of(y[0], "y") != _type_of(reference[0], "y"):
         raise ValueError(
-            f"Mixed label types: these labels are {_kind(y[0], 'y')}, such as "
-            f"{y.tolist()[0]!r}, but {what} are {_kind(reference[0], 'y')}."
+            f"Mixed label types: these labels are {_type_of(y[0], 'y')}, such as "
+            f"{y.tolist()[0]!r}, but {what} are {_type_of(reference[0], 'y')}."
         )

@@ -33,9 +33,11 @@ def plain_label(cell: str) -> str:
     ['1', '1.10', 'fault', '', '']
     """
     label = cell.strip()
-    if (items := _items(label)) is not None and len(items) < 2:
+    items = _items(label)
+    if items is not None and len(items) < 2:
         label = as_text(items[0]).strip() if items else ""
-    if whole := _WHOLE_NUMBER.fullmatch(label):
+    whole = _WHOLE_NUMBER.fullmatch(label)
+    if whole:
         return "0" if whole[1] == "-0" else whole[1]
     return "" if label in _MISSING or not folded(label) else label
 
@@ -68,27 +70,34 @@ def split_labels(cell: str) -> list[str]:
     """
     if is_object(cell):
         return [cell.strip()]
-    if (items := _items(cell.strip())) is None:
+    items = _items(cell.strip())
+    if items is None:
         separator = next((each for each in SEPARATORS if re.search(each, cell)), ";")
         items = list(re.split(separator, cell))
-    return [label for item in items if (label := as_text(item).strip())]
+    labels = (as_text(item).strip() for item in items)
+    return [label for label in labels if label]
+
+
+def respelled(cells: pd.Series, spellings: dict[str, str]) -> pd.Series:
+    """Return the cells, with those that are among the keys replaced."""
+    return cells.map(lambda cell: spellings.get(cell, cell)).astype(object)
 
 
 def _items(label: str) -> list[object] | None:
     """Return the labels in a list, in Label Studio's choices, or with a 1 in spaCy's categories."""
     match _parsed(label):
         case list(items) | {"choices": list(items)}:
-            has_scores = len(items) > 1 and any(isinstance(x, float) and x % 1 for x in items)
-            return (
-                None
-                if has_scores or any(isinstance(x, list | tuple | dict) for x in items)
-                else items
-            )
-        case dict(marks) if not {"start", "end"} <= marks.keys() and all(
-            m in (0, 1) for m in marks.values()
-        ):
-            return [name for name, mark in marks.items() if mark]
+            has_scores = len(items) > 1 and any(map(_is_fraction, items))
+            is_nested = any(isinstance(item, list | tuple | dict) for item in items)
+            return None if has_scores or is_nested else items
+        case dict(marks) if all(mark in (0, 1) for mark in marks.values()):
+            is_span = {"start", "end"} <= marks.keys()
+            return None if is_span else [name for name, mark in marks.items() if mark]
     return None
+
+
+def _is_fraction(value: object) -> bool:
+    return isinstance(value, float) and bool(value % 1)
 
 
 def _parsed(label: str) -> object:
@@ -118,7 +127,8 @@ def notice_unlikely_classes(classes: Collection[str], n_labels: int) -> None:
     """Point out a class that seems mistyped, and labels that seem to be amounts or free text."""
     seen: dict[str, str] = {}
     for name in classes:
-        if (first := seen.setdefault(as_number(name) or folded(name).rstrip(".,;"), name)) != name:
+        first = seen.setdefault(as_number(name) or folded(name).rstrip(".,;"), name)
+        if first != name:
             logger.warning("%r and %r are two classes, though they look like one.", first, name)
             break
     if len(classes) <= _MANY_CLASSES:

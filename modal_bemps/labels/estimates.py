@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ MIN_CHECKS = 10
 _Z = 1.959964
 
 
-class Weights(NamedTuple):
+class SampleWeights(NamedTuple):
     """How check rows stand for the rows that a figure describes."""
 
     values: NDArray[np.float64]
@@ -65,13 +64,13 @@ class ClassScore:
         return None if self.is_too_rare else self.n_hits / self.n_true
 
 
-def accuracy(hits: ArrayLike, weights: Weights) -> Interval:
+def accuracy(hits: ArrayLike, weights: SampleWeights) -> Interval:
     """Return the weighted share of hits."""
     return _share(float(weights.values @ np.asarray(hits)), weights.n_effective, weights.unknown)
 
 
 def micro_f1(
-    truth: Sequence[list[str]], predicted: Sequence[list[str]], weights: Weights
+    truth: Sequence[list[str]], predicted: Sequence[list[str]], weights: SampleWeights
 ) -> Interval:
     """Return the F1 over all rows' labels, as a share of so many labels as its variance implies."""
     pairs = zip(truth, predicted, strict=True)
@@ -83,7 +82,7 @@ def micro_f1(
     return _share(f1, weights.n_effective * labels_per_row, weights.unknown)
 
 
-def rmse(truth: Sequence[float], predicted: Sequence[float], weights: Weights) -> Interval:
+def rmse(truth: Sequence[float], predicted: Sequence[float], weights: SampleWeights) -> Interval:
     """Return the root of the mean squared error. Unknown rows may be off by the labels' range."""
     errors = np.square(np.subtract(truth, predicted))
     mean = float(weights.values @ errors)
@@ -104,12 +103,13 @@ def class_scores(
     return {name: ClassScore(*(count[name] for count in counts)) for name in classes}
 
 
-def kappa(first: Sequence[object], second: Sequence[object]) -> float | None:
+def kappa(first: Sequence[str], second: Sequence[str]) -> float | None:
     """Return Cohen's kappa, or None where everybody always gave one and the same label."""
-    counts, other_counts = Counter(first), Counter(second)
-    by_chance = sum(n * other_counts[label] for label, n in counts.items()) / len(first) ** 2
-    observed = fmean(a == b for a, b in zip(first, second, strict=True))
-    return (observed - by_chance) / (1 - by_chance) if by_chance < 1 else None
+    if len({*first, *second}) < 2:
+        return None
+    from sklearn.metrics import cohen_kappa_score  # Slow to import.
+
+    return float(cohen_kappa_score(first, second))
 
 
 def _share(share: float, n: float, unknown: float) -> Interval:

@@ -24,7 +24,8 @@ def check_sample_weight(sample_weight: Any, n_rows: int) -> Weights:
             f"sample_weight must hold one number for each of the {n_rows} rows, but has shape "
             f"{weights.shape}."
         )
-    if (bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
+    bad = np.flatnonzero(~np.isfinite(weights) | (weights < 0))
+    if bad.size:
         raise ValueError(
             f"sample_weight must be finite and at least 0, but position {bad[0]} holds "
             f"{weights[bad[0]]}."
@@ -37,7 +38,8 @@ def without_zero_weights(X: Rows, y: Labels, sample_weight: Any) -> tuple[Rows, 
     if sample_weight is None:
         return X, y, np.ones(len(y))
     weights = check_sample_weight(sample_weight, len(y))
-    if not len(kept := np.flatnonzero(weights)):
+    kept = np.flatnonzero(weights)
+    if not len(kept):
         raise ValueError("Every sample weight is zero, so there is nothing to learn from.")
     return take(X, kept), y[kept], weights[kept]
 

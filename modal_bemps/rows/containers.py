@@ -1,13 +1,13 @@
 """Rows by position, in whatever container holds them."""
 
 import copy
+import sys
 from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import NDArray
 from scipy import sparse
 
@@ -25,8 +25,8 @@ def as_rows(X: Rows, name: str = "X") -> Rows:
         return X.tocsr()
     if isinstance(X, Sequence):
         X = X if isinstance(X, list) else list(X)
-    elif not isinstance(X, pd.Series | pd.DataFrame | torch.Tensor) and hasattr(X, "__array__"):
-        X = X if hasattr(X, "shape") else np.asarray(X)
+    elif not hasattr(X, "shape") and hasattr(X, "__array__"):
+        X = np.asarray(X)
     if isinstance(X, Mapping) or not (isinstance(X, list) or len(getattr(X, "shape", ()))):
         raise TypeError(
             f"{name} must hold rows in order, as a list, array, Series, DataFrame, sparse matrix "
@@ -72,9 +72,15 @@ def not_empty(X: Rows, name: str) -> Rows:
 
 def holds_text(X: Rows) -> bool:
     """Tell whether any row is a string."""
-    if not isinstance(X, list) and (len(X.shape) != 1 or isinstance(X, torch.Tensor)):
+    if not isinstance(X, list) and (len(X.shape) != 1 or is_tensor(X)):
         return False
     return any(isinstance(row, str) for row in X)
+
+
+def is_tensor(value: object) -> bool:
+    """Tell whether a value is a torch tensor, without importing torch, which takes seconds."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def count(X: Rows) -> int:
@@ -95,7 +101,7 @@ def copied(X: Rows) -> Rows:
     """Return rows that stay as they are when the caller changes ``X`` or a row of it."""
     if not isinstance(X, list):
         return take(X, np.arange(count(X)))
-    return [row.clone() if isinstance(row, torch.Tensor) else copy.copy(row) for row in X]
+    return [row.clone() if is_tensor(row) else copy.copy(row) for row in X]
 
 
 def join(known: Rows, new: Rows) -> Rows:
@@ -125,10 +131,17 @@ def join(known: Rows, new: Rows) -> Rows:
         # An array of objects, since one of strings pads every text to the longest.
         return np.fromiter([*known, *new], dtype=object)
     _check_same_width(known, new)
-    if isinstance(known, torch.Tensor):
-        new = new if isinstance(new, torch.Tensor) else torch.tensor(np.asarray(new))
-        return torch.cat([known, new.to(known if known.is_floating_point() else known.device)])
+    if is_tensor(known):
+        return _join_tensors(known, new)
     return _keeping_precision(np.concatenate([known, new]), known.dtype)
+
+
+def _join_tensors(known: Any, new: Rows) -> Any:
+    import torch
+
+    if not is_tensor(new):
+        new = torch.tensor(np.asarray(new))
+    return torch.cat([known, new.to(known if known.is_floating_point() else known.device)])
 
 
 def _keeping_precision(joined: Any, dtype: Any) -> Any:
@@ -155,12 +168,16 @@ def _is_table(rows: list[Any]) -> bool:
 
 
 def _check_same_width(known: Rows, new: Rows) -> None:
-    old_shape, new_shape = (tuple(np.shape(take(X, np.arange(1)))[1:]) for X in (known, new))
+    old_shape, new_shape = _row_shape(known), _row_shape(new)
     if old_shape != new_shape:
         raise ValueError(
             f"Each new row has shape {new_shape}, but each labelled row has shape {old_shape}. "
             "A single row still needs its own list: teach([row], [label])."
         )
+
+
+def _row_shape(X: Rows) -> tuple[int, ...]:
+    return tuple(np.shape(take(X, np.arange(1)))[1:])
 
 
 def _is_number(value: object) -> bool:

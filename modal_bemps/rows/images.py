@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from PIL import Image
 from scipy import sparse
 
-from modal_bemps.rows.containers import Rows, as_rows
+from modal_bemps.rows.containers import Rows, as_rows, is_tensor
 from modal_bemps.rows.keys import Keys
 from modal_bemps.rows.pixels import (
     Picture,
@@ -82,7 +81,8 @@ def image_keys(pictures: list[Picture]) -> Keys:
 
 def looks_like_images(X: Rows) -> bool:
     """Tell images from texts and from rows of numbers. A string needs an image's file ending."""
-    if (shape := getattr(X, "shape", (0,)))[1:] not in ((), (1,)):
+    shape = getattr(X, "shape", (0,))
+    if shape[1:] not in ((), (1,)):
         return len(shape) > 2
     endings = (*Image.registered_extensions(), ".heic", ".heif")
 
@@ -106,18 +106,22 @@ def _picture(row: object) -> Picture:
     if isinstance(row, Image.Image):
         check_size(*row.size)
         return row
-    is_tensor = isinstance(row, torch.Tensor)
-    if isinstance(row, torch.Tensor):
-        row = row.detach().cpu().to(torch.float32 if row.dtype == torch.bfloat16 else row.dtype)
-    array = np.asarray(row)
+    array = _pixels_of_tensor(row) if is_tensor(row) else np.asarray(row)
     if array.dtype.kind not in "biuf" or array.ndim not in (2, 3) or isinstance(row, pd.DataFrame):
         raise ValueError(f"{row!r:.60} is no path, PIL image or array of pixels.")
     if array.ndim == 3:
         first, last = array.shape[0] in _CHANNELS, array.shape[2] in _CHANNELS
         if not (first or last):
             raise ValueError(f"an array of shape {array.shape} has no axis of 1, 3 or 4 channels.")
-        if first and (is_tensor or not last):
+        if first and (is_tensor(row) or not last):
             array = np.moveaxis(array, 0, -1)
     check_size(array.shape[1], array.shape[0])
     white_level(array)
     return array
+
+
+def _pixels_of_tensor(tensor: Any) -> np.ndarray:
+    import torch
+
+    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype  # NumPy lacks bf16.
+    return np.asarray(tensor.detach().cpu().to(dtype))

@@ -3,14 +3,14 @@
 import hashlib
 import pickle
 from numbers import Number
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import NDArray
 from scipy import sparse
 
-from modal_bemps.rows.containers import Rows, count
+from modal_bemps.rows.containers import Rows, count, is_tensor
 from modal_bemps.runtime.blocks import blocks
 
 Keys = NDArray[np.uint64]
@@ -52,7 +52,7 @@ def _sparse_keys(X: sparse.csr_matrix, weights: Keys) -> Keys:
 
 
 def _dense_keys(X: Rows) -> Keys:
-    if isinstance(X, torch.Tensor):
+    if is_tensor(X):
         X = X.detach().cpu().double()
     if not isinstance(X, list):
         X = np.asarray(X)
@@ -77,12 +77,12 @@ def _is_numeric_table(rows: list[object]) -> bool:
     return len(widths) == 1 and None not in widths
 
 
-def _content(value: object) -> bytes:
+def _content(value: Any) -> bytes:
     if isinstance(value, str):
         return value.encode(errors="surrogatepass")
     if isinstance(value, np.ndarray) and value.ndim > 1 and value.dtype.kind in "biuf":
         return repr(value.shape).encode() + value.astype("<f8").tobytes()  # Faster than a list.
-    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+    if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
         value = value.tolist()
         if isinstance(value, str):
             return _content(value)

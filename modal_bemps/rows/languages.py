@@ -15,7 +15,8 @@ def are_not_english(texts: Sequence[str]) -> bool:
     sample = [text[:_N_CHARACTERS] for text in texts[:: max(1, len(texts) // _N_SAMPLED)]]
     enough = max(1, _MANY * len(sample))
     # Loading the identifier takes half a second, which English texts can do without.
-    if len(unclear := [text for text in sample if not _PLAINLY_ENGLISH.search(text)]) < enough:
+    unclear = [text for text in sample if not _PLAINLY_ENGLISH.search(text)]
+    if len(unclear) < enough:
         return False
     found = map(_identifier().classify, unclear)
     return sum(language != "en" and sure > _SURE_ENOUGH for language, sure in found) >= enough

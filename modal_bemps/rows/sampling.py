@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from modal_bemps.rows.containers import Positions, Rows, count, take
+from modal_bemps.rows.images import image_keys
 from modal_bemps.runtime.arguments import count_from_environment
 
 _FIRST_ROWS_ON_CPU, _FIRST_ROWS_ON_GPU = 1800, 30_000
@@ -35,8 +36,6 @@ def stable_sample(rows: list[Rows], size: int) -> Positions:
     if all(issubclass(row_type, str | os.PathLike | list) for row_type in row_types):
         keys = np.array([zlib.crc32(str(row).encode(errors="replace")) for row in rows])
     else:
-        from modal_bemps.rows.images import image_keys  # It imports torch.
-
         keys = image_keys(rows)
     is_copy = pd.Index(keys).duplicated()
     return np.sort(np.lexsort([keys, is_copy])[:size])

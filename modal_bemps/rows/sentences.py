@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-from modal_bemps.rows.containers import Positions, Rows, as_rows
+from modal_bemps.rows.containers import Positions, Rows, as_rows, is_tensor
 
 
 def check_sentences(X: Rows, name: str = "X") -> list[list[str]]:
@@ -40,7 +39,7 @@ def as_lists(rows: Any, name: str, items: str) -> list[list[Any]]:
     for position, row in enumerate(rows):
         if isinstance(row, list | tuple):
             lists.append(list(row))
-        elif isinstance(row, np.ndarray | pd.Series | torch.Tensor) and row.ndim == 1:
+        elif (isinstance(row, np.ndarray | pd.Series) or is_tensor(row)) and row.ndim == 1:
             lists.append(row.tolist())
         else:
             raise ValueError(

@@ -13,6 +13,14 @@ import pandas as pd
 
 logger = logging.getLogger(__name__)
 
+CLASS_NAMES = "class names"
+"""The key, in a table's ``attrs``, of the classes that a file lists for each column."""
+INCLUDE, EXCLUDE = (
+    ("include", "included", "relevant"),
+    ("exclude", "excluded", "irrelevant", "not relevant"),
+)
+"""Screening tools' words for their two classes."""
+
 _NUMBER = re.compile(r"[+-]?[0-9]{1,40}([.,][0-9]{1,40})?([eE][+-]?[0-9]{1,2})?")
 
 

@@ -10,10 +10,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from modal_bemps.tables import limits
-from modal_bemps.tables.cells import as_text
-
-CLASS_NAMES = "class names"
-"""The key, in a table's ``attrs``, of the classes that a file lists for each column."""
+from modal_bemps.tables.cells import CLASS_NAMES, as_text
 
 
 def read_json(text: TextIO) -> pd.DataFrame:

@@ -10,7 +10,7 @@ import pandas as pd
 import rispy
 from Bio import Medline
 
-from modal_bemps.tables.cells import as_text, folded
+from modal_bemps.tables.cells import EXCLUDE, INCLUDE, as_text, folded
 from modal_bemps.tables.records import from_records
 
 # A record's ID and LB are the exporter's own, and often repeat or are missing.
@@ -46,11 +46,6 @@ _FIRST_TAG = re.compile(
 _TYPESET_TAG = re.compile(r"^([A-Z][A-Z0-9])[ \xa0]{2}[-\u2013\u2014][ \xa0]", re.MULTILINE)
 """As after a copy from a web page or a word processor."""
 
-INCLUDE, EXCLUDE = (
-    ("include", "included", "relevant"),
-    ("exclude", "excluded", "irrelevant", "not relevant"),
-)
-"""Screening tools' words for their two classes."""
 _ASREVIEW = {"ASReview_relevant": INCLUDE, "ASReview_irrelevant": EXCLUDE}
 _ASREVIEW_NOTE = re.compile("ASReview_(?:relevant|irrelevant|not_seen)")
 _RAYYAN_NOTE = re.compile(r"RAYYAN-INCLUSION: *\{.*?\}")

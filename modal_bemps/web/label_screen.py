@@ -119,7 +119,7 @@ def _page(view: RowView, back: str | None = None) -> str:
     start = undone.entry if undone else current
     suggestion = view.task.suggestion
     if current:  # The list that led here says what the model thinks.
-        suggestion = finder.find(request.args.get("suggestion", ""))
+        suggestion = finder.parse(request.args.get("suggestion", ""))
     return render_template(
         "label.html",
         view=view,

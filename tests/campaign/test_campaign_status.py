@@ -97,14 +97,14 @@ def test_a_rare_class_keeps_the_advice_from_saying_done(new):
 
 @pytest.mark.parametrize(("hits", "n"), [(8, 10), (0, 20), (50, 100), (12, 12)])
 def test_with_equal_weights_the_interval_is_the_exact_binomial_one(hits, n):
-    found = estimates.accuracy(np.arange(n) < hits, estimates.Weights(np.full(n, 1 / n)))
+    found = estimates.accuracy(np.arange(n) < hits, estimates.SampleWeights(np.full(n, 1 / n)))
     assert (found.low, found.high) == pytest.approx(tuple(binomtest(hits, n).proportion_ci()))
 
 
 @given(st.lists(st.tuples(st.booleans(), st.floats(0.01, 1)), min_size=1), st.floats(0, 1))
 def test_the_estimate_is_inside_its_interval_and_f1_of_one_label_is_accuracy(rows, unknown):
     hits, values = map(np.array, zip(*rows, strict=True))
-    weights = estimates.Weights(values / values.sum(), unknown)
+    weights = estimates.SampleWeights(values / values.sum(), unknown)
     found = estimates.accuracy(hits, weights)
     assert 0 <= found.low < found.estimate < found.high <= 1 + 1e-12
     assert found.high - found.low >= unknown - 1e-12
@@ -115,7 +115,7 @@ def test_the_estimate_is_inside_its_interval_and_f1_of_one_label_is_accuracy(row
 @pytest.mark.parametrize("errors", ["normal", "laplace"])
 def test_the_interval_of_an_rmse_holds(errors):
     drawn = getattr(np.random.default_rng(0), errors)(size=(500, 50))
-    truth, weights = np.sqrt(np.mean(drawn**2)), estimates.Weights(np.full(50, 1 / 50))
+    truth, weights = np.sqrt(np.mean(drawn**2)), estimates.SampleWeights(np.full(50, 1 / 50))
     found = [estimates.rmse(row, np.zeros(50), weights) for row in drawn]
     assert np.mean([each.low < truth < each.high for each in found]) > 0.92
 
