@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
-from sklearn.metrics import cohen_kappa_score
 
 from modal_bemps import FewShotCommittee
 from modal_bemps.campaign import checks, recall
@@ -123,7 +122,9 @@ def test_the_interval_of_an_rmse_holds(errors):
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("ab")), min_size=1))
 def test_kappa_is_scikit_learns(pairs):
     first, second = zip(*pairs, ("a", "b"), strict=True)
-    assert estimates.kappa(first, second) == pytest.approx(cohen_kappa_score(first, second))
+    observed = np.mean([a == b for a, b in zip(first, second, strict=True)])
+    by_chance = np.mean([a == b for a in first for b in second])
+    assert estimates.kappa(first, second) == pytest.approx((observed - by_chance) / (1 - by_chance))
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=40), st.integers(1, 50), st.integers(1, 60))

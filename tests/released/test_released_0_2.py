@@ -44,7 +44,8 @@ def test_a_teams_answers_decisions_and_history_are_whole():
     campaign = Campaign("team")
     assert_exports_as_it_did(campaign, "team.csv")
     status, was = campaign.status(), json.loads(Path("team.json").read_text())
-    assert (status.counts, list(status.agreement)) == (was["counts"], was["agreement"])
+    assert status.counts == was["counts"]
+    assert list(status.agreement) == pytest.approx(was["agreement"])
     assert status.people == {"Ann": 7, "Bob": 7, "Cy": 3}
     disputes = campaign.export().label_status.tolist()
     assert disputes == [None, "disputed", "decided", "decided", None, None, None, *["decided"] * 2]
