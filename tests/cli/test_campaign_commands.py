@@ -17,10 +17,9 @@ from wcwidth import width
 
 from modal_bemps import Campaign
 from modal_bemps.campaign.keys import new_keys
-from modal_bemps.cli.key_handler import KeyHandler
-from modal_bemps.cli.keypad import Keypad
+from modal_bemps.cli.key_handler import KeyHandler, Keypad
+from modal_bemps.cli.labelling import draw
 from modal_bemps.cli.main import main
-from modal_bemps.cli.screen import draw
 
 MANY = [f"class_number_{number}_of_seventy_seven" for number in range(1, 78)]
 HOSTILE = "\x1b]0;title\x07\x1b[41m[bold]<b>x</b>\x9b2J\u202e"
