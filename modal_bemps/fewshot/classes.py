@@ -46,8 +46,8 @@ class ClassReadout:
     prior_weights: Tensor | None
     """[c, c]"""
     bias: Tensor
-    words: WordModel | None = None
-    word_weights: Tensor | None = None
+    words: WordModel | None
+    word_weights: Tensor | None
     """[c, c]"""
 
     @property

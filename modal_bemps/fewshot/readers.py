@@ -204,9 +204,9 @@ class Numbers:
     transformer: Any
     mean: np.ndarray | None
     scale: np.ndarray | None
-    limits: np.ndarray | None = None
+    limits: np.ndarray | None
     """[2, columns]: outliers are moved in to these."""
-    ranks: Ranks | None = None
+    ranks: Ranks | None
 
     embeds_sentences = False
 
@@ -216,7 +216,7 @@ class Numbers:
         values = _transformed(transformer, rows)
         if sparse.issparse(values):
             if values.shape[1] > _TABLE_WIDTH:
-                return cls(transformer, None, None)
+                return cls(transformer, mean=None, scale=None, limits=None, ranks=None)
             values = values.toarray()
         limits = _outlier_limits(values)
         ranks = Ranks.fit(values) if values.shape[1] <= _TABLE_WIDTH else None

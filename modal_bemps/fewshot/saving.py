@@ -1,15 +1,15 @@
 """A few-shot model in a saved folder.
 
-The fit is a tree of dataclasses, written as JSON with each array replaced by its name among the
-tensors. ``_PARTS`` lists the keys, which are the format.
+The fitted state is a tree of objects. Each is written to JSON as ``{its kind: its content}``, and
+each array as its name among the folder's tensors. ``_PARTS`` is the format: it gives every kind's
+keys, which stay as they are when a field is renamed. A new key needs a new version and a migration.
 """
 
-import inspect
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,66 +38,137 @@ from modal_bemps.networks.sentence_head import SentenceHead, Step
 from modal_bemps.runtime.devices import resolve_device
 
 FORMAT_VERSION = 2
-"""Version 1 lacks some parts, and the fields that default to None. It is read as it stands."""
 
 
-class _Part(NamedTuple):
-    """How one kind of object is stored."""
+@dataclass(frozen=True)
+class _Part:
+    """How the objects of one class are stored."""
 
-    type: Any
-    keys: str
-    """The stored keys, separated by spaces. They never change."""
-    attributes: Mapping[str, str] = {}
-    """The attribute that holds a key's value, where it has another name."""
+    cls: type
+    keys: list[str]
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The attribute, and constructor argument, for each key that isn't named like it."""
+    placement: list[str] = field(default_factory=list)
+    """The constructor arguments that say where it runs. They come from ``load``, not the folder."""
 
     def attribute(self, key: str) -> str:
-        return self.attributes.get(key, key)
+        """Return the name of the attribute that holds a key's value."""
+        return self.renamed.get(key, key)
 
 
 _PARTS = {
     "fit": _Part(
         FewShotState,
-        "kind target classes n_labels is_trained posterior n_members seed",
-        {"kind": "row_kind", "target": "label_kind"},
+        ["kind", "target", "classes", "n_labels", "is_trained", "posterior", "n_members", "seed"],
+        renamed={"kind": "row_kind", "target": "label_kind"},
     ),
     "posterior": _Part(
-        Posterior, "readers inducing view_weights noise explained temperature readout"
+        Posterior,
+        ["readers", "inducing", "view_weights", "noise", "explained", "temperature", "readout"],
     ),
-    "features": _Part(Features, "views"),
-    "classes": _Part(SingleLabel, ""),
-    "label sets": _Part(MultiLabel, "form threshold"),
-    "number": _Part(NumericLabel, ""),
+    "features": _Part(Features, ["views"], placement=["device"]),
+    # Each kind of label, with its readout and that readout's parts.
+    "classes": _Part(SingleLabel, []),
     "class readout": _Part(
-        ClassReadout, "kernel_weights feature_weights prior prior_weights bias words word_weights"
+        ClassReadout,
+        [
+            "kernel_weights",
+            "feature_weights",
+            "prior",
+            "prior_weights",
+            "bias",
+            "words",
+            "word_weights",
+        ],
     ),
-    "label set readout": _Part(LabelSetReadout, "kernel_weights names keywords weights bias"),
-    "number readout": _Part(NumberReadout, "kernel_weights bias"),
-    "name prior": _Part(NamePrior, "views vectors bias"),
-    "name scores": _Part(NameScores, "views vectors mean words_view words"),
-    "keywords": _Part(Keywords, "view n_rows n_with_label"),
-    "embeddings": _Part(Embeddings, "backbone widths mean scale"),
-    "n-grams": _Part(NGrams, "unit weights"),
-    "numbers": _Part(Numbers, "transformer mean scale limits ranks"),
-    "ranks": _Part(Ranks, "quantiles mean scale"),
-    "neighbourhood": _Part(Neighbourhood, "views axes rows"),
-    "word model": _Part(WordModel, "weights bias"),
-    "text model": _Part(SentenceBackbone, "model max_length head layers allows_cpu_bf16"),
-    "image model": _Part(ImageBackbone, "model scales_12_bits allows_cpu_bf16"),
+    "name prior": _Part(NamePrior, ["views", "vectors", "bias"]),
+    "word model": _Part(WordModel, ["weights", "bias"]),
+    "label sets": _Part(MultiLabel, ["form", "threshold"]),
+    "label set readout": _Part(
+        LabelSetReadout, ["kernel_weights", "names", "keywords", "weights", "bias"]
+    ),
+    "name scores": _Part(NameScores, ["views", "vectors", "mean", "words_view", "words"]),
+    "keywords": _Part(Keywords, ["view", "n_rows", "n_with_label"]),
+    "number": _Part(NumericLabel, []),
+    "number readout": _Part(NumberReadout, ["kernel_weights", "bias"]),
+    # Readers.
+    "embeddings": _Part(Embeddings, ["backbone", "widths", "mean", "scale"]),
+    "n-grams": _Part(NGrams, ["unit", "weights"]),
+    "numbers": _Part(Numbers, ["transformer", "mean", "scale", "limits", "ranks"]),
+    "ranks": _Part(Ranks, ["quantiles", "mean", "scale"]),
+    "neighbourhood": _Part(Neighbourhood, ["views", "axes", "rows"]),
+    # Pretrained models.
+    "text model": _Part(
+        SentenceBackbone,
+        ["model", "max_length", "head", "layers", "allows_cpu_bf16"],
+        placement=["device", "cache_dir"],
+    ),
     "sentence head": _Part(
-        SentenceHead, "is_trained prompt pools_prompt lower_case window poolings steps"
+        SentenceHead,
+        ["is_trained", "prompt", "pools_prompt", "lower_case", "window", "poolings", "steps"],
     ),
-    "step": _Part(Step, "weight bias activation width"),
-    "TextEncoder": _Part(TextEncoder, "model prompt layers max_length"),
-    "ImageEncoder": _Part(ImageEncoder, "model"),
+    "step": _Part(Step, ["weight", "bias", "activation", "width"]),
+    "image model": _Part(
+        ImageBackbone,
+        ["model", "scales_12_bits", "allows_cpu_bf16"],
+        placement=["device", "cache_dir"],
+    ),
+    # Entries of the parameter `encoders`.
+    "TextEncoder": _Part(
+        TextEncoder, ["model", "prompt", "layers", "max_length"], placement=["device", "cache_dir"]
+    ),
+    "ImageEncoder": _Part(ImageEncoder, ["model"], placement=["device", "cache_dir"]),
 }
-_MODALITIES = {each.name: each for each in (TEXT, IMAGES)}
-_WHERE_IT_RUNS = ("device", "cache_dir")
+_KINDS = {part.cls: kind for kind, part in _PARTS.items()}
+
+_ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
+    "class readout": {"words": None, "word_weights": None},
+    "numbers": {"limits": None, "ranks": None},
+    "step": {"width": None},
+    "image model": {"scales_12_bits": False},
+}
+"""The keys that version 1 lacks, with the values under which its models predict as they did."""
+
+_STATE_KEY = "_fit"
 _INPUT_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
+"""What scikit-learn records of rows of numbers."""
+_MODALITIES = {modality.name: modality for modality in (TEXT, IMAGES)}
 
 
 def save(committee: Any, fit: FewShotState | None, folder: Path) -> None:
-    """Write the committee's parameters and its fit."""
-    tensors: dict[str, Tensor] = {}
+    """Write the committee's parameters and its fitted state."""
+    attributes = {
+        name: getattr(committee, name) for name in _INPUT_ATTRIBUTES if hasattr(committee, name)
+    }
+    attributes[_STATE_KEY] = fit
+    writer = _Writer()
+    content = {
+        "parameters": writer.fields(_parameters(committee)),
+        "attributes": writer.fields(attributes),
+    }
+    folders.write(committee, folder, FORMAT_VERSION, content, writer.tensors)
+
+
+def restore(committee: Any, folder: Path) -> None:
+    """Give a new committee the parameters and the fitted state that ``folder`` holds."""
+    placement = {"device": resolve_device(committee.device), "cache_dir": committee.cache_dir}
+
+    def from_content(manifest: folders.Manifest, tensors: dict[str, Tensor]) -> None:
+        if manifest["format_version"] == 1:
+            manifest = _migrate_1_to_2(manifest)
+        reader = _Reader(folder, tensors, placement)
+        committee.set_params(**reader.fields(manifest["parameters"]))
+        attributes = reader.fields(manifest["attributes"])
+        committee.state_ = attributes[_STATE_KEY]
+        for name in _INPUT_ATTRIBUTES:
+            if name in attributes:
+                setattr(committee, name, attributes[name])
+
+    folders.read(committee, folder, FORMAT_VERSION, from_content)
+
+
+def _parameters(committee: Any) -> dict[str, Any]:
+    """Return the parameters to store: all but the unlabelled rows and where the model runs."""
     parameters = {
         "encoders": committee.encoders,
         "n_members": committee.n_members,
@@ -105,69 +176,76 @@ def save(committee: Any, fit: FewShotState | None, folder: Path) -> None:
     }
     if "other_class" in committee.get_params(deep=False):
         parameters["other_class"] = committee.other_class
-    if (classes := committee.classes) is not None:
+    classes = committee.classes
+    if classes is not None:
         parameters["classes"] = classes if isinstance(classes, Mapping) else list(classes)
-    attributes = {name: getattr(committee, name, None) for name in _INPUT_ATTRIBUTES}
-    attributes = {name: value for name, value in attributes.items() if value is not None}
-    content = {"parameters": parameters, "attributes": attributes | {"_fit": fit}}
-    written = {name: _Writer(tensors).fields(values) for name, values in content.items()}
-    folders.write(committee, folder, FORMAT_VERSION, written, tensors)
+    return parameters
 
 
-def restore(committee: Any, folder: Path) -> None:
-    """Give a new committee the parameters and the fit that ``folder`` holds."""
-    where = {"device": resolve_device(committee.device), "cache_dir": committee.cache_dir}
-
-    def from_content(manifest: folders.Manifest, tensors: dict[str, Tensor]) -> None:
-        reader = _Reader(folder, tensors, where)
-        committee.set_params(**reader.fields(manifest["parameters"]))
-        attributes = reader.fields(manifest["attributes"])
-        committee.state_ = attributes["_fit"]
-        for name in attributes.keys() & _INPUT_ATTRIBUTES:
-            setattr(committee, name, attributes[name])
-
-    folders.read(committee, folder, FORMAT_VERSION, from_content)
+def _migrate_1_to_2(data: Any) -> Any:
+    """Return version 1's JSON data with the keys that version 2 added, at any depth."""
+    if isinstance(data, list):
+        return [_migrate_1_to_2(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    migrated = {key: _migrate_1_to_2(value) for key, value in data.items()}
+    for kind, added in _ADDED_IN_VERSION_2.items():
+        if kind in migrated:
+            migrated[kind] = added | migrated[kind]
+    return migrated
 
 
-@dataclass(frozen=True)
 class _Writer:
-    tensors: dict[str, Tensor]
+    """Turns objects into JSON data, and collects their arrays in ``tensors``."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
 
     def fields(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: self.value(value) for name, value in values.items()}
+        """Return each value's JSON data under its key."""
+        return {key: self._value(value) for key, value in values.items()}
 
-    def value(self, value: Any) -> Any:
-        """Return JSON data, in which every object is {its kind: its content}."""
+    def _value(self, value: Any) -> Any:
         match value:
             case None | str() | int() | float() | np.generic():
                 return value
             case os.PathLike():
                 return os.fspath(value)
             case list() | tuple() | range():
-                return [self.value(item) for item in value]
+                return [self._value(item) for item in value]
             case Mapping():  # JSON's keys are strings, and classes may not be.
-                return {"pairs": self.value(list(value.items()))}
+                return {"pairs": self._value(list(value.items()))}
             case Tensor():
-                return {"tensor": self._keep(value)}
+                return {"tensor": self._add_tensor(value)}
             case np.ndarray() if value.dtype.kind == "f":
-                return {"array": self._keep(torch.tensor(value))}
+                return {"array": self._add_array(value)}
+            case np.ndarray() if value.dtype == object:
+                return {"objects": value.tolist()}
             case np.ndarray():
-                return {"objects" if value.dtype == object else "labels": value.tolist()}
+                return {"labels": value.tolist()}
             case sparse.csr_matrix():
-                arrays = map(torch.tensor, (value.data, value.indices, value.indptr))
-                return {"sparse": [list(map(self._keep, arrays)), value.shape]}
-            case Pretrained():
+                arrays = (value.data, value.indices, value.indptr)
+                return {"sparse": [[self._add_array(array) for array in arrays], value.shape]}
+            case Pretrained():  # folders.write replaces the model by the name of its copy.
                 return {"pretrained": [value, value.name, value.modality.name]}
-        for kind, part in _PARTS.items():
-            if type(value) is part.type:
-                content = {key: getattr(value, part.attribute(key)) for key in part.keys.split()}
-                return {kind: self.fields(content)}
-        raise TypeError(
-            f"A {type(value).__name__} can't be saved without pickle. Among the encoders, save "
-            "takes model names, 'words', 'characters', TextEncoder and ImageEncoder."
-        )
+        return self._part(value)
 
-    def _keep(self, tensor: Tensor) -> str:
+    def _part(self, value: Any) -> dict[str, Any]:
+        if type(value) not in _KINDS:
+            raise TypeError(
+                f"A {type(value).__name__} can't be saved without pickle. Among the encoders, save "
+                "takes model names, 'words', 'characters', TextEncoder and ImageEncoder."
+            )
+        kind = _KINDS[type(value)]
+        part = _PARTS[kind]
+        content = {key: getattr(value, part.attribute(key)) for key in part.keys}
+        return {kind: self.fields(content)}
+
+    def _add_array(self, array: np.ndarray) -> str:
+        return self._add_tensor(torch.tensor(array))
+
+    def _add_tensor(self, tensor: Tensor) -> str:
+        """Keep a copy of the tensor, and return its name."""
         name = str(len(self.tensors))
         self.tensors[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         return name
@@ -175,24 +253,30 @@ class _Writer:
 
 @dataclass(frozen=True)
 class _Reader:
+    """Turns JSON data back into objects. ``folders.read`` reports its errors as damage.
+
+    Tensors and arrays are copied, since their file is mapped and a later save deletes it.
+    """
+
     folder: Path
     tensors: dict[str, Tensor]
-    where: dict[str, Any]
+    placement: dict[str, Any]
 
-    def fields(self, values: Any) -> dict[str, Any]:
-        return {name: self.value(value) for name, value in dict(values).items()}
+    def fields(self, data: Any) -> dict[str, Any]:
+        """Return the object under each key."""
+        return {key: self._value(value) for key, value in dict(data).items()}
 
-    def value(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self.value(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        ((kind, content),) = value.items()
+    def _value(self, data: Any) -> Any:
+        if isinstance(data, list):
+            return [self._value(item) for item in data]
+        if not isinstance(data, dict):
+            return data
+        [(kind, content)] = data.items()
         match kind:
             case "pairs":
                 return dict(content)
-            case "tensor":  # A copy, since the file is mapped and a later save deletes it.
-                return self.tensors[content].to(self.where["device"], copy=True)
+            case "tensor":
+                return self.tensors[content].to(self.placement["device"], copy=True)
             case "array":
                 return self._array(content)
             case "objects":
@@ -200,20 +284,21 @@ class _Reader:
             case "labels":
                 return check_labels(content)
             case "sparse":
-                return sparse.csr_matrix(tuple(map(self._array, content[0])), tuple(content[1]))
+                names, shape = content
+                return sparse.csr_matrix(tuple(map(self._array, names)), tuple(shape))
             case "pretrained":
                 copy, name, modality = content
                 return folders.read_model(self.folder, copy, name, _MODALITIES[modality])
+        return self._part(kind, content)
+
+    def _part(self, kind: str, content: Any) -> Any:
         part = _PARTS[kind]
-        where = {name: self.where[name] for name in _WHERE_IT_RUNS if name in _arguments(part.type)}
-        if part.type is ImageBackbone:  # Version 1 lacks it.
-            content = {"scales_12_bits": False} | content
-        values = {part.attribute(key): value for key, value in self.fields(content).items()}
-        return part.type(**values, **where)
+        # A constructor's default must not stand in for a missing key: it may change.
+        if set(content) != set(part.keys):
+            raise ValueError(f"its {kind!r} has the keys {list(content)}, not {part.keys}")
+        stored = {part.attribute(key): value for key, value in self.fields(content).items()}
+        placement = {name: self.placement[name] for name in part.placement}
+        return part.cls(**stored, **placement)
 
     def _array(self, name: str) -> np.ndarray:
         return self.tensors[name].numpy().copy()
-
-
-def _arguments(part: type) -> list[str]:
-    return list(inspect.signature(part).parameters)
