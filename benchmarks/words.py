@@ -14,7 +14,7 @@ from measure import in_new_process, print_machine, report, seconds_and_gb
 from synthetic import sentences, write_model
 
 from modal_bemps import TokenCommittee
-from modal_bemps.strategies.table import DEFAULT_STRATEGY, STRATEGIES, strategy_named
+from modal_bemps.strategies.table import STRATEGIES, strategy_named
 
 BUDGET_GB, N_TAGS, MEAN_WORDS = 0.1, 9, 25
 
@@ -32,7 +32,7 @@ def first_query(strategy: str, folder: str, n_words: int, in_one: bool) -> float
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--strategy", choices=STRATEGIES, default=DEFAULT_STRATEGY)
+    parser.add_argument("--strategy", choices=STRATEGIES, default="cover")
     strategy = parser.parse_args().strategy
     os.environ["MODAL_BEMPS_MEMORY_GB"] = str(BUDGET_GB)
     print_machine()

@@ -17,7 +17,6 @@ from .stopping import StablePredictions as StablePredictions
 from .strategies.baselines import alps_sampling as alps_sampling
 from .strategies.baselines import badge_sampling as badge_sampling
 from .strategies.baselines import bald_sampling as bald_sampling
-from .strategies.baselines import herding_sampling as herding_sampling
 from .strategies.baselines import margin_sampling as margin_sampling
 from .strategies.baselines import max_entropy_sampling as max_entropy_sampling
 from .strategies.baselines import random_sampling as random_sampling
@@ -28,3 +27,4 @@ from .strategies.bemps import bemps_sampling as bemps_sampling
 from .strategies.bemps import mocu_sampling as mocu_sampling
 from .strategies.bemps import wmocu_sampling as wmocu_sampling
 from .strategies.cover import bemps_cover as bemps_cover
+from .strategies.herding import herding_sampling as herding_sampling

@@ -4,7 +4,6 @@ Tan, Du and Buntine, "Diversity Enhanced Active Learning with Strictly Proper Sc
 NeurIPS 2021.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -24,11 +23,18 @@ from modal_bemps.scoring import brier, rules, shortlist
 from modal_bemps.scoring.gain import gain_scores, gain_vectors, resolve_rule
 from modal_bemps.scoring.selection import Vectors, nearest_to_centres
 from modal_bemps.scoring.squared_error import number_scores, number_vectors
-from modal_bemps.strategies.closed_form import TRACES, ClosedForm
-from modal_bemps.strategies.query import Batch, Needs, Picks, Query, run
+from modal_bemps.strategies.closed_form import CLOSED_FORM_RULES, ClosedForm
+from modal_bemps.strategies.query import Batch, Picks, Query, run
 
 N_ESTIMATION = 800
 """The default size of a sampled estimation pool, and so the length of a gain vector."""
+
+_STRATEGY_OF_RULE: dict[rules.Rule, str] = {
+    rules.brier_gain: "coremse",
+    rules.log_gain: "corelog",
+    rules.mocu_gain: "mocu",
+    rules.weighted_mocu_gain: "wmocu",
+}
 
 
 def bemps_sampling(
@@ -87,10 +93,10 @@ def bemps_sampling(
     scores : array of float
         With ``return_scores=True``, and always for a stock modAL 0.4.2.1 learner.
     """
-    choose = _Bemps(
+    bemps = _Bemps(
         resolve_rule(rule), top_fraction, diversify, n_estimation, X_estimation, device, exact
     )
-    return run(choose, learner, X, n_instances, random_state, return_scores, needs=choose.needs)
+    return run(bemps.name, bemps.choose, learner, X, n_instances, random_state, return_scores)
 
 
 def bemps_coremse(
@@ -111,8 +117,8 @@ def bemps_coremse(
     The score has a closed form, so the whole pool is its estimation pool at no extra cost.
     For a regressor it is the expected fall in squared error.
     """
-    choose = _Bemps(rules.brier_gain, top_fraction, diversify, n_estimation, X_estimation, device)
-    return run(choose, learner, X, n_instances, random_state, return_scores, needs=choose.needs)
+    bemps = _Bemps(rules.brier_gain, top_fraction, diversify, n_estimation, X_estimation, device)
+    return run(bemps.name, bemps.choose, learner, X, n_instances, random_state, return_scores)
 
 
 def bemps_corelog(
@@ -133,10 +139,10 @@ def bemps_corelog(
 
     The score is the same quantity as EPIG (Bickford Smith et al. 2023).
     """
-    choose = _Bemps(
+    bemps = _Bemps(
         rules.log_gain, top_fraction, diversify, n_estimation, X_estimation, device, exact
     )
-    return run(choose, learner, X, n_instances, random_state, return_scores, needs=choose.needs)
+    return run(bemps.name, bemps.choose, learner, X, n_instances, random_state, return_scores)
 
 
 def mocu_sampling(
@@ -157,8 +163,8 @@ def mocu_sampling(
     G is not strictly convex, so a label that would change no prediction scores exactly 0.
     Roy and McCallum 2001; Zhao et al. 2021.
     """
-    choose = _Bemps(rules.mocu_gain, top_fraction, diversify, n_estimation, X_estimation, device)
-    return run(choose, learner, X, n_instances, random_state, return_scores, needs=choose.needs)
+    bemps = _Bemps(rules.mocu_gain, top_fraction, diversify, n_estimation, X_estimation, device)
+    return run(bemps.name, bemps.choose, learner, X, n_instances, random_state, return_scores)
 
 
 def wmocu_sampling(
@@ -178,15 +184,18 @@ def wmocu_sampling(
 
     With more than two classes a score can be negative.
     """
-    choose = _Bemps(
+    bemps = _Bemps(
         rules.weighted_mocu_gain, top_fraction, diversify, n_estimation, X_estimation, device
     )
-    return run(choose, learner, X, n_instances, random_state, return_scores, needs=choose.needs)
+    return run(bemps.name, bemps.choose, learner, X, n_instances, random_state, return_scores)
 
 
 @dataclass(frozen=True)
 class _Bemps:
-    """The paper's Algorithms 2 and 3, for any rule."""
+    """The paper's Algorithms 2 and 3, for any rule.
+
+    P holds the votes on the pool, and R those on the estimation pool.
+    """
 
     rule: rules.Rule
     top_fraction: float
@@ -208,19 +217,21 @@ class _Bemps:
         resolve_device(self.device)
 
     @property
-    def needs(self) -> Needs:
-        if self.rule is rules.brier_gain:
-            return "covariance"
-        return "posterior" if self.rule in TRACES else "committee"
+    def name(self) -> str:
+        """The row in the table of strategies."""
+        return _STRATEGY_OF_RULE.get(self.rule, "own rule")
 
-    def __call__(self, query: Query) -> Batch:
+    def choose(self, query: Query) -> Batch:
+        """Pick by the closed form where the model and the rule have one, or else from votes."""
         pool = query.pool
-        device = (self.device == "auto" and pool.device) or resolve_device(self.device)
-        if self.rule in TRACES and pool.posterior:
-            gain = ClosedForm.of(query, self.rule, self._given(pool), self.n_estimation, device)
+        device = self._device_for(pool)
+        if self.rule in CLOSED_FORM_RULES and pool.posterior:
+            estimation_pool = self._estimation_pool(pool)
+            gain = ClosedForm.of(query, self.rule, estimation_pool, self.n_estimation, device)
             return gain.batch(query, self.top_fraction, self.diversify)
         P = pool.votes
-        P = P.to(device) if has_free_memory(device, P.nbytes) else P
+        if has_free_memory(device, P.nbytes):
+            P = P.to(device)
         R = self._estimation_votes(query, P)
         if pool.model.label_kind.is_numeric:
             return self._from_numbers(query, P, R.to(P.device))
@@ -228,61 +239,80 @@ class _Bemps:
             return self._from_shortlist(query, P, R, device)
         return self._from_votes(query, P, R, device)
 
-    def _from_shortlist(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Batch:
-        """Let the second-order form pick a diverse batch, or more top rows than are asked for."""
-        pooling, size = query.pool.pooling, query.size
-        rough = replace(self, rule=rules.second_order_log_gain)
-        if size == 1 or not self.diversify:
-            rough = replace(rough, diversify=False)
-            size = min(len(query.pool), shortlist.shortlist_size(size, R))
-        rows, _ = rough._from_votes(replace(query, size=size), P, R, device)
-        items, _ = pooling.items(rows)
-        scores = torch.zeros(len(P), dtype=torch.float64)
-        scores[items] = shortlist.rescored(P[items], R, device).cpu()
-        return query.by_score(scores, lambda ranked: ranked[np.isin(ranked, rows)][: query.size])
+    def _from_votes(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Batch:
+        scores = gain_scores(self.rule, P, R, device)
+        if not self._is_diverse(query):
+            return query.by_score(scores)
+        return self._diverse_batch(query, scores, self._vectors(query, P, R, device))
 
     def _from_numbers(self, query: Query, P: Tensor, R: Tensor) -> Batch:
         noise = query.pool.noise(query.X_labelled, query.y_labelled)
         sample = random_sample(R, self.n_estimation or N_ESTIMATION, query.rng)
         scores = number_scores(P, R, noise)
-        return self._batch(
-            query, scores, lambda: lambda rows: number_vectors(P[rows], sample, noise)
+        if not self._is_diverse(query):
+            return query.by_score(scores)
+        return self._diverse_batch(
+            query, scores, lambda rows: number_vectors(P[rows], sample, noise)
         )
 
-    def _from_votes(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Batch:
-        scores = gain_scores(self.rule, P, R, device)
-        return self._batch(query, scores, partial(self._vectors, query, P, R, device))
+    def _from_shortlist(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Batch:
+        """Let the second-order form pick a diverse batch, or more top rows than are asked for."""
+        is_diverse = self._is_diverse(query)
+        rough = replace(self, rule=rules.second_order_log_gain, diversify=is_diverse)
+        size = query.size
+        if not is_diverse:
+            size = min(len(query.pool), shortlist.shortlist_size(size, R))
+        rows, _ = rough._from_votes(replace(query, size=size), P, R, device)
+        items, _ = query.pool.pooling.items(rows)
+        scores = torch.zeros(len(P), dtype=torch.float64)
+        scores[items] = shortlist.rescored(P[items], R, device).cpu()
+        return query.by_score(scores, lambda ranked: ranked[np.isin(ranked, rows)][: query.size])
 
-    def _batch(self, query: Query, scores: Tensor, get_vectors: Callable[[], Vectors]) -> Batch:
-        if query.size == 1 or not self.diversify:
-            return query.by_score(scores)
-        vectors = query.pool.pooling.vectors(get_vectors())
+    def _is_diverse(self, query: Query) -> bool:
+        return self.diversify and query.size > 1
 
-        def diverse(ranked: Positions) -> Positions:
-            kept = ranked[: max(query.size, int(self.top_fraction * len(ranked)))]
-            return nearest_to_centres(kept, vectors, query.size, query.rng)
+    def _diverse_batch(self, query: Query, scores: Tensor, item_vectors: Vectors) -> Batch:
+        vectors = query.pool.pooling.vectors(item_vectors)
 
-        return query.by_score(scores, diverse)
+        def select(ranked: Positions) -> Positions:
+            n_kept = max(query.size, int(self.top_fraction * len(ranked)))
+            return nearest_to_centres(ranked[:n_kept], vectors, query.size, query.rng)
 
-    def _given(self, pool: Pool) -> Pool | None:
+        return query.by_score(scores, select)
+
+    def _device_for(self, pool: Pool) -> torch.device:
+        if self.device == "auto" and pool.device is not None:
+            return pool.device
+        return resolve_device(self.device)
+
+    def _estimation_pool(self, pool: Pool) -> Pool | None:
         if self.X_estimation is None:
             return None
         return Pool(pool.model, pool.model.check_rows(self.X_estimation, "X_estimation"))
 
     def _estimation_votes(self, query: Query, P: Tensor) -> Tensor:
-        size = self.n_estimation or (None if self.rule is rules.brier_gain else N_ESTIMATION)
-        if given := self._given(query.pool):
-            P = Pool(given.model, random_sample(given.X, size, query.rng)).votes
-        return random_sample(P, size, query.rng)
+        size = self.n_estimation
+        if size is None and self.rule is not rules.brier_gain:  # Brier takes all rows for free.
+            size = N_ESTIMATION
+        votes = P
+        estimation_pool = self._estimation_pool(query.pool)
+        if estimation_pool is not None:
+            rows = random_sample(estimation_pool.X, size, query.rng)
+            votes = Pool(estimation_pool.model, rows).votes
+        return random_sample(votes, size, query.rng)
 
     def _vectors(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Vectors:
+        """Return the function that gives items' gain vectors."""
         length = min(len(R), self.n_estimation or N_ESTIMATION)
         is_short = brier.short_length(R.shape[1]) <= min(length, N_ESTIMATION)
         if self.rule in rules.QUADRATIC and is_short and R.ndim == 3:
-            vectors = brier.short_vector_map(rules.QUADRATIC[self.rule], R, device)
+            of_votes = brier.short_vector_map(rules.QUADRATIC[self.rule], R, device)
         else:
-            vectors = partial(gain_vectors, self.rule, random_sample(R, length, query.rng), device)
-        # In parts, so that a forest's votes are never copied whole.
-        return lambda rows: torch.cat(
-            [vectors(P[rows[part]]) for part in blocks(len(rows), P[0].numel(), 32 * BLOCK)]
-        )
+            of_votes = partial(gain_vectors, self.rule, random_sample(R, length, query.rng), device)
+
+        def of_items(items: Positions) -> Tensor:
+            # In parts, so that a forest's votes are never copied whole.
+            parts = blocks(len(items), P[0].numel(), 32 * BLOCK)
+            return torch.cat([of_votes(P[items[part]]) for part in parts])
+
+        return of_items

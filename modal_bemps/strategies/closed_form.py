@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import torch
@@ -18,24 +18,26 @@ from modal_bemps.rows.containers import Positions, Rows, count, take
 from modal_bemps.scoring import posterior as gains
 from modal_bemps.scoring import rules
 from modal_bemps.scoring.posterior import Trace, greedy_picks, total_gains
-from modal_bemps.strategies.query import Batch, Query
+from modal_bemps.scoring.selection import Scores
+from modal_bemps.strategies.query import Batch, Query, deal_into_parts
 
-TRACES: dict[rules.Rule, dict[str, Trace]] = {
-    rules.brier_gain: {"class": gains.brier_trace, "multi_label": gains.label_brier_trace},
-    rules.log_gain: {"class": gains.log_trace, "multi_label": gains.label_log_trace},
-}
-"""The rules that have a closed form."""
-SHARPNESS, LABEL_SHARPNESS = 2.0, 0.5
-"""Estimation rows' logits are multiplied by this, so that only near-ties count as uncertain.
+CLOSED_FORM_RULES = (rules.brier_gain, rules.log_gain)
 
-With several labels they are softened instead, so that a rare label that may apply counts too.
-"""
+SHARPNESS = 2.0
+"""Estimation rows' logits are multiplied by this, so that only near-ties count as uncertain."""
+LABEL_SHARPNESS = 0.5
+"""With several labels they are softened instead, so that a rare label that may apply counts too."""
 N_ESTIMATION = 800
 """They are drawn from the pool's most uncertain third, since the other rows gain little."""
-LARGE_POOL, N_SHORTLISTED = 5000, 1500
+LARGE_POOL = 5000
+N_SHORTLISTED = 1500
 """Of a large pool, only a shortlist from that third is scored."""
-N_CANDIDATES, MAX_PICKS = 600, 150
+N_CANDIDATES = 600
+MAX_PICKS = 150
 """A larger batch is picked in parts, each from its own candidates, to bound the memory."""
+
+_LEAST_PROBABILITY = 1e-9
+"""The cubes of smaller ones would be denormal numbers, which are slow."""
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,13 @@ class ClosedForm:
     X: Rows
     scored: Positions
     estimation: Any
-    own_rows: Positions
+    """The posterior at the estimation rows."""
+    estimation_positions: Positions
     """Each estimation row's position in the pool, or -1."""
     share: float
     """The share of all rows that each estimation row stands for."""
     rule: rules.Rule
-    label_kind: LabelKind
+    formula: "_ClassFormula | _NumberFormula"
     device: torch.device
 
     @classmethod
@@ -59,28 +62,36 @@ class ClosedForm:
         cls,
         query: Query,
         rule: rules.Rule,
-        given: Pool | None,
-        size: int | None,
+        estimation_pool: Pool | None,
+        n_estimation: int | None,
         device: torch.device,
     ) -> Self:
-        """Choose the rows. With ``given`` or ``size``, sample uniformly and score every row."""
-        (posterior, X), (_, source) = _posterior(query.pool), _posterior(given or query.pool)
-        scored, eligible = np.arange(count(X)), np.arange(count(source))
-        label_kind = query.pool.model.label_kind
-        if given is None and size is None and label_kind.name != "number":
+        """Choose the estimation rows, and the rows to score.
+
+        With ``estimation_pool`` or ``n_estimation``, sample uniformly and score every row.
+        """
+        posterior, X = _posterior_and_rows(query.pool)
+        _, X_estimation = _posterior_and_rows(estimation_pool or query.pool)
+        formula = _formula_for(query.pool.model.label_kind)
+
+        scored = np.arange(count(X))
+        eligible = np.arange(count(X_estimation))
+        is_default = estimation_pool is None and n_estimation is None
+        if is_default and isinstance(formula, _ClassFormula):
             is_large = count(X) > max(LARGE_POOL, 30 * query.size)
-            ranked = query.ranked(_uncertainty(posterior, X, label_kind, roughly=is_large))[0]
+            rough = posterior.without_kernel() if is_large else posterior
+            ranked, _ = query.ranked(formula.uncertainty(rough, X))
             eligible = ranked[: max(N_ESTIMATION, len(ranked) // 3)]
             if is_large:
                 scored = np.sort(_thinned(eligible, max(N_SHORTLISTED, 10 * query.size)))
-        n_rows = min(len(eligible), size or N_ESTIMATION)
+
+        n_rows = min(len(eligible), n_estimation or N_ESTIMATION)
         rows = np.sort(query.rng.choice(eligible, n_rows, replace=False))
-        own_rows = (
-            rows if given is None and isinstance(posterior, Posterior) else np.full(n_rows, -1)
-        )
-        share = len(eligible) / count(source) / n_rows
-        estimation = posterior.at(take(source, rows))
-        return cls(posterior, X, scored, estimation, own_rows, share, rule, label_kind, device)
+        estimation = posterior.at(take(X_estimation, rows))
+        skips_own_gain = estimation_pool is None and isinstance(posterior, Posterior)
+        positions = rows if skips_own_gain else np.full(n_rows, -1)
+        share = len(eligible) / count(X_estimation) / n_rows
+        return cls(posterior, X, scored, estimation, positions, share, rule, formula, device)
 
     def batch(self, query: Query, top_fraction: float, diversify: bool) -> Batch:
         """Return the best rows, or the greedy picks among the best ``top_fraction``."""
@@ -88,26 +99,27 @@ class ClosedForm:
         if query.size == 1 or not diversify:
             return query.by_score(scores)
 
-        def diverse(ranked: Positions) -> Positions:
+        def select(ranked: Positions) -> Positions:
             size = min(query.size, len(ranked))
-            kept = ranked[: max(size, min(int(top_fraction * len(ranked)), len(self.scored)))]
-            n_parts = math.ceil(size / MAX_PICKS)
-            parts = [(kept[at::n_parts], len(range(at, size, n_parts))) for at in range(n_parts)]
-            return np.concatenate([self._greedy(*part) for part in parts])
+            n_top = min(int(top_fraction * len(ranked)), len(self.scored))
+            parts = deal_into_parts(ranked[: max(size, n_top)], size, MAX_PICKS)
+            return np.concatenate([self._greedy(rows, n_picks) for rows, n_picks in parts])
 
-        return query.by_score(scores, diverse)
+        return query.by_score(scores, select)
 
     def _scores(self) -> Tensor:
-        totals, start = torch.zeros(count(self.X), dtype=torch.float64), 0
+        """Return each row's gain, and 0 for the rows that are not scored."""
+        totals = torch.zeros(count(self.X), dtype=torch.float64)
         X = self.X if len(self.scored) == count(self.X) else take(self.X, self.scored)
         blocks: Iterator[Any] = self.posterior.in_blocks(X, "Scoring")
+        start = 0
         for points in blocks:
             label_variance = points.variance.to(self.device) + self.posterior.noise
-            rows = self.scored[start : (start := start + len(label_variance))]
+            rows = self.scored[start : start + len(label_variance)]
             covariance, traces = self._pairs(points, rows)
-            totals[rows] = (
-                total_gains(covariance, label_variance, traces, self._power).cpu().double()
-            )
+            block_totals = total_gains(covariance, label_variance, traces, self.formula.power)
+            totals[rows] = block_totals.cpu().double()
+            start += len(rows)
         return totals * self.posterior.temperature**2 * self.share
 
     def _greedy(self, ranked: Positions, size: int) -> Positions:
@@ -115,45 +127,83 @@ class ClosedForm:
         points: Any = self.posterior.at(take(self.X, rows))
         covariance, traces = self._pairs(points, rows)
         among = points.covariance(points).to(self.device)
-        picks = greedy_picks(covariance, among, self.posterior.noise, traces, size, self._power)
+        noise = self.posterior.noise
+        picks = greedy_picks(covariance, among, noise, traces, size, self.formula.power)
         return rows[picks]
 
-    @property
-    def _power(self) -> int:
-        return 1 if self.label_kind.is_numeric else 2
-
     def _pairs(self, points: Points, rows: Positions) -> tuple[Tensor, Tensor]:
-        """Return the covariances and the traces, [n, j]."""
+        """Return the covariances and the traces of these rows with the estimation rows, [n, j]."""
         covariance = points.covariance(self.estimation).to(self.device)
-        if self.label_kind.is_numeric:
-            traces = torch.ones_like(covariance)
-        else:
-            both = (
-                _sharpened(points.outputs, self.label_kind, sharpness=1),
-                _sharpened(self.estimation.outputs, self.label_kind),
-            )
-            traces = TRACES[self.rule][self.label_kind.name](*(p.to(self.device) for p in both))
+        traces = self.formula.traces(self.rule, points, self.estimation, covariance)
         # A row's gain at itself says nothing of new rows, and would favour the sampled ones.
-        is_own = torch.from_numpy(rows[:, None] == self.own_rows).to(self.device)
-        return covariance, traces.masked_fill_(is_own, 0)
+        is_itself = torch.from_numpy(rows[:, None] == self.estimation_positions).to(self.device)
+        return covariance, traces.masked_fill_(is_itself, 0)
 
 
-def _sharpened(logits: Tensor, label_kind: LabelKind, sharpness: float = SHARPNESS) -> Tensor:
-    if isinstance(label_kind, MultiLabel):  # There, a near-tie is one with the threshold.
-        border = math.log(label_kind.threshold / (1 - label_kind.threshold))
-        probabilities = (LABEL_SHARPNESS * (logits - border)).sigmoid()
-    else:
-        probabilities = (sharpness * logits).softmax(1)
-    return probabilities.clamp_(min=1e-9)  # Their cubes would be denormal numbers, which are slow.
+class _ClassFormula:
+    """The parts of the gain that depend on the kind of label, for one class per row."""
+
+    power = 2
+    """Of the label's variance, in the gain's denominator."""
+    trace_of_rule: ClassVar[dict[rules.Rule, Trace]] = {
+        rules.brier_gain: gains.brier_trace,
+        rules.log_gain: gains.log_trace,
+    }
+
+    def traces(
+        self, rule: rules.Rule, points: Points, estimation: Points, covariance: Tensor
+    ) -> Tensor:
+        """Return the traces, in the covariance's shape and on its device."""
+        p = self._probabilities(points.outputs, sharpness=1).to(covariance.device)
+        r = self._probabilities(estimation.outputs, SHARPNESS).to(covariance.device)
+        return self.trace_of_rule[rule](p, r)
+
+    def uncertainty(self, posterior: Posterior, X: Rows) -> Scores:
+        """Return ``tr S``, which scales both what a row's label teaches and what it can gain."""
+        parts = []
+        for points in posterior.in_blocks(X, "Predicting"):
+            p = self._probabilities(points.outputs, SHARPNESS).double()
+            parts.append((p * (1 - p)).sum(1).cpu())
+        return torch.cat(parts).numpy()
+
+    def _probabilities(self, logits: Tensor, sharpness: float) -> Tensor:
+        return (sharpness * logits).softmax(1).clamp_(min=_LEAST_PROBABILITY)
 
 
-def _uncertainty(
-    posterior: Posterior, X: Rows, label_kind: LabelKind, *, roughly: bool
-) -> np.ndarray:
-    """Return ``tr S``, which scales both what a row's label teaches and what the row can gain."""
-    blocks = (posterior.without_kernel() if roughly else posterior).in_blocks(X, "Predicting")
-    probabilities = (_sharpened(points.outputs, label_kind).double() for points in blocks)
-    return torch.cat([(p * (1 - p)).sum(1).cpu() for p in probabilities]).numpy()
+class _MultiLabelFormula(_ClassFormula):
+    """For several labels per row. A near-tie is one with the threshold."""
+
+    trace_of_rule: ClassVar[dict[rules.Rule, Trace]] = {
+        rules.brier_gain: gains.label_brier_trace,
+        rules.log_gain: gains.label_log_trace,
+    }
+
+    def __init__(self, threshold: float) -> None:
+        self._border = math.log(threshold / (1 - threshold))
+
+    def _probabilities(self, logits: Tensor, sharpness: float) -> Tensor:
+        """Soften all rows alike, whatever the ``sharpness`` for classes."""
+        softened = LABEL_SHARPNESS * (logits - self._border)
+        return softened.sigmoid().clamp_(min=_LEAST_PROBABILITY)
+
+
+class _NumberFormula:
+    """For a number per row, where the gain depends on the covariance alone."""
+
+    power = 1
+
+    def traces(
+        self, rule: rules.Rule, points: Points, estimation: Points, covariance: Tensor
+    ) -> Tensor:
+        return torch.ones_like(covariance)
+
+
+def _formula_for(label_kind: LabelKind) -> _ClassFormula | _NumberFormula:
+    if label_kind.is_numeric:
+        return _NumberFormula()
+    if label_kind.is_multi_label:
+        return _MultiLabelFormula(cast(MultiLabel, label_kind).threshold)
+    return _ClassFormula()
 
 
 def _thinned(ranked: Positions, size: int) -> Positions:
@@ -164,6 +214,6 @@ def _thinned(ranked: Positions, size: int) -> Positions:
     return ranked[np.arange(size) + skipped]
 
 
-def _posterior(pool: Pool) -> tuple[Any, Rows]:
+def _posterior_and_rows(pool: Pool) -> tuple[Any, Rows]:
     assert pool.posterior is not None
     return pool.posterior

@@ -23,8 +23,10 @@ from modal_bemps.strategies.query import Batch, Picks, Query, run
 
 logger = logging.getLogger(__name__)
 
-MIN_ESTIMATION, ESTIMATION_PER_PICK = 2000, 4
-MIN_CANDIDATES, CANDIDATES_PER_PICK = 500, 10
+MIN_ESTIMATION = 2000
+ESTIMATION_PER_PICK = 4
+MIN_CANDIDATES = 500
+CANDIDATES_PER_PICK = 10
 MAX_PICKS = 1000
 """A larger batch is picked in parts, each from its own share of the pool, to bound the memory."""
 
@@ -51,7 +53,7 @@ def bemps_cover(
     >>> bemps_cover(RandomForestClassifier().fit(X[::10], y[::10]), X, n_instances=4).shape
     (4,)
     """
-    return run(_cover, learner, X, n_instances, random_state, return_scores, needs="probabilities")
+    return run("cover", _cover, learner, X, n_instances, random_state, return_scores)
 
 
 def _cover(query: Query) -> Batch:
@@ -68,15 +70,17 @@ def _cover(query: Query) -> Batch:
         )
     ranked, copies = query.ranked(uncertainty)
     size = min(query.size, len(ranked))
-    n_parts, batches = math.ceil(size / MAX_PICKS), []
+    n_parts = math.ceil(size / MAX_PICKS)
     # Split the ranking into parts in blocks of 100, so that each part is equally uncertain and
     # near-duplicates stay in one part.
     part_of = np.arange(len(ranked)) // (MAX_PICKS // 10) % n_parts
+    picks_per_part = np.bincount(part_of[:size]).tolist()
+    parts = []
     with progress("Picking", n_parts, "part") as bar:
-        for part, n_picks in enumerate(np.bincount(part_of[:size]).tolist()):
-            batches.append(_pick(pool, uncertainty, ranked[part_of == part], n_picks))
+        for part, n_picks in enumerate(picks_per_part):
+            parts.append(_pick(pool, uncertainty, ranked[part_of == part], n_picks))
             bar.update()
-    positions, scores = query.with_copies(batches, copies)
+    positions, scores = query.with_copies(parts, copies)
     return positions, scores / len(uncertainty)
 
 
@@ -87,24 +91,30 @@ def _pick(pool: Pool, uncertainty: Scores, rows: Positions, size: int) -> Batch:
     items, owners = pool.pooling.items(rows)
     if not len(items):
         return rows[:size], np.zeros(size)
-    kept = np.sort(np.argsort(-uncertainty[items], kind="stable")[:n_estimation])
-    candidates = rows[: max(MIN_CANDIDATES, CANDIDATES_PER_PICK * size)]
-    items, owners = items[kept], owners[kept]
+    most_uncertain_first = np.argsort(-uncertainty[items], kind="stable")
+    kept = np.sort(most_uncertain_first[:n_estimation])
+    items = items[kept]
+    owners = owners[kept]
     vectors = pool.subset(rows).features(kept)
     if vectors is None:
         vectors = _stand_in_features(pool, items)
-    sources = np.flatnonzero(owners < len(candidates))
+
+    candidates = rows[: max(MIN_CANDIDATES, CANDIDATES_PER_PICK * size)]
+    candidate_items = np.flatnonzero(owners < len(candidates))
+    similarities = cosine_similarity(vectors, candidate_items)
     rho = np.zeros((len(candidates), len(items)), dtype=np.float32)
-    for owner, values in zip(owners[sources], cosine_similarity(vectors, sources), strict=True):
-        np.maximum(rho[owner], values, out=rho[owner])  # A sentence's most similar word counts.
-    picks, scores = greedy_cover(rho**2 * uncertainty[items], pool.pooling.costs(candidates), size)
+    for owner, similarity in zip(owners[candidate_items], similarities, strict=True):
+        np.maximum(rho[owner], similarity, out=rho[owner])  # A sentence's most similar word counts.
+    gains = rho**2 * uncertainty[items]
+    picks, scores = greedy_cover(gains, pool.pooling.costs(candidates), size)
     return candidates[picks], scores
 
 
 def _stand_in_features(pool: Pool, items: Positions) -> Any:
     if pool.model.is_committee:
         logger.info("The model has no numeric features: its votes say which rows are similar.")
-        return centred(pool.votes[items].cpu().float())[1].flatten(1).numpy()
+        _, deviations = centred(pool.votes[items].cpu().float())
+        return deviations.flatten(1).numpy()
     logger.warning(
         "The model has neither numeric features nor members, so the batch is not diverse. Put the "
         "steps that make its features first in a Pipeline, or use ClassifierCommittee(model)."

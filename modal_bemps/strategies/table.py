@@ -91,6 +91,3 @@ def labelled_argument(strategy: Callable[..., Any], rows: Any) -> dict[str, Any]
         return {}
     is_bound = parameter.default is not None and parameter.default is not parameter.empty
     return {} if is_bound else {"X_labelled": rows}
-
-
-DEFAULT_STRATEGY = "cover"

@@ -19,7 +19,6 @@ import modal_bemps as mb
 from modal_bemps.adapters.estimators import outputs_of
 from modal_bemps.scoring.selection import greedy_cover
 from modal_bemps.strategies import cover
-from modal_bemps.strategies.table import DEFAULT_STRATEGY, strategy_named
 
 
 class Ready:
@@ -245,4 +244,3 @@ def test_each_members_votes_are_checked_and_may_be_integers():
 
 def test_it_is_the_default():
     assert mb.ActiveLearner(RandomForestClassifier()).query_strategy is mb.bemps_cover
-    assert strategy_named(DEFAULT_STRATEGY) is mb.bemps_cover

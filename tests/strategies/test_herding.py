@@ -6,7 +6,7 @@ from sklearn.datasets import make_blobs
 from sklearn.linear_model import LogisticRegression
 
 import modal_bemps as mb
-from modal_bemps.strategies import baselines
+from modal_bemps.strategies import herding
 
 X, y = make_blobs(50, 6, centers=3, cluster_std=8, random_state=0)
 X /= 10
@@ -48,8 +48,8 @@ def test_labelled_copies_do_not_shrink_the_radius_to_zero():
 
 
 def test_a_large_batch_from_a_large_pool_is_picked_in_parts(monkeypatch):
-    monkeypatch.setattr(baselines, "MAX_ROWS", 10)
-    monkeypatch.setattr(baselines, "MAX_PICKS", 5)
+    monkeypatch.setattr(herding, "MAX_ROWS", 10)
+    monkeypatch.setattr(herding, "MAX_PICKS", 5)
     assert len(set(mb.herding_sampling(LogisticRegression().fit(X, y), X, 23))) == 23
 
 
