@@ -224,7 +224,7 @@ class Campaign:
         """Return the pending rows, and write them to ``output``. It is empty when all is done.
 
         With no row pending, this trains the model on ``device`` and chooses a new batch first.
-        A file that holds anything the campaign doesn't is replaced only with ``force``.
+        A file that may hold anything the campaign doesn't is replaced only with ``force``.
         People who give a ``name`` get different rows. ``suggest`` adds the model's suggestions,
         and ``show`` names other columns to add. ``checks`` gives only the check rows that it
         takes to judge the model.
@@ -526,7 +526,7 @@ class Campaign:
             found = predictions.predictions_for(self.model(device=device), texts, settings)
             table = table.assign(**found)
         if file:
-            file.write(table, predictions=table[added] if predict and texts else None)
+            file.write(table)
         return table
 
     def _settings(self) -> Settings:

@@ -230,5 +230,7 @@ _TO_VERSION_4: tuple[Step, ...] = (
         classes TEXT NOT NULL, content TEXT NOT NULL)""",
     _fill_the_rounds,
     "DROP TABLE old_rounds",
+    "DELETE FROM written WHERE kind = 'predictions'",
+    "ALTER TABLE written DROP COLUMN time",
 )
 MIGRATIONS: tuple[tuple[Step, ...], ...] = (_TO_VERSION_2, _TO_VERSION_3, _TO_VERSION_4)

@@ -1,4 +1,8 @@
-"""Writing batches and exports, and never over anything that the campaign doesn't hold."""
+"""Writing batches and exports, and never over anything that the campaign doesn't hold.
+
+The campaign keeps a digest of each file that may be replaced: one that it wrote, or such a file
+with nothing but its labels changed, once ``add`` has taken them all.
+"""
 
 import hashlib
 import json
@@ -9,66 +13,20 @@ from pathlib import Path
 
 import pandas as pd
 
-from modal_bemps.campaign import rows
-from modal_bemps.campaign.batches import SUGGESTION
 from modal_bemps.campaign.settings import Settings
-from modal_bemps.campaign.sheets import (
-    SKIP,
-    RowFinder,
-    Sheet,
-    answers_in,
-    count_unknown,
-    normalised_text,
-)
+from modal_bemps.campaign.sheets import SKIP, Sheet, file_digest, normalised_text
 from modal_bemps.campaign.store import Store, open_store
-from modal_bemps.labels.cells import plain_label
-from modal_bemps.tables.cells import as_number, as_text, folded
-from modal_bemps.tables.writing import Choices, check_output, could_be_ours, write_table
+from modal_bemps.tables.cells import as_number, as_text
+from modal_bemps.tables.workbooks import holds_only_one_table
+from modal_bemps.tables.writing import Choices, check_output, write_table
 
+MAX_SHEET_ROWS = 10_000
+"""A longer table is known again only unchanged, since a digest of its cells would slow exports."""
 
-def remember(folder: Path, file: Path, predictions: pd.DataFrame | None) -> None:
-    """Note a file that was just written, and the predictions in it."""
-    with suppress(OSError):  # A campaign that is read-only can still be exported.
-        digests = {"file": _file_digest(file)}
-        if predictions is not None:
-            digests["predictions"] = _digest(*(column for _, column in predictions.items()))
-        with open_store(folder, writes=True) as store:
-            store.add_written(digests, file.stat().st_mtime)
-
-
-def is_untouched(store: Store, file: Path) -> bool:
-    """Tell whether we wrote these very bytes under this name."""
-    return _file_digest(file) in store.written("file")
-
-
-def are_our_predictions(store: Store, file: Path, table: pd.DataFrame) -> bool:
-    """Check a prediction and its confidence or spread, whose index has the rows' positions."""
-    table, finder = table.sort_index(), store.parser()
-    is_numeric = store.settings().label_kind.is_numeric
-    classes = _numbers(table.prediction) if is_numeric else table.prediction.map(finder.parse)
-    confidences = _numbers(table.iloc[:, 1])
-    times = store.written("predictions")
-    if is_numeric or any(when <= file.stat().st_mtime for when in times.values()):
-        return _digest(classes, confidences) in times
-    # Older than every digest, so perhaps from release 0.1, which kept none.
-    is_plausible = classes.notna().all() and confidences.between(0, 1).all()
-    return len(table) == store.settings().n_rows and bool(is_plausible)
-
-
-def _file_digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        named = hashlib.sha256(os.fsencode(file.name) + b"\0")
-        return hashlib.file_digest(stream, lambda: named).hexdigest()
-
-
-def _numbers(cells: pd.Series) -> pd.Series:
-    return pd.to_numeric(cells.str.replace(",", "."), errors="coerce").astype(float)
-
-
-def _digest(*columns: pd.Series) -> str:
-    """Numbers are rounded, since a spreadsheet saves fewer digits."""
-    content = [[f"{c:.4f}" if isinstance(c, float) else c for c in each] for each in columns]
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+# The kinds of digest, as they are stored.
+_REPLACEABLE = "file"
+_PARTLY_ADDED = "partly added file"
+_CELLS = "cells"
 
 
 class Output:
@@ -77,133 +35,117 @@ class Output:
     def __init__(
         self, folder: Path, path: str | os.PathLike[str], force: bool, formula_guard: bool
     ) -> None:
-        self._folder, self._file = folder, check_output(path)
-        self._force, self._formula_guard = force, formula_guard
-        self._checked = self._version()
+        self._folder = folder
+        self._file = check_output(path)
+        self._force = force
+        self._formula_guard = formula_guard
+        self._checked_version = self._version()
         self._check()
 
     def write(
-        self,
-        table: pd.DataFrame | Iterable[pd.DataFrame],
-        *,
-        predictions: pd.DataFrame | None = None,
-        choices: Choices | None = None,
+        self, table: pd.DataFrame | Iterable[pd.DataFrame], *, choices: Choices | None = None
     ) -> None:
-        """Replace the file with the table, whose columns of ``predictions`` are remembered."""
-        if self._version() != self._checked:  # Somebody saved it while the model trained.
+        """Replace the file with the table, which may come in parts."""
+        if self._version() != self._checked_version:  # Somebody saved it while the model trained.
             self._check()
         write_table(table, self._file, formula_guard=self._formula_guard, choices=choices)
-        remember(self._folder, self._file, predictions)
+        digest = file_digest(self._file)
+        # A campaign that is read-only can still be exported.
+        with suppress(OSError), open_store(self._folder, writes=True) as store:
+            store.add_digest(digest, _REPLACEABLE)
+            if isinstance(table, pd.DataFrame) and len(table) <= MAX_SHEET_ROWS:
+                store.add_digest(_cells_digest(self._file, table, store.settings()), _CELLS)
 
     def write_sheet(self, sheet: pd.DataFrame) -> None:
         """Replace the file with rows to label. A workbook gets a drop-down of the classes."""
         with open_store(self._folder) as store:
-            classes, kind = store.classes(), store.settings().label_kind
+            classes = store.classes()
+            kind = store.settings().label_kind
         values = list(dict.fromkeys([*kind.choices(classes), SKIP]))
-        self.write(sheet, choices=Choices(values, not kind.is_multi_label) if classes else None)
+        choices = Choices(values, are_all=not kind.is_multi_label) if classes else None
+        self.write(sheet, choices=choices)
 
     def _version(self) -> tuple[int, int] | None:
-        found = self._file.stat() if self._file.exists() else None
-        return None if found is None else (found.st_size, found.st_mtime_ns)
+        if not self._file.exists():
+            return None
+        stat = self._file.stat()
+        return stat.st_size, stat.st_mtime_ns
 
     def _check(self) -> None:
         file = self._file
         if not file.exists():
             return
         with open_store(self._folder) as store:
-            settings, classes = store.settings(), store.classes()
+            settings = store.settings()
             if str(file.resolve()) in (settings.source, *settings.appended):
                 raise FileExistsError(
                     f"{file} is the campaign's original file. Name another output."
                 )
-            if self._force or not file.stat().st_size or is_untouched(store, file):
+            if self._force or not file.stat().st_size:
                 return
-        try:
-            sheet = Sheet.read(file, settings, classes, whole=True)
-            with open_store(self._folder) as store:
-                cause = _why_keep(store, file, sheet)
-        except ValueError as error:
-            cause = str(error)
-        if cause:
-            raise FileExistsError(
-                f"{file} is left as it is. Name another output, or pass --force to replace it.\n"
-                f"{cause}"
+            kind = store.digest_kind(file_digest(file))
+        if kind == _REPLACEABLE:
+            return
+        if kind == _PARTLY_ADDED:
+            cause = (
+                "It was added, but may hold more than add took from it: notes, comments, colours, "
+                "another sheet, edited cells, or labels that were left out."
             )
+        else:
+            cause = (
+                "It is not as the campaign wrote it, and was never added as it is now. If it holds "
+                "labels, add it first."
+            )
+        raise FileExistsError(
+            f"{file} is left as it is. Name another output, or pass --force to replace it.\n{cause}"
+        )
 
 
-def _why_keep(store: Store, file: Path, sheet: Sheet) -> str | None:
-    """Say what would be lost with the file, if anything."""
-    settings = store.settings()
-    if sheet.table.columns.empty:
-        return None
-    if _is_original(store, settings, file, sheet):
-        return "It is the campaign's original file, or a copy of it."
-    if sheet.ids is None:
-        return "It is not a batch or an export of this campaign."
-    if sheet.labels is not None and (n_new := count_unknown(store, answers_in(store, sheet)[0])):
-        return f"It holds labels that were never added ({n_new:,}). Add it first."
-    ids, texts = sheet.ids, sheet.texts or [""] * len(sheet.ids)
-    if "" in ids:
-        return f"Row {sheet.numbers[ids.index('')]} has no id, so it was never added."
-    finder = RowFinder(store, ids)
-    positions = [finder.find(id, text).position for id, text in zip(ids, texts, strict=True)]
-    predicted = sheet.predicted
-    stored, stored_texts = rows.labelled_table(store, settings, predicted, positions)
-    if row := _first_edit(sheet.numbers, texts, stored_texts):
-        return f"The text in row {row} is not the campaign's."
-    derived = [name for name in (rows.PERSON, rows.DISPUTE) if name not in settings.columns]
-    for name, cells in sheet.others.drop(columns=[*predicted, *derived], errors="ignore").items():
-        if name not in stored:
-            if not _is_row_count(name, cells) and not _are_suggestions(store, name, cells):
-                return f"Its column {name!r} is not part of the campaign."
-        elif row := _first_edit(sheet.numbers, cells.tolist(), stored[name].tolist()):
-            return f"The {name!r} in row {row} is not the campaign's."
-    if predicted and not are_our_predictions(
-        store, file, sheet.others[predicted].set_axis(positions)
-    ):
-        return "Its predictions are not as the campaign wrote them."
-    return None
+def remember_added(store: Store, sheet: Sheet, *, took_all_labels: bool) -> None:
+    """Record that a sheet's file was added, and whether anything would be lost with it."""
+    if sheet.path is None or sheet.digest is None:
+        return
+    is_whole = took_all_labels and _differs_only_in_labels(store, Path(sheet.path), sheet)
+    store.add_digest(sheet.digest, _REPLACEABLE if is_whole else _PARTLY_ADDED)
 
 
-def _is_original(store: Store, settings: Settings, file: Path, sheet: Sheet) -> bool:
-    """Know the table that the campaign was made from by its cells, wherever it is now."""
-    if list(sheet.table.columns) != settings.columns:
+def _differs_only_in_labels(store: Store, file: Path, sheet: Sheet) -> bool:
+    """Tell whether the file holds a table that we wrote under its name, labels, and no more."""
+    if sheet.label_column != "label" or not 0 < len(sheet.table) <= MAX_SHEET_ROWS:
         return False
-    is_in_place = settings.source is not None and Path(settings.source).exists()
-    has_its_name = file.name == Path(settings.source or "").name
-    if has_its_name and not is_in_place:  # Moved, and perhaps edited since.
-        return True
-    if len(sheet.table) != settings.n_first_rows:
+    if sheet.numbers[0] > 2:  # There is room for a title above the header.
         return False
-    if is_in_place and not has_its_name and could_be_ours(file):
-        return False  # An export has the original's cells until a label is given.
-    original = rows.original_table(store, settings)[: settings.n_first_rows]
-    return not any(
-        _first_edit(sheet.numbers, sheet.table[name].tolist(), original[name].tolist())
-        for name in settings.columns
-    )
+    if store.digest_kind(_cells_digest(file, sheet.table, store.settings())) != _CELLS:
+        return False
+    return file.suffix.lower() != ".xlsx" or holds_only_one_table(file)
 
 
-def _first_edit(numbers: list[int], cells: list[str], stored: list[str]) -> int | None:
-    """Return the first row whose cell says something new. Rows are numbered from 1."""
-    for number, cell, before in zip(numbers, cells, stored, strict=True):
-        is_new = cell.strip() if before else plain_label(cell)  # R saves an empty cell as NA.
-        if cell != before and is_new and _value(cell) != _value(as_text(before)):
-            return number
-    return None
+def _cells_digest(file: Path, table: pd.DataFrame, settings: Settings) -> str:
+    """Return a digest of the file's name and its cells, in any order of rows and columns.
+
+    Ids and labels are left out, since ``add`` accounts for each of them.
+    """
+    id_column = settings.id_column if settings.id_column in table else "id"
+    names = sorted(set(table.columns) - {id_column, "label"})
+    columns = []
+    for name in names:
+        cells = [_comparable(as_text(cell)) for cell in table[name].tolist()]
+        if settings.label_kind.is_numeric and name in settings.predicted_columns:
+            cells = [_rounded(cell) for cell in cells]
+        columns.append(cells)
+    content = json.dumps([file.resolve().name, names, sorted(zip(*columns, strict=True))])
+    return hashlib.sha256(content.encode()).hexdigest()
 
 
-def _value(cell: str) -> str:
+def _comparable(cell: str) -> str:
     """Return the cell without what a spreadsheet may change when it saves the file."""
     text = normalised_text(cell)
-    return as_number(text) or (folded(text) if folded(text) in ("true", "false") else text)
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    return as_number(text) or text
 
 
-def _is_row_count(name: str, cells: pd.Series) -> bool:
-    """pandas and R put one, with no name, before the columns that they save."""
-    counts = (list(map(str, range(start, start + len(cells)))) for start in (0, 1))
-    return name == "column 1" and cells.tolist() in counts
-
-
-def _are_suggestions(store: Store, name: str, cells: pd.Series) -> bool:
-    return name == SUGGESTION and all(map(store.parser().parse, filter(plain_label, cells)))
+def _rounded(cell: str) -> str:
+    """Round a predicted number, of which a spreadsheet saves fewer digits than we write."""
+    number = as_number(cell)
+    return cell if number is None else f"{float(number):.4f}"

@@ -22,6 +22,7 @@ from modal_bemps.campaign.answers import (
 from modal_bemps.campaign.batches import Task
 from modal_bemps.campaign.checks import CheckSample
 from modal_bemps.campaign.log import Entry, RowState
+from modal_bemps.campaign.outputs import remember_added
 from modal_bemps.campaign.sheets import Sheet, answers_in, new_answers, notice_unread
 from modal_bemps.campaign.store import Row, Store, open_store
 
@@ -178,6 +179,7 @@ class Session:
             answers, outdated = new_answers(store, sheet, given, person)
             report = record(store, answers, person, source=sheet.path)
             notice_unread(store, sheet, edited)
+            remember_added(store, sheet, took_all_labels=not outdated)
         if outdated:
             logger.warning(
                 "%d of the labels in %s were given before and don't count now, first that of id "

@@ -1,9 +1,12 @@
 """A table that comes back to a campaign: its columns, its rows and the answers in it."""
 
+import hashlib
 import logging
+import os
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -32,6 +35,13 @@ logger = logging.getLogger(__name__)
 def normalised_text(text: str) -> str:
     """Return the text without what a spreadsheet may change: spacing and guard apostrophes."""
     return " ".join((text if unguarded(text) == text else text.lstrip("'")).split())
+
+
+def file_digest(file: Path) -> str:
+    """Return a digest of a file's name and bytes."""
+    named = hashlib.sha256(os.fsencode(file.name) + b"\0")
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, lambda: named).hexdigest()
 
 
 class RowFinder:
@@ -114,7 +124,10 @@ class Sheet(NamedTuple):
     others: pd.DataFrame
     predicted: list[str]
     """The other columns that ``export --predict`` added."""
+    label_column: str | None
     path: str | None
+    digest: str | None
+    """Of the file as it was read."""
 
     @property
     def people(self) -> dict[int, str]:
@@ -138,6 +151,9 @@ class Sheet(NamedTuple):
         **options: Any,
     ) -> "Sheet":
         """Read a batch, an export or the original table, with the options of ``read_table``."""
+        path = path_of(source)
+        # First, so that a file that is saved again meanwhile doesn't count as added.
+        digest = file_digest(path) if path and path.is_file() else None
         roles = [
             (settings.id_column or "id", "id"),
             (settings.text_column or "text", "text"),
@@ -167,7 +183,6 @@ class Sheet(NamedTuple):
             problems.raise_any()
         predicted = _predicted_columns(table, settings)
         first = rows.exported_names(settings, predicted).get(settings.label_column or "")
-        path = path_of(source)
         return cls(
             name=name_of(source),
             table=table,
@@ -178,7 +193,9 @@ class Sheet(NamedTuple):
             first_labels=table[first] if first in table and first not in found else None,
             others=table.drop(columns=[name for name in {*found, first} if name in table]),
             predicted=predicted,
+            label_column=found[2],
             path=str(path.resolve()) if path else None,
+            digest=digest,
         )
 
 
@@ -312,12 +329,6 @@ def _is_old(
         )
     # Labels with no name are exported with nothing to say that they are not this person's.
     return any(has_seen or each.person in (person, "") for each in alike)
-
-
-def count_unknown(store: Store, given: list[SheetAnswer]) -> int:
-    """Count the answers that the campaign doesn't have and never had."""
-    known = _ever_given(store, [each.row.position for each in given])
-    return sum((each.row.position, each.label) not in known for each in given)
 
 
 def _ever_given(store: Store, positions: list[int]) -> set[tuple[int, str | None]]:

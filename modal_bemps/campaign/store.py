@@ -639,11 +639,11 @@ class Store(RowQueries, AnswerQueries, OfferQueries, RoundQueries):
         values = [(name, json.dumps(value)) for name, value in asdict(settings).items()]
         self._db.executemany("REPLACE INTO settings VALUES (?, ?)", values)
 
-    def add_written(self, digests: dict[str, str], time: float) -> None:
-        """Store the digests, by kind, of a file that was written at this time."""
-        rows = [(kind, digest, time) for kind, digest in digests.items()]
-        self._db.executemany("INSERT OR IGNORE INTO written VALUES (?, ?, ?)", rows)
+    def add_digest(self, digest: str, kind: str) -> None:
+        """Store a digest of a file that was written or added. A known one keeps its kind."""
+        self._db.execute("INSERT OR IGNORE INTO written VALUES (?, ?)", [kind, digest])
 
-    def written(self, kind: str) -> dict[str, float]:
-        """Return the time of each digest of this kind."""
-        return dict(self._db.execute("SELECT digest, time FROM written WHERE kind = ?", [kind]))
+    def digest_kind(self, digest: str) -> str | None:
+        """Return the kind that a digest was stored with, or None if it is unknown."""
+        found = self._db.execute("SELECT kind FROM written WHERE digest = ?", [digest]).fetchone()
+        return str(found[0]) if found else None

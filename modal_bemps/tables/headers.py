@@ -30,8 +30,6 @@ class ReadOptions:
     """Names that the header may have. They tell it from a title above it."""
     keys: Sequence[str] = ("text",)
     """Names of the column that tells the table from a workbook's other sheets."""
-    whole: bool = False
-    """Refuse a file that holds more than the table, such as a title or another sheet."""
     part_rows: int | None = None
     """Read so many rows at a time where the format allows it, and then any number of them."""
 
@@ -77,8 +75,6 @@ def table_below(
     names, start = tuple(grid[header.at]), header.at + 1
     if not options.header:
         names, start = ("",) * len(names), 0
-    if options.whole and any(map(_width, grid[: header.at])):
-        raise ValueError("it has text above its header.")
     is_first_part = first_number <= start + 1
     n_titles = sum(map(_width, grid[: header.at]))
     if options.header and len(names) == 1 and n_titles and is_first_part:

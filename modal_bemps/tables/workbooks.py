@@ -49,26 +49,24 @@ class XmlScan(NamedTuple):
     """No spreadsheet has computed the formulas, so a 0 is only a placeholder."""
     is_sparse: bool = False
     """A cell lies far from the others, and calamine would allocate all that lie between."""
-    has_annotations: bool = False
-    """Comments, drawings or coloured cells."""
 
 
 def scan_xml(path: Path) -> XmlScan:
     """Search an xlsx file. Refuse any workbook that is too large, and a sparse ods file."""
     with zipfile.ZipFile(path) as archive:
         limits.check_bytes(sum(part.file_size for part in archive.infolist()))
-
-        def parts(name: str) -> Iterator[bytes]:
-            return (archive.read(part) for part in archive.namelist() if name in part)
-
-        for xml in parts("content.xml"):
+        for xml in _xml_parts(archive, "content.xml"):
             _check_ods(xml)
         return XmlScan(
-            any(map(_NO_VALUE.search, parts("worksheets/"))),
-            any(map(_UNCOMPUTED.search, parts("workbook.xml"))),
-            any(map(_is_sparse_xlsx, parts("worksheets/"))),
-            any(mark.search(xml) for name, mark in _ANNOTATIONS.items() for xml in parts(name)),
+            any(map(_NO_VALUE.search, _xml_parts(archive, "worksheets/"))),
+            any(map(_UNCOMPUTED.search, _xml_parts(archive, "workbook.xml"))),
+            any(map(_is_sparse_xlsx, _xml_parts(archive, "worksheets/"))),
         )
+
+
+def _xml_parts(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:
+    """Yield the content of each of a workbook's parts whose path has this name in it."""
+    return (archive.read(part) for part in archive.namelist() if name in part)
 
 
 def _is_sparse(n_rows: int, n_columns: int, xml: bytes) -> bool:
@@ -168,11 +166,23 @@ def read_workbook(path: Path, options: ReadOptions) -> pd.DataFrame:
         ) from error
     if not grids:
         return pd.DataFrame()
-    if options.whole and len(grids) > 1:
-        raise ValueError(f"it has the sheets {_listed(list(grids))}.")
     headers = {title: find_header(grid, options) for title, grid in grids.items()}
     title = _choose(grids, headers, options)
     return table_below(grids[title], headers[title], options)
+
+
+def holds_only_one_table(path: Path) -> bool:
+    """Tell whether a workbook is xlsx with one sheet, and no comment, drawing or coloured cell."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        if "xl/workbook.xml" not in archive.namelist():
+            return False
+        for name, annotation in _ANNOTATIONS.items():
+            if any(annotation.search(xml) for xml in _xml_parts(archive, name)):
+                return False
+    with path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
+        return len(set(book.sheet_names) - {CHOICES_SHEET}) == 1
 
 
 def _choose(grids: dict[str, Grid], headers: dict[str, Header], options: ReadOptions) -> str:
@@ -196,8 +206,6 @@ def _choose(grids: dict[str, Grid], headers: dict[str, Header], options: ReadOpt
 
 def _grids(path: Path, options: ReadOptions) -> dict[str, Grid]:
     found = scan_xml(path) if zipfile.is_zipfile(path) else XmlScan()
-    if options.whole and found.has_annotations:
-        raise ValueError("it has comments, drawings or coloured cells.")
     # As a stream, since the content tells the format more reliably than the extension does.
     with path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
         grids = {
@@ -210,7 +218,7 @@ def _grids(path: Path, options: ReadOptions) -> dict[str, Grid]:
 def _titles(book: CalamineWorkbook, options: ReadOptions) -> list[str]:
     sheets = [about for about in book.sheets_metadata if about.typ == SheetTypeEnum.WorkSheet]
     if (name := options.sheet_name) is None:
-        shown = (s for s in sheets if s.visible == SheetVisibleEnum.Visible or options.whole)
+        shown = (s for s in sheets if s.visible == SheetVisibleEnum.Visible)
         return [about.name for about in shown if about.name != CHOICES_SHEET]
     titles = [about.name for about in sheets]
     if named := [title for title in titles if folded(title) == folded(as_text(name))]:

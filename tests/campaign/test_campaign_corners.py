@@ -83,9 +83,11 @@ def test_an_export_of_predicted_numbers_is_known_again(new, tickets, caplog):
     campaign.add("all.csv")
     assert not caplog.text
     table[::-1].to_csv("all.csv", index=False, float_format="%.12g")
+    campaign.add("all.csv")
     campaign.export("all.csv", predict=True)
     table.assign(prediction=9).to_csv("all.csv", index=False)
-    with pytest.raises(FileExistsError, match="predictions are not as"):
+    campaign.add("all.csv")
+    with pytest.raises(FileExistsError, match="edited cells"):
         campaign.export("all.csv")
 
 

@@ -380,10 +380,3 @@ def test_numpys_list_of_several_labels_is_not_one_label(tmp_path):
     table = pd.DataFrame({"text": ["x", "y", "z"], "label": ["a", "b", "['a' 'b']"]})
     with pytest.raises(ValueError, match="is several labels"):
         Campaign.create(tmp_path, table)
-
-
-def test_a_text_that_was_typed_over_with_na_is_kept(start, tmp_path):
-    campaign = start()
-    (tmp_path / "batch.csv").write_text("id,text,label\n007,NA,\n")
-    with pytest.raises(FileExistsError, match="text in row 2"):
-        campaign.export(tmp_path / "batch.csv")

@@ -39,8 +39,7 @@ def test_the_campaign_is_whole():
 
 def test_the_campaign_remembers_its_correction():
     Path("old.csv").write_text("id,text,label\n003,Where is my parcel?,account\n")
-    Campaign("campaign").next("old.csv")  # A label that was never taken in would stop this.
-    assert "009" in Path("old.csv").read_text()
+    assert Campaign("campaign").add("old.csv").changed == []  # A new label would be a change.
 
 
 def test_a_migration_is_whole_or_absent_and_keeps_a_backup(monkeypatch):
