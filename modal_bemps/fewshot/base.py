@@ -22,13 +22,13 @@ from torch.nn.functional import pad
 from modal_bemps.adapters.outputs import Outputs
 from modal_bemps.fewshot import saving
 from modal_bemps.fewshot.classes import fit_classes
-from modal_bemps.fewshot.features import Features
-from modal_bemps.fewshot.fitting import Labelled
+from modal_bemps.fewshot.features import Features, extract_features
+from modal_bemps.fewshot.gaussian_process import LabelledData
 from modal_bemps.fewshot.multi_label import fit_label_sets
 from modal_bemps.fewshot.names import describe_classes, position_of_other
 from modal_bemps.fewshot.numbers import fit_numbers
 from modal_bemps.fewshot.posterior import FewShotState, Points, Posterior
-from modal_bemps.fewshot.unlabelled import Task, prepare, read, sample_size
+from modal_bemps.fewshot.unlabelled import Task, prepare, sample_size
 from modal_bemps.fewshot.views import (
     CHECKS,
     RowKind,
@@ -319,9 +319,13 @@ class FewShotModel(BaseEstimator):
         prepared = prepare(sources, sample, keys_of(row_kind, sample), task, device)
         if not len(y) and prepared.names is None and len(classes):
             logger.info("There is no label, and no class name to go by: all classes are as likely.")
-        features = read(prepared.readers, X, device) if len(y) else prepared.features[:0]
+        features = (
+            extract_features(prepared.extractors, X, device) if len(y) else prepared.features[:0]
+        )
         weights_there = torch.from_numpy(weights).to(device, features.dtype)
-        data = Labelled(features, torch.from_numpy(codes).to(device), weights_there, len(classes))
+        data = LabelledData(
+            features, torch.from_numpy(codes).to(device), weights_there, len(classes)
+        )
         posterior, left_out = _FITS[label_kind.name](prepared, data)
         padded = pad(left_out.cpu(), (0, 0, 0, 1), value=torch.nan)
         self._left_out = padded[places.clip(max=len(left_out))]

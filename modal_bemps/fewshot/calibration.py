@@ -14,10 +14,9 @@ from torch.distributions import Normal
 from torch.nn.functional import cross_entropy, one_hot
 
 from modal_bemps.fewshot.features import Features
-from modal_bemps.fewshot.fitting import MAX_TUNED, Labelled
+from modal_bemps.fewshot.gaussian_process import MAX_TUNED, LabelledData, minimise
 from modal_bemps.fewshot.names import ramp
-from modal_bemps.fewshot.process import minimise
-from modal_bemps.fewshot.unlabelled import Unlabelled
+from modal_bemps.fewshot.unlabelled import UnlabelledData
 
 MAX_MIXED_CLASSES = 12
 """Up to here a class's score may also count for others, as a grade's does for its neighbours."""
@@ -93,14 +92,14 @@ _ROWS_FOR_SPREAD = 300
 class Selection:
     """The part of the labels that could pass for a random sample of the pool."""
 
-    data: Labelled
+    data: LabelledData
     kept: Tensor
     """That part of each class's labels, from 0 to 1, [c]."""
     chosen: float = 0
     """The probability that the labels as a whole are no random sample."""
 
     @classmethod
-    def find(cls, pool: Unlabelled, data: Labelled) -> Self:
+    def find(cls, pool: UnlabelledData, data: LabelledData) -> Self:
         """Thin out the classes that pull the labels' mean away, until it is near the pool's."""
         kept = data.weights.new_ones(data.n_classes)
         members = one_hot(data.codes[:MAX_TUNED], data.n_classes).to(kept.dtype)
@@ -141,7 +140,7 @@ def hardness(left_out: Tensor, in_pool: Tensor) -> float:
     return 1 - ramp(ranks.float().mean() / len(in_pool), *_ORDINARY_RANKS).item()
 
 
-def _probability_of_choice(distance: Tensor, counts: Tensor, pool: Unlabelled) -> float:
+def _probability_of_choice(distance: Tensor, counts: Tensor, pool: UnlabelledData) -> float:
     """Weigh a random sample's distance, about 0, against a search's with these counts."""
     # A random sample would seldom lack a class that the names find in the pool.
     unseen = pool.clarity * pool.shares[counts == 0].sum()

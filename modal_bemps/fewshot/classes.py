@@ -5,12 +5,19 @@ only as far as they look like a sample of the pool.
 """
 
 import math
+import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from scipy import sparse
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.svm import LinearSVC
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import normalize, one_hot
 
 from modal_bemps.fewshot.calibration import (
     Calibration,
@@ -20,11 +27,10 @@ from modal_bemps.fewshot.calibration import (
     hardness,
 )
 from modal_bemps.fewshot.features import Features
-from modal_bemps.fewshot.fitting import Labelled, PriorMean, Process
-from modal_bemps.fewshot.linear import LinearModels, WordModel, held_out_scores, self_train
+from modal_bemps.fewshot.gaussian_process import LabelledData, PriorMean, Process, Regression
 from modal_bemps.fewshot.names import NamePrior, bias_for, shares_after
 from modal_bemps.fewshot.posterior import Posterior
-from modal_bemps.fewshot.unlabelled import Unlabelled
+from modal_bemps.fewshot.unlabelled import UnlabelledData
 
 _MIN_SELF_TRAINING_ROWS, _MIN_SELF_TRAINING_WIDTH = 100, 32
 _SELF_TRAINED_WEIGHTS, _WORD_WEIGHTS = (0.3, 0.5, 0.2), (0.5, 0.5)
@@ -46,7 +52,7 @@ class ClassReadout:
     prior_weights: Tensor | None
     """[c, c]"""
     bias: Tensor
-    words: WordModel | None
+    words: "WordModel | None"
     word_weights: Tensor | None
     """[c, c]"""
 
@@ -78,7 +84,7 @@ class ClassReadout:
         return votes
 
 
-def fit_classes(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]:
+def fit_classes(pool: UnlabelledData, data: LabelledData) -> tuple[Posterior, Tensor]:
     """Return the posterior after any number of labels, and the held rows' left-out logits."""
     scores = _Scores(pool, data)
     held_out, default = scores.held_out()
@@ -89,13 +95,13 @@ def fit_classes(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]:
         logits = readout(pool.features, scores.pool_kernel)
         balance = scores.balance(logits)
         readout, left_out = replace(readout, bias=readout.bias + balance), left_out + balance
-    return scores.process.posterior(pool.readers, scores.temperature, readout), left_out
+    return scores.process.posterior(pool.extractors, scores.temperature, readout), left_out
 
 
 class _Scores:
     """What calibration weighs: the process's means, and any linear models beside them."""
 
-    def __init__(self, pool: Unlabelled, data: Labelled) -> None:
+    def __init__(self, pool: UnlabelledData, data: LabelledData) -> None:
         self._pool, self._data = pool, data
         self.shares, self._prior, self._selection = pool.shares, pool.prior, None
         if pool.is_enough and len(data.codes):
@@ -197,7 +203,7 @@ class _Scores:
         return self._prior_mean(self._pool.features)
 
     @cached_property
-    def _linear(self) -> LinearModels | None:
+    def _linear(self) -> "LinearModels | None":
         """Self-training needs many unlabelled rows, and features that a linear model suits."""
         n_rows, width = self._pool.features.dense.shape
         has_rows = self._pool.is_enough and n_rows >= _MIN_SELF_TRAINING_ROWS
@@ -207,7 +213,7 @@ class _Scores:
         return self_train(self._pool, *guesses, self._data.held_features)
 
     @cached_property
-    def _words(self) -> WordModel | None:
+    def _words(self) -> "WordModel | None":
         has_only_ngrams = not self._pool.features.dense.shape[1]
         return WordModel.fit(self._data) if has_only_ngrams and len(self._data.codes) else None
 
@@ -222,3 +228,104 @@ def _contrast(targets: Tensor, weights: Tensor) -> Tensor:
     label_shares = weights @ targets / weights.sum()
     when_equal = 1 - 1 / max(2, len(label_shares))
     return (targets @ (1 - label_shares) / when_equal).clamp(0, 1)
+
+
+_SHARPNESS, _CENTROID_SCALE = 2.0, 8.0
+_FOLDS = 5
+
+
+class LinearModels(NamedTuple):
+    """The ridge regression and the centroids, along the last axis."""
+
+    slopes: Tensor
+    """[dense width, c, 2]"""
+    biases: Tensor
+    """[c, 2]"""
+    held_out: Tensor
+    """[l, c, 2]: their scores at labelled rows, had those been left out."""
+
+
+def self_train(
+    pool: UnlabelledData,
+    process: Regression,
+    kernel: Tensor,
+    prior: Tensor,
+    temperature: float,
+    held: Features,
+) -> LinearModels:
+    """Fit to the pool's ``prior + kernel @ coefficients``. ``held`` are the first labels' rows."""
+    # A row's own label also shapes the guesses at its neighbours, so whole folds are left out.
+    rows = torch.arange(len(held), device=held.device)
+    folds = [rows[start::_FOLDS] for start in range(_FOLDS)]
+    versions = torch.stack([process.coefficients(), *map(process.coefficients_without, folds)], 1)
+    means = torch.tensordot(kernel, versions, 1).add_(prior[:, None])
+    slopes, biases = _fit(pool, means, temperature)
+    held_out = slopes.new_empty(len(held), *biases.shape[1:])
+    for version, fold in enumerate(folds, 1):
+        held_out[fold] = torch.tensordot(held.dense[fold], slopes[:, version], 1) + biases[version]
+    return LinearModels(slopes[:, 0], biases[0], held_out)
+
+
+def _fit(pool: UnlabelledData, means: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """Return both models' slopes, [width, k, c, 2], and biases, [k, c, 2].
+
+    ``means`` are k sets of the process's predictions, [u, k, c].
+    """
+    guesses = means.mul_(_SHARPNESS * temperature).softmax(-1).add_(1e-12)
+    shares = guesses.mean(0)
+    centroids = normalize(torch.tensordot(pool.features.dense.T, guesses, 1), dim=0)
+    ridge = temperature * torch.tensordot(pool.regression, guesses.sub_(shares), 1)
+    biases = torch.stack([temperature * shares, torch.zeros_like(shares)], -1)
+    return torch.stack([ridge, _CENTROID_SCALE * centroids], -1), biases
+
+
+_WORD_FOLDS = 4
+_MAX_WEIGHTS = 20_000_000
+"""With more n-grams times classes than this, the rarest n-grams are left out."""
+
+
+@dataclass(frozen=True)
+class WordModel:
+    """Each class's score is about 1 at its own rows, and -1 at the others."""
+
+    weights: sparse.csr_matrix
+    """[n-grams, c]"""
+    bias: NDArray[np.float64]
+
+    @classmethod
+    def fit(cls, data: LabelledData, kept: NDArray[np.bool_] | slice = slice(None)) -> Self:
+        """Learn from these labelled rows. A class with none of them scores -1."""
+        X, y = _ngrams(data.features)[kept], data.codes.cpu().numpy()[kept]
+        weights = (data.weights / data.weights.mean()).cpu().numpy()[kept]
+        n_rows_with = X.getnnz(0)
+        n_used = min(int(np.count_nonzero(n_rows_with)), _MAX_WEIGHTS // data.n_classes)
+        used = np.sort(np.argsort(-n_rows_with, kind="stable")[:n_used])
+        slopes, bias = np.zeros((n_used, data.n_classes)), np.full(data.n_classes, -1.0)
+        if n_used and len(seen := np.unique(y)) > 1:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", ConvergenceWarning)  # Nearly there is enough.
+                warnings.filterwarnings("ignore", "The number of unique classes")
+                machine = LinearSVC(dual=True, tol=0.1, random_state=0).fit(X[:, used], y, weights)
+            signs = np.array([-1, 1]) if len(seen) == 2 else 1  # Two classes share one machine.
+            slopes[:, seen], bias[seen] = signs * machine.coef_.T, signs * machine.intercept_
+        every_ngram = sparse.identity(X.shape[1], np.float32, "csc")[:, used].tocsr()
+        return cls(every_ngram @ sparse.csr_matrix(slopes, dtype=np.float32), bias)
+
+    def __call__(self, rows: Features) -> Tensor:
+        """Return the scores, [n, c]."""
+        scores = (_ngrams(rows) @ self.weights).toarray() + self.bias
+        return torch.from_numpy(scores).to(rows.device, rows.dtype)
+
+
+def held_out_scores(data: LabelledData) -> Tensor:
+    """Return the held rows' scores, each from a model that has not seen its label."""
+    rows, held = np.arange(len(data.codes)), data.held_features
+    scores = data.weights.new_empty(len(held), data.n_classes)
+    for fold in range(min(_WORD_FOLDS, len(held))):
+        is_left_out = (rows % _WORD_FOLDS == fold) & (rows < len(held))
+        scores[fold::_WORD_FOLDS] = WordModel.fit(data, ~is_left_out)(held[fold::_WORD_FOLDS])
+    return scores
+
+
+def _ngrams(rows: Features) -> sparse.csr_matrix:
+    return sparse.hstack(rows.views, "csr") / len(rows.views) ** 0.5

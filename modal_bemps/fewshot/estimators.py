@@ -131,8 +131,6 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
 
     def vote_proba(self, X: Rows) -> NDArray[np.floating[Any]]:
         """Return each draw's probabilities, of shape (rows, members, classes)."""
-        if self.label_kind.is_multi_label:
-            return self._gather(X, "Voting", lambda fit, points: fit.draws.label_votes(points))
         return self._gather(X, "Voting", lambda fit, points: fit.draws.votes(points))
 
     def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
@@ -192,7 +190,7 @@ class FewShotRegressor(RegressorMixin, FewShotModel):
 
     def vote(self, X: Rows) -> NDArray[np.float64]:
         """Return each draw's predictions, of shape (rows, members)."""
-        return self._gather(X, "Voting", lambda fit, points: fit.draws.numbers(points))
+        return self._gather(X, "Voting", lambda fit, points: fit.draws.votes(points))
 
     @property
     def label_scale_(self) -> float:

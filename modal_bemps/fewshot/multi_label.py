@@ -15,11 +15,10 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from modal_bemps.fewshot.features import Features
-from modal_bemps.fewshot.fitting import Labelled, PriorMean, Process
+from modal_bemps.fewshot.gaussian_process import LabelledData, PriorMean, Process, minimise
 from modal_bemps.fewshot.names import Names
 from modal_bemps.fewshot.posterior import Posterior
-from modal_bemps.fewshot.process import minimise
-from modal_bemps.fewshot.unlabelled import Unlabelled
+from modal_bemps.fewshot.unlabelled import UnlabelledData
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class NameScores:
     words: sparse.csr_matrix | None
 
     @classmethod
-    def fit(cls, pool: Unlabelled, names: Names) -> Self:
+    def fit(cls, pool: UnlabelledData, names: Names) -> Self:
         """Standardise the cosines on the unlabelled rows."""
         vectors, at = names.features.joined(names.views), pool.words_view
         vectors = (vectors - vectors.mean(0)) * names.is_named[:, None]
@@ -122,7 +121,7 @@ class LabelSetReadout:
         return logits.sigmoid()
 
 
-def fit_label_sets(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]:
+def fit_label_sets(pool: UnlabelledData, data: LabelledData) -> tuple[Posterior, Tensor]:
     """Return the posterior after any number of labels, and the held rows' left-out logits."""
     Y, held = data.codes.to(data.features.dtype), data.held
     expected = min(0.5, _LABELS_PER_ROW / data.n_classes)
@@ -144,7 +143,7 @@ def fit_label_sets(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]
         balance = _balance(in_pool, logits, Y[held], share)
         readout, logits = replace(readout, bias=bias + balance), logits + balance
     temperature = max(1.0, weights[:2].sum().item())
-    return process.posterior(pool.readers, temperature, readout), logits
+    return process.posterior(pool.extractors, temperature, readout), logits
 
 
 def _balance(in_pool: Tensor, left_out: Tensor, Y: Tensor, usual_share: float) -> Tensor:

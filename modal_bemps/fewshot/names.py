@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from modal_bemps.fewshot.features import Features
-from modal_bemps.fewshot.readers import neighbours_mean
+from modal_bemps.fewshot.features import Features, neighbours_mean
 from modal_bemps.labels.arrays import Labels
 
 _STEPS = 30

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from modal_bemps.fewshot.features import Features
-from modal_bemps.fewshot.fitting import Labelled, Process
+from modal_bemps.fewshot.gaussian_process import LabelledData, Process
 from modal_bemps.fewshot.posterior import Posterior
-from modal_bemps.fewshot.unlabelled import Unlabelled
+from modal_bemps.fewshot.unlabelled import UnlabelledData
 
 _PRIOR_ROWS = 2
 """Before the labels say otherwise, the process has the spread of the labels themselves."""
@@ -34,7 +34,7 @@ class NumberReadout:
         return outputs + scaled - scaled.mean(1, keepdim=True)
 
 
-def fit_numbers(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]:
+def fit_numbers(pool: UnlabelledData, data: LabelledData) -> tuple[Posterior, Tensor]:
     """Return the posterior after any number of labels, and the held rows' left-out predictions."""
     y, shares = data.codes[:, None], data.weights.double() / data.weights.double().sum()
     mean = shares @ y
@@ -45,5 +45,5 @@ def fit_numbers(pool: Unlabelled, data: Labelled) -> tuple[Posterior, Tensor]:
     regression, errors = process.regression, process.regression.standard_errors(data.held)
     variance = (errors.square().sum().item() + _PRIOR_ROWS) / (len(errors) + _PRIOR_ROWS)
     readout = NumberReadout(spread * regression.coefficients().double(), mean)
-    posterior = process.posterior(pool.readers, spread * variance**0.5, readout)
+    posterior = process.posterior(pool.extractors, spread * variance**0.5, readout)
     return posterior, mean + spread * regression.leave_one_out(data.held).double()

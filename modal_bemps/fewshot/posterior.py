@@ -16,9 +16,15 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from modal_bemps.fewshot.features import CONSTANT, Features, View
-from modal_bemps.fewshot.readers import Neighbourhood, NGrams, Reader
-from modal_bemps.fewshot.unlabelled import read
+from modal_bemps.fewshot.features import (
+    CONSTANT,
+    FeatureExtractor,
+    Features,
+    Neighbourhood,
+    NGrams,
+    View,
+    extract_features,
+)
 from modal_bemps.fewshot.views import RowKind
 from modal_bemps.labels.arrays import Labels
 from modal_bemps.labels.base import LabelKind
@@ -50,7 +56,7 @@ class Readout(Protocol):
 class Posterior:
     """The process, which all outputs share, and what turns it into them."""
 
-    readers: list[Reader]
+    extractors: list[FeatureExtractor]
     inducing: Features
     view_weights: list[float]
     noise: float
@@ -62,14 +68,14 @@ class Posterior:
 
     def at(self, rows: Rows) -> "Points":
         """Return the posterior at a few thousand rows at most."""
-        return Points(self, read(self.readers, rows, self.inducing.device))
+        return Points(self, extract_features(self.extractors, rows, self.inducing.device))
 
     def without_kernel(self) -> "Posterior":
         """Return a model of far cheaper, rougher logits, if they have a linear part to go by."""
         if not self.readout.works_without_kernel:
             return self
-        readers = [_roughly(reader) for reader in self.readers]
-        return replace(self, readers=readers, inducing=self.inducing[:0])
+        extractors = [_roughly(reader) for reader in self.extractors]
+        return replace(self, extractors=extractors, inducing=self.inducing[:0])
 
     def in_blocks(self, rows: Rows, activity: str) -> Iterator["Points"]:
         """Yield the posterior at any number of rows, in bounded memory."""
@@ -113,7 +119,7 @@ class Points:
         return self.kernel @ self.posterior.explained
 
 
-def _roughly(reader: Reader) -> Reader:
+def _roughly(reader: FeatureExtractor) -> FeatureExtractor:
     """Only the kernel reads n-grams, but their view keeps its place, which later ones count on."""
     if isinstance(reader, NGrams):
         return _NoNGrams(reader.unit, reader.weights)
@@ -156,8 +162,6 @@ class Draws:
         return posterior.readout.votes(
             points.outputs, self.deviations(points), posterior.temperature
         )
-
-    label_votes = numbers = votes
 
     def _normal(self, *shape: int) -> Tensor:
         return self._posterior.explained.new_tensor(self._rng.standard_normal(shape))

@@ -16,14 +16,12 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from modal_bemps.fewshot.classes import ClassReadout
-from modal_bemps.fewshot.features import Features
-from modal_bemps.fewshot.linear import WordModel
+from modal_bemps.fewshot.classes import ClassReadout, WordModel
+from modal_bemps.fewshot.features import Embeddings, Features, Neighbourhood, NGrams, Numbers, Ranks
 from modal_bemps.fewshot.multi_label import Keywords, LabelSetReadout, NameScores
 from modal_bemps.fewshot.names import NamePrior
 from modal_bemps.fewshot.numbers import NumberReadout
 from modal_bemps.fewshot.posterior import FewShotState, Posterior
-from modal_bemps.fewshot.readers import Embeddings, Neighbourhood, NGrams, Numbers, Ranks
 from modal_bemps.labels.arrays import check_labels
 from modal_bemps.labels.classes import SingleLabel
 from modal_bemps.labels.multi_label import MultiLabel
@@ -65,6 +63,7 @@ _PARTS = {
     "posterior": _Part(
         Posterior,
         ["readers", "inducing", "view_weights", "noise", "explained", "temperature", "readout"],
+        renamed={"readers": "extractors"},
     ),
     "features": _Part(Features, ["views"], placement=["device"]),
     # Each kind of label, with its readout and that readout's parts.

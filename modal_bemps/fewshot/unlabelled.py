@@ -8,17 +8,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from modal_bemps.fewshot.features import Features, View
-from modal_bemps.fewshot.names import ROWS_PER_CLASS, NamePrior, Names
-from modal_bemps.fewshot.readers import (
+from modal_bemps.fewshot.features import (
     MIN_CLASSES,
     MIN_ROWS,
     Embeddings,
+    FeatureExtractor,
+    Features,
     Neighbourhood,
     NGrams,
     Numbers,
-    Reader,
+    View,
+    extract_features,
 )
+from modal_bemps.fewshot.names import ROWS_PER_CLASS, NamePrior, Names
 from modal_bemps.networks.backbone import Backbone
 from modal_bemps.rows.containers import Rows, count
 from modal_bemps.rows.keys import Keys
@@ -33,17 +35,6 @@ def sample_size(n_classes: int) -> int:
     return min(max(MIN_SAMPLE, ROWS_PER_CLASS * n_classes), MAX_SAMPLE)
 
 
-def read(readers: list[Reader], rows: Rows, device: torch.device) -> Features:
-    """Return the rows under every reader's views."""
-    views: list[View] = []
-    for reader in readers:
-        if isinstance(reader, Neighbourhood):
-            views += reader(Features(views, device))
-        else:
-            views += reader(rows, device)
-    return Features(views, device)
-
-
 class Task(NamedTuple):
     """What is to be told apart, and whether the rows at hand are a sample of those to come."""
 
@@ -55,10 +46,10 @@ class Task(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Unlabelled:
+class UnlabelledData:
     """Readers that are fitted on some rows, and the features of those and of the names."""
 
-    readers: list[Reader]
+    extractors: list[FeatureExtractor]
     features: Features
     names: Names | None
     task: Task
@@ -116,8 +107,8 @@ class Unlabelled:
 
 def prepare(
     sources: list[Any], rows: Rows, keys: Keys, task: Task, device: torch.device
-) -> Unlabelled:
-    """Fit the readers, or return those of an equal, recent call.
+) -> UnlabelledData:
+    """Fit the extractors, or return those of an equal, recent call.
 
     A source is a backbone, a unit of n-grams, a fitted transformer, or None for rows of numbers.
     """
@@ -132,16 +123,16 @@ def prepare(
 @dataclass(frozen=True)
 class _Call:
     key: tuple[str, bytes]
-    work: Callable[[], Unlabelled] = field(compare=False)
+    work: Callable[[], UnlabelledData] = field(compare=False)
 
 
 @lru_cache(maxsize=2)
-def _remembered(call: _Call) -> Unlabelled:
+def _remembered(call: _Call) -> UnlabelledData:
     return call.work()
 
 
-def _prepare(sources: list[Any], rows: Rows, task: Task, device: torch.device) -> Unlabelled:
-    readers: list[Reader] = []
+def _prepare(sources: list[Any], rows: Rows, task: Task, device: torch.device) -> UnlabelledData:
+    extractors: list[FeatureExtractor] = []
     views: list[View] = []
     dense: dict[int, Embeddings | Numbers] = {}  # By the position of each one's first view.
     for source in sources:
@@ -149,17 +140,17 @@ def _prepare(sources: list[Any], rows: Rows, task: Task, device: torch.device) -
         own = reader(rows, device)
         if not isinstance(reader, NGrams) and isinstance(own[0], Tensor):
             dense[len(views)] = reader
-        readers.append(reader)
+        extractors.append(reader)
         views += own
     meaning = {at: reader for at, reader in dense.items() if reader.embeds_sentences} or dense
     embedded = [at for at, reader in meaning.items() if isinstance(reader, Embeddings)]
     if embedded and task.has_pool and count(rows) >= MIN_ROWS and task.n_classes >= MIN_CLASSES:
         neighbourhood = Neighbourhood.fit(Features(views, device), embedded)
-        readers.append(neighbourhood)
+        extractors.append(neighbourhood)
         views += neighbourhood(Features(views, device))
     if not (task.names and meaning):
-        return Unlabelled(readers, Features(views, device), None, task)
-    named = read(readers, task.names, device)
+        return UnlabelledData(extractors, Features(views, device), None, task)
+    named = extract_features(extractors, task.names, device)
     parts = [
         _positions(reader, task.names, rows, device)
         if isinstance(reader, Embeddings)
@@ -168,7 +159,7 @@ def _prepare(sources: list[Any], rows: Rows, task: Task, device: torch.device) -
     ]
     positions = torch.cat(parts, 1).to(named.dtype) / len(parts) ** 0.5
     names = Names(named, list(meaning), positions)
-    pool = Unlabelled(readers, Features(views, device), names, task)
+    pool = UnlabelledData(extractors, Features(views, device), names, task)
     if pool.other is None:
         return pool
     return replace(pool, names=names.with_catch_all(pool.other, pool.features))

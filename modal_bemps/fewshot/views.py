@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from sklearn.base import clone
 
-from modal_bemps.fewshot.readers import UNITS
+from modal_bemps.fewshot.features import NGRAM_UNITS
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.encoders import Encoder, ImageEncoder, TextEncoder
 from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
@@ -37,7 +37,7 @@ def row_kind_of(encoders: Any, X: Rows) -> RowKind:
     given = _listed(encoders)
     if any(isinstance(each, ImageEncoder) for each in given):
         return "images"
-    if any(isinstance(each, TextEncoder) or each in UNITS for each in given):
+    if any(isinstance(each, TextEncoder) or each in NGRAM_UNITS for each in given):
         return "texts"
     if given and not any(map(_is_name, given)):
         return "texts" if holds_text(X) else "other"
@@ -56,7 +56,7 @@ def uses_pretrained(encoders: Any, row_kind: RowKind) -> bool:
     """Tell whether rows go through a pretrained model, which takes long the first time."""
     given = _listed(encoders)
     is_model = (
-        isinstance(each, Encoder) or (_is_name(each) and each not in UNITS) for each in given
+        isinstance(each, Encoder) or (_is_name(each) and each not in NGRAM_UNITS) for each in given
     )
     return any(is_model) if given else row_kind != "numbers"
 
@@ -73,7 +73,7 @@ def sources_of(
         _notice_language()
 
     def source(encoder: Any) -> Any:
-        if _is_name(encoder) and encoder not in UNITS:
+        if _is_name(encoder) and encoder not in NGRAM_UNITS:
             encoder = (ImageEncoder if row_kind == "images" else TextEncoder)(encoder, **where)
         if isinstance(encoder, Encoder):
             return encoder.backbone()

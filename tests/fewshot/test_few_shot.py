@@ -21,7 +21,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import modal_bemps as mb
 from modal_bemps import FewShotCommittee
-from modal_bemps.fewshot import fitting, unlabelled
+from modal_bemps.fewshot import gaussian_process, unlabelled
 from modal_bemps.strategies import closed_form
 
 TICKETS = {
@@ -133,7 +133,7 @@ def test_bemps_needs_fewer_labels_than_random_picks():
 
 def test_past_its_limits_it_samples_and_stays_accurate(monkeypatch):
     for name in ("MAX_TUNED", "MAX_INDUCING", "MAX_CALIBRATED"):
-        monkeypatch.setattr(fitting, name, 40)
+        monkeypatch.setattr(gaussian_process, name, 40)
     monkeypatch.setattr(closed_form, "N_CANDIDATES", 20)
     monkeypatch.setattr(closed_form, "MAX_PICKS", 10)
     order = np.argsort(y)

@@ -11,11 +11,10 @@ from sklearn.datasets import make_blobs
 from sklearn.preprocessing import normalize
 
 import modal_bemps as mb
-from modal_bemps.fewshot.features import Features
+from modal_bemps.fewshot.features import Features, neighbours_mean
+from modal_bemps.fewshot.gaussian_process import Regression, tune
 from modal_bemps.fewshot.names import bias_for, named_shares
 from modal_bemps.fewshot.posterior import Draws
-from modal_bemps.fewshot.process import Regression, tune
-from modal_bemps.fewshot.readers import neighbours_mean
 from modal_bemps.scoring.posterior import brier_trace, greedy_picks, log_trace
 from modal_bemps.strategies.closed_form import SHARPNESS
 

@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 
 import modal_bemps as mb
 from modal_bemps import FewShotCommittee, FewShotRegressor
-from modal_bemps.fewshot import fitting
+from modal_bemps.fewshot import gaussian_process
 
 TOPICS = {
     "animals": "dogs cats horses elephants wolves rabbits",
@@ -178,7 +178,7 @@ def test_words_alone_have_no_step_at_the_limit_on_inducing_rows(reviews, monkeyp
         return model.score(texts[half:], labels[half:]), model.predict_proba(texts[half:]).max(1)
 
     accuracy, confidence = outputs()
-    monkeypatch.setattr(fitting, "MAX_INDUCING", half * 5 // 6)
+    monkeypatch.setattr(gaussian_process, "MAX_INDUCING", half * 5 // 6)
     past_accuracy, past_confidence = outputs()
     assert past_accuracy > accuracy - 0.03 > 0.5
     assert past_confidence.mean() == pytest.approx(confidence.mean(), abs=0.03)

@@ -9,15 +9,18 @@ A few dozen labels say little, so each choice is shrunk toward a default.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from scipy import optimize
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
+from torch.nn.functional import pad
 
-from modal_bemps.fewshot.features import CONSTANT, Features
+from modal_bemps.fewshot.features import CONSTANT, FeatureExtractor, Features
+from modal_bemps.fewshot.posterior import Posterior, Readout
 
 _THREADS = ThreadpoolController()
 
@@ -117,7 +120,7 @@ _SHRINKAGE = 1.0
 """The precision of the normal prior on the log of each weight and of the noise."""
 
 
-class Settings(NamedTuple):
+class Hyperparameters(NamedTuple):
     """What the Gaussian process takes as given."""
 
     weights: list[float]
@@ -135,7 +138,7 @@ def tune(
     contrast: Tensor,
     *,
     clarity: float = 1,
-) -> Settings:
+) -> Hyperparameters:
     """Return the settings that best predict each of ``targets``, [l, c], from the others.
 
     ``row_weights`` divide the noise, and each error counts by its row's weight times ``contrast``.
@@ -144,7 +147,7 @@ def tune(
     n_views, default = len(rows.views), clarity * TRUST
     if len(rows) < 2 or contrast.sum() < 1e-3:
         trust = targets.new_full(targets.shape[1:], default)
-        return Settings([1 / n_views] * n_views, NOISE, trust)
+        return Hyperparameters([1 / n_views] * n_views, NOISE, trust)
     kernels = torch.stack([*rows.kernels(rows)], -1)  # [l, l, v]
     counts, importance = (targets > 0).sum(0), row_weights * contrast
 
@@ -178,7 +181,7 @@ def tune(
     # Names may add nothing to labels, and still be all that a class without labels has.
     alone, _ = _trust(torch.zeros_like(wanted), weighed(prior), wanted, default)
     trust = trust + (alone - trust).clamp(min=0) / (1 + counts)
-    return Settings(weights.tolist(), noise.item(), trust)
+    return Hyperparameters(weights.tolist(), noise.item(), trust)
 
 
 def _trust(
@@ -195,3 +198,95 @@ def _trust(
     mix = torch.linalg.solve(X.T @ X + precision.diag(), X.T @ targets + pull)
     trust = (mix[1] / mix[0].clamp(min=0.5) - _LEAST_TRUST) / (1 - _LEAST_TRUST)
     return trust.clamp(0, 1), (targets - X @ mix).square().sum()
+
+
+MAX_TUNED, MAX_INDUCING, MAX_CALIBRATED = 800, 2500, 3000
+"""The most labelled rows that each step uses, so that time stays linear in the labels."""
+
+_MAX_WEIGHT, _AVERAGE_ROW_WEIGHT = 10, 30
+
+
+@dataclass(frozen=True)
+class LabelledData:
+    """Labelled rows in random order, so that any first few are a sample."""
+
+    features: Features
+    codes: Tensor
+    weights: Tensor
+    n_classes: int
+
+    @property
+    def held(self) -> Tensor:
+        """The rows that calibration leaves out, one at a time."""
+        return torch.arange(min(len(self.codes), MAX_CALIBRATED), device=self.codes.device)
+
+    @property
+    def held_features(self) -> Features:
+        """Their features."""
+        return self.features[:MAX_CALIBRATED]
+
+    @property
+    def held_weights(self) -> Tensor:
+        """Their weights, in full."""
+        return self.weights[self.held] / self.weights.mean()
+
+
+class PriorMean(NamedTuple):
+    """What is known of the targets without labels. Its mean over the pool is 0."""
+
+    at_labelled: Tensor
+    """[l, c]"""
+    average_row: Features | None
+    """The pool's, if there is one. The process there is close to its mean over the pool."""
+    unknown: float
+    """From 0 to 1: how much of the pool may be unlike every labelled row."""
+    clarity: float = 1
+    """From 0 to 1: how much to expect of it before any label."""
+
+
+@dataclass(frozen=True)
+class Process:
+    """The regression under the settings that suit its targets."""
+
+    inducing: Features
+    settings: Hyperparameters
+    regression: Regression
+
+    @classmethod
+    def fit(
+        cls,
+        data: LabelledData,
+        targets: Tensor,
+        prior: PriorMean | None = None,
+        contrast: Tensor | None = None,
+    ) -> Self:
+        """Regress centred ``targets``, [l, c], less the trusted share of a ``prior`` mean.
+
+        ``contrast`` is how much each row counts in tuning.
+        """
+        rows = data.features
+        expected = torch.zeros_like(targets) if prior is None else prior.at_labelled
+        # Beside far heavier rows the others would look like noise.
+        weights = (data.weights / data.weights.median()).clamp(max=_MAX_WEIGHT)
+        contrast = torch.ones_like(weights) if contrast is None else contrast
+        parts = (part[:MAX_TUNED] for part in (targets, expected, weights, contrast))
+        settings = tune(rows[:MAX_TUNED], *parts, clarity=prior.clarity if prior else 1)
+        residuals = targets - settings.trust * expected
+        # Labels of one class must not lift it everywhere.
+        if prior and prior.average_row is None:
+            residuals -= prior.unknown * residuals.mean(0)
+        if prior and prior.average_row is not None:
+            rows = rows.followed_by(prior.average_row)
+            residuals = pad(residuals, (0, 0, 0, 1))
+            weights = pad(weights, (0, 1), value=_AVERAGE_ROW_WEIGHT)
+        kernel = rows.kernel(inducing := rows[:MAX_INDUCING], settings.weights)
+        regression = Regression(kernel[:MAX_INDUCING], kernel, residuals, weights / settings.noise)
+        return cls(inducing, settings, regression)
+
+    def posterior(
+        self, extractors: list[FeatureExtractor], temperature: float, readout: Readout
+    ) -> Posterior:
+        """Return the finished model."""
+        weights, noise, _ = self.settings
+        explained = self.regression.explained()
+        return Posterior(extractors, self.inducing, weights, noise, explained, temperature, readout)
