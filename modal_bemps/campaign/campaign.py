@@ -41,8 +41,9 @@ from modal_bemps.labels.names import (
 from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
 from modal_bemps.rows.languages import are_not_english
 from modal_bemps.runtime.arguments import check_count
+from modal_bemps.tables import formats
 from modal_bemps.tables.columns import texts_in
-from modal_bemps.tables.reading import Source, format_of, path_of
+from modal_bemps.tables.reading import Source, path_of
 
 logger = logging.getLogger(__name__)
 
@@ -262,7 +263,7 @@ class Campaign:
         label, or id and label.
         """
         path = path_of(sheet)
-        is_from_a_tool = path and format_of(path) in (".json", ".jsonl", ".ndjson", ".parquet")
+        is_from_a_tool = path and formats.format_of(path) in formats.TYPED
         cells = Sheet.read(
             sheet,
             self._settings(),

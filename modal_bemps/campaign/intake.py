@@ -18,13 +18,22 @@ from modal_bemps.labels.base import EmptyLists
 from modal_bemps.labels.kinds import (
     label_cells,
 )
-from modal_bemps.tables import images as image_tables
-from modal_bemps.tables.cells import folded
+from modal_bemps.tables.cells import Problems, folded
 from modal_bemps.tables.columns import Columns, find_column, read_columns, texts_in, with_roles
-from modal_bemps.tables.problems import Problems
-from modal_bemps.tables.reading import Source, name_of, path_of, read_in_parts
+from modal_bemps.tables.reading import (
+    Source,
+    list_images,
+    name_of,
+    path_of,
+    read_in_parts,
+    subfolders,
+    with_readable_images,
+)
 
 logger = logging.getLogger(__name__)
+
+_FOLDER = "folder"
+"""The column that has the name of each image's subfolder, if it is asked for."""
 
 
 class Intake(NamedTuple):
@@ -60,7 +69,7 @@ def read_rows(
         table, columns = read_columns(source, wanted, **options)
         folder = (path.parent if path else Path.cwd()) if has_images else None
     if folder:
-        table = image_tables.readable_rows(table, columns.text, folder, name_of(source))
+        table = with_readable_images(table, columns.text, folder, name_of(source))
     paths = (None if each is None else str(each) for each in (path, folder))
     return Intake(table, columns, name_of(source), *paths)
 
@@ -69,16 +78,18 @@ def read_like(settings: Settings, source: Source, **options: Any) -> Intake:
     """Read further rows, whose columns have the names that the campaign's have."""
     wanted = {"id": settings.id_column or "", "text": _text_columns(settings), "label": None}
     has_images, path = settings.image_folder is not None, path_of(source)
-    if settings.label_column == "accept":  # So that Prodigy's answers apply to it.
-        wanted["label"] = "accept"
     if path and path.is_dir():
-        wanted["label"] = (
-            settings.label_column if settings.label_column == image_tables.FOLDER else ""
-        )
-    intake = read_rows(source, wanted, has_images=has_images, like=settings.columns, **options)
+        wanted["label"] = settings.label_column if settings.label_column == _FOLDER else ""
+    intake = read_rows(
+        source,
+        wanted,
+        has_images=has_images,
+        campaign_columns=settings.columns,
+        campaign_label=settings.label_column,
+        **options,
+    )
     _check_kind(settings, intake)
-    label = settings.label_column and find_column(intake.table, settings.label_column)
-    return intake._replace(columns=intake.columns._replace(label=label or intake.columns.label))
+    return intake
 
 
 def parts_to_predict(
@@ -208,15 +219,15 @@ def _path_from(settings: Settings, folder: str | None, path: str) -> str:
 
 
 def _folder_of_images(folder: Path, label_column: str | None) -> tuple[pd.DataFrame, Columns]:
-    table, name = image_tables.list_folder(folder), image_tables.FOLDER
-    subfolders = image_tables.subfolders(table["image"])
+    table, name = list_images(folder), _FOLDER
+    folders = subfolders(table["image"])
     if label_column and folded(label_column) != name:
         raise ValueError(
             f"A folder of images has no columns. Its subfolders are --label-column {name}."
         )
     if label_column:
-        return table.assign(**{name: subfolders}), Columns("id", "image", name)
-    if label_column is None and len(set(subfolders) - {""}) > 1:
+        return table.assign(**{name: folders}), Columns("id", "image", name)
+    if label_column is None and len(set(folders) - {""}) > 1:
         logger.warning("If the subfolders' names are the labels, pass --label-column %s.", name)
     return table, Columns("id", "image", None)
 

@@ -16,9 +16,8 @@ from modal_bemps.labels.kinds import (
     label_cells,
     listed_classes,
 )
-from modal_bemps.tables.cells import as_number, folded
+from modal_bemps.tables.cells import Problems, as_number, folded
 from modal_bemps.tables.columns import Columns, find_column, texts_in
-from modal_bemps.tables.problems import Problems
 
 logger = logging.getLogger(__name__)
 

@@ -22,11 +22,9 @@ from modal_bemps.labels.cells import notice_missing, plain_label
 from modal_bemps.labels.kinds import (
     label_cells,
 )
-from modal_bemps.tables.cells import as_number, folded, unguarded
-from modal_bemps.tables.columns import find_column, listed_columns
-from modal_bemps.tables.exports import with_accepted_labels
-from modal_bemps.tables.limits import with_progress
-from modal_bemps.tables.problems import Problems
+from modal_bemps.tables.cells import Problems, as_number, folded, unguarded
+from modal_bemps.tables.columns import find_column, listed_columns, with_accepted_labels
+from modal_bemps.tables.grids import with_progress
 from modal_bemps.tables.reading import Source, name_of, path_of, read_table
 
 logger = logging.getLogger(__name__)
@@ -173,9 +171,7 @@ class Sheet(NamedTuple):
         ids, texts = (table[name].tolist() if name else None for name in found[:2])
         labels = None
         if column := found[2]:
-            # Where the campaign has such a column, a sheet of ours may show it.
-            is_prodigys = "answer" not in settings.columns
-            accepted = with_accepted_labels(table, column) if is_prodigys else table
+            accepted = with_accepted_labels(table, column, settings.columns)
             problems = Problems(name_of(source))
             labels = label_cells(
                 accepted, column, settings.label_kind, classes, problems, empty_lists

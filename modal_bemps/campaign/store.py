@@ -26,7 +26,7 @@ from modal_bemps.labels.kinds import (
 )
 from modal_bemps.runtime.progress import progress
 from modal_bemps.tables.cells import folded
-from modal_bemps.tables.limits import with_progress
+from modal_bemps.tables.grids import with_progress
 
 LISTED = "(SELECT value FROM json_each(?))"  # One query is far faster than one per row.
 

@@ -26,6 +26,7 @@ from modal_bemps.cli.options import (
 )
 from modal_bemps.cli.reports import one_line, say
 from modal_bemps.strategies.table import STRATEGIES
+from modal_bemps.tables import formats
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,8 +35,8 @@ if TYPE_CHECKING:
     from modal_bemps.campaign.outputs import Output
     from modal_bemps.campaign.status import Status
 
-_READ_FORMATS = ".csv, .tsv, .json, .jsonl, .parquet, .ris, .nbib, .xlsx, .xlsm, .xls or .ods"
-_WRITTEN_FORMATS = ".csv, .tsv, .jsonl, .parquet, .xlsx or .ris"
+_READ_FORMATS = formats.listed(formats.READ)
+_WRITTEN_FORMATS = formats.listed(formats.WRITTEN)
 
 _folder_argument = click.argument("folder", type=PATH, metavar="DIR", help="the campaign's folder")
 _name_option = click.option(

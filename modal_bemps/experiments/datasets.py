@@ -25,10 +25,9 @@ from modal_bemps.labels.names import (
     without_joined,
 )
 from modal_bemps.runtime.arguments import check_count
-from modal_bemps.tables.cells import as_number, folded, unguarded
+from modal_bemps.tables.cells import Problems, as_number, folded, unguarded
 from modal_bemps.tables.columns import no_such_column, read_columns, texts_in
-from modal_bemps.tables.problems import Problems
-from modal_bemps.tables.reading import is_workbook
+from modal_bemps.tables.formats import is_workbook
 
 logger = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from modal_bemps.labels.estimates import Interval, SampleWeights
 from modal_bemps.labels.names import ClassNames
 from modal_bemps.rows.containers import Rows, count
 from modal_bemps.rows.sentences import Spans
-from modal_bemps.tables.problems import Problems
+from modal_bemps.tables.cells import Problems
 
 Outputs: TypeAlias = NDArray[np.float64]
 EmptyLists: TypeAlias = Literal["none", "open"] | None

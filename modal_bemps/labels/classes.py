@@ -19,8 +19,7 @@ from modal_bemps.labels.estimates import Interval, SampleWeights
 from modal_bemps.labels.metrics import measure
 from modal_bemps.labels.names import ClassNames, names_among, without_joined
 from modal_bemps.rows.containers import Positions, Rows
-from modal_bemps.tables.cells import EXCLUDE, INCLUDE, folded
-from modal_bemps.tables.problems import Problems
+from modal_bemps.tables.cells import EXCLUDE, INCLUDE, Problems, folded
 
 _LIKELY_ENOUGH = 0.2
 """A label that the model finds this likely is not doubted."""

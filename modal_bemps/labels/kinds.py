@@ -11,8 +11,7 @@ from modal_bemps.labels.classes import SingleLabel
 from modal_bemps.labels.multi_label import MultiLabel
 from modal_bemps.labels.names import ClassNames, check_class_names
 from modal_bemps.labels.numbers import NumericLabel
-from modal_bemps.tables.cells import CLASS_NAMES
-from modal_bemps.tables.problems import Problems
+from modal_bemps.tables.cells import CLASS_NAMES, Problems
 
 KINDS = {kind.name: kind for kind in (SingleLabel(), MultiLabel(), NumericLabel())}
 """The kinds that a table can hold, by their stored names."""

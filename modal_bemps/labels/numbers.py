@@ -17,8 +17,7 @@ from modal_bemps.labels.cells import plain_label, respelled
 from modal_bemps.labels.estimates import Interval, SampleWeights
 from modal_bemps.labels.names import ClassNames
 from modal_bemps.rows.containers import Rows
-from modal_bemps.tables.cells import as_number, unguarded
-from modal_bemps.tables.problems import Problems
+from modal_bemps.tables.cells import Problems, as_number, unguarded
 
 _STRATA = 5
 _USUAL_ERRORS = 2.5

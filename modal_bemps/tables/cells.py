@@ -1,4 +1,4 @@
-"""Single cells: their text, how two compare, and the apostrophe that guards a formula."""
+"""Cells: their text, how two compare, the guard against formulas, and lists of faulty ones."""
 
 import datetime
 import json
@@ -20,6 +20,8 @@ INCLUDE, EXCLUDE = (
     ("exclude", "excluded", "irrelevant", "not relevant"),
 )
 """Screening tools' words for their two classes."""
+MAX_SHOWN = 10
+"""How many faulty rows a message lists."""
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,40}([.,][0-9]{1,40})?([eE][+-]?[0-9]{1,2})?")
 
@@ -113,3 +115,25 @@ class Guards:
             return None
         logger.warning(notice, self._n_guarded, "It is removed.")
         return lambda table: table.map(unguarded).astype(object).rename(columns=unguarded)
+
+
+class Problems:
+    """The faults found so far in one table."""
+
+    def __init__(self, table_name: str) -> None:
+        self._table_name = table_name
+        self._lines: list[str] = []
+        self._count = 0
+
+    def add(self, row: int, cause: str | Callable[[], str]) -> None:
+        """Note a fault. A cause that is slow to word can be a function, called only if shown."""
+        self._count += 1
+        if self._count <= MAX_SHOWN:
+            self._lines.append(f"row {row}: {cause() if callable(cause) else cause}")
+
+    def raise_any(self) -> None:
+        """Raise one ValueError that lists the first faults, if there are any."""
+        if self._count:
+            more = [f"and {self._count - MAX_SHOWN:,} more."] if self._count > MAX_SHOWN else []
+            lines = [f"Nothing was taken from {self._table_name}:", *self._lines, *more]
+            raise ValueError("\n  ".join(lines))

@@ -1,4 +1,4 @@
-"""Finding the columns that hold a table's ids, texts and labels."""
+"""Finding the columns that hold a table's ids, texts and labels, also in other tools' exports."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from modal_bemps.tables.cells import Guards, folded
-from modal_bemps.tables.exports import with_accepted_labels, with_decisions
-from modal_bemps.tables.reading import Source, is_guarded, is_our_export, name_of, read_table
+from modal_bemps.tables.cells import folded
+from modal_bemps.tables.reading import Source, name_of, read_table, without_guards
+from modal_bemps.tables.references import decisions_in
 
 logger = logging.getLogger(__name__)
 
 _PAPERS = ("title", "abstract"), ("title", "abstract note")  # The latter is Zotero's.
 """Read together where a table has no column named text."""
+_PRODIGY_ANSWERS = {"accept", "reject", "ignore"}
 
 
 class Columns(NamedTuple):
@@ -27,31 +28,33 @@ class Columns(NamedTuple):
 
 
 def read_columns(
-    source: Source, wanted: Mapping[str, Any], like: Sequence[str] = (), **options: Any
+    source: Source,
+    wanted: Mapping[str, Any],
+    campaign_columns: Sequence[str] = (),
+    campaign_label: str | None = None,
+    **options: Any,
 ) -> tuple[pd.DataFrame, Columns]:
     """Return a table of texts, and its columns by role. The options are ``read_table``'s.
 
     ``wanted`` has the name that the user gave for each role. None stands for a column named
     after the role, if there is one, and "" for no column. The text may be a list of names.
-    ``like`` is the header of an earlier table, which this one continues.
+    A table that continues a campaign's has its labels in ``campaign_label``, if that is there.
     """
     texts = _listed(wanted["text"]) or ["text"]
-    names = [*texts, *(name or role for role, name in wanted.items() if role != "text")]
-    table = read_table(source, columns=names, keys=texts[:1], **options)
-    name, header = name_of(source), options.get("header", True)
-    if is_guarded(source):
-        (guards := Guards()).look_at(table)
-        if restore := guards.remover(is_our_export(source, table.columns)):
-            table = restore(table)
-    if like:
-        table, header = _continuing(table, name, like, [*texts, wanted["id"]], header), True
+    others = [name or role for role, name in wanted.items() if role != "text"]
+    table = read_table(source, columns=[*texts, *others], keys=texts[:1], **options)
+    table = without_guards(table, source)
+    table_name = name_of(source)
+    header = options.get("header", True)
+    if campaign_columns:
+        table = _continuing(table, table_name, campaign_columns, [*texts, wanted["id"]], header)
+        header = True
+    if campaign_label and folded(campaign_label) != "label" and find_column(table, campaign_label):
+        wanted = {**wanted, "label": campaign_label}
     if wanted["label"] is None and not find_column(table, "label"):
-        table = with_decisions(table)
-    table, columns = with_roles(table, name, wanted, header)
-    # Prodigy's choices are in "accept". A user who names another column means it as it stands.
-    if wanted["label"] in (None, "accept") and "answer" not in like:
-        table = with_accepted_labels(table, columns.label)
-    return table, columns
+        table = _with_screening_decisions(table)
+    table, columns = with_roles(table, table_name, wanted, header)
+    return with_accepted_labels(table, columns.label, campaign_columns, wanted["label"]), columns
 
 
 def with_roles(
@@ -170,3 +173,62 @@ def _roles_by_number(table: pd.DataFrame, wanted: Mapping[str, str | None]) -> d
             " and ".join(f"{column} as the {role}" for column, role in guessed.items()),
         )
     return roles | guessed
+
+
+def with_accepted_labels(
+    table: pd.DataFrame,
+    label: str | None,
+    campaign_columns: Sequence[str],
+    named_label: str | None = None,
+) -> pd.DataFrame:
+    """In an export of Prodigy, empty each label that the column ``answer`` doesn't accept.
+
+    Both columns are kept with the suffix ``_original``, so that they don't rule on the labels in
+    our exports. ``named_label`` is the label column that the user asked for, if any.
+    """
+    # Prodigy's choices are in "accept". A user who names another column means it as it stands.
+    if named_label not in (None, "accept"):
+        return table
+    if "answer" in campaign_columns:  # The user's own column, which a sheet of ours may show.
+        return table
+    if "answer" not in table or label == "answer" or "answer_original" in table:
+        return table
+    answers = table["answer"].map(folded)
+    given = set(answers) - {""}
+    if not given or not given <= _PRODIGY_ANSWERS:
+        return table
+    table = table.rename(columns={"answer": "answer_original"})
+    if label is None:
+        return table
+    n_left_out = ((answers != "accept") & (table[label] != "")).sum()
+    if n_left_out:
+        logger.warning(
+            "%d of the labels are left out, since their answer is not accept. If this is no export "
+            "of Prodigy, pass --label-column label.",
+            n_left_out,
+        )
+    accepted = table[label].where(answers == "accept", "")
+    return table.assign(**{f"{label}_original": table[label], label: accepted})
+
+
+def _with_screening_decisions(table: pd.DataFrame) -> pd.DataFrame:
+    """Add the column ``label``, if screening tools left their decisions in the notes."""
+    notes = [name for name in table if folded(name) == "notes"]
+    if not notes:
+        return table
+    decisions = table[notes[0]].map(decisions_in)
+    differ = decisions.map(len) > 1
+    if differ.any():
+        logger.warning(
+            "The notes of %d of the rows hold different decisions, first in row %d. They are open.",
+            differ.sum(),
+            differ.idxmax(),
+        )
+    labels = decisions.map(_agreed_label).astype(object)
+    return table.assign(label=labels) if (labels != "").any() else table
+
+
+def _agreed_label(decisions: set[str]) -> str:
+    if len(decisions) != 1 or "Maybe" in decisions:
+        return ""
+    return next(iter(decisions))

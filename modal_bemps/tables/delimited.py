@@ -18,8 +18,17 @@ from typing import IO, Any, NamedTuple, TextIO
 import charset_normalizer
 import pandas as pd
 
-from modal_bemps.tables import limits
-from modal_bemps.tables.headers import SEARCHED_ROWS, Header, ReadOptions, find_header, table_below
+from modal_bemps.tables import grids
+from modal_bemps.tables.grids import (
+    SEARCHED_ROWS,
+    Header,
+    ReadOptions,
+    check_bytes,
+    find_header,
+    in_parts,
+    long_cell,
+    table_below,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +49,7 @@ def open_text(path: Path, encoding: str | None, *, is_limited: bool) -> Iterator
     try:
         with opener(path, "rb") as stream:
             if is_limited and opener is gzip.open:
-                limits.check_bytes(stream.seek(limits.MAX_BYTES + 1))
+                check_bytes(stream.seek(grids.MAX_BYTES + 1))
             sample = _sample(stream)
             chosen = _encoding_of(sample, encoding)
             text = io.TextIOWrapper(stream, chosen, newline="")
@@ -187,7 +196,7 @@ def read_lines(text: TextIO, options: ReadOptions) -> Iterator[pd.DataFrame]:
     if _has_tabbed_lines(text):
         return _read(text, _layout(text, options, "\t"), options)
     text.seek(0)
-    parts = limits.in_parts(enumerate(text, 1), options.part_rows)
+    parts = in_parts(enumerate(text, 1), options.part_rows)
     texts = ({number: line.rstrip("\r\n") for number, line in part} for part in parts)
     return (pd.Series(part, dtype=object).to_frame("text") for part in texts)
 
@@ -236,7 +245,7 @@ def _read(text: TextIO, layout: _Layout, options: ReadOptions) -> Iterator[pd.Da
         quotes = _has_quoting(text, layout) if options.quotes is None else options.quotes
         rows = _records(text, layout, quotes)
         top = list(islice(rows, layout.header.at + 1 if options.header else 0))
-    parts, start = limits.in_parts(rows, options.part_rows), len(top)
+    parts, start = in_parts(rows, options.part_rows), len(top)
     while True:
         with _long_fields():
             if (part := next(parts, None)) is None:
@@ -292,7 +301,7 @@ def _records(text: TextIO, layout: _Layout, quotes: bool) -> Iterator[tuple[str,
             number += 1
     except csv.Error as error:
         if "field limit" in str(error):
-            raise limits.long_cell(number) from None
+            raise long_cell(number) from None
         raise ValueError(
             f"row {number} has a quote that is not closed where its cell ends. Close it, "
             'and write a quote inside a quoted text twice (""). If all quotes are part of the '
@@ -304,7 +313,7 @@ def _records(text: TextIO, layout: _Layout, quotes: bool) -> Iterator[tuple[str,
 def _long_fields() -> Iterator[None]:
     """Raise the csv module's limit on a cell, which is global, only while we read."""
     with _FIELD_LIMIT_LOCK:
-        before = csv.field_size_limit(limits.MAX_CELL_LENGTH)
+        before = csv.field_size_limit(grids.MAX_CELL_LENGTH)
         try:
             yield
         finally:

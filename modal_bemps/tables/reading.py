@@ -1,6 +1,7 @@
-"""Users' tables, in any format, read as text."""
+"""Users' tables, in any format or as a folder of images, read as text."""
 
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Collection, Iterator
@@ -11,22 +12,21 @@ from typing import Any, TextIO, TypeAlias
 import numpy as np
 import pandas as pd
 
-from modal_bemps.tables import limits
-from modal_bemps.tables.cells import Guards, folded
+from modal_bemps.rows.pixels import thumbnail
+from modal_bemps.tables import formats, grids
+from modal_bemps.tables.cells import MAX_SHOWN, Guards, folded
 from modal_bemps.tables.delimited import open_text, read_delimited, read_lines
-from modal_bemps.tables.exports import without_survey_headers
-from modal_bemps.tables.headers import ReadOptions
+from modal_bemps.tables.grids import ReadOptions, check_bytes, check_shape, long_cell, with_progress
 from modal_bemps.tables.records import from_frame, read_json, read_json_lines, read_parquet
 from modal_bemps.tables.references import holds_references, read_references
 from modal_bemps.tables.workbooks import read_workbook
 from modal_bemps.tables.writing import could_be_ours, write_errors
 
+logger = logging.getLogger(__name__)
+
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 PART_ROWS = 5000
-
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
-_TEXT_FORMATS = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".ris", ".nbib", ".txt")
 
 
 def read_table(source: Source, **options: Any) -> pd.DataFrame:
@@ -56,7 +56,7 @@ def read_in_parts(source: Source, **options: Any) -> Iterator[pd.DataFrame]:
                 with write_errors(Path(tempfile.gettempdir())):
                     waiting.write(json.dumps(part.to_dict("split")) + "\n")
                     waiting.flush()
-        restore = guards.remover(is_our_export(source, columns)) if is_guarded(source) else None
+        restore = guards.remover(_is_our_export(source, columns)) if _is_guarded(source) else None
         waiting.seek(0)
         for line in waiting if has_rows else ["{}"]:
             part = pd.DataFrame(**json.loads(line), dtype=object)
@@ -64,12 +64,22 @@ def read_in_parts(source: Source, **options: Any) -> Iterator[pd.DataFrame]:
             yield restore(part) if restore else part
 
 
-def is_guarded(source: Source) -> bool:
+def without_guards(table: pd.DataFrame, source: Source) -> pd.DataFrame:
+    """Return a table that was read whole without its formula guards, if we put them there."""
+    if not _is_guarded(source):
+        return table
+    guards = Guards()
+    guards.look_at(table)
+    restore = guards.remover(_is_our_export(source, table.columns))
+    return restore(table) if restore else table
+
+
+def _is_guarded(source: Source) -> bool:
     """Tell whether we would write this format with formula guards."""
-    return bool((file := path_of(source)) and file.suffix.lower() in (".csv", ".tsv"))
+    return bool((file := path_of(source)) and file.suffix.lower() in formats.DELIMITED)
 
 
-def is_our_export(source: Source, columns: Collection[str]) -> bool:
+def _is_our_export(source: Source, columns: Collection[str]) -> bool:
     """Tell whether a file has the columns and the marks of one that we wrote."""
     file = path_of(source)
     return bool(file and ("label" in columns or "prediction" in columns) and could_be_ours(file))
@@ -92,22 +102,12 @@ def name_of(source: Source) -> str:
     return "the table" if path_of(source) is None else os.fspath(source)
 
 
-def is_workbook(path: str | os.PathLike[str]) -> bool:
-    """Tell whether a file's format has sheets."""
-    return Path(path).suffix.lower() in _WORKBOOKS
-
-
-def format_of(path: Path) -> str:
-    """Return a file's extension, or that of the file inside a .gz."""
-    return Path(path.stem if path.suffix.lower() == ".gz" else path).suffix.lower()
-
-
 def _parts(source: Source, options: ReadOptions) -> Iterator[pd.DataFrame]:
     path = path_of(source)
     try:
         for at, part in enumerate(_read(path, options) if path else [from_frame(source)]):
             table = _cleaned(part, options)
-            table = table if at else without_survey_headers(table)
+            table = table if at else _without_survey_headers(table)
             table.attrs = part.attrs
             yield table
     except ValueError as error:
@@ -117,24 +117,24 @@ def _parts(source: Source, options: ReadOptions) -> Iterator[pd.DataFrame]:
 def _read(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame]:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file.")
-    size, kind = path.stat().st_size, format_of(path)
-    is_limited = not (
-        options.part_rows and kind in (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
-    )
-    limits.check_bytes(size if is_limited else 0)
-    if is_workbook(path):
+    size = path.stat().st_size
+    kind = formats.format_of(path)
+    is_limited = not (options.part_rows and kind in formats.READ_IN_PARTS)
+    if is_limited:
+        check_bytes(size)
+    if formats.is_workbook(path):
         yield read_workbook(path, options)
     elif options.sheet_name is not None:
         raise ValueError("only a workbook has sheets. Leave out --sheet.")
     elif path.suffix.lower() == ".parquet":
         yield from read_parquet(path, options.part_rows)
-    elif kind in _TEXT_FORMATS or _holds_references(path):
+    elif kind in formats.TEXT or _holds_references(path):
         with open_text(path, options.encoding, is_limited=is_limited) as text:
             yield from _read_text(text, kind, options)
     else:
         raise ValueError(
-            "its extension must say its format: .csv, .tsv, .json, .jsonl, .parquet, .ris, .nbib, "
-            f"{', '.join(_WORKBOOKS)}, or .txt for one text per line."
+            f"its extension must say its format: {', '.join(formats.READ)}, or .txt for one text "
+            "per line."
         )
 
 
@@ -144,25 +144,25 @@ def _holds_references(path: Path) -> bool:
 
 
 def _read_text(text: TextIO, kind: str, options: ReadOptions) -> Iterator[pd.DataFrame]:
-    if kind in (".ris", ".nbib") or holds_references(text):
+    if kind in formats.REFERENCES or holds_references(text):
         return iter([read_references(text)])
     if kind == ".json":
         return iter([read_json(text)])
-    if kind in (".jsonl", ".ndjson"):
+    if kind in formats.JSON_LINES:
         return read_json_lines(text, options.part_rows)
     return read_lines(text, options) if kind == ".txt" else read_delimited(text, options)
 
 
 def _cleaned(table: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
     """Check the cells, name the columns, and drop the rows and unnamed columns that are empty."""
-    limits.check_shape(*table.shape)
+    check_shape(*table.shape)
     kept: dict[str, pd.Series] = {}
     has_content = np.zeros(len(table), dtype=bool)
     for at, (header, column) in enumerate(table.items(), 1):
         cells = column.tolist()
         lengths = np.fromiter(map(len, cells), int, len(cells))
-        if lengths.max(initial=0) > limits.MAX_CELL_LENGTH:
-            raise limits.long_cell(table.index[lengths.argmax()])
+        if lengths.max(initial=0) > grids.MAX_CELL_LENGTH:
+            raise long_cell(table.index[lengths.argmax()])
         filled = (lengths > 0) & ~np.fromiter(map(str.isspace, cells), bool, len(cells))
         has_content |= filled
         if header.strip() or filled.any():
@@ -174,3 +174,63 @@ def _cleaned(table: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
                 name = next(new for new in numbered if new not in kept and new not in table)
             kept[name] = column
     return pd.DataFrame(kept, index=table.index, dtype=object)[has_content]
+
+
+def _without_survey_headers(table: pd.DataFrame) -> pd.DataFrame:
+    """Drop the questions and the ids that Qualtrics writes below a table's header."""
+    top = table.head(2).to_numpy().tolist()
+    has_ids = [any(cell.startswith('{"ImportId":') for cell in row) for row in top]
+    has_questions = bool(top) and ("ResponseId", "Response ID") in zip(table, top[0], strict=True)
+    n_headers = has_ids.index(True) + 1 if any(has_ids) else int(has_questions)
+    return table[n_headers:]
+
+
+def list_images(folder: Path) -> pd.DataFrame:
+    """Return the images in a folder and below it. Each one's path from there is also its id."""
+    files = sorted(file.relative_to(folder).as_posix() for file in _files_below(folder))
+    paths = [file for file in files if file.lower().endswith(formats.IMAGES)]
+    if paths and (others := [file for file in files if not file.lower().endswith(formats.IMAGES)]):
+        notice = "Left out %d of the files, which have no extension of an image, such as %r."
+        logger.warning(notice, len(others), others[0])
+    if not paths:
+        raise ValueError(f"{folder} is a folder with no image in it. For texts, name a file.")
+    check_shape(len(paths))
+    return pd.DataFrame({"id": paths, "image": paths}, range(1, len(paths) + 1), dtype=object)
+
+
+def subfolders(paths: pd.Series) -> pd.Series:
+    """Return the name of the subfolder that each image is in, or "" for none."""
+    return paths.map(lambda path: Path(path).parent.name).astype(object)
+
+
+def _files_below(folder: Path) -> Iterator[Path]:
+    """Follow links to folders, but visit each folder once, and by its own name if it is inside."""
+    home, seen = folder.resolve(), set()
+    for root, folders, files in os.walk(folder, followlinks=True):
+        real = Path(root).resolve()
+        is_detour = real.is_relative_to(home) and real != home / Path(root).relative_to(folder)
+        if real in seen or is_detour or real in home.parents:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if name[0] != ".")
+        yield from (Path(root, name) for name in files if name[0] != ".")
+
+
+def with_readable_images(table: pd.DataFrame, column: str, folder: Path, name: str) -> pd.DataFrame:
+    """Return the rows whose image can be read, and report the others."""
+    table, causes = table.assign(**{column: table[column].str.strip().astype(object)}), {}
+    for number, path in with_progress(table[column].items(), "Reading", len(table)):
+        try:
+            path.encode()  # A file's name need not be valid text, and only text can be stored.
+            thumbnail(folder / path, 64)
+        except (OSError, ValueError) as error:
+            causes[number] = f"{path!r}: {error}"
+    if len(causes) == len(table):
+        raise ValueError(
+            f"No image of {name} can be read. The first is {next(iter(causes.values()))}"
+        )
+    if causes:
+        shown = "\n  ".join(list(causes.values())[:MAX_SHOWN])
+        logger.warning("Left out %d of the images, which can't be read:\n  %s", len(causes), shown)
+    return table.drop(index=list(causes))

@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
-from modal_bemps.tables import limits
 from modal_bemps.tables.cells import CLASS_NAMES, as_text
+from modal_bemps.tables.grids import check_bytes, check_shape, in_parts, with_progress
 
 
 def read_json(text: TextIO) -> pd.DataFrame:
@@ -21,7 +21,7 @@ def read_json(text: TextIO) -> pd.DataFrame:
         if error.msg != "Extra data":
             raise ValueError(f"line {error.lineno} is not valid JSON: {error.msg}.") from error
         text.seek(0)
-        return from_records(next(limits.in_parts(_decoded_lines(text), None)))
+        return from_records(next(in_parts(_decoded_lines(text), None)))
     except RecursionError:
         raise ValueError("its JSON is nested too deeply.") from None
     return from_records(enumerate(_records_in(document), 1))
@@ -47,7 +47,7 @@ def read_json_lines(text: TextIO, part_rows: int | None) -> Iterator[pd.DataFram
     text.seek(0)
     if is_array:
         return iter([read_json(text)])
-    return map(from_records, limits.in_parts(_decoded_lines(text), part_rows))
+    return map(from_records, in_parts(_decoded_lines(text), part_rows))
 
 
 def _decoded_lines(text: TextIO) -> Iterator[tuple[int, Any]]:
@@ -66,11 +66,11 @@ def from_records(numbered: Iterable[tuple[int, Any]]) -> pd.DataFrame:
     """A key that an object lacks is an empty cell."""
     records: dict[int, dict[str, str]] = {}
     names: dict[str, str] = {}
-    for number, record in limits.with_progress(numbered, "Reading"):
+    for number, record in with_progress(numbered, "Reading"):
         if not isinstance(record, dict):
             raise ValueError(f'row {number} is not a JSON object such as {{"text": "..."}}.')
         records[number] = {names.setdefault(k, k): as_text(v) for k, v in record.items()}
-    limits.check_shape(len(records), len(names))
+    check_shape(len(records), len(names))
     rows = [tuple(record.get(name, "") for name in names) for record in records.values()]
     return _table(rows, list(records), list(names))
 
@@ -81,9 +81,9 @@ def read_parquet(path: Path, part_rows: int | None) -> Iterator[pd.DataFrame]:
         with parquet.ParquetFile(path) as file:
             footer, schema = file.metadata, file.schema_arrow
             if part_rows is None:
-                limits.check_shape(footer.num_rows, footer.num_columns)
+                check_shape(footer.num_rows, footer.num_columns)
                 groups = map(footer.row_group, range(footer.num_row_groups))
-                limits.check_bytes(sum(group.total_byte_size for group in groups))
+                check_bytes(sum(group.total_byte_size for group in groups))
             is_whole, start = not (part_rows and footer.num_rows), 0
             for part in [file.read()] if is_whole else file.iter_batches(part_rows):
                 # Arrow's own types, or whole numbers with a gap among them would become floats.
@@ -122,11 +122,11 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
 
 def from_frame(frame: pd.DataFrame) -> pd.DataFrame:
     """Return a frame's cells as text, its rows numbered from 1. A named index is a column."""
-    limits.check_shape(*frame.shape)
+    check_shape(*frame.shape)
     if named := [name for name in frame.index.names if name is not None and name not in frame]:
         frame = frame.reset_index(named)
     columns = [map(as_text, column.tolist()) for _, column in frame.items()]
-    rows = list(limits.with_progress(zip(*columns, strict=True), "Reading", len(frame)))
+    rows = list(with_progress(zip(*columns, strict=True), "Reading", len(frame)))
     return _table(rows, list(range(1, len(rows) + 1)), list(map(as_text, frame.columns)))
 
 

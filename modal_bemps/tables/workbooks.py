@@ -20,9 +20,17 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
-from modal_bemps.tables import limits
 from modal_bemps.tables.cells import as_text, folded
-from modal_bemps.tables.headers import Grid, Header, ReadOptions, find_header, table_below
+from modal_bemps.tables.grids import (
+    Grid,
+    Header,
+    ReadOptions,
+    check_bytes,
+    check_shape,
+    find_header,
+    table_below,
+    with_progress,
+)
 from modal_bemps.tables.writing import CHOICES_SHEET
 
 logger = logging.getLogger(__name__)
@@ -54,7 +62,7 @@ class XmlScan(NamedTuple):
 def scan_xml(path: Path) -> XmlScan:
     """Search an xlsx file. Refuse any workbook that is too large, and a sparse ods file."""
     with zipfile.ZipFile(path) as archive:
-        limits.check_bytes(sum(part.file_size for part in archive.infolist()))
+        check_bytes(sum(part.file_size for part in archive.infolist()))
         for xml in _xml_parts(archive, "content.xml"):
             _check_ods(xml)
         return XmlScan(
@@ -148,8 +156,8 @@ def _with_cells(grid: Grid, cells: dict[tuple[int, int], str]) -> Grid:
     width = max([0, *map(len, grid), *(column for _, column in cells)])
     filled = {number: row for number, row in enumerate(grid, 1) if row}
     numbers = {*filled, *(row for row, _ in cells)}
-    limits.check_shape(height - 1)
-    limits.check_shape(len(numbers) - 1, width)
+    check_shape(height - 1)
+    check_shape(len(numbers) - 1, width)
     rows = {number: [*filled.get(number, ()), *[""] * width][:width] for number in numbers}
     for (row, column), text in cells.items():
         rows[row][column - 1] = text
@@ -230,9 +238,9 @@ def _grid(sheet: CalamineSheet) -> Grid:
     """An empty row has no cells."""
     if sheet.start is None or sheet.end is None:
         return []
-    limits.check_shape(sheet.end[0], sheet.end[1] + 1)
+    check_shape(sheet.end[0], sheet.end[1] + 1)
     margin, empty = ("",) * sheet.start[1], [""] * sheet.width
-    rows = limits.with_progress(sheet.iter_rows(), "Reading", sheet.end[0] + 1)
+    rows = with_progress(sheet.iter_rows(), "Reading", sheet.end[0] + 1)
     return [() if row == empty else (*margin, *map(as_text, row)) for row in rows]
 
 

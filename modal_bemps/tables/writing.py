@@ -23,8 +23,9 @@ from xlsxwriter.exceptions import FileCreateError
 from xlsxwriter.worksheet import Worksheet
 
 from modal_bemps.runtime.files import atomic_write
+from modal_bemps.tables import formats
 from modal_bemps.tables.cells import folded, guarded
-from modal_bemps.tables.limits import with_progress
+from modal_bemps.tables.grids import with_progress
 from modal_bemps.tables.references import write_ris
 
 CHOICES_SHEET = "modal_bemps_choices"
@@ -118,17 +119,13 @@ class _ExactSheet(Worksheet):
 
 Rows = Iterable[Sequence[Any]]
 
-_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".ris")
-
 
 def check_output(path: str | os.PathLike[str]) -> Path:
     """Return the path, if a table can be written there. Call it before any long work."""
     file = Path(path).expanduser()
-    if file.suffix.lower() not in _SUFFIXES:
-        raise ValueError(
-            f"Cannot write {file}: its extension must be .csv, .tsv, .jsonl, .parquet, .xlsx "
-            "or .ris."
-        )
+    if file.suffix.lower() not in formats.WRITTEN:
+        extensions = formats.listed(formats.WRITTEN)
+        raise ValueError(f"Cannot write {file}: its extension must be {extensions}.")
     if file.is_dir():
         raise IsADirectoryError(f"Cannot write {file}: it is a folder.")
     if not file.parent.is_dir():
@@ -161,7 +158,7 @@ def write_table(
             write_workbook(first, rows, draft, choices)
         elif suffix == ".ris":
             write_ris(names, rows, draft)
-        elif suffix in (".csv", ".tsv"):
+        elif suffix in formats.DELIMITED:
             _write_delimited(names, rows, draft, "," if suffix == ".csv" else "\t", formula_guard)
         else:
             _write_json_lines(names, rows, draft)
@@ -169,14 +166,14 @@ def write_table(
 
 def could_be_ours(file: Path) -> bool:
     """Tell whether a readable table has the marks that ``write_table`` leaves in its format."""
-    if file.suffix.lower() in (".csv", ".tsv"):
+    if file.suffix.lower() in formats.DELIMITED:
         with file.open("rb") as stream:
             return stream.read(3) == codecs.BOM_UTF8
     if zipfile.is_zipfile(file):
         with zipfile.ZipFile(file) as archive:
             part = zipfile.Path(archive, "xl/worksheets/sheet1.xml")
             return part.exists() and b'state="frozen"' in part.read_bytes()
-    return file.suffix.lower() in _SUFFIXES
+    return file.suffix.lower() in formats.WRITTEN
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import xlsxwriter
 
-from modal_bemps.tables import limits
+from modal_bemps.tables import grids
 from modal_bemps.tables.columns import find_column
 from modal_bemps.tables.reading import read_in_parts, read_table
 
@@ -332,19 +332,19 @@ def test_two_columns_that_fit_one_name_are_ambiguous(read):
     [("MAX_BYTES", 50), ("MAX_ROWS", 2), ("MAX_CELLS", 8), ("MAX_CELL_LENGTH", 9)],
 )
 def test_limits(read, monkeypatch, name, limit, value):
-    monkeypatch.setattr(limits, limit, value)
+    monkeypatch.setattr(grids, limit, value)
     with pytest.raises(ValueError, match=f"limit of {value} "):
         read(SAVED[name], name)
 
 
 def test_a_file_over_the_limit_is_never_cut_short(read, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ROWS", 5)
+    monkeypatch.setattr(grids, "MAX_ROWS", 5)
     with pytest.raises(ValueError, match="limit of 5 rows"):
         read('{"text": "a"}\n' + "\n" * 9 + '{"text": "b"}\n' * 5, "t.jsonl")
 
 
 def test_the_limit_holds_for_what_a_file_unpacks_to(read, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_BYTES", 1000)
+    monkeypatch.setattr(grids, "MAX_BYTES", 1000)
     with pytest.raises(ValueError, match="limit of 1,000 bytes"):
         read(gzip.compress(b"text\n" * 1000), "t.csv.gz")
 

@@ -1,17 +1,29 @@
-"""The options for reading a table, and finding its header among a sheet's rows."""
+"""What the readers share: their options, the limits, and making a table of a grid of cells."""
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from itertools import islice
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import pandas as pd
 
-from modal_bemps.tables import limits
+from modal_bemps.runtime.progress import progress
 from modal_bemps.tables.cells import folded
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Grid: TypeAlias = Sequence[Sequence[str]]
+
+MAX_BYTES = 2_000_000_000
+"""For a file, and again for what a compressed file unpacks to."""
+MAX_ROWS = 5_000_000
+MAX_CELLS = 100_000_000
+MAX_CELL_LENGTH = 1_000_000
+SEARCHED_ROWS = 200
+"""How many rows at the top show the header and the separator."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +46,50 @@ class ReadOptions:
     """Read so many rows at a time where the format allows it, and then any number of them."""
 
 
-Grid: TypeAlias = Sequence[Sequence[str]]
+def check_bytes(size: int) -> None:
+    """Refuse a file that holds ``size`` bytes, if that is too many."""
+    if size > MAX_BYTES:
+        raise ValueError(f"it holds more than the limit of {MAX_BYTES:,} bytes. Split it.")
 
-SEARCHED_ROWS = 200
+
+def check_shape(n_rows: int, n_columns: int = 1) -> None:
+    """Refuse a table of this shape, if it is too large."""
+    if n_rows > MAX_ROWS:
+        raise ValueError(f"it has more than the limit of {MAX_ROWS:,} rows. Split it.")
+    if n_rows * n_columns > MAX_CELLS:
+        raise ValueError(
+            f"its {n_rows:,} rows and {n_columns:,} columns pass the limit of {MAX_CELLS:,} "
+            "cells. Split it, or remove columns."
+        )
+
+
+def long_cell(row: int) -> ValueError:
+    """Return the error for a cell beyond the limit."""
+    return ValueError(
+        f"row {row} has a cell longer than the limit of {MAX_CELL_LENGTH:,} characters."
+    )
+
+
+def in_parts(rows: Iterable[T], size: int | None) -> Iterator[list[T]]:
+    """Yield at least one list of so many rows. With no size it has all, within the limit."""
+    if size is None:
+        whole = list(with_progress(islice(rows, MAX_ROWS + 1), "Reading"))
+        check_shape(len(whole))
+        yield whole
+        return
+    remaining = iter(rows)
+    yield list(islice(remaining, size))
+    while part := list(islice(remaining, size)):
+        yield part
+
+
+def with_progress(rows: Iterable[T], activity: str, total: int = 0) -> Iterator[T]:
+    """Yield the rows, with a progress bar once that takes long. A total of 0 is unknown."""
+    with progress(activity, total, "row") as bar:
+        for count, row in enumerate(rows, 1):
+            yield row
+            if not count % 1000:
+                bar.update(1000)
 
 
 class Header(NamedTuple):
@@ -81,10 +134,10 @@ def table_below(
         notice = "Row %d is read as the header, and the %d above it are left out. %s"
         logger.warning(notice, start, n_titles, "If they are data, pass --no-header.")
     start = max(start, n_above)
-    limits.check_shape(len(grid) - start)
+    check_shape(len(grid) - start)
     numbered = enumerate(grid[start:], first_number or start + 1)
     rows = {number: tuple(row) for number, row in numbered if row}
-    limits.check_shape(len(rows), len(names))
+    check_shape(len(rows), len(names))
     _even_out(rows, grid[header.at], header.at + 1)
     if options.header and len(names) > 1:
         for number in [number for number, row in rows.items() if row == names]:
