@@ -143,14 +143,15 @@ class Backbone(ABC):
         content: Callable[[T], bytes],
         *name: object,
     ) -> list[Tensor]:
-        """``name`` is part of the key of users' stored features, so it must not change."""
-        settings = self.model.revision, *name
+        """Return ``compute``'s result for each example, cached under the model and ``name``."""
+        key = (self.model.revision, *name)
+        can_use_float32 = self.bf16 and self.device.type == "cpu"
         return cached(
             compute,
             examples,
             content,
-            settings=(*settings, self.bf16),
-            as_good=(*settings, False) if self.bf16 and self.device.type == "cpu" else None,
+            key=(*key, self.bf16),
+            fallback_key=(*key, False) if can_use_float32 else None,
             cache_dir=self.cache_dir,
             device=self.device,
         )
