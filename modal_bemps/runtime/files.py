@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-_DRAFT = re.compile(r"(\.partial-[0-9a-f]{32})(?:\.lock)?")
+_DRAFT = re.compile(r"\.partial-[0-9a-f]{32}")
 _RETRY_WAITS = (0.05, 0.2, 0.75)  # Seconds.
 
 
@@ -61,24 +61,19 @@ def _lock_of(draft: Path) -> Path:
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:
-    matches = (_DRAFT.fullmatch(file.name) for file in folder.glob(".partial-*"))
-    for draft in {folder / match[1] for match in matches if match}:
-        with suppress(OSError):  # Its lock is held, or it is another user's.
-            # Release 0.1 takes no lock.
-            if _lock_of(draft).exists() or not _is_growing(draft):
-                with _owning(draft, blocking=False):
-                    pass
-
-
-def _is_growing(file: Path) -> bool:
-    before = file.stat()
-    if time.time() - before.st_mtime < 1:
-        time.sleep(1)
-    return file.stat().st_size != before.st_size
+    """Remove the drafts and locks that killed writers left. A live writer holds its lock."""
+    names = {file.name.removesuffix(".lock") for file in folder.glob(".partial-*")}
+    for name in filter(_DRAFT.fullmatch, names):
+        # The error means that the lock is held, or that it is another user's.
+        with suppress(OSError), _owning(folder / name, blocking=False):
+            pass
 
 
 def _rename(draft: Path, target: Path) -> None:
-    """Windows replaces no open file, and a reader or a virus scanner has one open briefly."""
+    """Replace the target by the draft, with a few retries.
+
+    Windows replaces no open file, and a reader or a virus scanner has one open briefly.
+    """
     for wait in _RETRY_WAITS:
         with suppress(PermissionError):
             draft.replace(target)
