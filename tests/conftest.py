@@ -8,6 +8,7 @@ from importlib.metadata import distribution
 
 import pandas as pd
 import pytest
+import torch
 from hypothesis import settings
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
@@ -28,15 +29,17 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def cpu_without_bf16():
     """So that tolerances hold on every machine. Tests of bf16 turn it on again."""
+    capabilities = {**torch.cpu.get_capabilities(), "avx512_bf16": False}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)
+        patch.setattr("torch.cpu.get_capabilities", lambda: capabilities)
         yield
 
 
 @pytest.fixture
 def cpu_with_bf16(monkeypatch):
     """A CPU without the instructions gives the same kind of result, slowly."""
-    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: True)
+    capabilities = {**torch.cpu.get_capabilities(), "avx512_bf16": True}
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: capabilities)
 
 
 @pytest.fixture(scope="session")

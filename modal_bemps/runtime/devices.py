@@ -90,7 +90,8 @@ def uses_bf16(device: torch.device) -> bool:
         return False
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.cpu._is_avx512_bf16_supported()  # Every CPU with AMX has it too.
+    # Every CPU with AMX has these instructions too.
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def autocast(device: torch.device, bf16: bool) -> torch.autocast:

@@ -3,10 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import modal_bemps as mb
 from modal_bemps.networks.sentence import SentenceBackbone
 from modal_bemps.networks.text import TextBackbone
+from modal_bemps.runtime.devices import uses_bf16
 
 
 def cosines(a, b):
@@ -39,6 +41,19 @@ def test_a_committee_fitted_in_float32_goes_on_in_it(kind, tiny_model, reviews, 
     loaded = type(committee).load(tmp_path, **where)
     assert loaded.vote_proba(texts) == pytest.approx(expected, abs=1e-6)
     assert np.isfinite(loaded.fit(texts, labels).vote_proba(texts)).all()
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "expected"),
+    [
+        ({"architecture": "x86_64", "avx512_bf16": True}, True),
+        ({"architecture": "x86_64", "avx512_f": True, "avx512_bf16": False}, False),
+        ({"architecture": "arm64", "bf16": True}, False),
+    ],
+)
+def test_only_avx512_bf16_counts_as_bf16(monkeypatch, capabilities, expected):
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: capabilities)
+    assert uses_bf16(torch.device("cpu")) is expected
 
 
 def test_features_cached_in_float32_serve_bf16_too(tiny_model, tmp_path, request, monkeypatch):
