@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Integral, Real
 
 
@@ -38,8 +39,19 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> str:
 
 def count_from_environment(name: str) -> int | None:
     """Return a variable's whole number, or None if it is not set."""
-    if not (value := os.environ.get(name)):
+    value = os.environ.get(name)
+    if not value:
         return None
     if not value.isdecimal() or not int(value):
         raise ValueError(f"{name} must be a whole number above 0, got {value!r}.")
     return int(value)
+
+
+def bytes_from_environment(name: str, default: float) -> int:
+    """Return a variable's number of gigabytes, in bytes."""
+    value = os.environ.get(name) or default
+    with suppress(ValueError):
+        gigabytes = float(value)
+        if 0 <= gigabytes < math.inf:
+            return int(gigabytes * 1e9)
+    raise ValueError(f"{name} must be a number of gigabytes, 0 or more, got {value!r}.")

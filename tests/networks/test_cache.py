@@ -12,8 +12,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from modal_bemps import clear_cache
-from modal_bemps.networks import cache, cache_file
-from modal_bemps.networks.cache_file import FILE_NAME
+from modal_bemps.networks import cache
+from modal_bemps.networks.cache import FILE_NAME
 
 TEXTS = [str(number) for number in range(100)]
 DAY = 24 * 3600
@@ -176,7 +176,7 @@ def test_a_read_only_cache_is_still_read(monkeypatch, tmp_path, caplog):
 @pytest.mark.parametrize(("lock", "n_read"), [("IMMEDIATE", 10), ("EXCLUSIVE", 0)])
 def test_a_lock_that_stays_is_waited_for_once(monkeypatch, tmp_path, lock, n_read):
     monkeypatch.setenv("MODAL_BEMPS_MEMORY_GB", "0")
-    monkeypatch.setattr(cache_file, "_LOCK_SECONDS", 0.01)
+    monkeypatch.setattr(cache, "_LOCK_SECONDS", 0.01)
     scan(tmp_path, TEXTS[:10])
     connect, timeouts = sqlite3.connect, []
 
