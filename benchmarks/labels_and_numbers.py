@@ -34,7 +34,7 @@ def from_skactiveml(
     X_labelled: list[str],
 ) -> np.ndarray:
     """Greedy sampling (Wu et al. 2019), on our model's features and its fitted values."""
-    features = model.outputs([*X, *X_labelled]).features()
+    features = model.features([*X, *X_labelled])
     features = PCA(128, svd_solver="randomized", random_state=0).fit_transform(features)
     y = np.concatenate([np.full(len(X), np.nan), model.predict(X_labelled)])
     if not by_target:

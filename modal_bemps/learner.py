@@ -213,7 +213,7 @@ class ActiveLearner(models.ActiveLearner, ExtendedLearner):
         check_aligned(X, sample_weight, "sample_weight")
         model = self._model
         X = model.check_rows(X)
-        y, _ = with_named_columns(y, self._label_names or model.declared_classes)
+        y, _ = with_named_columns(y, self._label_names or model.adapted.declared_classes)
         _, names = with_named_columns(y, None)
         in_lists, known = is_column_of_lists(y), self.y_training
         label_kind = self.taught_label_kind or label_kind_for(y, model.label_kind)
@@ -232,7 +232,7 @@ class ActiveLearner(models.ActiveLearner, ExtendedLearner):
             y = model.check_labels(X, y, label_kind)
         if not (n_new := len(y)):
             return
-        check_not_blank(label_kind.flatten(y), model.declared_classes)
+        check_not_blank(label_kind.flatten(y), model.adapted.declared_classes)
         X = copied(X)
         if known is not None:
             X, y = join(self.X_training, X), label_kind.join(known, y)
@@ -244,10 +244,10 @@ class ActiveLearner(models.ActiveLearner, ExtendedLearner):
     def _fit_to_known(self, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         self._deferred_fit = None
         if self.y_training is None:
-            if not self._model.needs_labels:
+            if not self._model.adapted.needs_labels:
                 self.estimator.fit([], [])
             return self
-        came_fitted = self.has_trained is None and self._model.is_trained
+        came_fitted = self.has_trained is None and self._model.adapted.is_trained
         if self._taught_or_own_kind.is_learnable(self.y_training):
             if came_fitted:
                 logger.warning(
@@ -294,7 +294,7 @@ class ActiveLearner(models.ActiveLearner, ExtendedLearner):
             fit_kwargs = fit_kwargs | {weight_argument(self.estimator): weights}
         label_kind = self._taught_or_own_kind
         self._fitted_classes = label_kind.classes(y if self.y_training is None else self.y_training)
-        if self._label_names and self._model.ends_in_our_committee:
+        if self._label_names and self._model.traits.takes_named_columns:
             y = pd.DataFrame(
                 y, X.index if isinstance(X, pd.Series | pd.DataFrame) else None, self._label_names
             )
@@ -335,7 +335,7 @@ class ActiveLearner(models.ActiveLearner, ExtendedLearner):
 
     def _checked(self, X: Rows) -> Rows:
         model = self._model
-        return X if model.is_our_committee else model.check_rows(X)  # Ours check it themselves.
+        return X if model.traits.checks_rows else model.check_rows(X)
 
     def _call(self, predict: Callable[..., Any], X: Rows, options: dict[str, Any]) -> Any:
         result = predict(self._checked(X), **options)
@@ -350,11 +350,11 @@ class ActiveLearner(models.ActiveLearner, ExtendedLearner):
 
     def _can_predict(self) -> bool:
         """Our committees can be fitted on one class. Other estimators wait for a second."""
-        if self.has_trained is not False or not self._model.needs_labels:
+        if self.has_trained is not False or not self._model.adapted.needs_labels:
             return True
         model, y = self._model, self.y_training
         return (
-            model.ends_in_our_committee
+            model.traits.takes_one_class
             and y is not None
             and len(self._taught_or_own_kind.flatten(y)) > 0
         )

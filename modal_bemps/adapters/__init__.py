@@ -1,5 +1,6 @@
 """One interface to whatever model a user brings. Strategies see nothing else of it.
 
-``Model`` wraps the estimator, and ``Pool`` holds its checked answers about one set of rows.
-``Outputs`` and its subclasses get those answers from each kind of estimator.
+``protocol`` says what can be asked of a model. Our estimators implement it themselves, and
+``estimators.adapt`` gives it to other libraries'. Strategies and the learner use it through
+``Model``, for what needs no rows, and ``Pool``, for checked answers about one set of rows.
 """

@@ -7,6 +7,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,12 @@ from PIL import Image
 
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.rows.containers import Rows
+
+_IS_NEWER_RELEASE = "return_metrics" in inspect.signature(base.BaseLearner.query).parameters
+"""Whether modAL is 0.4.2.1."""
+_RAISED_HERE = "_raised_by_modal_bemps"
+"""The attribute that marks an error as one of our strategies'."""
+_MANY_BYTES = 1e9
 
 
 class ExtendedLearner(ABC):
@@ -42,17 +49,13 @@ def estimator_of(learner: Any) -> Any:
     return learner
 
 
-_WANTS_SCORES = "return_metrics" in inspect.signature(base.BaseLearner.query).parameters
-_RAISED_HERE = "_raised_by_modal_bemps"
-
-
 def wants_scores(learner: object) -> bool:
     """Tell whether this is a stock modAL 0.4.2.1 learner, which unpacks (positions, scores).
 
     Given positions alone it would run the strategy again, or read two positions as that pair.
     """
     is_modal = isinstance(learner, base.BaseLearner | base.BaseCommittee)
-    return _WANTS_SCORES and is_modal and not isinstance(learner, ExtendedLearner)
+    return _IS_NEWER_RELEASE and is_modal and not isinstance(learner, ExtendedLearner)
 
 
 @contextmanager
@@ -62,8 +65,7 @@ def no_second_attempt() -> Iterator[None]:
     Its ``query`` makes the second call from a bare ``except``, while still handling our error.
     """
     handled = sys.exception()
-    caught_at = handled.__traceback__ if handled else None
-    if handled and caught_at and hasattr(handled, _RAISED_HERE) and _is_query(caught_at.tb_frame):
+    if handled is not None and _was_caught_by_query(handled):
         raise handled
     try:
         yield
@@ -74,27 +76,40 @@ def no_second_attempt() -> Iterator[None]:
 
 def check_retrievable(X: Rows, n_instances: int) -> None:
     """Inside modAL's own ``query``, refuse a pool that it would fail on or misread."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if _is_query(frame))
-    if next((frame.f_locals.get("X_pool") for frame in frames), None) is not X:
+    if _pool_of_running_query() is not X:
         return
-    if fault := _list_problem(X) if isinstance(X, list) else _container_problem(X, n_instances):
+    problem = _list_problem(X) if isinstance(X, list) else _container_problem(X, n_instances)
+    if problem:
         raise TypeError(
-            f"modAL's own learner {fault}. Use modal_bemps.ActiveLearner, which takes rows by "
+            f"modAL's own learner {problem}. Use modal_bemps.ActiveLearner, which takes rows by "
             "position, or, for texts and tables, pass a NumPy array (of dtype object for texts)."
         )
 
 
-def _is_query(frame: Any) -> bool:
+def _was_caught_by_query(error: BaseException) -> bool:
+    caught_at = error.__traceback__
+    return hasattr(error, _RAISED_HERE) and caught_at is not None and _is_query(caught_at.tb_frame)
+
+
+def _pool_of_running_query() -> Any:
+    """Return the pool of the innermost call of modAL's own ``query``, or None outside one."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if _is_query(frame):
+            return frame.f_locals.get("X_pool")
+    return None
+
+
+def _is_query(frame: FrameType) -> bool:
     return frame.f_globals is vars(base) and frame.f_code.co_name == "query"
 
 
 def _container_problem(X: Rows, n_instances: int) -> str | None:
-    if _WANTS_SCORES:  # That release tries X[positions] first.
+    if _IS_NEWER_RELEASE:  # That release tries X[positions] first.
         if isinstance(X, pd.Series) and not X.index.equals(pd.RangeIndex(len(X))):
             return "would fetch this Series' rows by index label, not by position"
         if isinstance(X, pd.DataFrame):
-            numbered = X.columns.get_level_values(0).isin(range(len(X))).sum()
-            if numbered >= min(n_instances, len(X)):
+            n_numbered = X.columns.get_level_values(0).isin(range(len(X))).sum()
+            if n_numbered >= min(n_instances, len(X)):
                 return "could return this DataFrame's numbered columns in place of rows"
     try:
         retrieve_rows(X, np.arange(1))
@@ -104,16 +119,11 @@ def _container_problem(X: Rows, n_instances: int) -> str | None:
 
 
 def _list_problem(X: list[Any]) -> str | None:
-    """modAL copies a list into one array to fetch rows from it."""
+    """Return what goes wrong when modAL copies this list into one array, to fetch rows from it."""
     if all(isinstance(row, str) for row in X):
-        if (size := 4 * len(X) * max(map(len, X))) > 1e9:
-            warnings.warn(
-                f"modAL's own learner pads every text of a list to the longest, which takes "
-                f"{size / 1e9:.1f} GB here. Use modal_bemps.ActiveLearner, or pass "
-                "np.asarray(pool, dtype=object).",
-                stacklevel=2,
-            )
-        return "would drop the NUL that ends a text" if any(t[-1:] == "\0" for t in X) else None
+        _warn_of_padding(X)
+        has_final_nul = any(text.endswith("\0") for text in X)
+        return "would drop the NUL that ends a text" if has_final_nul else None
     if any(isinstance(row, Image.Image) or getattr(row, "ndim", 0) > 1 for row in X):
         return "would turn this list's images or matrices into nested lists, or fail on their sizes"
     if isinstance(X[0], list | tuple | np.ndarray):
@@ -122,3 +132,14 @@ def _list_problem(X: list[Any]) -> str | None:
         if len({isinstance(cell, str) for cell in X[0]}) > 1:
             return "would turn the numbers in this list's rows into strings"
     return None
+
+
+def _warn_of_padding(texts: list[str]) -> None:
+    n_bytes = 4 * len(texts) * max(map(len, texts))
+    if n_bytes > _MANY_BYTES:
+        warnings.warn(
+            f"modAL's own learner pads every text of a list to the longest, which takes "
+            f"{n_bytes / 1e9:.1f} GB here. Use modal_bemps.ActiveLearner, or pass "
+            "np.asarray(pool, dtype=object).",
+            stacklevel=3,
+        )

@@ -24,13 +24,14 @@ def patch_modal() -> None:
 
 
 class _PatchOnImport:
+    """An import finder that lets the others find modAL's modules, and patches them once run."""
+
     def find_spec(
-        self, name: str, path: Sequence[str] | None, label_kind: ModuleType | None = None
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name not in _MODULES:
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _PatchOnImport))
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        spec = _find_with_others(name, path)
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
@@ -43,12 +44,22 @@ class _PatchOnImport:
         return spec
 
 
+def _find_with_others(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    others = [finder for finder in sys.meta_path if not isinstance(finder, _PatchOnImport)]
+    for finder in others:
+        spec = finder.find_spec(name, path)
+        if spec is not None:
+            return spec
+    return None
+
+
 def _patch(module: ModuleType) -> None:
     names = vars(module)
     check = names.get("check_X_y")
     if check and "force_all_finite" not in inspect.signature(check).parameters:
         names["check_X_y"] = partial(_check_X_y, check)
-    if stack := names.get("data_vstack"):
+    stack = names.get("data_vstack")
+    if stack:
         names["data_vstack"] = partial(_data_vstack, stack)
     # scikit-learn's repr reads every argument of __init__ back, and modAL doesn't keep this one.
     names["BaseLearner"].bootstrap_init = False
@@ -57,12 +68,12 @@ def _patch(module: ModuleType) -> None:
 def _check_X_y(
     check: Callable[..., Any], X: Any, y: Any, *, force_all_finite: bool = True, **options: Any
 ) -> Any:
-    """scikit-learn 1.8 removed this argument's old name."""
+    """Call ``check`` with the argument's new name. scikit-learn 1.8 removed the old one."""
     return check(X, y, ensure_all_finite=force_all_finite, **options)
 
 
 def _data_vstack(stack: Callable[..., Any], blocks: Sequence[Any]) -> Any:
-    """modAL calls ``DataFrame.append``, which pandas 2 removed, and can't stack a Series."""
+    """Join what modAL can't: a Series, or DataFrames, whose ``append`` pandas 2 removed."""
     from modal_bemps.rows.containers import as_rows, join
 
     try:

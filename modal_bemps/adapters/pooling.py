@@ -42,11 +42,13 @@ class Sentences(Pooling):
         if not words.total:
             raise ValueError("There is no word to score: every sentence is empty.")
         super().__init__(words.total)
-        self._words, self._costs = words, words.sizes.clip(min=1) ** float(length_penalty)
+        self._words = words
+        self._costs = words.sizes.clip(min=1) ** float(length_penalty)
 
     def items(self, rows: Positions) -> tuple[Positions, Positions]:
         """Return these sentences' words, and for each its sentence's position in ``rows``."""
-        return self._words.items(rows), Spans(self._words.sizes[rows]).owners()
+        owners = Spans(self._words.sizes[rows]).owners()
+        return self._words.items(rows), owners
 
     def costs(self, rows: Positions) -> Scores:
         """Return ``words ** length_penalty``."""

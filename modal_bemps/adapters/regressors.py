@@ -1,7 +1,7 @@
-"""The members and the noise of regressors, and the posterior of scikit-learn's Gaussian process."""
+"""Adapters for other libraries' regressors, and the posterior of a Gaussian process."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,11 +16,13 @@ from sklearn.utils.validation import validate_data
 from skorch import NeuralNet, NeuralNetRegressor
 from torch import Tensor
 
-from modal_bemps.adapters.modal import estimator_of
-from modal_bemps.adapters.outputs import Outputs
-from modal_bemps.adapters.votes import check_vote_count
+from modal_bemps.adapters.classifiers import Adapter, bagged_inputs
+from modal_bemps.adapters.protocol import Traits
+from modal_bemps.adapters.votes import check_vote_count, held_out_mask
 from modal_bemps.adapters.wrappers import final_step
 from modal_bemps.labels.arrays import Labels
+from modal_bemps.labels.base import LabelKind
+from modal_bemps.labels.numbers import NumericLabel
 from modal_bemps.rows.containers import Rows, count, take
 from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.seeds import torch_seed
@@ -40,60 +42,91 @@ def is_regressor(estimator: Any) -> bool:
 
 def as_fit_takes(estimator: Any, y: Labels) -> Labels:
     """Return the numbers as they are, or for a skorch net as a float32 column."""
-    return y[:, None].astype(np.float32) if isinstance(final_step(estimator), NeuralNet) else y
+    if isinstance(final_step(estimator), NeuralNet):
+        return y[:, None].astype(np.float32)
+    return y
 
 
 def predicted_numbers(members: Iterable[Any], X: Rows) -> NDArray[np.float64]:
-    """Return [rows, members]."""
+    """Return each member's predictions, [rows, members]."""
     with torch_seed(0):  # A skorch net's data loader draws from torch's global generator.
-        answers = [np.asarray(member.predict(X)) for member in members]
-    if answers[0].size != len(answers[0]):
+        predictions = [np.asarray(member.predict(X)) for member in members]
+    if predictions[0].size != len(predictions[0]):
         raise ValueError("The model predicts several numbers per row, which is not supported.")
-    votes = np.stack([answer.ravel() for answer in answers], 1, dtype=np.float64)
+    votes = np.stack([numbers.ravel() for numbers in predictions], 1, dtype=np.float64)
     check_vote_count(len(votes), count(X))
     return votes
 
 
-class RegressorOutputs(Outputs):
-    """A forest, bagging, voting, a Gaussian process, or any model with ``vote``."""
+class RegressorAdapter(Adapter):
+    """A regressor. With ``vote`` it is a committee."""
 
-    def votes(self) -> Any:
-        """Return the members' predictions, [rows, members]."""
-        model = self.estimator
-        if isinstance(model, models.CommitteeRegressor):  # Its own vote takes no sparse rows.
-            return predicted_numbers(map(estimator_of, model), self.rows)
-        if hasattr(model, "vote"):
-            return model.vote(self.rows)
-        if isinstance(model, ensemble.VotingRegressor):
-            return predicted_numbers(model.estimators_, self.rows)
-        dtype = np.float32 if isinstance(model, _FORESTS) else None
-        X = validate_data(
-            model, self.rows, reset=False, dtype=dtype, accept_sparse="csr", ensure_all_finite=False
-        )
-        if isinstance(model, _FORESTS):
-            return predicted_numbers(model.estimators_, X)
-        members = zip(model.estimators_, model.estimators_features_, strict=True)
-        return np.stack([member.predict(X[:, features]) for member, features in members], 1)
+    @property
+    def label_kind(self) -> LabelKind:
+        """A number per row."""
+        return NumericLabel()
 
-    def noise(self, y: Labels | None) -> float | None:
-        """Return a committee's own figure, or else that of an ensemble's out-of-bag rows."""
-        if y is None or not (samples := getattr(self.estimator, "estimators_samples_", None)):
+    @property
+    def is_trained(self) -> bool:
+        """Whether it shows a fit."""
+        if isinstance(self.estimator, NeuralNet):
+            return bool(self.estimator.initialized_)
+        return super().is_trained
+
+    def member_votes(self, rows: Rows) -> Any:
+        """Return ``vote``."""
+        return self.estimator.vote(rows)
+
+    def label_noise(self, rows: Rows, y: Labels | None) -> float | None:
+        """Return the noise at an ensemble's out-of-bag rows, or else the estimator's ``noise_``."""
+        samples = None if y is None else getattr(self.estimator, "estimators_samples_", None)
+        if y is None or not samples:
             return getattr(self.estimator, "noise_", None)
-        is_held = np.stack([~np.isin(np.arange(len(y)), rows) for rows in samples], 1)
-        if (
-            max(map(max, samples)) >= len(y) or not is_held.any()
-        ):  # Fitted on other rows, or on all.
+        was_fitted_on_other_rows = max(map(max, samples)) >= len(y)
+        is_held = held_out_mask(len(y), samples)
+        if was_fitted_on_other_rows or not is_held.any():
             return None
-        return out_of_bag_noise(self.votes(), is_held, y)
+        return out_of_bag_noise(self.member_votes(rows), is_held, y)
 
-    def posterior(self) -> tuple["ExactProcess", Rows] | None:
-        """Return a Gaussian process's."""
-        if not isinstance(self.estimator, GaussianProcessRegressor):
-            return None
-        rows = self.rows
+    def _traits(self) -> Traits:
+        return Traits(is_committee=hasattr(self.estimator, "vote"))
+
+
+class RegressorEnsembleAdapter(RegressorAdapter):
+    """A forest, bagging or voting."""
+
+    def member_votes(self, rows: Rows) -> NDArray[np.float64]:
+        """Ask each member, with its own subset of the features."""
+        estimator = self.estimator
+        if isinstance(estimator, ensemble.VotingRegressor):
+            return predicted_numbers(estimator.estimators_, rows)
+        if isinstance(estimator, _FORESTS):
+            X, *_ = bagged_inputs(estimator, rows, is_forest=True)  # All trees get the same.
+            return predicted_numbers(estimator.estimators_, X)
+        inputs = bagged_inputs(estimator, rows, is_forest=False)
+        pairs = zip(estimator.estimators_, inputs, strict=True)
+        return np.stack([member.predict(X) for member, X in pairs], 1)
+
+    def _traits(self) -> Traits:
+        return Traits(is_committee=True)
+
+
+class GaussianProcessAdapter(RegressorAdapter):
+    """A ``GaussianProcessRegressor``."""
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it has rows. It can predict from its prior, so scikit-learn calls it fitted."""
+        return hasattr(self.estimator, "X_train_")
+
+    def posterior(self, rows: Rows) -> tuple["ExactProcess", Rows]:
+        """Return the posterior, and the rows as its kernel takes them."""
         if self.estimator.kernel_.requires_vector_input:
             rows = validate_data(self.estimator, rows, reset=False, dtype=np.float64)
         return ExactProcess(self.estimator), rows
+
+    def _traits(self) -> Traits:
+        return replace(super()._traits(), has_posterior=True)
 
 
 @dataclass(frozen=True)
@@ -104,9 +137,11 @@ class ExactProcess:
 
     @cached_property
     def noise(self) -> float:
-        """``alpha`` and any white kernel, which a kernel between two sets of rows leaves out."""
-        kernel, row = self.model.kernel_, self.model.X_train_[:1]
-        return float(np.mean(self.model.alpha) + (kernel(row) - kernel(row, row)).item())
+        """A label's variance: ``alpha``, and any white kernel."""
+        kernel = self.model.kernel_
+        row = self.model.X_train_[:1]
+        white = kernel(row) - kernel(row, row)  # A kernel between two sets of rows leaves it out.
+        return float(np.mean(self.model.alpha) + white.item())
 
     @property
     def temperature(self) -> float:
@@ -138,6 +173,6 @@ class ExactPoints:
         return self.covariance(self).diagonal().clamp(min=0)
 
     def covariance(self, other: "ExactPoints") -> Tensor:
-        """Return [n, other rows]."""
+        """Return the covariance with other points, [n, other rows]."""
         prior = self.process.model.kernel_(self.rows, other.rows)
         return torch.from_numpy(prior - self.whitened.T @ other.whitened)

@@ -1,4 +1,4 @@
-"""Asking scikit-learn classifiers for their probabilities."""
+"""Asking scikit-learn estimators for their probabilities, and lining up members' votes."""
 
 from collections.abc import Iterable
 from typing import Any, TypeAlias
@@ -9,10 +9,13 @@ from skorch import NeuralNet
 
 from modal_bemps.adapters.wrappers import final_step
 from modal_bemps.labels.arrays import Labels, encode
-from modal_bemps.rows.containers import Rows
+from modal_bemps.rows.containers import Positions, Rows
 from modal_bemps.runtime.seeds import torch_seed
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
+
+_MAX_FLOAT64_VOTES = 2**24
+"""More numbers than this are kept in float32."""
 
 
 def probabilities(estimator: Any, X: Rows, classes: Any = None) -> Floats:
@@ -21,7 +24,8 @@ def probabilities(estimator: Any, X: Rows, classes: Any = None) -> Floats:
     With several labels per row it is each label's chance. ``classes`` replace the estimator's own.
     """
     if not hasattr(estimator, "predict_proba"):
-        return (np.asarray(estimator.predict(X))[:, None] == estimator.classes_).astype(float)
+        predicted = np.asarray(estimator.predict(X))
+        return (predicted[:, None] == estimator.classes_).astype(float)
     if isinstance(final_step(estimator), NeuralNet):
         with torch_seed(0):  # Its data loader draws from torch's global generator.
             return np.asarray(estimator.predict_proba(X))
@@ -33,13 +37,22 @@ def probabilities(estimator: Any, X: Rows, classes: Any = None) -> Floats:
         raise ValueError(
             "The model has several outputs, which is supported only if each is 0 or 1."
         )
-    return np.stack([P @ (own == 1) for P, own in zip(answer, classes, strict=True)], 1)
+    outputs = zip(answer, classes, strict=True)
+    return np.stack([P @ (output_classes == 1) for P, output_classes in outputs], 1)
 
 
 def has_several_outputs(estimator: Any) -> bool:
     """Tell whether a fitted classifier has an array of classes for each of several outputs."""
     classes = getattr(estimator, "classes_", None)
-    return isinstance(classes, list) and all(isinstance(own, np.ndarray) for own in classes)
+    return isinstance(classes, list) and all(isinstance(part, np.ndarray) for part in classes)
+
+
+def class_votes(members: list[Any], inputs: Iterable[Rows], n_rows: int, classes: Labels) -> Floats:
+    """Return the members' probabilities, [rows, members, classes], each for its own input."""
+    pairs = zip(members, inputs, strict=True)
+    votes = ((probabilities(member, X), member.classes_) for member, X in pairs)
+    is_large = n_rows * len(members) * len(classes) > _MAX_FLOAT64_VOTES
+    return stack_votes(votes, (n_rows, len(members)), classes, np.float32 if is_large else float)
 
 
 def stack_votes(
@@ -51,6 +64,12 @@ def stack_votes(
         check_vote_count(len(vote), len(result))  # Or NumPy would give one row's vote to all.
         result[:, member, encode(np.asarray(known), classes)] = vote
     return result
+
+
+def held_out_mask(n_rows: int, samples: Iterable[Positions]) -> NDArray[np.bool_]:
+    """Return whether each row is outside each member's training sample, [rows, members]."""
+    rows = np.arange(n_rows)
+    return np.stack([~np.isin(rows, sample) for sample in samples], 1)
 
 
 def check_vote_count(n_votes: int, n_rows: int) -> None:

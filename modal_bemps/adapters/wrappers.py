@@ -28,7 +28,9 @@ def final_input(estimator: Any, X: Rows) -> Rows:
 
 def first_input(estimator: Any, X: Rows, name: str = "X") -> Rows:
     """Return ``X`` as the estimator needs it: a vectorizer would read a table's column names."""
-    return check_texts(X, name) if isinstance(X, pd.DataFrame) and _vectorizes(estimator) else X
+    if isinstance(X, pd.DataFrame) and _vectorizes(estimator):
+        return check_texts(X, name)
+    return X
 
 
 def weight_argument(estimator: Any) -> str:
@@ -49,7 +51,10 @@ def is_search(estimator: Any) -> bool:
 
 def has_search(estimator: Any) -> bool:
     """Tell whether a parameter search lies on the way to the final step."""
-    return is_search(estimator) or ((inner := _inner(estimator)) is not None and has_search(inner))
+    if is_search(estimator):
+        return True
+    inner = _inner(estimator)
+    return inner is not None and has_search(inner)
 
 
 def _inner(estimator: Any) -> Any:
@@ -66,8 +71,11 @@ def _active_steps(estimator: Any) -> list[Any]:
 
 
 def _vectorizes(estimator: Any) -> bool:
-    if estimator is None or isinstance(estimator, CountVectorizer | HashingVectorizer):
-        return estimator is not None
+    """Tell whether the first thing to see the rows is a text vectorizer."""
+    if estimator is None:
+        return False
+    if isinstance(estimator, CountVectorizer | HashingVectorizer):
+        return True
     if isinstance(estimator, FeatureUnion):
         return any(_vectorizes(part) for _, part in estimator.transformer_list)
     steps = _active_steps(estimator)

@@ -1,9 +1,10 @@
 """What all our committees share: labels, splits, and a fit that is all or nothing."""
 
 import copy
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,11 +16,9 @@ from sklearn.utils.parallel import delayed
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from modal_bemps.adapters.outputs import Outputs
-from modal_bemps.adapters.pooling import Pooling
-from modal_bemps.adapters.votes import Floats
+from modal_bemps.adapters.protocol import ModelProtocol, overrides
+from modal_bemps.adapters.votes import Floats, held_out_mask
 from modal_bemps.committees import VALIDATIONS, splits
-from modal_bemps.committees.outputs import CommitteeOutputs
 from modal_bemps.labels.arrays import (
     Labels,
     are_numbered,
@@ -33,8 +32,7 @@ from modal_bemps.labels.classes import SingleLabel
 from modal_bemps.labels.multi_label import MultiLabel, label_kind_for, with_named_columns
 from modal_bemps.labels.weights import ClassWeight, Weights, class_weights, without_zero_weights
 from modal_bemps.networks.objectives import objective_for
-from modal_bemps.rows.containers import Rows, count, join, not_empty
-from modal_bemps.rows.keys import Keys, content_keys
+from modal_bemps.rows.containers import Positions, Rows, count, join, not_empty
 from modal_bemps.runtime.arguments import check_choice, check_count
 from modal_bemps.runtime.blocks import streaming
 from modal_bemps.runtime.devices import without_callers_modes
@@ -57,21 +55,23 @@ class TrainingSet:
     seeds: list[int]
 
 
-class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
+class BaseCommittee(ClassifierMixin, BaseEstimator, ModelProtocol):
     """A classifier whose members vote. Subclasses say how members are trained and how they vote."""
 
     n_members: int
     validation: str
     validation_data: tuple[Rows, Any] | None
     classes: Any
-    class_weight: ClassWeight = None  # The default is for pickles made by release 0.1.
+    class_weight: ClassWeight
     n_dropout: int
     random_state: Seed
     n_jobs: int | None
 
     _label_kind: SingleLabel = SingleLabel()
-    needs_labels = True
-    _replaces_members = True
+    _seen: Positions
+    """The positions in ``classes_`` of the classes that had an example."""
+    _mask_seeds: list[list[int | None]]
+    """A seed for each member's each vote, or None for one without dropout."""
 
     @without_callers_modes()
     def fit(self, X: Rows, y: Any, sample_weight: Any = None) -> Self:
@@ -87,7 +87,8 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         draft._label_kind = label_kind_for(y, self._label_kind)
         if are_numbered(y, self.classes):
             draft.classes = np.arange(y.max() + 1) if numbers_match(y, self.classes) else None
-        draft._fit(*draft._check_labelled(X, y), sample_weight)
+        X, y = draft._check_labelled(X, y)
+        draft._train(X, y, sample_weight)
         self.__dict__ = draft.__dict__ | {"classes": self.classes}
         return self
 
@@ -97,7 +98,9 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         check_is_fitted(self, "members_")
         X = not_empty(self.check_rows(X), "X")
         votes = self._votes(X)
-        return self.label_kind.group(votes.cpu().numpy() if isinstance(votes, Tensor) else votes, X)
+        if isinstance(votes, Tensor):
+            votes = votes.cpu().numpy()
+        return self.label_kind.group(votes, X)
 
     def predict_proba(self, X: Rows) -> Any:
         """Return the mean vote, with a column for each of ``classes_``."""
@@ -106,9 +109,8 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
     def predict(self, X: Rows) -> Any:
         """Return the likeliest class, or each row's labels in the form that they were given in."""
         probabilities = self.predict_proba(X)
-        return self.label_kind.map(
-            lambda P: self.label_kind.decode(P, self.classes_), probabilities
-        )
+        decode = partial(self.label_kind.decode, classes=self.classes_)
+        return self.label_kind.map(decode, probabilities)
 
     def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows that are predicted exactly."""
@@ -120,6 +122,8 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         tags.classifier_tags.multi_label = self.label_kind.item == "row"
         return tags
 
+    # The model protocol.
+
     @property
     def label_kind(self) -> SingleLabel:
         """The kind of label."""
@@ -130,13 +134,24 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         """Whether it has been fitted on labels of two classes."""
         return bool(getattr(self, "members_", None))
 
-    @abstractmethod
-    def check_rows(self, X: Rows, name: str = "X") -> Rows:
-        """Return the rows as the members take them, or raise."""
+    @property
+    def declared_classes(self) -> Any:
+        """``classes``."""
+        return self.classes
 
-    def outputs(self, rows: Rows) -> Outputs:
-        """Return the votes and features of checked rows, each computed when it is asked for."""
-        return CommitteeOutputs(self, rows)
+    def member_votes(self, rows: Rows) -> Any:
+        """Return the votes, on the device that they were computed on."""
+        if overrides(self, BaseCommittee.vote_proba):
+            return self.label_kind.ungroup(self.vote_proba(rows))
+        return self._votes(rows)
+
+    def mean_vote(self, rows: Rows) -> Any:
+        """Return a subclass's own ``predict_proba``. Ours is the votes' mean."""
+        if overrides(self, BaseCommittee.predict_proba):
+            return self.label_kind.ungroup(self.predict_proba(rows))
+        return None
+
+    # What a subclass provides.
 
     @abstractmethod
     def _prepare(self) -> None:
@@ -151,24 +166,19 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         """Return the trained members. There are at least two classes."""
 
     @abstractmethod
-    def _member_votes(self, X: Rows) -> Floats | Tensor:
+    def _trained_votes(self, X: Rows) -> Floats | Tensor:
         """Return the trained members' votes on checked rows, [items, votes, classes]."""
 
-    def _first_member(self) -> Any:
-        """Return the estimator whose features stand for all members'."""
-        return self.members_[0]
+    # Voting and fitting.
 
-    def _keys(self, X: Rows) -> Keys:
-        """Return a number per row that only its copies share."""
-        return content_keys(X)
-
-    def _pooling(self, X: Rows) -> Pooling | None:
-        """Return each row's items and cost, where a row is not one item."""
-        return None
+    @property
+    def _n_votes(self) -> int:
+        return sum(map(len, self._mask_seeds))
 
     def _votes(self, X: Rows) -> Floats | Tensor:
+        """Return the votes on checked rows. With no members, they are for the labels seen."""
         if self.members_:
-            return self._member_votes(X)
+            return self._trained_votes(X)
         votes = np.zeros((self.label_kind.spans(X).total, self._n_votes, len(self.classes_)))
         votes[..., self._seen] = 1
         return votes
@@ -181,46 +191,55 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
             raise ValueError(f"{prefix}y has no tag: every sentence is empty.")
         return X, y
 
-    def _fit(self, X: Rows, y: Labels, sample_weight: Any) -> None:
+    def _train(self, X: Rows, y: Labels, sample_weight: Any) -> None:
+        """Fit on checked rows and labels, in place."""
         n_members = check_count("n_members", self.n_members)
         n_dropout = check_count("n_dropout", self.n_dropout, minimum=0)
         check_choice("validation", self.validation, VALIDATIONS)
         rng = np.random.default_rng(peek_seed(self.random_state))
-        label_kind, given = self.label_kind, y
+        label_kind = self.label_kind
         check_not_blank(label_kind.flatten(y), self.classes)
-        X, y, weights = without_zero_weights(X, y, sample_weight)
-        n_rows = len(y)
-        X, y = self._with_validation_data(X, y)
-        self.classes_ = label_kind.classes(label_kind.join(given, y[n_rows:]), self.classes)
-        self._seen = label_kind.seen(label_kind.codes(y[:n_rows], self.classes_))
-        self._n_votes = n_members * max(1, n_dropout)
-        self._mask_seeds = [
-            [draw_seed(rng) if n_dropout else None for _ in range(max(1, n_dropout))]
-            for _ in range(n_members)
-        ]
+
+        X_training, y_training, weights = without_zero_weights(X, y, sample_weight)
+        X_all, y_all = self._with_validation_data(X_training, y_training)
+        y_validation = y_all[len(y_training) :]
+        # A class counts even if all its rows have weight 0.
+        self.classes_ = label_kind.classes(label_kind.join(y, y_validation), self.classes)
+        self._seen = label_kind.seen(label_kind.codes(y_all[: len(y_training)], self.classes_))
+        self._mask_seeds = [_draw_mask_seeds(n_dropout, rng) for _ in range(n_members)]
         self._prepare()
-        spans, codes = label_kind.spans(X), label_kind.codes(y, self.classes_)
-        is_seen = objective_for(label_kind).targets(codes, self._seen).any(1).numpy()
-        of_members = [
-            splits.Split(spans.items(training), (held := spans.items(rows))[is_seen[held]])
-            for training, rows in self._split_rows(X, label_kind.strata(y), n_rows, rng)
-        ]
-        weights = np.repeat(np.pad(weights, (0, len(y) - n_rows), constant_values=1), spans.sizes)
-        seeds = [draw_seed(rng) for _ in of_members]
-        data = TrainingSet(X, codes, self._with_class_weight(weights, codes), of_members, seeds)
-        self.members_ = self._fit_members(data) if label_kind.is_learnable(y[:n_rows]) else []
+
+        data = self._training_set(X_all, y_all, weights, rng)
+        self.members_ = self._fit_members(data) if label_kind.is_learnable(y_training) else []
         if self.members_ and isinstance(label_kind, MultiLabel):
             self._label_kind = label_kind.tuned(*self._held_out_votes(data))
 
+    def _training_set(
+        self, X: Rows, y: Labels, weights: Weights, rng: np.random.Generator
+    ) -> TrainingSet:
+        """Go from rows to items. ``weights`` end where the fixed validation rows begin."""
+        label_kind = self.label_kind
+        spans = label_kind.spans(X)
+        codes = label_kind.codes(y, self.classes_)
+        is_seen = objective_for(label_kind).targets(codes, self._seen).any(1).numpy()
+        item_splits = []
+        for split in self._split_rows(X, label_kind.strata(y), len(weights), rng):
+            held = spans.items(split.validation)
+            item_splits.append(splits.Split(spans.items(split.training), held[is_seen[held]]))
+        row_weights = np.pad(weights, (0, len(y) - len(weights)), constant_values=1)
+        item_weights = self._with_class_weight(np.repeat(row_weights, spans.sizes), codes)
+        seeds = [draw_seed(rng) for _ in item_splits]
+        return TrainingSet(X, codes, item_weights, item_splits, seeds)
+
     def _held_out_votes(self, data: TrainingSet) -> tuple[Floats, NDArray[Any]]:
         """Return the mean vote of the members that didn't train on a row, and those rows' codes."""
-        everything = np.arange(len(data.codes))
-        is_held = np.stack([~np.isin(everything, split.training) for split in data.splits], 1)
-        votes = torch.as_tensor(self._member_votes(data.X)).cpu().numpy()
+        is_held = held_out_mask(len(data.codes), [split.training for split in data.splits])
+        votes = torch.as_tensor(self._trained_votes(data.X)).cpu().numpy()
         if self.n_dropout:
             is_held = self._held_by_vote(is_held)
         mean = out_of_bag_mean(votes, is_held)
-        return mean.data[is_held.any(1)], data.codes[is_held.any(1)]
+        has_mean = is_held.any(1)
+        return mean.data[has_mean], data.codes[has_mean]
 
     def _held_by_vote(self, is_held: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Repeat each member's column for each of its dropout masks, in the order of the votes."""
@@ -241,13 +260,14 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
         return join(X, rows), self.label_kind.join(y, labels)
 
     def _with_class_weight(self, weights: Weights, codes: NDArray[Any]) -> Weights | None:
+        """Return the items' weights times their classes', or None if all are 1."""
         if self.class_weight is not None and self.label_kind.is_multi_label:
             raise ValueError(
                 "class_weight needs one class per row. With several labels, the threshold is tuned "
                 "for rare ones instead, and sample_weight weighs rows."
             )
         if self.classes is not None and isinstance(self.class_weight, Mapping):
-            encode(check_labels(list(self.class_weight)), self.classes_, "class_weight")
+            encode(check_labels(list(self.class_weight)), self.classes_, "class_weight")  # Checks.
         if self.class_weight is not None:
             weights = weights * class_weights(self.class_weight, self.classes_[codes])
         return None if (weights == 1).all() else weights
@@ -255,13 +275,14 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
     def _split_rows(
         self, X: Rows, strata: Labels, n_rows: int, rng: np.random.Generator
     ) -> list[splits.Split]:
+        """Return each member's rows. Those from ``n_rows`` on are the fixed validation rows."""
         members = range(self.n_members)
         if self.validation == "dynamic":
             return [splits.dynamic_split(strata, rng) for _ in members]
         if self.validation == "constant":
             # Even with no seed, a held-out row must stay held out in later fits.
             seed = peek_seed(0 if self.random_state is None else self.random_state)
-            shared = splits.constant_split(strata, self._keys(X), seed)
+            shared = splits.constant_split(strata, self.row_keys(X), seed)
         else:
             shared = splits.Split(np.arange(n_rows), np.arange(n_rows, len(strata)))
         if self.n_members == 1 or self._is_stochastic():
@@ -276,3 +297,9 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ABC):
                 members.append(member)
                 bar.update()
         return members
+
+
+def _draw_mask_seeds(n_dropout: int, rng: np.random.Generator) -> list[int | None]:
+    if not n_dropout:
+        return [None]
+    return [draw_seed(rng) for _ in range(n_dropout)]

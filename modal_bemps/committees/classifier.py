@@ -1,5 +1,7 @@
 """A committee of clones of any scikit-learn classifier."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,14 +11,21 @@ from sklearn.utils import Tags, get_tags
 from skorch import NeuralNet
 from torch import nn
 
+from modal_bemps.adapters.estimators import member_features, member_last_layer
 from modal_bemps.adapters.votes import Floats, probabilities, stack_votes
 from modal_bemps.adapters.wrappers import final_step, first_input
 from modal_bemps.committees.base import BaseCommittee, TrainingSet
-from modal_bemps.committees.members import PerLabel, fit_member, fit_multi_label, takes_codes
+from modal_bemps.committees.members import (
+    NO_AND_YES,
+    PerLabel,
+    fit_member,
+    fit_multi_label,
+    takes_codes,
+)
 from modal_bemps.labels.arrays import Labels
 from modal_bemps.labels.weights import ClassWeight
 from modal_bemps.networks.inference import dropout_layers, fixed_masks
-from modal_bemps.rows.containers import Rows, check_rows, count
+from modal_bemps.rows.containers import Positions, Rows, check_rows, count
 from modal_bemps.runtime.seeds import Seed
 
 
@@ -104,6 +113,16 @@ class ClassifierCommittee(BaseCommittee):
         """Return the rows as the estimator takes them, or raise."""
         return first_input(self.estimator, check_rows(X, name), name)
 
+    def features(self, rows: Rows, items: Positions | None = None) -> Any:
+        """Return the first member's features, which stand for all members'."""
+        return member_features(self._first_member(), rows)
+
+    def last_layer(self, rows: Rows) -> tuple[Any, Any]:
+        """Return the first member's last layer."""
+        if self.label_kind.is_multi_label:  # That member may answer for only one of the labels.
+            return None, self.features(rows)
+        return member_last_layer(self._first_member(), rows)
+
     def _first_member(self) -> Any:
         if not getattr(self, "members_", None):
             raise AttributeError("The committee has no fitted member.")
@@ -111,10 +130,7 @@ class ClassifierCommittee(BaseCommittee):
 
     def _prepare(self) -> None:
         estimator = self.estimator
-        classifies = hasattr(estimator, "predict_proba") or (
-            isinstance(estimator, BaseEstimator) and is_classifier(estimator)
-        )
-        if isinstance(estimator, type) or not (classifies and hasattr(estimator, "get_params")):
+        if not _is_classifier_instance(estimator):
             raise TypeError(
                 "estimator must be an instance of a scikit-learn classifier, such as "
                 f"LogisticRegression(), got {estimator!r}."
@@ -133,14 +149,11 @@ class ClassifierCommittee(BaseCommittee):
         return isinstance(net, NeuralNet) and not isinstance(net.module, nn.Module)
 
     def _fit_members(self, data: TrainingSet) -> list[Any]:
-        shares = zip(data.splits, data.seeds, strict=True)
+        fit: Callable[..., Any] = partial(fit_member, classes=self.classes_)
         if self.label_kind.is_multi_label:
-            jobs = [(self.estimator, data, split, seed) for split, seed in shares]
-            members = self._in_parallel(fit_multi_label, jobs)
-        else:
-            members = self._in_parallel(
-                fit_member, [(self.estimator, data, self.classes_, *share) for share in shares]
-            )
+            fit = fit_multi_label
+        shares = zip(data.splits, data.seeds, strict=True)
+        members = self._in_parallel(fit, [(self.estimator, data, *share) for share in shares])
         if self.n_dropout and not dropout_layers(final_step(_first_estimator(members)).module_):
             raise ValueError(
                 f"n_dropout={self.n_dropout} needs a torch.nn.Dropout layer with p above 0 in "
@@ -148,22 +161,32 @@ class ClassifierCommittee(BaseCommittee):
             )
         return members
 
-    def _member_votes(self, X: Rows) -> Floats:
-        voters = [
-            (member, seed)
-            for member, seeds in zip(self.members_, self._mask_seeds, strict=True)
-            for seed in seeds
-        ]
+    def _trained_votes(self, X: Rows) -> Floats:
+        voters = []
+        for member, mask_seeds in zip(self.members_, self._mask_seeds, strict=True):
+            voters += [(member, seed) for seed in mask_seeds]
         if self.label_kind.is_multi_label:
             return np.stack([_label_vote(member, X, seed) for member, seed in voters], 1)
-        known = self.classes_[self._seen]
-        votes = (_vote(member, X, seed, self.classes_, known) for member, seed in voters)
+        seen = self.classes_[self._seen]
+        votes = (_vote(member, X, seed, self.classes_, seen) for member, seed in voters)
         return stack_votes(votes, (count(X), self._n_votes), self.classes_, np.float64)
 
 
+def _is_classifier_instance(estimator: Any) -> bool:
+    if isinstance(estimator, type) or not hasattr(estimator, "get_params"):
+        return False
+    if hasattr(estimator, "predict_proba"):
+        return True
+    return isinstance(estimator, BaseEstimator) and is_classifier(estimator)
+
+
 def _first_estimator(members: list[Any]) -> Any:
-    estimators = (member.first if isinstance(member, PerLabel) else member for member in members)
-    return next((estimator for estimator in estimators if estimator is not None), None)
+    """Return the first classifier in the members, or None if every label's answer is constant."""
+    for member in members:
+        estimators = member.classifiers if isinstance(member, PerLabel) else [member]
+        if estimators:
+            return estimators[0]
+    return None
 
 
 def _vote(
@@ -172,7 +195,8 @@ def _vote(
     """Return a member's probabilities, and the classes of their columns."""
     net = final_step(member)
     if not isinstance(net, NeuralNet):
-        return probabilities(member, X), seen if takes_codes(member) else member.classes_
+        columns = seen if takes_codes(member) else member.classes_
+        return probabilities(member, X), columns
     with fixed_masks(net.module_, mask_seed):
         outputs = probabilities(member, X)
     if outputs.min() < 0 or not np.allclose(outputs.sum(1), 1, atol=1e-2):
@@ -189,11 +213,11 @@ def _label_vote(member: Any, X: Rows, mask_seed: int | None) -> Floats:
     """Return a member's probability of each label."""
     if not isinstance(member, PerLabel):
         return probabilities(member, X)
-    answers = np.arange(2)
-    columns = [
-        np.full(count(X), float(part))
-        if isinstance(part, int)
-        else _vote(part, X, mask_seed, answers, answers)[0][:, 1]
-        for part in member.parts
-    ]
+    columns = []
+    for part in member.parts:
+        if isinstance(part, int):
+            columns.append(np.full(count(X), float(part)))
+        else:
+            no_and_yes, _ = _vote(part, X, mask_seed, NO_AND_YES, NO_AND_YES)
+            columns.append(no_and_yes[:, 1])
     return np.stack(columns, 1)

@@ -36,6 +36,7 @@ class ImageCommittee(NeuralCommittee):
 
     saved_as = "ImageCommittee"
     _encoder_type = ImageBackbone
+    _encoder_keys = ("allows_cpu_bf16", "scales_12_bits")
 
     def __init__(
         self,
@@ -76,9 +77,9 @@ class ImageCommittee(NeuralCommittee):
         """Return the images as a list, or raise."""
         return check_images(X, name)
 
+    def row_keys(self, rows: Rows) -> Keys:
+        """Return a number for each image's content: two files with the same bytes are copies."""
+        return image_keys(rows)
+
     def _auto_layers(self, encoder: Backbone) -> Layers:
         return 0  # An image encoder's frozen features already separate most classes.
-
-    def _keys(self, X: Rows) -> Keys:
-        """By content, so that two files with the same bytes are copies."""
-        return image_keys(X)

@@ -1,4 +1,4 @@
-"""Seeding and fitting one member: a scikit-learn classifier, which may end in a skorch net."""
+"""Seeding and fitting one member: a scikit-learn estimator, which may end in a skorch net."""
 
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -21,30 +21,55 @@ from modal_bemps.networks.training import FiniteLoss, free_training_state, inter
 from modal_bemps.rows.containers import Rows, take
 from modal_bemps.runtime.seeds import draw_seed, torch_seed
 
+NO_AND_YES = np.arange(2)
+"""The classes of one label, where a row may have several."""
 
-def fit_member(estimator: Any, data: TrainingSet, classes: Labels, split: Split, seed: int) -> Any:
+
+@dataclass(frozen=True)
+class PerLabel:
+    """A member with a part for each label: a classifier, or the 0 or 1 that all its rows had."""
+
+    parts: list[Any]
+
+    @property
+    def classifiers(self) -> list[Any]:
+        """The parts that are not constant."""
+        return [part for part in self.parts if not isinstance(part, int)]
+
+
+def fit_member(estimator: Any, data: TrainingSet, split: Split, seed: int, classes: Labels) -> Any:
     """Return a seeded clone of ``estimator``, fitted on the split's training rows."""
-    member = seeded_clone(estimator, rng := np.random.default_rng(seed))
-    rows, options, net = split.training, {}, final_step(member)
-    if data.weights is not None and has_fit_parameter(net, "sample_weight"):
+    rng = np.random.default_rng(seed)
+    member = seeded_clone(estimator, rng)
+    step = final_step(member)
+    rows = split.training
+    options = {}
+    if data.weights is not None and has_fit_parameter(step, "sample_weight"):
         options[weight_argument(member)] = data.weights[rows]
     elif data.weights is not None:
         _, strata = np.unique(data.codes[rows], axis=0, return_inverse=True)
         rows = rows[weighted_sample(strata.ravel(), data.weights[rows], rng)]
-    if not isinstance(net, NeuralNet):
-        y = classes[data.codes[rows]] if data.codes.ndim == 1 else data.codes[rows]
-        return _fit_classifier(member, take(data.X, rows), y, options)
-    targets = data.codes.astype(
-        np.float32 if isinstance(net, NeuralNetBinaryClassifier) else np.int64
-    )
-    with torch_seed(seed, net.device or "cpu"):
-        X, y = _fit_transformers(member, take(data.X, rows), targets[rows])
-        held = None
-        if len(split.validation):
-            held_X = final_input(member, take(data.X, split.validation))
-            held = net.get_dataset(held_X, targets[split.validation])
-        _fit_net(net, X, y, held, len(classes))
-    return member
+    if isinstance(step, NeuralNet):
+        with torch_seed(seed, step.device or "cpu"):
+            _fit_ending_in_net(member, data, Split(rows, split.validation), len(classes))
+        return member
+    y = classes[data.codes[rows]] if data.codes.ndim == 1 else data.codes[rows]
+    return _fit_classifier(member, take(data.X, rows), y, options)
+
+
+def fit_multi_label(estimator: Any, data: TrainingSet, split: Split, seed: int) -> Any:
+    """Return a member for several labels: one clone if it can predict them all, else one each."""
+    if _takes_matrix(estimator) and data.codes.shape[1] > 1:
+        return fit_member(estimator, data, split, seed, NO_AND_YES)
+    parts = []
+    for column in data.codes.T:
+        answers = np.unique(column[split.training])
+        if len(answers) == 1:
+            parts.append(int(answers[0]))
+        else:
+            one_label = replace(data, codes=column)
+            parts.append(fit_member(estimator, one_label, split, seed, NO_AND_YES))
+    return PerLabel(parts)
 
 
 def seeded_clone(estimator: Any, rng: np.random.Generator) -> Any:
@@ -55,7 +80,7 @@ def seeded_clone(estimator: Any, rng: np.random.Generator) -> Any:
 
 
 def limit_neighbours(member: Any, n_rows: int) -> None:
-    """The first rounds have fewer rows than the estimator was set up for."""
+    """Lower any ``n_neighbors`` that exceeds the rows, as it may in the first rounds."""
     for path, n_neighbors in _parameters(member, "n_neighbors").items():
         if isinstance(n_neighbors, Integral) and int(n_neighbors) > n_rows:
             member.set_params(**{path: max(1, n_rows // 2)})
@@ -77,11 +102,7 @@ def _fit_classifier(member: Any, X: Rows, y: Labels, options: dict[str, Any]) ->
     """Fit on real labels where that can be, since ``class_weight`` refers to them."""
     _, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
     limit_neighbours(member, len(y))
-    for path, objective in _parameters(member, "objective").items():
-        if isinstance(objective, str) and objective.startswith("multi"):
-            member.set_params(**{path.removesuffix("objective") + "num_class": len(counts)})
-        elif (num_class := path.removesuffix("objective") + "num_class") in member.get_params():
-            member.set_params(**{num_class: None})
+    _set_boosting_classes(member, len(counts))
     try:
         return member.fit(X, codes if takes_codes(member) else y, **options)
     except ValueError as error:
@@ -90,6 +111,28 @@ def _fit_classifier(member: Any, X: Rows, y: Labels, options: dict[str, Any]) ->
             "smallest class."
         )
         raise
+
+
+def _set_boosting_classes(member: Any, n_classes: int) -> None:
+    """Match XGBoost's and LightGBM's ``num_class`` to their objective and the classes so far."""
+    for path, objective in _parameters(member, "objective").items():
+        num_class = path.removesuffix("objective") + "num_class"
+        if isinstance(objective, str) and objective.startswith("multi"):
+            member.set_params(**{num_class: n_classes})
+        elif num_class in member.get_params():
+            member.set_params(**{num_class: None})
+
+
+def _fit_ending_in_net(member: Any, data: TrainingSet, split: Split, n_classes: int) -> None:
+    net = final_step(member)
+    dtype = np.float32 if isinstance(net, NeuralNetBinaryClassifier) else np.int64
+    targets = data.codes.astype(dtype)
+    X, y = _fit_transformers(member, take(data.X, split.training), targets[split.training])
+    held = None
+    if len(split.validation):
+        held_X = final_input(member, take(data.X, split.validation))
+        held = net.get_dataset(held_X, targets[split.validation])
+    _fit_net(net, X, y, held, n_classes)
 
 
 def _fit_transformers(estimator: Any, X: Rows, y: Labels) -> tuple[Rows, Labels]:
@@ -105,13 +148,11 @@ def _fit_transformers(estimator: Any, X: Rows, y: Labels) -> tuple[Rows, Labels]
 
 
 def _fit_net(net: NeuralNet, X: Rows, y: Labels, held: Any, n_classes: int) -> None:
-    def stops(callback: Any) -> bool:
-        return isinstance(callback[1] if isinstance(callback, tuple) else callback, EarlyStopping)
-
+    """Fit the net, which stops early on the data set ``held`` if there is one."""
     callbacks = [] if net.callbacks in (None, "disable") else list(net.callbacks)
     if held is None:
-        callbacks = [callback for callback in callbacks if not stops(callback)]
-    elif not any(map(stops, callbacks)):
+        callbacks = [callback for callback in callbacks if not _stops_early(callback)]
+    elif not any(map(_stops_early, callbacks)):
         callbacks.append(EarlyStopping(load_best=True))
     net.set_params(
         callbacks=[FiniteLoss(), *callbacks],
@@ -131,32 +172,10 @@ def _fit_net(net: NeuralNet, X: Rows, y: Labels, held: Any, n_classes: int) -> N
     free_training_state(net)
 
 
-_NO_AND_YES = np.arange(2)
-
-
-@dataclass(frozen=True)
-class PerLabel:
-    """For each label a classifier, or the 0 or 1 that all its training rows have."""
-
-    parts: list[Any]
-
-    @property
-    def first(self) -> Any:
-        """A classifier whose features stand for all, if there is one."""
-        return next((part for part in self.parts if not isinstance(part, int)), None)
-
-
-def fit_multi_label(estimator: Any, data: TrainingSet, split: Split, seed: int) -> Any:
-    """Fit one clone where the estimator predicts probabilities for several labels itself."""
-    if _takes_matrix(estimator) and data.codes.shape[1] > 1:
-        return fit_member(estimator, data, _NO_AND_YES, split, seed)
-
-    def part(column: np.ndarray) -> Any:
-        if len(answers := np.unique(column[split.training])) == 1:
-            return int(answers[0])
-        return fit_member(estimator, replace(data, codes=column), _NO_AND_YES, split, seed)
-
-    return PerLabel([part(column) for column in data.codes.T])
+def _stops_early(callback: Any) -> bool:
+    if isinstance(callback, tuple):  # It has a name.
+        callback = callback[1]
+    return isinstance(callback, EarlyStopping)
 
 
 def _takes_matrix(estimator: Any) -> bool:

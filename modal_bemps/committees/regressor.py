@@ -9,7 +9,9 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.parallel import delayed
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
+from modal_bemps.adapters.protocol import ModelProtocol, overrides
 from modal_bemps.adapters.regressors import as_fit_takes, is_regressor, predicted_numbers
+from modal_bemps.adapters.votes import held_out_mask
 from modal_bemps.adapters.wrappers import final_step, first_input, weight_argument
 from modal_bemps.committees.members import limit_neighbours, seeded_clone
 from modal_bemps.labels.arrays import Labels, check_aligned
@@ -24,7 +26,7 @@ from modal_bemps.runtime.seeds import Seed, draw_seed, peek_seed, torch_seed
 from modal_bemps.scoring.squared_error import out_of_bag_noise
 
 
-class RegressorCommittee(RegressorMixin, BaseEstimator):
+class RegressorCommittee(RegressorMixin, BaseEstimator, ModelProtocol):
     """Make a committee of any scikit-learn regressor or Pipeline, each on a bootstrap sample.
 
     Parameters
@@ -52,8 +54,6 @@ class RegressorCommittee(RegressorMixin, BaseEstimator):
     (442, 10)
     """
 
-    _replaces_members = True
-
     def __init__(
         self,
         estimator: Any,
@@ -77,31 +77,32 @@ class RegressorCommittee(RegressorMixin, BaseEstimator):
             )
         check_aligned(X, y)
         check_aligned(X, sample_weight, "sample_weight")
-        X = self._checked(X)
-        X, y, weights = without_zero_weights(X, NumericLabel().check(y, count(X)), sample_weight)
+        X = not_empty(self.check_rows(X), "X")
+        y = self.label_kind.check(y, count(X))
+        X, y, weights = without_zero_weights(X, y, sample_weight)
         rng = np.random.default_rng(peek_seed(self.random_state))
-        members = range(check_count("n_members", self.n_members))
-        jobs = [
-            delayed(_fit_member)(self.estimator, X, y, weights, draw_seed(rng)) for _ in members
-        ]
-        fitted, samples = zip(*streaming(self.n_jobs, "generator")(jobs), strict=True)
-        is_held = np.stack([~np.isin(np.arange(len(y)), rows) for rows in samples], 1)
-        self.noise_ = out_of_bag_noise(predicted_numbers(fitted, X), is_held, y)
-        self.members_ = list(fitted)
+        seeds = [draw_seed(rng) for _ in range(check_count("n_members", self.n_members))]
+        jobs = [delayed(_fit_member)(self.estimator, X, y, weights, seed) for seed in seeds]
+        run = streaming(self.n_jobs, "generator")
+        members, samples = zip(*run(jobs), strict=True)
+        is_held = held_out_mask(len(y), samples)
+        self.noise_ = out_of_bag_noise(predicted_numbers(members, X), is_held, y)
+        self.members_ = list(members)
         return self
 
     @without_callers_modes()
     def vote(self, X: Rows) -> NDArray[np.float64]:
         """Return each member's predictions, of shape (rows, members)."""
         check_is_fitted(self, "members_")
-        return predicted_numbers(self.members_, self._checked(X))
+        return predicted_numbers(self.members_, not_empty(self.check_rows(X), "X"))
 
     def predict(self, X: Rows, return_std: bool = False) -> Any:
         """Return the mean, and if asked the standard deviation of a label there, noise included."""
         votes = self.vote(X)
         if not return_std:
             return votes.mean(1)
-        return votes.mean(1), np.sqrt(votes.var(1, ddof=min(1, votes.shape[1] - 1)) + self.noise_)
+        variance = votes.var(1, ddof=min(1, votes.shape[1] - 1))
+        return votes.mean(1), np.sqrt(variance + self.noise_)
 
     @property
     def n_features_in_(self) -> int:
@@ -120,15 +121,39 @@ class RegressorCommittee(RegressorMixin, BaseEstimator):
             tags.input_tags = get_tags(self.estimator).input_tags
         return tags
 
-    def _checked(self, X: Rows) -> Rows:
-        return not_empty(first_input(self.estimator, check_rows(X)), "X")
+    # The model protocol.
+
+    @property
+    def label_kind(self) -> NumericLabel:
+        """A number per row."""
+        return NumericLabel()
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it has been fitted."""
+        return hasattr(self, "members_")
+
+    def check_rows(self, X: Rows, name: str = "X") -> Rows:
+        """Return the rows as the estimator takes them, or raise."""
+        return first_input(self.estimator, check_rows(X, name), name)
+
+    def member_votes(self, rows: Rows) -> NDArray[np.float64]:
+        """Return each member's predictions."""
+        if overrides(self, RegressorCommittee.vote):
+            return self.vote(rows)
+        return predicted_numbers(self.members_, rows)
+
+    def label_noise(self, rows: Rows, y: Labels | None) -> float:
+        """Return ``noise_``."""
+        return self.noise_
 
 
 def _fit_member(
     estimator: Any, X: Rows, y: Labels, weights: Weights, seed: int
 ) -> tuple[Any, Positions]:
     """Return the member and its rows. One that takes no weights gets rows drawn by them."""
-    member = seeded_clone(estimator, rng := np.random.default_rng(seed))
+    rng = np.random.default_rng(seed)
+    member = seeded_clone(estimator, rng)
     takes_weights = np.ptp(weights) > 0 and has_fit_parameter(final_step(member), "sample_weight")
     rows = rng.choice(len(y), len(y), p=None if takes_weights else weights / weights.sum())
     options = {weight_argument(member): weights[rows]} if takes_weights else {}

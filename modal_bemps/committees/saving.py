@@ -4,9 +4,8 @@ Its tensors are the trained weights, named "MEMBER.PARAMETER", and the pixels of
 that are not files, named "validation.POSITION".
 """
 
-from collections.abc import Mapping
-from dataclasses import asdict
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +14,17 @@ import torch
 from skorch import NeuralNet
 from torch import Tensor
 
-from modal_bemps.labels.arrays import check_labels
+from modal_bemps.labels.arrays import Labels, check_labels
+from modal_bemps.labels.classes import SingleLabel
 from modal_bemps.labels.multi_label import MultiLabel
 from modal_bemps.networks import folders
 from modal_bemps.networks.backbone import Backbone
-from modal_bemps.networks.image import ImageBackbone
-from modal_bemps.networks.modes import choose_mode
+from modal_bemps.networks.modes import Mode, choose_mode
 from modal_bemps.networks.objectives import objective_for
 from modal_bemps.networks.training import new_net
 from modal_bemps.rows import pixels
+from modal_bemps.rows.containers import Positions
+from modal_bemps.runtime.devices import resolve_device
 from modal_bemps.runtime.seeds import torch_seed
 
 FORMAT_VERSION = 1
@@ -31,100 +32,151 @@ FORMAT_VERSION = 1
 _NOT_SAVED = ("device", "cache_dir", "n_jobs")
 
 
-def save(committee: Any, folder: Path) -> None:
-    """Write a fitted committee into ``folder``."""
-    encoder: Backbone = committee._mode.encoder
-    weights = {
-        f"{index}.{name}": weight.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for index, net in enumerate(committee.members_)
-        for name, weight in net.module_.state_dict().items()
-    }
+@dataclass(frozen=True)
+class NeuralState:
+    """Everything that a fit gives a neural committee."""
+
+    mode: Mode
+    label_kind: SingleLabel
+    classes: Labels
+    seen: Positions
+    """The classes that had an example, which are all that the nets have outputs for."""
+    mask_seeds: list[list[int | None]]
+    """A seed for each member's each vote, or None for one without dropout."""
+    nets: list[NeuralNet]
+    """There are none where the labels gave nothing to learn."""
+
+
+def save(committee: Any, state: NeuralState, encoder_keys: Sequence[str], folder: Path) -> None:
+    """Write a committee's parameters and state. ``encoder_keys`` name its encoder's settings."""
+    encoder = state.mode.encoder
+    tensors = _weights(state.nets)
     manifest = {
         "model": encoder.model,
-        "allows_cpu_bf16": encoder.allows_cpu_bf16,
-        "parameters": _parameters(committee, weights),
-        "classes": committee.classes_.tolist(),
-        "seen": committee._seen.tolist(),
-        "mask_seeds": committee._mask_seeds,
-        "trainable_layers": committee._mode.layers,
-        **{name: getattr(encoder, name) for name in committee._encoder_options},
+        "parameters": _plain_parameters(committee, tensors) | {"model": encoder.model.name},
+        "classes": state.classes.tolist(),
+        "seen": state.seen.tolist(),
+        "mask_seeds": state.mask_seeds,
+        "trainable_layers": state.mode.layers,
     }
-    if isinstance(encoder, ImageBackbone):
-        manifest["scales_12_bits"] = encoder.scales_12_bits
-    if isinstance(committee.label_kind, MultiLabel):
-        manifest["label_sets"] = asdict(committee.label_kind)
-    folders.write(committee, folder, FORMAT_VERSION, manifest, weights)
+    manifest |= {key: getattr(encoder, key) for key in encoder_keys}
+    if isinstance(state.label_kind, MultiLabel):
+        label_kind = state.label_kind
+        manifest["label_sets"] = {"form": label_kind.form, "threshold": label_kind.threshold}
+    folders.write(committee, folder, FORMAT_VERSION, manifest, tensors)
 
 
-def restore(committee: Any, folder: Path, device: torch.device) -> None:
-    """Give a new committee the parameters and the fitted state that ``folder`` holds."""
-    folders.read(committee, folder, FORMAT_VERSION, partial(_restore, committee, folder, device))
+def load(
+    committee: Any, encoder_type: type[Backbone], encoder_keys: Sequence[str], folder: Path
+) -> NeuralState:
+    """Give a new committee the parameters that ``folder`` holds, and return the state there."""
+    device = resolve_device(committee.device)
+    states = []
+
+    def restore(stored: folders.Manifest, tensors: dict[str, Tensor]) -> None:
+        manifest = _upgraded(stored)
+        committee.set_params(**_read_parameters(manifest["parameters"], tensors))
+        name = committee.model
+        model = folders.read_model(folder, manifest["model"], name, encoder_type.modality)
+        settings = {key: manifest[key] for key in encoder_keys}
+        encoder = encoder_type(model, committee.cache_dir, device, **settings)
+        states.append(_read_state(manifest, tensors, encoder, committee.label_kind))
+
+    folders.read(committee, folder, FORMAT_VERSION, restore)
+    return states[0]
 
 
-def _restore(
-    committee: Any,
-    folder: Path,
-    device: torch.device,
-    manifest: folders.Manifest,
-    weights: dict[str, Tensor],
-) -> None:
-    parameters = manifest["parameters"]
-    if data := parameters["validation_data"]:
-        data[0] = [
-            weights[f"validation.{at}"].numpy().copy() if row is None else row
-            for at, row in enumerate(data[0])
-        ]
-    if isinstance(parameters.get("class_weight"), list):
-        parameters["class_weight"] = dict(parameters["class_weight"])
-    committee.set_params(**parameters)
-    kind = committee._encoder_type
-    model = folders.read_model(folder, manifest["model"], committee.model, kind.modality)
-    options = {name: manifest[name] for name in committee._encoder_options}
-    options["allows_cpu_bf16"] = manifest.get("allows_cpu_bf16", False)  # Release 0.1 lacks it.
-    if kind is ImageBackbone:
-        options["scales_12_bits"] = manifest.get("scales_12_bits", False)
-    encoder = kind(model, committee.cache_dir, device, **options)
-    mode = choose_mode(encoder, manifest["trainable_layers"])
-    committee._saved_model, committee._mode, committee.trainable_layers_ = model, mode, mode.layers
-    committee.classes_ = check_labels(manifest["classes"])
-    committee._seen = np.arange(len(committee.classes_))[manifest["seen"]]
-    committee._mask_seeds = manifest["mask_seeds"]
-    committee._n_votes = sum(map(len, manifest["mask_seeds"]))
-    n_nets = 1 if mode.shares_one_net else len(manifest["mask_seeds"])
-    if "label_sets" in manifest:
-        committee._label_kind = MultiLabel(**manifest["label_sets"])
-    is_trained = any(name.startswith("0.") for name in weights)
-    committee.members_ = [_net(committee, weights, f"{at}.") for at in range(n_nets * is_trained)]
+def _upgraded(manifest: folders.Manifest) -> folders.Manifest:
+    """Add the encoder settings that release 0.1 didn't write, with the values that it ran by."""
+    return {"allows_cpu_bf16": False, "scales_12_bits": False} | manifest
 
 
-def _net(committee: Any, weights: dict[str, Tensor], prefix: str) -> NeuralNet:
-    """Load on the CPU: a GPU's errors then come at the first vote, and don't look like damage."""
-    own = {name[len(prefix) :]: value for name, value in weights.items() if name.startswith(prefix)}
-    module = committee._mode.saved_module(own, len(committee._seen))
-    with torch_seed(0):
-        net = new_net(module, objective_for(committee.label_kind), torch.device("cpu")).initialize()
-    net.module_.eval().load_state_dict(own)
-    return net
+def _weights(nets: list[NeuralNet]) -> dict[str, Tensor]:
+    weights = {}
+    for member, net in enumerate(nets):
+        for name, weight in net.module_.state_dict().items():
+            copy = weight.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            weights[f"{member}.{name}"] = copy
+    return weights
 
 
-def _parameters(committee: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
+def _plain_parameters(committee: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
     """Return the parameters for JSON. Pixels go into ``tensors``, and leave None in their place."""
     parameters = {k: v for k, v in committee.get_params().items() if k not in _NOT_SAVED}
-    parameters["model"] = committee._mode.encoder.model.name
     parameters["random_state"] = folders.plain_seed(committee.random_state)
     if committee.classes is not None:
         parameters["classes"] = check_labels(list(committee.classes))
     if isinstance(committee.class_weight, Mapping):  # JSON's keys are strings, labels may not be.
         parameters["class_weight"] = list(committee.class_weight.items())
     if committee.validation_data is not None:
-        rows, labels = committee.validation_data
-        rows = committee.check_rows(rows)
-        for at, row in enumerate(rows):
-            if isinstance(row, Path):
-                rows[at] = str(row)
-            elif not isinstance(row, str | list):
-                tensors[f"validation.{at}"] = torch.from_numpy(np.array(pixels.load(row)))
-                rows[at] = None
-        labels = committee.label_kind.check(labels, len(rows)).tolist()
-        parameters["validation_data"] = rows, [list(y) if isinstance(y, set) else y for y in labels]
+        X, y = committee.validation_data
+        rows = _plain_rows(committee.check_rows(X), tensors)
+        labels = committee.label_kind.check(y, len(rows)).tolist()
+        labels = [list(label) if isinstance(label, set) else label for label in labels]
+        parameters["validation_data"] = rows, labels
     return parameters
+
+
+def _plain_rows(rows: list[Any], tensors: dict[str, Tensor]) -> list[Any]:
+    plain: list[Any] = []
+    for position, row in enumerate(rows):
+        if isinstance(row, str | list):
+            plain.append(row)
+        elif isinstance(row, Path):
+            plain.append(str(row))
+        else:
+            tensors[f"validation.{position}"] = torch.from_numpy(np.array(pixels.load(row)))
+            plain.append(None)
+    return plain
+
+
+def _read_parameters(stored: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
+    parameters = dict(stored)
+    if stored["validation_data"]:
+        rows, labels = stored["validation_data"]
+        rows = [
+            tensors[f"validation.{position}"].numpy().copy() if row is None else row
+            for position, row in enumerate(rows)
+        ]
+        parameters["validation_data"] = [rows, labels]
+    if isinstance(stored.get("class_weight"), list):
+        parameters["class_weight"] = dict(stored["class_weight"])
+    return parameters
+
+
+def _read_state(
+    manifest: folders.Manifest,
+    tensors: dict[str, Tensor],
+    encoder: Backbone,
+    label_kind: SingleLabel,
+) -> NeuralState:
+    """Return the state. ``label_kind`` holds unless the manifest has several labels per row."""
+    if "label_sets" in manifest:
+        label_kind = MultiLabel(manifest["label_sets"]["form"], manifest["label_sets"]["threshold"])
+    mode = choose_mode(encoder, manifest["trainable_layers"])
+    classes = check_labels(manifest["classes"])
+    seen = np.arange(len(classes))[manifest["seen"]]
+    mask_seeds = manifest["mask_seeds"]
+    nets = []
+    if _weights_of(0, tensors):
+        n_nets = 1 if mode.shares_one_net else len(mask_seeds)
+        for member in range(n_nets):
+            nets.append(_read_net(_weights_of(member, tensors), mode, label_kind, len(seen)))
+    return NeuralState(mode, label_kind, classes, seen, mask_seeds, nets)
+
+
+def _weights_of(member: int, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    prefix = f"{member}."
+    names = [name for name in tensors if name.startswith(prefix)]
+    return {name.removeprefix(prefix): tensors[name] for name in names}
+
+
+def _read_net(
+    weights: dict[str, Tensor], mode: Mode, label_kind: SingleLabel, n_outputs: int
+) -> NeuralNet:
+    """Return the net, on the CPU: a GPU's errors then come at the first vote, and not as damage."""
+    module = mode.saved_module(weights, n_outputs)
+    with torch_seed(0):
+        net = new_net(module, objective_for(label_kind), torch.device("cpu")).initialize()
+    net.module_.eval().load_state_dict(weights)
+    return net

@@ -11,6 +11,7 @@ from modal_bemps.rows.containers import Positions
 from modal_bemps.rows.keys import Keys, hash_keys
 
 HELD_OUT = 0.25
+"""The share of the labelled rows that a member validates on."""
 
 
 class Split(NamedTuple):
@@ -23,7 +24,8 @@ class Split(NamedTuple):
 def dynamic_split(y: Labels, rng: np.random.Generator) -> Split:
     """Hold out a random quarter, stratified. Every class keeps a row to train on."""
     rank, classes = stratified_order(y, rng)
-    rank[[rows[-1] for rows in classes]] = np.inf
+    last_of_each_class = [rows[-1] for rows in classes]
+    rank[last_of_each_class] = np.inf
     held = np.zeros(len(y), dtype=bool)
     held[np.argsort(rank)[: round(HELD_OUT * len(y))]] = True
     return _split(held & np.isfinite(rank))
@@ -43,12 +45,14 @@ def constant_split(y: Labels, keys: Keys, seed: int) -> Split:
 
 def resampled(split: Split, y: Labels, rng: np.random.Generator) -> Split:
     """Return the split with a bootstrap sample of its training rows."""
-    return split._replace(training=split.training[bootstrap_sample(y[split.training], rng)])
+    sample = bootstrap_sample(y[split.training], rng)
+    return Split(split.training[sample], split.validation)
 
 
 def bootstrap_sample(y: Labels, rng: np.random.Generator) -> Positions:
     """Draw with replacement within each class, so that no class is lost."""
-    return rng.permutation(np.concatenate([rng.choice(rows, len(rows)) for rows in _by_class(y)]))
+    drawn = [rng.choice(rows, len(rows)) for rows in _by_class(y)]
+    return rng.permutation(np.concatenate(drawn))
 
 
 def weighted_sample(y: Labels, weights: Weights, rng: np.random.Generator) -> Positions:
@@ -67,10 +71,12 @@ def stratified_order(
 
     Each class is spread evenly, so the rows below any rank are a stratified sample.
     """
-    rank, classes = np.empty(len(y)), []
+    rank = np.empty(len(y))
+    classes = []
     for rows in _by_class(y):
-        classes.append(rng.permutation(rows))
-        rank[classes[-1]] = (np.arange(len(rows)) + rng.random()) / len(rows)
+        shuffled = rng.permutation(rows)
+        classes.append(shuffled)
+        rank[shuffled] = (np.arange(len(rows)) + rng.random()) / len(rows)
     return rank, classes
 
 

@@ -59,7 +59,9 @@ class TextCommittee(NeuralCommittee):
     """
 
     saved_as = "TextCommittee"
-    _encoder_type, _encoder_options = TextBackbone, ("max_length",)
+    _encoder_type = TextBackbone
+    _encoder_options = ("max_length",)
+    _encoder_keys = ("max_length", "allows_cpu_bf16")
 
     def __init__(
         self,
@@ -103,4 +105,6 @@ class TextCommittee(NeuralCommittee):
         return check_texts(X, name)
 
     def _auto_layers(self, encoder: Backbone) -> Layers:
-        return "all" if encoder.device.type == "cuda" else int(encoder.can_train_top_layers)
+        if encoder.device.type == "cuda":
+            return "all"
+        return 1 if encoder.can_train_top_layers else 0

@@ -45,9 +45,11 @@ class TokenCommittee(NeuralCommittee):
     Other parameters and the attributes are ``TextCommittee``'s.
     """
 
-    _label_kind = WordTags()
     saved_as = "TokenCommittee"
-    _encoder_type, _encoder_options = TokenBackbone, ("max_length",)
+    _label_kind = WordTags()
+    _encoder_type = TokenBackbone
+    _encoder_options = ("max_length",)
+    _encoder_keys = ("max_length", "allows_cpu_bf16")
     _recipes = WordRecipes
 
     def __init__(
@@ -89,18 +91,11 @@ class TokenCommittee(NeuralCommittee):
         self.random_state = random_state
         self.n_jobs = n_jobs
 
-    def check_rows(self, X: Rows, name: str = "X") -> list[Any]:
-        """Return the sentences as a list, or raise."""
-        return check_sentences(X, name)
-
-    def _auto_layers(self, encoder: Backbone) -> Layers:
-        # On a CPU even one layer, run on every token, takes minutes.
-        return "all" if encoder.device.type == "cuda" else 0
-
     def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
         """Return the share of words that get the right tag. Weights are per sentence."""
         X, y = self._check_labelled(X, y)
-        truth, tags = self.label_kind.flatten(y), self.label_kind.flatten(self.predict(X))
+        truth = self.label_kind.flatten(y)
+        tags = self.label_kind.flatten(self.predict(X))
         weights = None if sample_weight is None else np.repeat(sample_weight, list(map(len, X)))
         return float(accuracy_score(truth, tags, sample_weight=weights))
 
@@ -110,10 +105,19 @@ class TokenCommittee(NeuralCommittee):
         tags.estimator_type = tags.classifier_tags = None
         return tags
 
+    def check_rows(self, X: Rows, name: str = "X") -> list[Any]:
+        """Return the sentences as a list, or raise."""
+        return check_sentences(X, name)
+
+    def pooling(self, rows: Rows) -> Sentences:
+        """Return each sentence's words, and what it costs to label."""
+        penalty = check_fraction("length_penalty", self.length_penalty)
+        return Sentences(self.label_kind.spans(rows), penalty)
+
     def _prepare(self) -> None:
         check_fraction("length_penalty", self.length_penalty)
         super()._prepare()
 
-    def _pooling(self, X: Rows) -> Sentences:
-        penalty = check_fraction("length_penalty", self.length_penalty)
-        return Sentences(self.label_kind.spans(X), penalty)
+    def _auto_layers(self, encoder: Backbone) -> Layers:
+        # On a CPU even one layer, run on every token, takes minutes.
+        return "all" if encoder.device.type == "cuda" else 0

@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Callable
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -19,7 +19,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 from torch.nn.functional import pad
 
-from modal_bemps.adapters.outputs import Outputs
+from modal_bemps.adapters.protocol import COMMITTEE_TRAITS, ModelProtocol
 from modal_bemps.fewshot import saving
 from modal_bemps.fewshot.classes import fit_classes
 from modal_bemps.fewshot.features import Features, extract_features
@@ -54,64 +54,12 @@ from modal_bemps.runtime.seeds import Seed, peek_seed
 logger = logging.getLogger(__name__)
 
 
-class FewShotOutputs(Outputs):
-    """Its features are the dense views, weighed as in the kernel, or else the sparse ones."""
-
-    features_need_scaling = False
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        """Where the posterior is computed."""
-        return self._posterior[0].inducing.device
-
-    def posterior(self) -> tuple[Posterior, Rows]:
-        """Return the posterior, and the rows as it reads them."""
-        return self._posterior
-
-    def features(self, items: Positions | None = None) -> Any:
-        """Return the features of all rows."""
-        return _features(*self._posterior)
-
-    def max_rows_to_encode(self, is_cold: bool) -> int | None:
-        """Limit the rows that go through a pretrained model."""
-        fit, row_kind = self.estimator.state_, self.estimator._row_kind(self.rows)
-        return self.estimator._max_rows_to_encode(row_kind, fit.n_labels if fit else 0)
-
-    def embeddings(self) -> Tensor | None:
-        """Return the dense features before any label. They don't depend on the classes."""
-        fit, rows = self.estimator._fit_on_no_labels(self.rows, NumericLabel())
-        features = _features(fit.posterior, rows)
-        return None if sparse.issparse(features) else torch.from_numpy(features)
-
-    def keys(self) -> Keys:
-        """Return a number per row that only its copies share."""
-        return keys_of(self.estimator._row_kind(self.rows), self.rows)
-
-    @cached_property
-    def _posterior(self) -> tuple[Posterior, Rows]:
-        fit, rows = self.estimator._state_and_rows(self.rows)
-        return fit.posterior, rows
-
-
-def _features(posterior: Posterior, rows: Rows) -> Any:
-    blocks = (points.features for points in posterior.in_blocks(rows, "Encoding"))
-    if not posterior.inducing.dense.shape[1]:
-        return sparse.vstack([sparse.hstack(block.views) for block in blocks], "csr")
-    parts = (_weighed(block, posterior.view_weights).cpu() for block in blocks)
-    return concatenate(parts, count(rows)).numpy()
-
-
-def _weighed(rows: Features, weights: list[float]) -> Tensor:
-    views = zip(rows.views, weights, strict=True)
-    return torch.cat([view * weight**0.5 for view, weight in views if isinstance(view, Tensor)], 1)
-
-
 _FITS = {"class": fit_classes, "multi_label": fit_label_sets, "number": fit_numbers}
 _MANY_COPIES = 3
 _LEARNED = ("state_", "_left_out", "n_features_in_", "feature_names_in_")
 
 
-class FewShotModel(BaseEstimator):
+class FewShotModel(BaseEstimator, ModelProtocol):
     """A subclass names its kind of label, and turns the posterior into predictions."""
 
     encoders: Any
@@ -123,11 +71,11 @@ class FewShotModel(BaseEstimator):
     device: Device
     random_state: Seed
 
+    traits = replace(COMMITTEE_TRAITS, has_posterior=True, has_encoder=True)
     saved_as: ClassVar[str]
     """The class's name in a saved folder. A user's subclass inherits it."""
     _first_label_kind: ClassVar[LabelKind]
     """The kind of label until a fit shows another."""
-    _replaces_members = True
     state_: FewShotState | None = None
     _left_out: Tensor
     """Each labelled row's outputs had it been left out. Beyond the calibrated rows they are NaN."""
@@ -173,6 +121,28 @@ class FewShotModel(BaseEstimator):
         saving.restore(committee, Path(folder).expanduser().absolute())
         return committee
 
+    def left_out_predictions(self) -> NDArray[np.float64]:
+        """Return what each row of the last fit would be predicted as, had it been left out.
+
+        They are probabilities, [rows, classes], or numbers, [rows, 1], and NaN beyond the rows
+        that calibration used. They cost nothing, but flatter the model: calibration saw the labels.
+        """
+        if not hasattr(self, "_left_out"):
+            raise NotFittedError("Left-out predictions come from fit, and are not saved. Call fit.")
+        return self._predictions(self._left_out).numpy()
+
+    def __sklearn_is_fitted__(self) -> bool:
+        """Declared classes are enough to predict."""
+        return self.state_ is not None or self.classes is not None
+
+    def __sklearn_tags__(self) -> Tags:
+        """Rows of numbers may be sparse."""
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    # The model protocol. Subclasses add the votes.
+
     @property
     def label_kind(self) -> Any:
         """The kind of label."""
@@ -185,40 +155,54 @@ class FewShotModel(BaseEstimator):
 
     @property
     def needs_labels(self) -> bool:
-        """Whether it must be fitted before it can vote."""
+        """Whether it must be fitted before it can vote. Two declared classes are enough."""
         return self.classes is None or len(check_classes(self.classes)) < 2
+
+    @property
+    def declared_classes(self) -> Any:
+        """``classes``."""
+        return self.classes
+
+    @property
+    def compute_device(self) -> torch.device:
+        """Where the posterior is computed."""
+        if self.state_ is None:
+            return resolve_device(self.device)
+        return self.state_.posterior.inducing.device
 
     def check_rows(self, X: Rows, name: str = "X") -> Rows:
         """Return the rows as the encoders take them, or raise."""
         return CHECKS[self._row_kind(as_rows(X, name))](X, name)
 
-    def left_out_predictions(self) -> NDArray[np.float64]:
-        """Return what each row of the last fit would be predicted as, had it been left out.
+    def row_keys(self, rows: Rows) -> Keys:
+        """Return a number per row that only its copies share."""
+        return keys_of(self._row_kind(rows), rows)
 
-        They are probabilities, [rows, classes], or numbers, [rows, 1], and NaN beyond the rows
-        that calibration used. They cost nothing, but flatter the model: calibration saw the labels.
-        """
-        if not hasattr(self, "_left_out"):
-            raise NotFittedError("Left-out predictions come from fit, and are not saved. Call fit.")
-        return self._predictions(self._left_out).numpy()
+    def encoding_limit(self, rows: Rows, *, is_cold: bool) -> int | None:
+        """Limit the rows that go through a pretrained model."""
+        n_labels = self.state_.n_labels if self.state_ else 0
+        return self._max_rows_to_encode(self._row_kind(rows), n_labels)
+
+    def posterior(self, rows: Rows) -> tuple[Posterior, Rows]:
+        """Return the posterior, and the rows as it reads them."""
+        state, inputs = self._state_and_rows(rows)
+        return state.posterior, inputs
+
+    def features(self, rows: Rows, items: Positions | None = None) -> Any:
+        """Return the dense views, weighed as in the kernel, or else the sparse ones."""
+        return _features(*self.posterior(rows))
+
+    def embeddings(self, rows: Rows) -> Tensor | None:
+        """Return the dense features before any label. They don't depend on the classes."""
+        state, inputs = self._fit_on_no_labels(rows, NumericLabel())
+        features = _features(state.posterior, inputs)
+        return None if sparse.issparse(features) else torch.from_numpy(features)
+
+    # Fitting and predicting.
 
     def _predictions(self, outputs: Tensor) -> Tensor:
         """Return the probabilities or the numbers that the posterior's outputs stand for."""
         return outputs.double()
-
-    def outputs(self, rows: Rows) -> FewShotOutputs:
-        """Return the posterior and the features of checked rows."""
-        return FewShotOutputs(self, rows)
-
-    def __sklearn_is_fitted__(self) -> bool:
-        """Declared classes are enough to predict."""
-        return self.state_ is not None or self.classes is not None
-
-    def __sklearn_tags__(self) -> Tags:
-        """Rows of numbers may be sparse."""
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
 
     @property
     def _has_unlabelled(self) -> bool:
@@ -357,6 +341,19 @@ class FewShotModel(BaseEstimator):
             if uses_pretrained(self.encoders, row_kind)
             else None
         )
+
+
+def _features(posterior: Posterior, rows: Rows) -> Any:
+    blocks = (points.features for points in posterior.in_blocks(rows, "Encoding"))
+    if not posterior.inducing.dense.shape[1]:
+        return sparse.vstack([sparse.hstack(block.views) for block in blocks], "csr")
+    parts = (_weighed_dense_views(block, posterior.view_weights).cpu() for block in blocks)
+    return concatenate(parts, count(rows)).numpy()
+
+
+def _weighed_dense_views(rows: Features, weights: list[float]) -> Tensor:
+    views = zip(rows.views, weights, strict=True)
+    return torch.cat([view * weight**0.5 for view, weight in views if isinstance(view, Tensor)], 1)
 
 
 def _merge_copies(keys: Keys, codes: Labels) -> tuple[Positions, Positions]:

@@ -143,6 +143,14 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
         check_is_fitted(self)
         return self.state_.classes if self.state_ else check_classes(self.classes)
 
+    def member_votes(self, rows: Rows) -> NDArray[np.floating[Any]]:
+        """Return ``vote_proba``."""
+        return self.vote_proba(rows)
+
+    def mean_vote(self, rows: Rows) -> NDArray[np.float64]:
+        """Return ``predict_proba``, which is exact where the mean of the draws is not."""
+        return self.predict_proba(rows)
+
     def __sklearn_tags__(self) -> Tags:
         """A row may have several labels."""
         tags = super().__sklearn_tags__()
@@ -191,6 +199,10 @@ class FewShotRegressor(RegressorMixin, FewShotModel):
     def vote(self, X: Rows) -> NDArray[np.float64]:
         """Return each draw's predictions, of shape (rows, members)."""
         return self._gather(X, "Voting", lambda fit, points: fit.draws.votes(points))
+
+    def member_votes(self, rows: Rows) -> NDArray[np.float64]:
+        """Return ``vote``."""
+        return self.vote(rows)
 
     @property
     def label_scale_(self) -> float:

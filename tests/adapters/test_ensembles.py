@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler, scale
 from sklearn.svm import LinearSVC
 
 from modal_bemps import bemps_coremse
-from modal_bemps.adapters.estimators import outputs_of
+from modal_bemps.adapters.estimators import final_model
 
 X, codes = load_wine(return_X_y=True)
 X, y = scale(X), np.array(["c", "a", "b"])[codes]
@@ -34,6 +34,11 @@ ENSEMBLES = {
 }
 
 
+def votes_of(estimator, X):
+    model, rows = final_model(estimator, X)
+    return model.member_votes(rows)
+
+
 @pytest.mark.filterwarnings("error::UserWarning", "ignore:Using the fractional value")
 @pytest.mark.parametrize("name", ENSEMBLES)
 @pytest.mark.parametrize(
@@ -42,7 +47,7 @@ ENSEMBLES = {
 def test_the_mean_vote_is_the_ensembles_own_prediction(name, wrap):
     frame = pd.DataFrame(X).add_prefix("x")
     model = wrap(ENSEMBLES[name]).fit(frame[::2], y[::2])
-    P = outputs_of(model, frame).votes()
+    P = votes_of(model, frame)
     np.testing.assert_allclose(P.mean(1), model.predict_proba(frame), atol=1e-12)
     assert P.std(1).max() > 0.1
 
@@ -67,7 +72,7 @@ def test_a_modal_committee_whose_members_know_different_classes():
         for model, unseen in ((GaussianNB(), "a"), (LogisticRegression(), "c"))
     ]
     committee = modAL.models.Committee(members, query_strategy=bemps_coremse)
-    np.testing.assert_allclose(outputs_of(committee, X.tolist()).votes(), committee.vote_proba(X))
+    np.testing.assert_allclose(votes_of(committee, X.tolist()), committee.vote_proba(X))
     positions, rows = committee.query(X, n_instances=2)
     np.testing.assert_array_equal(rows, X[positions])
     committee.teach(rows, y[positions])

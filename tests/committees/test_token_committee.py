@@ -221,7 +221,7 @@ def test_from_the_second_round_on_the_encoder_rests(quick, tmp_path, monkeypatch
 
 def test_one_huge_sentence_is_encoded_in_bounded_parts(quick, monkeypatch):
     monkeypatch.setattr(token, "_CHUNK_TOKENS", 500)
-    encoder = quick(trainable_layers=1)._new_encoder()
+    encoder = quick(trainable_layers=1).new_encoder()
     chunks = list(encoder.example_chunks([list(map(str, range(1000)))], "Encoding"))
     assert max(sum(map(len, chunk)) for chunk in chunks) < 500 + 128
     assert sum(encoder.n_items(window) for chunk in chunks for window in chunk) == 1000
@@ -230,9 +230,9 @@ def test_one_huge_sentence_is_encoded_in_bounded_parts(quick, monkeypatch):
 @pytest.mark.parametrize("layers", MODES)
 def test_the_features_of_some_words_are_gathered_across_parts(quick, monkeypatch, layers):
     committee, words = quick(trainable_layers=layers).fit(X, Y), np.array([40, 41, 77, 99])
-    expected = np.concatenate([committee.outputs([row]).features() for row in X])[words]
+    expected = np.concatenate([committee.features([row]) for row in X])[words]
     monkeypatch.setattr(token, "_CHUNK_TOKENS", 20)
-    np.testing.assert_allclose(committee.outputs(X).features(words), expected, atol=1e-3)
+    np.testing.assert_allclose(committee.features(X, words), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("layers", MODES)

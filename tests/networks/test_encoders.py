@@ -203,5 +203,5 @@ def test_any_classifier_on_embeddings_is_two_lines(reviews):
 def test_an_image_encoder_gives_the_committees_frozen_features(tiny_image_model):
     images = np.random.default_rng(0).random((4, 9, 9))
     features = mb.ImageEncoder(tiny_image_model()).fit_transform(images)
-    expected = mb.ImageCommittee(tiny_image_model()).outputs(list(images)).embeddings()
+    expected = mb.ImageCommittee(tiny_image_model()).embeddings(list(images))
     assert features == pytest.approx(expected.cpu().numpy())

@@ -14,7 +14,6 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 
 from modal_bemps import TextCommittee, alps_sampling, badge_sampling, random_sampling
-from modal_bemps.adapters.estimators import outputs_of
 from modal_bemps.networks.surprisal import surprisals
 from modal_bemps.networks.text import TextBackbone
 from modal_bemps.strategies.query import Query
@@ -58,7 +57,7 @@ def test_badge_draws_in_proportion_to_squared_distances_worked_by_hand():
 def test_badge_reads_the_input_of_the_last_linear_layer(tiny_model, reviews, layers):
     texts = reviews[0][:40]
     committee = TextCommittee(tiny_model(), trainable_layers=layers, random_state=0, device="cpu")
-    p, h = outputs_of(committee.fit(texts, y), texts).last_layer()
+    p, h = committee.fit(texts, y).last_layer(texts)
     votes = committee.vote_proba(texts)
     np.testing.assert_allclose(p, votes.mean(1) if layers == 0 else votes[:, 0], atol=1e-6)
     expected = literal_badge(p, h, 6, np.random.default_rng(0))
@@ -80,7 +79,7 @@ def test_alps_clusters_a_sample_of_each_texts_surprisals(tiny_model, reviews, mo
     alps_sampling(committee, texts, 5, random_state=0)
     kept = ordinary = 0
     for vector, values in zip(
-        clustered[0], surprisals(committee._new_encoder(), texts), strict=True
+        clustered[0], surprisals(committee.new_encoder(), texts), strict=True
     ):
         assert vector.shape == (128,)
         assert torch.equal(vector[vector > 0], values[vector[: len(values)] > 0].cpu())

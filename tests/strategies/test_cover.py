@@ -16,7 +16,7 @@ from sklearn.tree import DecisionTreeClassifier
 from skorch import NeuralNetClassifier
 
 import modal_bemps as mb
-from modal_bemps.adapters.estimators import outputs_of
+from modal_bemps.adapters.estimators import member_features
 from modal_bemps.scoring.selection import greedy_cover
 from modal_bemps.strategies import cover
 
@@ -117,7 +117,7 @@ def test_a_neural_committees_features_are_its_last_layers_input(tiny_model, revi
     texts, labels = reviews[0][:50], reviews[1][:50]
     model = mb.TextCommittee(tiny_model(), trainable_layers=layers, max_epochs=2, random_state=0)
     model.fit(texts[:25], labels[:25])
-    h = outputs_of(model, texts[25:]).features()
+    h = member_features(model, texts[25:])
     check(model, texts[25:], gains(model.vote_proba(texts[25:]), h - h.mean(0)), 4, 25)
 
 
@@ -129,7 +129,7 @@ def test_a_sentence_gives_its_best_words_gains_for_its_cost(tiny_model, reviews,
     options = {"trainable_layers": layers, "length_penalty": penalty, "max_epochs": 2}
     model = mb.TokenCommittee(tiny_model(), random_state=0, **options).fit(rows[:15], tags[:15])
     pool, sizes = rows[15:], np.array([len(row) for row in rows[15:]])
-    h = np.concatenate([outputs_of(model, [row]).features() for row in pool])
+    h = np.concatenate([member_features(model, [row]) for row in pool])
     of_words = gains(np.concatenate(model.vote_proba(pool)), h - h.mean(0))
     table = np.array([part.max(0) for part in np.split(of_words, np.cumsum(sizes)[:-1])])
     check(model, pool, table, 4, sizes.sum(), sizes**penalty)
@@ -226,7 +226,7 @@ def test_a_net_that_is_fed_a_dict_has_features():
     X = np.random.default_rng(0).normal(size=(30, 4)).astype(np.float32)
     net = NeuralNetClassifier(Module(torch.nn.Linear(4, 2))).initialize()
     model = make_pipeline(FunctionTransformer(lambda rows: {"a": rows}), net)
-    np.testing.assert_array_equal(outputs_of(model, X).features(), X)
+    np.testing.assert_array_equal(member_features(model, X), X)
 
 
 def test_a_model_that_is_certain_gets_a_warning_and_a_batch():
