@@ -111,7 +111,7 @@ def status_as_rounds_grow(folder: Path, table: pd.DataFrame) -> None:
     with open_store(campaign.folder) as store:
         header = store.round_headers()[-1]
         round, numbers = (
-            store.round(header.number),
+            store.round_predictions(header.number),
             {c.name: c.number for c in store.stored_classes()},
         )
     seconds = []

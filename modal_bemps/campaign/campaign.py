@@ -32,12 +32,8 @@ from modal_bemps.campaign.status import Status, status_in
 from modal_bemps.campaign.store import Store, new_store, open_store
 from modal_bemps.campaign.suspects import ranked_suspects
 from modal_bemps.labels.base import EmptyLists
-from modal_bemps.labels.kinds import (
-    kind_from_options,
-)
-from modal_bemps.labels.names import (
-    check_descriptions,
-)
+from modal_bemps.labels.kinds import kind_from_options
+from modal_bemps.labels.names import check_descriptions
 from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
 from modal_bemps.rows.languages import are_not_english
 from modal_bemps.runtime.arguments import check_count
@@ -231,14 +227,14 @@ class Campaign:
         takes to judge the model.
         """
         check_device(device)
-        session, seconds = (
-            Session(self.folder, name),
-            batches.HOUR if output is None else batches.WEEK,
-        )
+        session = Session(self.folder, name)
+        seconds = batches.HOUR if output is None else batches.WEEK
         file = None if output is None else Output(self.folder, output, force, formula_guard)
-        batch = session.take_checks(seconds) if checks else session.take_batch(seconds, device)
-        if checks:  # So that their labels give a figure at once.
-            rounds.judge_model(self.folder, device)
+        if checks:
+            batch = session.take_checks(seconds)
+            rounds.judge_model(self.folder, device)  # So that their labels give a figure at once.
+        else:
+            batch = session.take_batch(seconds, device)
         sheet = session.sheet(batch, show, suggest=suggest)
         if file:
             file.write_sheet(sheet)
@@ -388,9 +384,9 @@ class Campaign:
             settings = store.settings().changed(**changes)
             if find is not None:
                 settings = replace(settings, find=_class_to_find(store.classes(), find))
-            images = (
-                settings.image_folder if image_folder is None else _images_in(store, image_folder)
-            )
+            images = settings.image_folder
+            if image_folder is not None:
+                images = _images_in(store, image_folder)
             store.set_settings(settings.with_images_in(images, self.folder))
 
     def status(self, *, refresh: bool = False, device: str = "auto") -> Status:
@@ -515,11 +511,9 @@ class Campaign:
         file = None if output is None else Output(self.folder, output, force, formula_guard)
         with open_store(self.folder) as store:
             settings = store.settings()
-            positions = (
-                sorted(at for at, label in store.answers().items() if label)
-                if only_labelled
-                else None
-            )
+            positions = None
+            if only_labelled:
+                positions = sorted(at for at, label in store.answers().items() if label)
             added = settings.predicted_columns if predict else []
             table, texts = rows.labelled_table(store, settings, added, positions)
         table["label"] = settings.label_kind.exported(table["label"])
@@ -541,8 +535,10 @@ def holds_campaign(folder: str | os.PathLike[str]) -> bool:
 
 
 def _images_in(store: Store, given: str | os.PathLike[str]) -> str:
-    folder, settings = Path(given).expanduser().resolve(), store.settings()
-    if settings.image_folder is None:
+    """Return the folder that the images were moved to, if they are there."""
+    folder = Path(given).expanduser().resolve()
+    settings = store.settings()
+    if not settings.has_images:
         raise ValueError("This campaign's rows are texts, so it has no folder of images.")
     first = store.rows_at(range(min(100, settings.n_rows)))
     if not any((folder / row.text).is_file() for row in first):

@@ -15,13 +15,18 @@ from numpy.typing import NDArray
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Offer, Store
 from modal_bemps.labels.estimates import SampleWeights
+from modal_bemps.rows.containers import Positions
 
-N_SAMPLED, MAX_CHECKED = 1000, 5000
-"""So many of the first rows are predicted in every round, and at most so many check rows."""
+N_SAMPLED = 1000
+"""So many of the first rows in the random order are predicted in every round."""
+MAX_CHECKED = 5000
+"""The most check rows that are predicted."""
 ENOUGH = 50
 """Check rows for an interval of 10 to 15 points either way."""
 
-_ROWS_PER_LEVEL, _MAX_LEVELS = 6, 6
+_ROWS_PER_LEVEL = 6
+_MAX_LEVELS = 6
+"""Check rows are grouped into levels of confidence."""
 _SURE = 0.97
 """Above this, confidences differ by the fold's model and not by the row."""
 _NEARLY_NONE = 0.05
@@ -29,8 +34,6 @@ _NEARLY_NONE = 0.05
 _MOST_HELD_BACK = 0.25
 _MOST_CHOSEN = 0.1
 """Once people have chosen and labelled this share of the open rows, the rest are unlike before."""
-
-Positions = NDArray[np.intp]
 
 
 class Guess(NamedTuple):
@@ -46,7 +49,8 @@ class CheckSample:
     """A campaign's check rows at one moment."""
 
     def __init__(self, store: Store) -> None:
-        self._settings, self.answers = store.settings(), store.answers()
+        self._settings = store.settings()
+        self.answers = store.answers()
         self._keys = _random_keys(self._settings)
         self.is_open = np.ones(self._settings.n_rows, bool)
         self.is_open[list(self.answers)] = False
@@ -58,7 +62,8 @@ class CheckSample:
         """The answered rows that stand for the open ones."""
         # Check rows that were left blank, or lost their class, are no random loss.
         reopened = store.reopened()
-        lost = {*store.checks_left_blank(), *{o.position for o in drawn}.intersection(reopened)}
+        lost = {offer.position for offer in drawn}.intersection(reopened)
+        lost.update(store.checks_left_blank())
         self._n_lost = len(lost)
         # Draws passed over rows that had a label then. Once open, they are drawn first.
         self._n_behind = int(self._is_reached[list(set(reopened) - lost)].sum())
@@ -79,16 +84,15 @@ class CheckSample:
     @property
     def n_needed(self) -> int:
         """How many more check rows it takes to judge the open rows."""
-        if not (n_open := int(self.is_open.sum())):
+        n_open = int(self.is_open.sum())
+        if not n_open:
             return 0
-        n_checked = np.bincount(
-            _cohort_of(self.of_open_rows, self._ends), minlength=len(self._ends)
-        )
+        cohorts = _cohort_of(self.of_open_rows, self._ends)
+        n_checked = np.bincount(cohorts, minlength=len(self._ends))
         shares = _cohort_sizes(self.is_open, self._ends) / n_open
         n_effective = 1 / (shares**2 / n_checked.clip(min=0.5)).sum()
-        return min(
-            n_open, max(ENOUGH - math.floor(n_effective + 1e-6), self._n_behind + self._n_lost)
-        )
+        n_lacking = ENOUGH - math.floor(n_effective + 1e-6)
+        return min(n_open, max(n_lacking, self._n_behind + self._n_lost))
 
     def to_hold_out(self, n_more: int) -> list[int]:
         """Return the labelled rows that are check rows, or will be once so many more are drawn."""
@@ -100,8 +104,10 @@ class CheckSample:
     def to_hold_back(self, n_labels: int) -> list[int]:
         """Return the rows that a model which is fitted only once goes without."""
         drawn = [at for at in self.of_open_rows if self.answers[at]]
-        others = list(dict.fromkeys([*drawn, *self.to_hold_out(0)]))[len(drawn) :]
-        return drawn + others[: max(0, int(_MOST_HELD_BACK * n_labels) - len(drawn))]
+        already_held = set(drawn)
+        others = [at for at in self.to_hold_out(0) if at not in already_held]
+        n_others = max(0, int(_MOST_HELD_BACK * n_labels) - len(drawn))
+        return drawn + others[:n_others]
 
     def weights(
         self, checked: list[int], guesses: Mapping[int, Guess], n_rows: int, *, of_open: bool
@@ -115,17 +121,20 @@ class CheckSample:
         is_described = self.is_open if of_open else np.ones_like(self.is_open)
         is_census = self._is_census and not of_open
         # The round knew no row after its own last.
-        ends = np.unique([*self._ends[-1 if is_census else 0 :], n_rows])
+        cohort_ends = self._ends[-1:] if is_census else self._ends
+        ends = np.unique([*cohort_ends, n_rows])
         shares = _cohort_sizes(is_described, ends) / is_described.sum()
         sampled = [at for at in guesses if is_described[at]][:N_SAMPLED]
-        checks, others = (_Rows.of(rows, guesses, ends) for rows in (checked, sampled))
+        checks = _Rows.of(checked, guesses, ends)
+        others = _Rows.of(sampled, guesses, ends)
         weights = np.zeros(len(checked))
         for cohort, share in enumerate(shares):
             # So few rows may be left that none was sampled.
             described = others if (others.cohorts == cohort).any() else checks
             n_described = (described.cohorts == cohort).sum()
             for has_copy in (False, True):
-                if (own := checks.where(cohort, has_copy)).any():
+                own = checks.where(cohort, has_copy)
+                if own.any():
                     alike = described.confidences[described.where(cohort, has_copy)]
                     counts = _matched(checks.confidences[own], alike, by_level=of_open)
                     weights[own] = share * counts / n_described
@@ -143,8 +152,8 @@ class CheckSample:
             return []
         chosen = store.chosen_since(min(offer.log_version for offer in drawn))
         numbers, positions = np.array(chosen, int).reshape(-1, 2).T
-        among = {n_rows: numbers[positions < n_rows] for n_rows in {o.n_rows for o in drawn}}
-
+        file_sizes = {offer.n_rows for offer in drawn}
+        among = {n_rows: numbers[positions < n_rows] for n_rows in file_sizes}
         n_were_open = self.is_open.sum() + len(drawn) / (self._settings.check_share or 1)
 
         def stands(offer: Offer) -> bool:
@@ -176,7 +185,8 @@ def check_turns(settings: Settings, first: int, size: int) -> list[bool]:
 
     With a share of one in five, each five offers have one, at a random place among them.
     """
-    if not (share := settings.check_share):
+    share = settings.check_share
+    if not share:
         return [False] * size
     numbers = range(int(first * share), int((first + size) * share) + 1)
     draws = (np.random.default_rng([settings.random_state, number]).random() for number in numbers)
@@ -205,15 +215,20 @@ def _matched(
     """Return how many of the others each check row stands for, given both sets of confidences."""
     checks = checks.clip(max=_SURE)
     n_levels = min(_MAX_LEVELS, len(checks) // _ROWS_PER_LEVEL) if by_level else 1
-    tops = np.sort(checks)[[len(checks) * level // n_levels - 1 for level in range(1, n_levels)]]
-    tops = np.unique(tops[tops < np.sort(checks)[-min(len(checks), _ROWS_PER_LEVEL)]])
+    ascending = np.sort(checks)
+    tops = ascending[[len(checks) * level // n_levels - 1 for level in range(1, n_levels)]]
+    # Ties must not leave the highest level with too few rows.
+    highest_level = ascending[-_ROWS_PER_LEVEL:]
+    tops = np.unique(tops[tops < highest_level[0]])
     levels = np.searchsorted(tops, checks)
     n_others = np.bincount(np.searchsorted(tops, others), minlength=len(tops) + 1)
     return (n_others / np.bincount(levels))[levels]
 
 
 def _random_keys(settings: Settings) -> NDArray[np.float64]:
-    rng, n_first = np.random.default_rng(settings.random_state), settings.n_first_rows
+    """Return a number from 0 to 1 for each row, by which the random order sorts them."""
+    rng = np.random.default_rng(settings.random_state)
+    n_first = settings.n_first_rows
     keys = np.empty(settings.n_rows)
     keys[rng.permutation(n_first)] = (np.arange(n_first) + 0.5) / n_first
     keys[n_first:] = rng.random(settings.n_rows - n_first)

@@ -3,56 +3,27 @@
 import os
 import shutil
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from itertools import chain
 from pathlib import Path, PurePath
+from typing import TypeAlias
 from urllib.parse import quote
 
 from filelock import FileLock
 
-from modal_bemps.campaign.migrations import MIGRATIONS
+from modal_bemps.campaign.migrations import INDEXES, MIGRATIONS, VERSION_1
 from modal_bemps.runtime.files import atomic_write
 
 FILE = "campaign.sqlite"
+
+AfterUpgrade: TypeAlias = Callable[[sqlite3.Connection], None]
+"""Rebuilds the derived tables of a file that was just migrated, in the same transaction."""
 
 _APPLICATION_ID = int.from_bytes(b"BMPS")
 _PRIVATE_FOLDER, _PRIVATE_FILE = 0o700, 0o600
 _TIMEOUT = 120  # Seconds to wait for another command's transaction.
 _DURABLE = "PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON"  # The latter is for macOS.
-# Of version 1. A new campaign goes through the migrations too, so that all files are alike.
-_SCHEMA = f"""
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = 1;
-CREATE TABLE settings (name TEXT PRIMARY KEY, json TEXT NOT NULL);
-CREATE TABLE classes (number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
-CREATE TABLE rows (
-    position INTEGER PRIMARY KEY,  -- In the file, from 0.
-    id TEXT NOT NULL,
-    number TEXT,                   -- What a spreadsheet makes of the id, where that differs.
-    text TEXT NOT NULL,
-    others TEXT NOT NULL           -- The remaining cells, as a JSON list.
-);
--- What people said, and what they said before that. A NULL label is a skip.
-CREATE TABLE answers (position INTEGER PRIMARY KEY REFERENCES rows, label TEXT);
-CREATE TABLE replaced (position INTEGER NOT NULL REFERENCES rows, label TEXT);
--- The batches, in the order offered. An offer with no answer is pending.
-CREATE TABLE offers (
-    turn INTEGER PRIMARY KEY,
-    position INTEGER NOT NULL UNIQUE REFERENCES rows,
-    prediction TEXT                -- The model's, made before anybody answered.
-);
-CREATE TABLE rounds (
-    number INTEGER PRIMARY KEY,
-    lesson TEXT NOT NULL,          -- A digest of what the round's model was trained on.
-    predictions TEXT NOT NULL      -- On the same sample of rows each round, as a JSON list.
-);
-"""
-# Built after the rows are in, which takes one sort and not a search per row.
-_INDEXES = (
-    "CREATE UNIQUE INDEX rows_by_id ON rows (id)",
-    "CREATE INDEX rows_by_number ON rows (number) WHERE number IS NOT NULL",
-)
 
 
 def check_absent(folder: Path) -> None:
@@ -77,10 +48,11 @@ def creating(folder: Path) -> Iterator[sqlite3.Connection]:
         try:
             draft.touch(_PRIVATE_FILE)  # The folder may be one that others can read.
             with _clear_errors(folder), closing(sqlite3.connect(draft, isolation_level=None)) as db:
-                db.executescript(f"{_DURABLE}; PRAGMA journal_mode = MEMORY; BEGIN; {_SCHEMA}")
+                db.executescript(f"{_DURABLE}; PRAGMA journal_mode = MEMORY; BEGIN; {VERSION_1}")
+                db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 _apply_migrations(db, 1)
                 yield db
-                for index in _INDEXES:
+                for index in INDEXES:
                     db.execute(index)
                 db.execute("COMMIT")
             # SQLite would replay a deleted campaign's journal into the new one.
@@ -91,7 +63,9 @@ def creating(folder: Path) -> Iterator[sqlite3.Connection]:
 
 
 @contextmanager
-def transaction(folder: Path, *, writes: bool = False) -> Iterator[sqlite3.Connection]:
+def transaction(
+    folder: Path, *, writes: bool, after_upgrade: AfterUpgrade
+) -> Iterator[sqlite3.Connection]:
     """Yield one consistent view. What is written is on disk at the end, or none of it is."""
     file = folder / FILE
     if not file.is_file():
@@ -103,25 +77,30 @@ def transaction(folder: Path, *, writes: bool = False) -> Iterator[sqlite3.Conne
         stack.callback(db.close)
         # No write-ahead log: between commands the one file is everything, and can be copied.
         db.executescript(f"{_DURABLE}; PRAGMA trusted_schema = OFF; PRAGMA cache_size = -262144")
-        if _version(db, file) <= len(MIGRATIONS):
+        if _version(db, file) < _latest_version():
             if os.access(file, os.W_OK) and os.access(folder, os.W_OK):
-                _migrate(db, file)
+                _upgrade(db, file, after_upgrade)
             else:
-                db = stack.enter_context(_upgraded_copy(db, file))
+                db = stack.enter_context(_upgraded_copy(db, file, after_upgrade))
         db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
         yield db
         db.execute("COMMIT")
 
 
 def _uri(file: PurePath) -> str:
-    """Escape the whole path: ``as_uri`` makes a network server a host, which SQLite refuses."""
+    """Return a file's URI. ``as_uri`` would make a network server a host, which SQLite refuses."""
     return f"file:{quote(os.fsencode(file), safe='')}?mode=rw"
+
+
+def _latest_version() -> int:
+    return 1 + len(MIGRATIONS)
 
 
 def _version(db: sqlite3.Connection, file: Path) -> int:
     if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
         raise ValueError(f"{file} is not a modal_bemps campaign.")
-    version, latest = db.execute("PRAGMA user_version").fetchone()[0], 1 + len(MIGRATIONS)
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    latest = _latest_version()
     if not 1 <= version <= latest:
         raise ValueError(
             f"{file} has format version {version}, and this modal_bemps reads up to version "
@@ -130,10 +109,11 @@ def _version(db: sqlite3.Connection, file: Path) -> int:
     return int(version)
 
 
-def _migrate(db: sqlite3.Connection, file: Path) -> None:
+def _upgrade(db: sqlite3.Connection, file: Path, after_upgrade: AfterUpgrade) -> None:
     """Bring the file to the latest version in one transaction, and keep a copy of it as it was."""
     db.execute("BEGIN IMMEDIATE")
-    if (version := _version(db, file)) <= len(MIGRATIONS):  # Or another command was quicker.
+    version = _version(db, file)
+    if version < _latest_version():  # Or another command was quicker.
         with (
             atomic_write(file.with_name(f"{file.stem}.version-{version}{file.suffix}")) as draft,
             closing(sqlite3.connect(_uri(file), uri=True)) as source,
@@ -142,27 +122,31 @@ def _migrate(db: sqlite3.Connection, file: Path) -> None:
             shutil.copymode(file, draft)
             source.backup(backup)
         _apply_migrations(db, version)
+        after_upgrade(db)
     db.execute("COMMIT")
 
 
 @contextmanager
-def _upgraded_copy(db: sqlite3.Connection, file: Path) -> Iterator[sqlite3.Connection]:
-    """A read-only file of an older version is read through a temporary copy, read-only too."""
+def _upgraded_copy(
+    db: sqlite3.Connection, file: Path, after_upgrade: AfterUpgrade
+) -> Iterator[sqlite3.Connection]:
+    """Yield a temporary copy of a read-only file in the latest version. It is read-only too."""
     with closing(sqlite3.connect("", isolation_level=None)) as copy:
         db.backup(copy)
         copy.execute("PRAGMA trusted_schema = OFF")
         _apply_migrations(copy, _version(copy, file))
+        after_upgrade(copy)
         copy.execute("PRAGMA query_only = ON")
         yield copy
 
 
 def _apply_migrations(db: sqlite3.Connection, version: int) -> None:
     for step in chain.from_iterable(MIGRATIONS[version - 1 :]):
-        db.execute(step) if isinstance(step, str) else step(db)
-    from modal_bemps.campaign.store import Store
-
-    Store(db).derive()
-    db.execute(f"PRAGMA user_version = {1 + len(MIGRATIONS)}")
+        if isinstance(step, str):
+            db.execute(step)
+        else:
+            step(db)
+    db.execute(f"PRAGMA user_version = {_latest_version()}")
 
 
 @contextmanager
@@ -170,7 +154,8 @@ def _clear_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.DatabaseError as error:
-        file, code = folder / FILE, getattr(error, "sqlite_errorcode", 0) & 0xFF
+        file = folder / FILE
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # The low byte is the primary code.
         if code == sqlite3.SQLITE_BUSY:
             raise TimeoutError(
                 f"Another program has kept {file} locked for {_TIMEOUT} seconds, so nothing was "

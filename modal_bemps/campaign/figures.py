@@ -7,14 +7,15 @@ from typing import Self
 import numpy as np
 
 from modal_bemps.campaign.checks import CheckSample, Guess
-from modal_bemps.campaign.engines import digest_of
-from modal_bemps.campaign.store import Round, RoundHeader, Store
+from modal_bemps.campaign.store import RoundHeader, RoundPredictions, Store
+from modal_bemps.campaign.training import training_digest
 from modal_bemps.labels import estimates
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.estimates import ClassScore
 from modal_bemps.labels.metrics import window_start
 
-_CURVE_POINTS, _N_CONFUSIONS = 12, 5
+_CURVE_POINTS = 12
+_N_CONFUSIONS = 5
 _MOST_UNKNOWN = 0.15
 _DRIFT = 0.1
 """A round still speaks for today's model, until so large a share of its labels or rows differs."""
@@ -76,17 +77,19 @@ class Figures:
         """Judge the latest round, and a dozen of the earlier ones at most."""
         sample, headers = CheckSample(store), store.round_headers()
         changes = [each.changed for each in headers if each.changed is not None]
-        if not (history := _history(headers)):
+        history = _history(headers)
+        if not history:
             return cls(n_checks_needed=sample.n_needed, changes=changes)
         n_labels = sum(map(bool, sample.answers.values()))
-        is_current = history[-1].digest == digest_of(store, sample.answers)
-        if not is_current and (cause := _outdated_by(store, history[-1], n_labels)):
+        is_current = history[-1].digest == training_digest(store, sample.answers)
+        cause = "" if is_current else _outdated_by(store, history[-1], n_labels)
+        if cause:
             return cls(outdated_by=cause, n_checks_needed=sample.n_needed, changes=changes)
         *earlier, latest = (_Judge(store, sample, each) for each in _spread_out(history))
         on_new_rows = latest.accuracy(of_open=False)
-        points = filter(None, [*(each.accuracy(of_open=False) for each in earlier), on_new_rows])
         is_whole = on_new_rows is not None and not on_new_rows.is_vague
-        known = (each for each in points if not each.is_vague)
+        points = [each.accuracy(of_open=False) for each in earlier] + [on_new_rows]
+        known = [each for each in points if each and not each.is_vague]
         return cls(
             accuracy=latest.accuracy(of_open=True) if sample.is_open.any() else on_new_rows,
             new_row_accuracy=on_new_rows,
@@ -97,43 +100,49 @@ class Figures:
             weak_classes=latest.weak_classes(),
             curve={each.n_labels: each for each in known if each.n_labels <= n_labels},
             changes=changes,
-            recent_change=_recent_change(store, history, latest.round),
+            recent_change=_recent_change(store, history, latest.predictions),
         )
 
 
-def share_changed_between(before: Round, after: Round, kind: LabelKind) -> float:
+def share_changed_between(
+    before: RoundPredictions, after: RoundPredictions, kind: LabelKind
+) -> float:
     """Return the share of the rows in both rounds whose prediction differs."""
-    old, new = (
-        dict(zip(each.positions, each.predictions, strict=True)) for each in (before, after)
-    )
-    if not (pairs := [(old[at], label) for at, label in new.items() if label and old.get(at)]):
+    old = dict(zip(before.positions, before.predictions, strict=True))
+    new = dict(zip(after.positions, after.predictions, strict=True))
+    in_both = [at for at, label in new.items() if label and old.get(at)]
+    if not in_both:
         return 1.0
-    return kind.share_changed(*zip(*pairs, strict=True))
+    return kind.share_changed([old[at] for at in in_both], [new[at] for at in in_both])
 
 
 class _Judge:
     """One round's predictions beside today's check rows."""
 
     def __init__(self, store: Store, sample: CheckSample, header: RoundHeader) -> None:
-        self._sample, self._header, self.round = sample, header, store.round(header.number)
+        self.predictions = store.round_predictions(header.number)
+        self._sample = sample
+        self._header = header
         self._kind = store.settings().label_kind
         self._classes = store.classes()
-        self._guesses = _guesses(self.round)
-        self._of_file = _unbroken(sample.of_file, self.round, self._guesses)
+        self._guesses = _guesses(self.predictions)
+        self._of_file = _mostly_predicted(
+            sample.of_file, set(self.predictions.positions), self._guesses
+        )
 
     def accuracy(self, *, of_open: bool) -> Accuracy | None:
-        answers, guesses = self._sample.answers, self._guesses
-        drawn = (
-            [at for at in self._sample.of_open_rows if at in guesses] if of_open else self._of_file
-        )
+        """Return the figure for the open rows, or for new ones, if any check row gives one."""
+        drawn = self._of_file
+        if of_open:
+            drawn = [at for at in self._sample.of_open_rows if at in self._guesses]
         checked = self._judged(drawn)
         if not checked:
             return None
-        weights = self._sample.weights(checked, guesses, self._header.n_rows, of_open=of_open)
+        weights = self._sample.weights(checked, self._guesses, self._header.n_rows, of_open=of_open)
         if of_open:
             n_open = int(self._sample.is_open.sum())
-            weights = weights._replace(n_described=min(n_open, self.round.n_texts))
-        n_skipped = sum(answers[at] is None for at in drawn)
+            weights = weights._replace(n_described=min(n_open, self.predictions.n_texts))
+        n_skipped = sum(self._sample.answers[at] is None for at in drawn)
         labels, predicted = zip(*self._pairs(checked), strict=True)
         return Accuracy(
             *self._kind.estimate(labels, predicted, weights),
@@ -141,18 +150,18 @@ class _Judge:
             method=self._method(checked, n_skipped, weights.unknown),
             metric=self._kind.metric,
             describes="open rows" if of_open else "new rows",
-            n_labels=self._header.n_labels or 0,
+            n_labels=self._header.n_labels,
             n_skipped=n_skipped,
             unknown=weights.unknown,
         )
 
     def scores(self) -> dict[str, ClassScore]:
-        if not (self._classes and (pairs := self._pairs(self._judged(self._of_file)))):
+        """Return each class's precision and recall."""
+        pairs = self._pairs(self._judged(self._of_file))
+        if not (self._classes and pairs):
             return {}
-        truth, predicted = (
-            [self._kind.classes_in(label) if label else [] for label in side]
-            for side in zip(*pairs, strict=True)
-        )
+        truth = [self._kind.classes_in(label) if label else [] for label, _ in pairs]
+        predicted = [self._kind.classes_in(guess) for _, guess in pairs]
         return estimates.class_scores(self._classes, truth, predicted)
 
     def confusions(self) -> list[tuple[str, str, int]]:
@@ -164,11 +173,11 @@ class _Judge:
         n_open = int(self._sample.is_open.sum())
         if not n_open or self._header.n_rows < (1 - _DRIFT) * len(self._sample.is_open):
             return {}
-        ranked = sorted(self.round.missed.items(), key=lambda item: -item[1])
+        ranked = sorted(self.predictions.missed.items(), key=lambda item: -item[1])
         return {name: share * n_open for name, share in ranked if name in self._classes}
 
     def _judged(self, drawn: list[int]) -> list[int]:
-        """No class is right for a skipped row. Other kinds of label have no measure of a skip."""
+        """Return the rows that count. A skipped row does only where it is an error."""
         return [at for at in drawn if self._kind.skip_is_wrong or self._sample.answers[at]]
 
     def _pairs(self, checked: list[int]) -> list[tuple[str, str]]:
@@ -176,7 +185,9 @@ class _Judge:
         return [(self._sample.answers[at] or "", self._guesses[at].label) for at in checked]
 
     def _method(self, checked: list[int], n_skipped: int, unknown: float) -> str:
-        pairs, n = self._pairs(checked), len(checked)
+        """Say how a figure was made."""
+        pairs = self._pairs(checked)
+        n = len(checked)
         sentences = [f"It comes from {n:,} check row{'s' * (n > 1)}, chosen at random."]
         if self._header.model:
             sentences.append("Each was predicted by a model that had not seen its label.")
@@ -190,7 +201,8 @@ class _Judge:
         if n_skipped and self._kind.skip_is_wrong:
             n_hits = sum(label == guess for label, guess in pairs)
             sentences.append(f"{n_skipped:,} of them were skipped, and count as wrong.")
-            if n_labelled := n - n_skipped:
+            n_labelled = n - n_skipped
+            if n_labelled:
                 sentences.append(f"Of the other {n_labelled:,}, it had {n_hits:,} right.")
         elif n_skipped:
             sentences.append(
@@ -204,18 +216,20 @@ class _Judge:
         return " ".join(sentences)
 
 
-def _guesses(round: Round) -> dict[int, Guess]:
-    sampled = zip(round.positions, round.predictions, round.confidences, strict=True)
-    found = {at: (label, sure) for at, label, sure in [*sampled, *round.held_out]}
-    copies = set(round.copies)
+def _guesses(stored: RoundPredictions) -> dict[int, Guess]:
+    """Return a round's predictions by position. A refit's takes the place of the model's own."""
+    sampled = zip(stored.positions, stored.predictions, stored.confidences, strict=True)
+    found = {at: (label, confidence) for at, label, confidence in [*sampled, *stored.held_out]}
+    copies = set(stored.copies)
     return {
-        at: Guess(label, sure or 0, at in copies) for at, (label, sure) in found.items() if label
+        at: Guess(label, confidence or 0, at in copies)
+        for at, (label, confidence) in found.items()
+        if label
     }
 
 
-def _unbroken(rows: list[int], round: Round, guesses: dict[int, Guess]) -> list[int]:
+def _mostly_predicted(rows: list[int], sampled: set[int], guesses: dict[int, Guess]) -> list[int]:
     """Return the first rows, as far as few are missing because the model was trained on them."""
-    sampled = set(round.positions)
     rows = [at for at in rows if at in sampled]
     share_known = np.cumsum([at in guesses for at in rows]) / np.arange(1, len(rows) + 1)
     end = np.flatnonzero(share_known >= 1 - _DRIFT).max(initial=-1) + 1
@@ -226,9 +240,9 @@ def _history(headers: list[RoundHeader]) -> list[RoundHeader]:
     """Return the rounds that led to the last: those of its model, each with fewer labels."""
     history: list[RoundHeader] = []
     for each in reversed(headers):
-        if each.n_labels is None or (history and each.model != history[-1].model):
+        if history and each.model != history[-1].model:
             break
-        if not history or each.n_labels < (history[-1].n_labels or 0):
+        if not history or each.n_labels < history[-1].n_labels:
             history.append(each)
     return history[::-1]
 
@@ -239,26 +253,30 @@ def _spread_out(history: list[RoundHeader]) -> list[RoundHeader]:
 
 
 def _outdated_by(store: Store, latest: RoundHeader, n_labels_now: int) -> str:
-    settings, n_labels = store.settings(), latest.n_labels or 0
-    if latest.model not in ("", settings.model_name):
+    """Say what has changed so much that the latest round no longer speaks for today's model."""
+    settings = store.settings()
+    if latest.model not in ("", settings.engine.description):
         return "The model has changed"
-    if latest.meanings not in (None, store.meanings()):
+    if latest.classes_digest not in (None, store.classes_digest()):
         return "The classes have changed"
-    n_lost = n_labels - n_labels_now
+    n_lost = latest.n_labels - n_labels_now
     n_changed = store.n_changed_since(latest.log_version)
-    if max(n_lost, n_changed) > max(settings.batch_size, _DRIFT * n_labels):
+    if max(n_lost, n_changed) > max(settings.batch_size, _DRIFT * latest.n_labels):
         return "Many labels have changed"
     return ""
 
 
 def _recent_change(
-    store: Store, history: list[RoundHeader], latest: Round
+    store: Store, history: list[RoundHeader], latest: RoundPredictions
 ) -> tuple[int, float] | None:
-    settings, meanings = store.settings(), store.meanings()
+    """Return a number of the last labels, and the share of predictions that they changed."""
+    settings = store.settings()
+    digest = store.classes_digest()
     least = (1 - _DRIFT) * settings.n_rows
-    alike = [each for each in history if each.meanings == meanings and each.n_rows >= least]
-    sizes = [each.n_labels or 0 for each in alike]
-    if (start := window_start(sizes)) is None:
+    alike = [each for each in history if each.classes_digest == digest and each.n_rows >= least]
+    sizes = [each.n_labels for each in alike]
+    start = window_start(sizes)
+    if start is None:
         return None
-    earlier = store.round(alike[start].number)
+    earlier = store.round_predictions(alike[start].number)
     return sizes[-1] - sizes[start], share_changed_between(earlier, latest, settings.label_kind)

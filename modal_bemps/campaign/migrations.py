@@ -1,11 +1,14 @@
-"""The steps that take a campaign's file from one format version to the next. Never change one."""
+"""A campaign's tables: those of version 1, and the steps from each version to the next.
+
+All that is known of the older formats is here. A step that was released never changes.
+"""
 
 import json
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,6 +18,38 @@ from modal_bemps.labels.numbers import NumericLabel
 from modal_bemps.tables.cells import folded
 
 Step: TypeAlias = str | Callable[[sqlite3.Connection], None]
+
+# A new campaign goes through the migrations too, so that all files are alike.
+VERSION_1 = """
+CREATE TABLE settings (name TEXT PRIMARY KEY, json TEXT NOT NULL);
+CREATE TABLE classes (number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
+CREATE TABLE rows (
+    position INTEGER PRIMARY KEY,  -- In the file, from 0.
+    id TEXT NOT NULL,
+    number TEXT,                   -- What a spreadsheet makes of the id, where that differs.
+    text TEXT NOT NULL,
+    others TEXT NOT NULL           -- The remaining cells, as a JSON list.
+);
+-- What people said, and what they said before that. A NULL label is a skip.
+CREATE TABLE answers (position INTEGER PRIMARY KEY REFERENCES rows, label TEXT);
+CREATE TABLE replaced (position INTEGER NOT NULL REFERENCES rows, label TEXT);
+-- The batches, in the order offered. An offer with no answer is pending.
+CREATE TABLE offers (
+    turn INTEGER PRIMARY KEY,
+    position INTEGER NOT NULL UNIQUE REFERENCES rows,
+    prediction TEXT                -- The model's, made before anybody answered.
+);
+CREATE TABLE rounds (
+    number INTEGER PRIMARY KEY,
+    lesson TEXT NOT NULL,          -- A digest of what the round's model was trained on.
+    predictions TEXT NOT NULL      -- On the same sample of rows each round, as a JSON list.
+);
+"""
+# Built after the rows are in, which takes one sort and not a search per row.
+INDEXES = (
+    "CREATE UNIQUE INDEX rows_by_id ON rows (id)",
+    "CREATE INDEX rows_by_number ON rows (number) WHERE number IS NOT NULL",
+)
 
 _TO_VERSION_2 = (
     "INSERT INTO settings VALUES ('fine_tune', 'true')",
@@ -72,7 +107,11 @@ _TABLES_OF_VERSION_3 = (
 )
 
 
-class _Said(NamedTuple):
+def _settings(db: sqlite3.Connection) -> dict[str, Any]:
+    return {name: json.loads(text) for name, text in db.execute("SELECT name, json FROM settings")}
+
+
+class _StoredAnswer(NamedTuple):
     """A row of version 2's answers, replaced answers or second answers."""
 
     person: str
@@ -86,8 +125,7 @@ def _fill_the_log(db: sqlite3.Connection) -> None:
     numbers = dict(db.execute("SELECT name, number FROM classes ORDER BY number"))
     keys = new_keys(list(numbers), taken=[])
     db.executemany("UPDATE classes SET key = ?2 WHERE name = ?1", keys.items())
-    settings = dict(db.execute("SELECT name, json FROM settings"))
-    kind = json.loads(settings.get("kind", '"class"'))
+    kind = _settings(db).get("kind", "class")
 
     @cache
     def person(name: str) -> str:
@@ -99,27 +137,29 @@ def _fill_the_log(db: sqlite3.Connection) -> None:
     def logged(label: str | None) -> str | None:
         if label is None or kind == "number":
             return label
-        names = [label] if kind == "class" else [] if label == "(none)" else label.split(";")
+        names = [label]
+        if kind == "labels":
+            names = [] if label == "(none)" else label.split(";")
         for name in names:
             if name not in numbers:  # The history has classes that were renamed or removed.
                 query = "INSERT INTO classes (name, removed_after) VALUES (?, 0)"
                 numbers[name] = db.execute(query, [name]).lastrowid
         return json.dumps(sorted(numbers[name] for name in names))
 
-    def by_row(table: str, columns: str) -> defaultdict[int, list[_Said]]:
+    def by_row(table: str, columns: str) -> defaultdict[int, list[_StoredAnswer]]:
         found = defaultdict(list)
         query = f"SELECT position, person, label, {columns} FROM {table} ORDER BY rowid"
         for position, name, *rest in db.execute(query).fetchall():
-            found[position].append(_Said(person(name or ""), *rest))
+            found[position].append(_StoredAnswer(person(name or ""), *rest))
         return found
 
     answers = by_row("answers", "note, is_confirmed, NULL")
     replaced = by_row("replaced", "note, 0, NULL")
     seconds = by_row("second_answers", "NULL, 0, first_label")
     entries = [
-        (at, said.person, action, logged(said.label), said.note, said.is_confirmed)
+        (at, answer.person, action, logged(answer.label), answer.note, answer.is_confirmed)
         for at in sorted({*answers, *replaced, *seconds})
-        for action, said in _entries(replaced[at], seconds[at], *answers[at])
+        for action, answer in _entries(replaced[at], seconds[at], *answers[at])
     ]
     columns = "position, person, action, label, note, is_review"
     db.executemany(f"INSERT INTO log ({columns}) VALUES (?, ?, ?, ?, ?, ?)", entries)
@@ -128,30 +168,35 @@ def _fill_the_log(db: sqlite3.Connection) -> None:
 
 
 def _entries(
-    replaced: list[_Said], seconds: list[_Said], current: _Said | None = None
-) -> Iterator[tuple[str, _Said]]:
+    replaced: list[_StoredAnswer],
+    seconds: list[_StoredAnswer],
+    current: _StoredAnswer | None = None,
+) -> Iterator[tuple[str, _StoredAnswer]]:
     """Yield the entries that leave a row with its label, its second answers and its history."""
     if current is None:
-        yield from (("replaced", said) for said in [*replaced, *seconds])
+        yield from (("replaced", answer) for answer in [*replaced, *seconds])
         return
     first = _first_answer(replaced, seconds, current) if seconds else current
-    beside = [said for said in seconds if said.person != first.person]
-    history = [*replaced, *(said for said in seconds if said.person == first.person)]
-    yield from (("replaced", said) for said in history if said != first)
-    yield from (("answer" if said.label else "skip", said) for said in [first, *beside])
-    differs = any(said.label not in (None, first.label) for said in beside)
+    beside = [answer for answer in seconds if answer.person != first.person]
+    history = [*replaced, *(answer for answer in seconds if answer.person == first.person)]
+    yield from (("replaced", answer) for answer in history if answer != first)
+    yield from (("answer" if answer.label else "skip", answer) for answer in [first, *beside])
+    differs = any(answer.label not in (None, first.label) for answer in beside)
     if first is not current or (differs and current.is_confirmed):
         yield "decision", current
 
 
-def _first_answer(replaced: list[_Said], seconds: list[_Said], current: _Said) -> _Said:
+def _first_answer(
+    replaced: list[_StoredAnswer], seconds: list[_StoredAnswer], current: _StoredAnswer
+) -> _StoredAnswer:
     """Return the answer that the second ones were given beside, as far as it still stands."""
-    label, second_people = seconds[0].first_label, {said.person for said in seconds}
+    label = seconds[0].first_label
+    second_people = {answer.person for answer in seconds}
     if label is None or (label == current.label and current.person not in second_people):
         return current
-    earlier = [said for said in replaced if said.person not in second_people]
+    earlier = [answer for answer in replaced if answer.person not in second_people]
     # A rename changed the second answers, but not the history.
-    alike = [said for said in earlier if said.label == label] or earlier[:1]
+    alike = [answer for answer in earlier if answer.label == label] or earlier[:1]
     if not alike:
         return current
     is_own_change = alike[-1].person == current.person and not current.is_confirmed
@@ -166,7 +211,7 @@ _TO_VERSION_3: tuple[Step, ...] = (
 
 
 def _describe_the_offers(db: sqlite3.Connection) -> None:
-    settings = {name: json.loads(text) for name, text in db.execute("SELECT * FROM settings")}
+    settings = _settings(db)
     # The file was at least as long as the furthest row that had been offered.
     db.execute(
         """UPDATE offers SET n_rows = max(?, known.furthest + 1),
@@ -177,12 +222,13 @@ def _describe_the_offers(db: sqlite3.Connection) -> None:
     )
     # Among more than two classes, the offers may have been ranked for another one than today's.
     numbers = dict(db.execute("SELECT name, number FROM classes WHERE removed_after IS NULL"))
-    if len(numbers) <= 2 and (number := numbers.get(settings.get("find"))) is not None:
+    number = numbers.get(settings.get("find"))
+    if len(numbers) <= 2 and number is not None:
         db.execute("UPDATE offers SET ranked_for = ? WHERE reason = 'find'", [f"[{number}]"])
 
 
 def _fill_the_rounds(db: sqlite3.Connection) -> None:
-    settings = {name: json.loads(text) for name, text in db.execute("SELECT * FROM settings")}
+    settings = _settings(db)
     kind = NumericLabel() if settings.get("kind") == "number" else SingleLabel()
     classes = dict(db.execute("SELECT name, number FROM classes WHERE removed_after IS NULL"))
     (log_version,) = db.execute("SELECT coalesce(max(number), 0) FROM log").fetchone()
@@ -192,7 +238,11 @@ def _fill_the_rounds(db: sqlite3.Connection) -> None:
     before: dict[int, str] | None = None
     for number, n_labels, *lists in db.execute(query):
         positions, labels, confidences = (json.loads(each or "null") for each in lists)
-        if positions is None:  # Version 1 predicted the same rows in every round.
+        model = ""
+        if positions is None:
+            # Version 1 predicted the same rows in every round, and may have trained on them.
+            # Under a model's name of their own, its rounds never give a figure.
+            model = "version 1"
             rng = np.random.default_rng(settings.get("random_state", 0))
             positions = sorted(rng.permutation(settings["n_first_rows"])[:1000].tolist())
         now = {at: label for at, label in zip(positions, labels, strict=True) if label}
@@ -210,14 +260,25 @@ def _fill_the_rounds(db: sqlite3.Connection) -> None:
         # A sample that has none of the appended rows is older than they are.
         is_older = max(positions, default=0) < settings["n_first_rows"]
         n_rows = settings["n_first_rows" if is_older else "n_rows"]
-        header = number, n_labels, n_rows, log_version, None if before is None else changed
+        header = (
+            number,
+            model,
+            n_labels or 0,
+            n_rows,
+            log_version,
+            None if before is None else changed,
+        )
         values = [*header, json.dumps(classes), json.dumps(content)]
-        db.execute("INSERT INTO rounds VALUES (?, '', '', NULL, ?, ?, ?, ?, ?, ?)", values)
+        db.execute("INSERT INTO rounds VALUES (?, '', ?, NULL, ?, ?, ?, ?, ?, ?)", values)
         before = now
 
 
 _TO_VERSION_4: tuple[Step, ...] = (
     """UPDATE settings SET json = '"multi_label"' WHERE json = '"labels"' AND name = 'kind'""",
+    # Version 1 offered picks alone, and gave each batch out at once, to nobody by name.
+    """INSERT OR IGNORE INTO claims SELECT position, '', 0 FROM offers
+        WHERE reason IS NULL AND position NOT IN (SELECT position FROM log)""",
+    "UPDATE offers SET reason = 'pick' WHERE reason IS NULL",
     "ALTER TABLE offers ADD n_rows INTEGER",
     "ALTER TABLE offers ADD ranked_for TEXT",
     "ALTER TABLE offers ADD log_version INTEGER",
@@ -225,8 +286,9 @@ _TO_VERSION_4: tuple[Step, ...] = (
     "ALTER TABLE rounds RENAME TO old_rounds",
     # The two large columns come last, so that the others are read without them.
     """CREATE TABLE rounds (
-        number INTEGER PRIMARY KEY, digest TEXT NOT NULL, model TEXT NOT NULL, meanings TEXT,
-        n_labels INTEGER, n_rows INTEGER NOT NULL, log_version INTEGER NOT NULL, changed REAL,
+        number INTEGER PRIMARY KEY, digest TEXT NOT NULL, model TEXT NOT NULL,
+        classes_digest TEXT, n_labels INTEGER NOT NULL, n_rows INTEGER NOT NULL,
+        log_version INTEGER NOT NULL, changed REAL,
         classes TEXT NOT NULL, content TEXT NOT NULL)""",
     _fill_the_rounds,
     "DROP TABLE old_rounds",

@@ -11,7 +11,8 @@ import numpy as np
 
 from modal_bemps.campaign.store import Store
 
-RECALL, LEVEL = 0.95, 0.05
+RECALL = 0.95
+LEVEL = 0.05
 
 
 @dataclass(frozen=True)
@@ -43,34 +44,49 @@ class Finding:
 
 def finding_in(store: Store, name: str) -> Finding:
     """Return how far the search for this class is."""
-    answers, offers, finder = store.answers(), store.offers(), store.parser()
-    n_rows, target = store.settings().n_rows, store.class_identity(name)
-    read = {at: name in finder.classes_in(label) for at, label in answers.items() if label}
-    n_found, n_skipped = sum(read.values()), len(answers) - len(read)
-    turns = [at for at, o in enumerate(offers) if o.ranked_for == target and o.position in read]
-    passed_over = [o.position for o in offers[: max(turns, default=0)] if o.position not in answers]
-    is_open = np.ones(n_rows, bool)
-    reopened = sorted(set(store.reopened()).difference(passed_over))
-    is_open[[*answers, *passed_over, *reopened]] = False
+    settings = store.settings()
+    answers = store.answers()
+    offers = store.offers()
+    kind = settings.label_kind
+    is_hit = {at: name in kind.classes_in(label) for at, label in answers.items() if label}
+    n_found = sum(is_hit.values())
+    n_skipped = len(answers) - len(is_hit)
+
+    identity = store.class_identity(name)
+    sample = [each for each in offers if each.ranked_for == identity and each.position in is_hit]
+    earlier = offers[: offers.index(sample[-1])] if sample else []
+    passed_over = [each.position for each in earlier if each.position not in answers]
     holders = store.holders(passed_over)
+    reopened = sorted(set(store.reopened()).difference(passed_over))
+    is_open = np.ones(settings.n_rows, bool)
+    is_open[[*answers, *passed_over, *reopened]] = False
 
-    def finding(end: int) -> Finding:
+    def finding_before(end: int) -> Finding:
         """Test on the rows before ``end``, by the offers that were ranked among all of those."""
-        sample = (offers[turn] for turn in turns)
-        ranked = [read[o.position] for o in sample if o.position < end <= o.n_rows]
-        n_open, appended = int(is_open[:end].sum()), (end + np.flatnonzero(is_open[end:])).tolist()
-        unranked = appended + reopened
-        n_unseen = n_skipped + len(passed_over) + len(unranked)
-        p = p_value(n_open, n_found, ranked, n_unseen) if len(read) < n_rows else 0.0
-        is_near = p_value(n_open, n_found, ranked) < LEVEL if n_unseen else p < LEVEL
-        is_near &= (
-            len(appended) <= len(ranked) / 2
-        )  # Or a new sample is quicker than reading those.
-        others = len(ranked), n_skipped, len(passed_over), holders, unranked, is_near
-        return Finding(name, n_found, len(read), p, *others)
+        ranked = [is_hit[each.position] for each in sample if each.position < end <= each.n_rows]
+        n_open = int(is_open[:end].sum())
+        appended = (end + np.flatnonzero(is_open[end:])).tolist()
+        n_unseen = n_skipped + len(passed_over) + len(appended) + len(reopened)
+        p = 0.0 if len(is_hit) == settings.n_rows else p_value(n_open, n_found, ranked, n_unseen)
+        p_without_unseen = p_value(n_open, n_found, ranked) if n_unseen else p
+        # With more appended rows than that, a new sample is quicker than reading them.
+        are_few_appended = len(appended) <= len(ranked) / 2
+        return Finding(
+            name,
+            n_found,
+            n_read=len(is_hit),
+            p_value=p,
+            n_ranked=len(ranked),
+            n_skipped=n_skipped,
+            n_passed_over=len(passed_over),
+            holders=holders,
+            unranked=appended + reopened,
+            is_nearly_complete=p_without_unseen < LEVEL and are_few_appended,
+        )
 
-    ends = sorted({n_rows, *(offers[turn].n_rows for turn in turns)}, reverse=True)
-    return min(map(finding, ends), key=lambda f: (not f.is_complete, not f.is_nearly_complete))
+    ends = sorted({settings.n_rows, *(each.n_rows for each in sample)}, reverse=True)
+    findings = map(finding_before, ends)
+    return max(findings, key=lambda each: (each.is_complete, each.is_nearly_complete))
 
 
 def p_value(n_open: int, n_found: int, ranked: Sequence[bool], n_unseen: int = 0) -> float:

@@ -1,27 +1,38 @@
 """One round: fit the labels so far, take a snapshot of that model, and store a batch."""
 
+import logging
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from filelock import FileLock, Timeout
 
-from modal_bemps.campaign import checks
-from modal_bemps.campaign.engines import ModelInputs, one_round_at_a_time
+from modal_bemps.campaign.checks import check_turns, random_order
 from modal_bemps.campaign.recall import finding_in
 from modal_bemps.campaign.snapshot import Snapshot
 from modal_bemps.campaign.store import Offer, Reason, Row, Store, open_store
+from modal_bemps.campaign.training import TrainingSet
+from modal_bemps.rows.containers import Positions
 from modal_bemps.rows.sampling import max_rows_to_encode
 from modal_bemps.strategies.table import labelled_argument, strategy_named
 
-MAX_CANDIDATES, MAX_FEW_SHOT_CANDIDATES = 20_000, 5000
-"""The most rows scored per round, so that the wait stops growing with the pool."""
+logger = logging.getLogger(__name__)
+
 MAX_SEARCHED = 50_000
-"""The same when finding a class, where every row should have its chance."""
+"""The most rows that a round scores when finding a class, where each should have its chance."""
+
+
+class _BatchPlan(NamedTuple):
+    """Where a batch's check rows go, and which rows are left to pick from."""
+
+    is_check: list[bool]
+    """For each place in the batch."""
+    check_rows: list[int]
+    other_free_rows: Positions
 
 
 def offer_batch(folder: Path, device: str, person: str = "", *, renew: int = 0) -> None:
@@ -29,43 +40,47 @@ def offer_batch(folder: Path, device: str, person: str = "", *, renew: int = 0) 
 
     With ``renew``, that many rows take the place of the offers that nobody has been given yet.
     """
-    with one_round_at_a_time(folder):
+    with _one_round_at_a_time(folder):
         with open_store(folder) as store:
             if not renew and store.pending_for(person, time.time()):
                 return
-            state = Snapshot.read(store)
-            settings = state.inputs.settings
+            settings = store.settings()
             size = renew or settings.batch_size
-            is_check, check_rows, free = _plan(store, state.order, size, renews=bool(renew))
-            free, ranked_for = (
-                _to_rank(store, free, settings.find) if settings.find else (free, None)
-            )
-            candidates = _candidates(store, free, state.inputs, size)
-            is_known = state.is_known_to(store)
+            snapshot = Snapshot.read(store)
+            is_stored = snapshot.is_stored_in(store)
+            replaced = store.unclaimed_offers() if renew else []
+            plan = _plan_batch(store, snapshot.order, size, replaced)
+            free, ranked_for = _rows_to_rank(store, plan.other_free_rows)
+            candidates = _candidates(store, free, snapshot.labelled, size)
+
+        # The file is not locked while the model works, so that people can go on labelling.
+        predictions = None
         if settings.find:
-            picks, round = _found(state.inputs, candidates, size, ranked_for, device), None
+            picks = _likeliest_offers(snapshot.labelled, candidates, size, ranked_for, device)
         else:
-            model = state.training.fit(device)
-            picks = _picked(model, state, candidates, size - len(check_rows))
-            round = None if is_known else state.round_of(model, device)
+            model = snapshot.training.fit(device)
+            picks = _picked_offers(model, snapshot, candidates, size - len(plan.check_rows))
+            if not is_stored:
+                predictions = snapshot.predict(model, device)
+
         with open_store(folder, writes=True) as store:
-            if store.descriptions().keys() != state.inputs.classes.keys():
+            if store.descriptions().keys() != snapshot.labelled.classes.keys():
                 return  # They changed meanwhile, and these predictions would name the old ones.
-            store.remove_offers(store.unclaimed_offers() if renew else [])
+            if renew:
+                store.remove_offers(store.unclaimed_offers())
             # Again, since people may have taken check rows while the model was fitted.
-            is_check, check_rows, _ = _plan(store, state.order, size, renews=False)
-            drawn = (Offer(at, None, "check", settings.n_rows) for at in check_rows)
-            sources = {True: drawn, False: iter(picks)}
-            store.add_offers(filter(None, [next(sources[kind], None) for kind in is_check]))
+            plan = _plan_batch(store, snapshot.order, size, replaced=[])
+            store.add_offers(_with_check_rows(picks, plan, settings.n_rows))
             if not candidates:  # Images that are lost must still be offered, to be skipped.
-                offer_at_random(store, size - len(check_rows))
-            state.save(store, round)
+                offer_at_random(store, size - len(plan.check_rows))
+            snapshot.save(store, predictions)
 
 
 def offer_at_random(store: Store, size: int = 1, *, as_checks: bool = False) -> None:
     """Offer rows without a model, so that nobody waits for them. That makes them check rows."""
     settings = store.settings()
-    free = _free(store, checks.random_order(settings), {offer.position for offer in store.offers()})
+    offered = {offer.position for offer in store.offers()}
+    free = _free_rows(store, random_order(settings), offered)
     are_checks = as_checks or (settings.check_share and not settings.find)
     reason: Reason = "check" if are_checks else "pick"
     store.add_offers(Offer(at, None, reason, settings.n_rows) for at in free[:size].tolist())
@@ -74,57 +89,78 @@ def offer_at_random(store: Store, size: int = 1, *, as_checks: bool = False) -> 
 def judge_model(folder: Path, device: str) -> None:
     """Store a round for today's model, unless the latest has it, and offer no rows."""
     with open_store(folder) as store:
-        state = Snapshot.read(store)
-        if state.is_known_to(store):
+        snapshot = Snapshot.read(store)
+        if snapshot.is_stored_in(store):
             return
-    round = state.round_of(state.training.fit(device), device)
+    model = snapshot.training.fit(device)
+    predictions = snapshot.predict(model, device)
     with open_store(folder, writes=True) as store:
-        state.save(store, round)
+        snapshot.save(store, predictions)
 
 
 def fitted_model(folder: Path, device: str) -> Any:
-    """Return the model of all labels so far. A few-shot one also counts as a round."""
+    """Return the model of all labels so far. If refits can judge it, it also counts as a round."""
     with open_store(folder) as store:
-        state = Snapshot.read(store)
-        is_known = state.is_known_to(store)
-    if not state.inputs.can_predict:
-        needed = (
-            "a label"
-            if state.inputs.settings.label_kind.is_numeric
-            else "labels of at least 2 classes"
-        )
+        snapshot = Snapshot.read(store)
+        is_stored = snapshot.is_stored_in(store)
+    labelled = snapshot.labelled
+    if not labelled.can_predict:
+        needed = "labels of at least 2 classes" if labelled.classes else "a label"
         raise ValueError(f"Predicting needs {needed}. Label more rows.")
-    model = state.inputs.fit(device)
-    if not (is_known or state.inputs.settings.fine_tune):
-        round = state.round_of(model, device)
+    model = labelled.fit(device)
+    if labelled.engine.can_refit and not is_stored:
+        predictions = snapshot.predict(model, device)
         # A campaign that is read-only can still predict.
         with suppress(OSError), open_store(folder, writes=True) as store:
-            state.save(store, round)
+            snapshot.save(store, predictions)
     return model
 
 
-def _plan(
-    store: Store, order: NDArray[np.intp], size: int, *, renews: bool
-) -> tuple[list[bool], list[int], NDArray[np.intp]]:
-    """Return which of the next offers are check rows, those rows, and the other free ones."""
-    settings, given = store.settings(), {offer.position for offer in store.offers()}
-    given -= set(store.unclaimed_offers() if renews else ())
-    is_check = [False] * size if settings.find else checks.check_turns(settings, len(given), size)
-    free = _free(store, order, given)
-    return is_check, free[: sum(is_check)].tolist(), free[sum(is_check) :]
+@contextmanager
+def _one_round_at_a_time(folder: Path) -> Iterator[None]:
+    """Let one command choose a batch. Labels can be given meanwhile."""
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        logger.warning("Waiting for another command that is using this campaign's model.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
-def _free(store: Store, order: NDArray[np.intp], given: set[int]) -> NDArray[np.intp]:
-    return order[~np.isin(order, [*given, *store.answers()])]
+def _plan_batch(store: Store, order: Positions, size: int, replaced: list[int]) -> _BatchPlan:
+    """Plan the next batch, as if the ``replaced`` offers had never been made."""
+    settings = store.settings()
+    offered = {offer.position for offer in store.offers()}.difference(replaced)
+    is_check = [False] * size if settings.find else check_turns(settings, len(offered), size)
+    free = _free_rows(store, order, offered)
+    n_checks = sum(is_check)
+    return _BatchPlan(is_check, free[:n_checks].tolist(), free[n_checks:])
 
 
-def _to_rank(
-    store: Store, free: NDArray[np.intp], name: str
-) -> tuple[NDArray[np.intp], str | None]:
-    """Return the rows to search, and the class's identity if those are all the free rows.
+def _with_check_rows(picks: list[Offer], plan: _BatchPlan, n_rows: int) -> Iterator[Offer]:
+    """Yield a batch in its planned order. Either kind of row may run out."""
+    checks = (Offer(at, None, "check", n_rows) for at in plan.check_rows)
+    others = iter(picks)
+    for is_check in plan.is_check:
+        yield from islice(checks if is_check else others, 1)
 
-    Where only rows that came late keep the search from ending, reading them is the shortest way.
+
+def _free_rows(store: Store, order: Positions, offered: set[int]) -> Positions:
+    return order[~np.isin(order, [*offered, *store.answers()])]
+
+
+def _rows_to_rank(store: Store, free: Positions) -> tuple[Positions, str | None]:
+    """Return the rows to choose from and, if all are searched for a class, that class's identity.
+
+    Where only rows that came late keep a search from ending, reading them is the shortest way.
     """
+    name = store.settings().find
+    if not name:
+        return free, None
     finding = finding_in(store, name)
     unranked = free[np.isin(free, finding.unranked)]
     if finding.is_nearly_complete and len(unranked):
@@ -132,51 +168,64 @@ def _to_rank(
     return free, store.class_identity(name)
 
 
-def _candidates(store: Store, free: NDArray[np.intp], inputs: ModelInputs, size: int) -> list[Row]:
-    """Return the first free rows, whose features stay cached. Copies only fill up a batch."""
-    settings = inputs.settings
-    most = MAX_CANDIDATES if settings.fine_tune else MAX_FEW_SHOT_CANDIDATES
-    most = MAX_SEARCHED if settings.find else min(most, max_rows_to_encode(len(inputs.labels)))
-    most, finder = max(most, size), store.parser()
-    known = {
-        each.row.text
-        for each in store.answered()
-        if not (each.label and settings.find in finder.classes_in(each.label))  # Its copies count.
-    }
+def _candidates(store: Store, free: Positions, labelled: TrainingSet, size: int) -> list[Row]:
+    """Return the first free rows, whose features stay cached.
 
-    def rows() -> Iterator[Row]:
-        for start in range(0, len(free), most):
-            part = store.rows_at(free[start : start + most])
+    Copies of answered rows only fill up a batch, unless they have the class that is being found.
+    """
+    settings = labelled.settings
+    if settings.find:
+        limit = MAX_SEARCHED
+    else:
+        limit = min(labelled.engine.max_candidates, max_rows_to_encode(len(labelled.labels)))
+    limit = max(limit, size)
+
+    def is_found(label: str | None) -> bool:
+        return label is not None and settings.find in settings.label_kind.classes_in(label)
+
+    def readable_rows() -> Iterator[Row]:
+        for start in range(0, len(free), limit):
+            part = store.rows_at(free[start : start + limit])
             yield from (row for row in part if settings.can_read(row.text))
 
-    new = list(islice((row for row in rows() if row.text not in known), most))
-    return new + list(islice((row for row in rows() if row.text in known), max(size - len(new), 0)))
+    answered = {each.row.text for each in store.answered() if not is_found(each.label)}
+    new_rows = (row for row in readable_rows() if row.text not in answered)
+    copies = (row for row in readable_rows() if row.text in answered)
+    candidates = list(islice(new_rows, limit))
+    n_lacking = max(size - len(candidates), 0)
+    return candidates + list(islice(copies, n_lacking))
 
 
-def _picked(model: Any, state: Snapshot, candidates: list[Row], size: int) -> list[Offer]:
-    if not (size := min(size, len(candidates))):
+def _picked_offers(model: Any, snapshot: Snapshot, candidates: list[Row], size: int) -> list[Offer]:
+    """Return the strategy's picks, each with the model's suggestion."""
+    size = min(size, len(candidates))
+    if not size:
         return []
-    inputs, strategy = state.inputs, strategy_named(state.inputs.settings.strategy)
-    rows = [inputs.settings.model_input(row.text) for row in candidates]
-    picks = strategy(model, rows, size, **labelled_argument(strategy, inputs.rows))
+    settings = snapshot.labelled.settings
+    strategy = strategy_named(settings.strategy)
+    pool = [settings.model_input(row.text) for row in candidates]
+    picks = strategy(model, pool, size, **labelled_argument(strategy, snapshot.labelled.rows))
     batch = [candidates[at] for at in picks]
-    labels: list[str | None] = [None] * size
-    if state.training.can_predict:
-        labels, _ = model.label_kind.predictions(model, state.predict(model, batch))
-    pairs = zip(batch, labels, strict=True)
-    return [Offer(row.position, label, "pick", inputs.settings.n_rows) for row, label in pairs]
+    suggestions: list[str | None] = [None] * size
+    if snapshot.training.can_predict:
+        suggestions = model.label_kind.predictions(model, snapshot.outputs(model, batch)).labels
+    return [
+        Offer(row.position, suggestion, "pick", settings.n_rows)
+        for row, suggestion in zip(batch, suggestions, strict=True)
+    ]
 
 
-def _found(
-    inputs: ModelInputs, candidates: list[Row], size: int, ranked_for: str | None, device: str
+def _likeliest_offers(
+    labelled: TrainingSet, candidates: list[Row], size: int, ranked_for: str | None, device: str
 ) -> list[Offer]:
-    from modal_bemps.campaign.screening import likeliest
+    """Return the candidates that most likely have the class to find."""
+    from modal_bemps.campaign.screening import likeliest  # scikit-learn is slow to import.
 
     if not candidates:
         return []
-    rows = [inputs.settings.model_input(row.text) for row in candidates]
-    picks = likeliest(inputs, rows, min(size, len(rows)), device)
+    settings = labelled.settings
+    pool = [settings.model_input(row.text) for row in candidates]
+    picks = likeliest(labelled, pool, min(size, len(pool)), device)
     return [
-        Offer(candidates[at].position, None, "find", inputs.settings.n_rows, ranked_for)
-        for at in picks
+        Offer(candidates[at].position, None, "find", settings.n_rows, ranked_for) for at in picks
     ]

@@ -4,75 +4,76 @@ On long texts such as abstracts, a linear model of words finds them sooner than 
 """
 
 import re
-from dataclasses import replace
 from functools import lru_cache
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.svm import LinearSVC
 
-from modal_bemps.campaign.engines import ModelInputs
-from modal_bemps.labels.kinds import (
-    LabelParser,
-)
+from modal_bemps.campaign.training import TrainingSet
 from modal_bemps.rows.containers import Positions
 
 LONG_TEXT_WORDS = 60
 
-_PRESUMED_NEGATIVES = 100
+_N_PRESUMED_NEGATIVES = 100
 """Random open rows count as misses, since those that were read all look like hits."""
-_C, _WEIGHT_RATIO = 0.11, 9.8
-"""As in ASReview: the regularisation, and the class's total weight over the other rows'."""
-_ENDING = re.compile(r"(?<=\w{6})\w+")
+_C = 0.11
+"""The regularisation, as in ASReview."""
+_WEIGHT_RATIO = 9.8
+"""The class's total weight over the other rows', as in ASReview."""
+_WORD_ENDING = re.compile(r"(?<=\w{6})\w+")
 
 
-def likeliest(inputs: ModelInputs, rows: list[str], size: int, device: str) -> Positions:
-    """Return the positions of the ``size`` likeliest rows, best first."""
-    settings = inputs.settings
-    if (
-        settings.image_folder is None
-        and median(len(row.split()) for row in rows) >= LONG_TEXT_WORDS
-    ):
-        return np.argsort(-_word_scores(inputs, rows), kind="stable")[:size]
-    from modal_bemps.strategies.baselines import relevance_sampling
+class _WordFeatures(NamedTuple):
+    vectorizer: TfidfVectorizer
+    matrix: Any
+    row_numbers: dict[str, int]
 
-    model = replace(inputs, settings=replace(settings, fine_tune=False)).fit(device)
-    return np.asarray(relevance_sampling(model, rows, size, target=settings.find))
+    def of(self, texts: list[str]) -> Any:
+        return self.matrix[[self.row_numbers[text] for text in texts]]
 
 
-def _word_scores(inputs: ModelInputs, rows: list[str]) -> np.ndarray:
-    name, finder = (
-        inputs.settings.find or "",
-        LabelParser(inputs.settings.label_kind, list(inputs.classes)),
-    )
-    vectorizer, features, places = _features(frozenset([*inputs.rows, *rows]))
-    X = features[[places[row] for row in rows]]
-    is_hit = [name in finder.classes_in(label) for label in inputs.labels]
+def likeliest(labelled: TrainingSet, pool: list[str], size: int, device: str) -> Positions:
+    """Return the positions of the ``size`` rows that most likely have the class, best first."""
+    settings = labelled.settings
+    if not settings.has_images and median(len(text.split()) for text in pool) >= LONG_TEXT_WORDS:
+        return np.argsort(-_word_scores(labelled, pool), kind="stable")[:size]
+    from modal_bemps.strategies.baselines import relevance_sampling  # It imports torch.
+
+    model = labelled.with_quick_engine().fit(device)
+    return np.asarray(relevance_sampling(model, pool, size, target=settings.find))
+
+
+def _word_scores(labelled: TrainingSet, pool: list[str]) -> NDArray[np.float64]:
+    """Score the pool by a linear model or, until a row is found, by the class's description."""
+    settings = labelled.settings
+    name = settings.find or ""
+    features = _word_features(frozenset([*labelled.rows, *pool]))
+    is_hit = [name in settings.label_kind.classes_in(label) for label in labelled.labels]
     if not any(is_hit):
-        return X @ vectorizer.transform([inputs.classes[name] or name]).toarray()[0]
-    rng = np.random.default_rng([inputs.settings.random_state, len(is_hit)])
-    presumed = [rows[at] for at in rng.permutation(len(rows))[:_PRESUMED_NEGATIVES]]
-    y = np.array(is_hit + [False] * len(presumed))
+        description = features.vectorizer.transform([labelled.classes[name] or name])
+        return features.of(pool) @ description.toarray()[0]
+    rng = np.random.default_rng([settings.random_state, len(is_hit)])
+    negatives = [pool[at] for at in rng.permutation(len(pool))[:_N_PRESUMED_NEGATIVES]]
+    X = features.of(labelled.rows + negatives)
+    y = np.array(is_hit + [False] * len(negatives))
     weights = np.where(y, _WEIGHT_RATIO * (~y).sum() / y.sum(), 1)
-    known = features[[places[row] for row in (*inputs.rows, *presumed)]]
-    model = LinearSVC(C=_C, random_state=0).fit(known, y, weights / weights.mean())
-    return model.decision_function(X)
+    model = LinearSVC(C=_C, random_state=0).fit(X, y, weights / weights.mean())
+    return model.decision_function(features.of(pool))
 
 
 @lru_cache(maxsize=1)
-def _features(texts: frozenset[str]) -> tuple[TfidfVectorizer, Any, dict[str, int]]:
-    """Words are cut to six letters, which joins most forms of a word in many languages."""
+def _word_features(texts: frozenset[str]) -> _WordFeatures:
+    """Return tf-idf features. Cutting words to six letters joins most forms, in many languages."""
     vectorizer = TfidfVectorizer(
-        preprocessor=lambda text: _ENDING.sub("", text.lower()),
+        preprocessor=lambda text: _WORD_ENDING.sub("", text.lower()),
         ngram_range=(1, 2),
         sublinear_tf=True,
-        max_df=0.95 if len(texts) > _PRESUMED_NEGATIVES else 1.0,
+        max_df=0.95 if len(texts) > _N_PRESUMED_NEGATIVES else 1.0,
     )
     ordered = sorted(texts)
-    return (
-        vectorizer,
-        vectorizer.fit_transform(ordered),
-        {text: at for at, text in enumerate(ordered)},
-    )
+    row_numbers = {text: at for at, text in enumerate(ordered)}
+    return _WordFeatures(vectorizer, vectorizer.fit_transform(ordered), row_numbers)

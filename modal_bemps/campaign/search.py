@@ -3,13 +3,13 @@
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from modal_bemps.campaign.checks import random_order
-from modal_bemps.campaign.engines import encoder_for
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Row, Store
 from modal_bemps.tables.cells import folded
@@ -18,6 +18,7 @@ MAX_COMPARED = 50_000
 """Similarity is measured on at most this many rows, since each has to be encoded."""
 
 _MAX_PREDICTED = 5000
+_TERM = re.compile(r'"([^"]+)"|([^\s"]+)')
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _PLAIN_QUOTES = str.maketrans("\u201c\u201d\u201e\u00ab\u00bb\u2018\u2019", '"""""\'\'')
 
@@ -38,28 +39,37 @@ def with_words(rows: Iterable[Row], words: str) -> list[Row]:
     """
     if not isinstance(words, str):
         raise TypeError(f'words must be one string, such as "lawyer court", got {words!r:.60}.')
-    terms = {a or b for a, b in re.findall(r'"([^"]+)"|([^\s"]+)', _plain(words))}
+    terms = {phrase or word for phrase, word in _TERM.findall(_plain(words))}
     if not terms:
         raise ValueError("There is no word to search for.")
-    # Scripts that leave no space between words have no start of a word to find.
-    patterns = {
-        term: re.compile(r"(?<![0-9a-z])" * term.isascii() + re.escape(term)) for term in terms
-    }
-    by_id, found, counts, n_rows = [], [], dict.fromkeys(terms, 0), 0
+    patterns = {term: _word_start(term) for term in terms}
+    by_id = []
+    found = []
+    counts: Counter[str] = Counter()
+    n_rows = 0
     for row in rows:
-        text, n_rows = _plain(row.text), n_rows + 1
+        n_rows += 1
         if row.id.casefold() == words.strip().casefold():
             by_id.append(row)
             continue
-        if has := [term for term in terms if term in text and patterns[term].search(text)]:
-            found.append((row, has))
-            counts |= {term: counts[term] + 1 for term in has}
+        text = _plain(row.text)
+        matched = [term for term in terms if term in text and patterns[term].search(text)]
+        if matched:
+            found.append((row, matched))
+            counts.update(matched)
 
     def rank(match: tuple[Row, list[str]]) -> tuple[float, int]:
-        row, has = match
-        return -math.fsum(math.log(1 + n_rows / counts[term]) for term in has), len(row.text)
+        row, matched = match
+        rarity = math.fsum(math.log(1 + n_rows / counts[term]) for term in matched)
+        return -rarity, len(row.text)
 
     return by_id + [row for row, _ in sorted(found, key=rank)]
+
+
+def _word_start(term: str) -> re.Pattern[str]:
+    """Match a term where a word starts, or anywhere in scripts that may have no spaces."""
+    boundary = "(?<![0-9a-z])" if term.isascii() else ""
+    return re.compile(boundary + re.escape(term))
 
 
 def _plain(text: str) -> str:
@@ -72,7 +82,8 @@ def _plain(text: str) -> str:
 def most_helpful(rows: list[Row], model: Any, name: str, settings: Settings) -> list[Row]:
     """Return the rows by how unsure the model is whether they have a class, most unsure first."""
     rows = [row for row in rows[:_MAX_PREDICTED] if settings.can_read(row.text)]
-    if not rows or name not in (classes := model.classes_.tolist()):
+    classes = model.classes_.tolist()
+    if not rows or name not in classes:
         return []
     texts = [settings.model_input(row.text) for row in rows]
     chances = model.predict_proba(texts)[:, classes.index(name)]
@@ -83,6 +94,6 @@ def most_alike(rows: list[Row], example: Row, settings: Settings, device: str) -
     """Return the rows by the cosine of their embeddings with the example's, best first."""
     rows = [row for row in rows[:MAX_COMPARED] if row != example and settings.can_read(row.text)]
     texts = [settings.model_input(row.text) for row in (example, *rows)]
-    vectors = encoder_for(settings, device).transform(texts)
+    vectors = settings.engine.new_encoder(device).transform(texts)
     cosines = vectors[1:] @ vectors[0] / np.linalg.norm(vectors[1:], axis=1).clip(min=1e-12)
     return [rows[at] for at in np.argsort(-cosines, kind="stable")]

@@ -8,157 +8,196 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from modal_bemps.campaign import checks, predictions
-from modal_bemps.campaign.checks import CheckSample
-from modal_bemps.campaign.engines import ModelInputs, digest_of
+from modal_bemps.campaign.checks import N_SAMPLED, CheckSample
 from modal_bemps.campaign.figures import share_changed_between
-from modal_bemps.campaign.store import Round, RoundHeader, Row, Store
+from modal_bemps.campaign.store import RoundHeader, RoundPredictions, Row, Store
+from modal_bemps.campaign.training import TrainingSet, training_digest
 from modal_bemps.labels.base import Outputs
+from modal_bemps.rows.containers import Positions
 from modal_bemps.rows.sampling import max_rows_to_encode
 
 _MIN_STEP = 10
 """Of models that are fewer labels apart, only the latest is kept."""
-_MAX_FOLDS, _FOLD_SHARE, _MANY_LABELS = 5, 0.15, 1000
-"""A model that predicts check rows lacks that share of the labels, or twice it of so many."""
-_MIN_FOLD, _PRIOR_MISSES = 10, 3
+_FOLD_SHARE = 0.15
+"""A model that predicts check rows lacks this share of the labels, or twice it of many labels."""
+_MANY_LABELS = 1000
+_MAX_FOLDS = 5
+_MIN_FOLD_SIZE = 10
+_PRIOR_MISSES = 3
+"""Added to a class's found and expected misses, so that a few rows don't decide their ratio."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
     """What a round reads before it lets go of the file."""
 
-    inputs: ModelInputs
-    training: ModelInputs
-    """A fine-tuned model is too slow to fit again, so it doesn't get the check rows at all."""
-    order: NDArray[np.intp]
+    labelled: TrainingSet
+    """All labels."""
+    training: TrainingSet
+    """Those that the round's model gets. An engine that can't refit goes without check rows."""
+    folds: list[list[int]]
+    """The check rows in ``training``, for refits to predict."""
+    order: Positions
+    """All positions, in the campaign's random order."""
     sample: list[Row]
+    """The rows whose predictions are stored."""
     is_open: NDArray[np.bool_]
-    held: list[int]
+    """For each of those."""
     header: RoundHeader
     class_numbers: dict[str, int]
 
     @classmethod
     def read(cls, store: Store) -> Self:
         """Read the labels, and choose the rows to predict."""
-        settings, checked = store.settings(), CheckSample(store)
-        order = checked.order
-        inputs = ModelInputs.read(store, order)
-        n_soon = math.ceil(settings.batch_size * settings.check_share)
-        if settings.fine_tune:
-            held = checked.to_hold_back(len(inputs.labels))
-        else:
-            held = checked.to_hold_out(max(n_soon, checked.n_needed))
-        trained_on = set(inputs.positions)
-        held = [at for at in held if at in trained_on]
-        size = min(checks.N_SAMPLED, max_rows_to_encode(len(inputs.labels)))
-        first_open = order[checked.is_open[order]][: size // 2]
-        positions = [*order[:size].tolist(), *first_open.tolist(), *checked.of_file, *held]
-        sample = [
-            row for row in store.rows_at(dict.fromkeys(positions)) if settings.can_read(row.text)
-        ]
-        held_back = inputs.without(set(held)) if settings.fine_tune else inputs
+        settings = store.settings()
+        checks = CheckSample(store)
+        order = checks.order
+        labelled = TrainingSet.read(store, order)
+        n_labels = len(labelled.labels)
+        training, held, folds = _hold_out(labelled, checks)
+
+        size = min(N_SAMPLED, max_rows_to_encode(n_labels))
+        first_open = order[checks.is_open[order]][: size // 2]
+        positions = [*order[:size].tolist(), *first_open.tolist(), *checks.of_file, *held]
+        drawn = store.rows_at(dict.fromkeys(positions))
+        sample = [row for row in drawn if settings.can_read(row.text)]
+
         header = RoundHeader(
-            digest_of(store, checked.answers),
-            settings.model_name,
-            store.meanings(),
-            len(inputs.labels),
-            settings.n_rows,
-            store.log_version(),
+            digest=training_digest(store, checks.answers),
+            model=settings.engine.description,
+            classes_digest=store.classes_digest(),
+            n_labels=n_labels,
+            n_rows=settings.n_rows,
+            log_version=store.log_version(),
         )
-        return cls(
-            inputs,
-            held_back if held_back.can_predict else inputs,
-            order,
-            sample,
-            checked.is_open[[row.position for row in sample]],
-            held,
-            header,
-            {each.name: each.number for each in store.stored_classes()},
-        )
+        is_open = checks.is_open[[row.position for row in sample]]
+        return cls(labelled, training, folds, order, sample, is_open, header, store.class_numbers())
 
-    def is_known_to(self, store: Store) -> bool:
+    def is_stored_in(self, store: Store) -> bool:
         """Tell whether the latest round had this model."""
-        return [each.digest for each in store.round_headers()[-1:]] == [self.header.digest]
+        headers = store.round_headers()
+        return bool(headers) and headers[-1].digest == self.header.digest
 
-    def predict(self, model: Any, rows: list[Row]) -> Outputs:
+    def outputs(self, model: Any, rows: list[Row]) -> Outputs:
         """Return the model's outputs at stored rows."""
-        texts = [self.inputs.settings.model_input(row.text) for row in rows]
-        return model.label_kind.outputs(model, texts)
+        inputs = [self.labelled.settings.model_input(row.text) for row in rows]
+        return model.label_kind.outputs(model, inputs)
 
-    def round_of(self, model: Any, device: str) -> Round | None:
-        """Return what to store of the model that ``training`` gave."""
+    def predict(self, model: Any, device: str) -> RoundPredictions | None:
+        """Return what to store of the model that ``training`` gave, if it can predict."""
         if not self.training.can_predict:
             return None
-        settings, training = self.inputs.settings, self.training
-        positions, outputs = [row.position for row in self.sample], self.predict(model, self.sample)
+        positions = [row.position for row in self.sample]
+        outputs = self.outputs(model, self.sample)
+        left_out = self._left_out_outputs(model, n_columns=outputs.shape[1])
+
+        # At a row that the model learned from, only an output without that row's label counts.
         _, in_sample, in_training = np.intersect1d(
-            positions, training.positions, return_indices=True
+            positions, self.training.positions, return_indices=True
         )
-        left_out = np.full((len(training.labels), outputs.shape[1]), np.nan)
-        if not settings.fine_tune:
-            left_out = model.left_out_predictions()
-        is_missing = np.isnan(left_out[in_training, 0])
-        outputs[in_sample[~is_missing]] = left_out[in_training[~is_missing]]
+        is_known = ~np.isnan(left_out[in_training, 0])
+        outputs[in_sample[is_known]] = left_out[in_training[is_known]]
         labels, confidences = model.label_kind.predictions(model, outputs)
-        for at in in_sample[is_missing]:
-            labels[at] = confidences[at] = None
-        folds = [] if settings.fine_tune else self._folds()
-        held_out = [
-            guess
-            for fold, other, found in predictions.held_out(training, folds, device)
-            for guess in zip(fold, *other.label_kind.predictions(other, found), strict=True)
-        ]
-        open_texts = {
-            row.text for row, is_open in zip(self.sample, self.is_open, strict=True) if is_open
-        }
-        missed = _missed(model, outputs[self.is_open], left_out, training)
-        copies = self._copies(folds)
-        return Round(positions, labels, confidences, held_out, copies, len(open_texts) or 1, missed)
+        for at in in_sample[~is_known]:
+            labels[at] = None
+            confidences[at] = None
 
-    def save(self, store: Store, round: Round | None) -> None:
+        open_texts = {self.sample[at].text for at in np.flatnonzero(self.is_open)}
+        return RoundPredictions(
+            positions,
+            labels,
+            confidences,
+            held_out=self._held_out_predictions(device),
+            copies=self._copies(),
+            n_texts=len(open_texts) or 1,
+            missed=self._expected_misses(model, outputs[self.is_open], left_out),
+        )
+
+    def save(self, store: Store, predictions: RoundPredictions | None) -> None:
         """Store a round, unless the last had the same model: no change would be a false signal."""
-        if round is None or self.is_known_to(store):
+        if predictions is None or self.is_stored_in(store):
             return
-        settings, headers = self.inputs.settings, store.round_headers()
-        sizes = [each.n_labels for each in headers[-2:] if each.n_labels is not None]
-        if len(sizes) == 2 and 0 <= sizes[1] - sizes[0] < min(_MIN_STEP, settings.batch_size):
-            store.remove_round(headers.pop().number)
-        header = self.header
+        settings = self.labelled.settings
+        headers = store.round_headers()
+        if len(headers) >= 2 and headers[-1].model == self.header.model:
+            last_step = headers[-1].n_labels - headers[-2].n_labels
+            if 0 <= last_step < min(_MIN_STEP, settings.batch_size):
+                store.remove_round(headers.pop().number)
+        changed = None
         if headers:
-            before = store.round(headers[-1].number)
-            header = header._replace(
-                changed=share_changed_between(before, round, settings.label_kind)
-            )
-        store.add_round(header, self.class_numbers, round)
+            before = store.round_predictions(headers[-1].number)
+            changed = share_changed_between(before, predictions, settings.label_kind)
+        store.add_round(self.header._replace(changed=changed), self.class_numbers, predictions)
 
-    def _folds(self) -> list[list[int]]:
-        n_labels = len(self.inputs.labels)
-        most = n_labels * _FOLD_SHARE * (2 if n_labels >= _MANY_LABELS else 1)
-        n_folds = min(_MAX_FOLDS, math.ceil(len(self.held) / max(most, _MIN_FOLD)))
-        return [self.held[start::n_folds] for start in range(n_folds)]
+    def _left_out_outputs(self, model: Any, n_columns: int) -> Outputs:
+        """Return the outputs at the training rows, each without its own label, or else NaN."""
+        if self.training.engine.can_refit:
+            return model.left_out_predictions()
+        return np.full((len(self.training.labels), n_columns), np.nan)
 
-    def _copies(self, folds: list[list[int]]) -> list[int]:
+    def _held_out_predictions(self, device: str) -> list[tuple[int, str | None, float | None]]:
+        found: list[tuple[int, str | None, float | None]] = []
+        for fold, model, outputs in self.training.cross_validate(self.folds, device):
+            labels, confidences = model.label_kind.predictions(model, outputs)
+            found += zip(fold.positions, labels, confidences, strict=True)
+        return found
+
+    def _copies(self) -> list[int]:
         """Return the sampled rows whose text the model that predicted them had from another row."""
         text_at = dict(zip(self.training.positions, self.training.rows, strict=True))
-        counts, n_lacked = Counter(text_at.values()), dict.fromkeys(text_at, 1)
-        for fold in folds:
+        n_labelled = Counter(text_at.values())
+        # A training row was predicted without its own label, or without those of its whole fold.
+        n_withheld = dict.fromkeys(text_at, 1)
+        for fold in self.folds:
             in_fold = Counter(text_at[at] for at in fold)
-            n_lacked |= {at: in_fold[text_at[at]] for at in fold}
-        as_input = self.inputs.settings.model_input
-        return [at for at, _, text in self.sample if counts[as_input(text)] > n_lacked.get(at, 0)]
+            n_withheld |= {at: in_fold[text_at[at]] for at in fold}
+        model_input = self.labelled.settings.model_input
+        return [
+            row.position
+            for row in self.sample
+            if n_labelled[model_input(row.text)] > n_withheld.get(row.position, 0)
+        ]
+
+    def _expected_misses(self, model: Any, at_open: Outputs, left_out: Outputs) -> dict[str, float]:
+        """Return the share of open rows that have each class and won't get it.
+
+        That is the model's expectation, corrected by how the same one fared at the labelled rows.
+        """
+        if not (self.training.classes and len(at_open)):
+            return {}
+        kind = model.label_kind
+        is_known = ~np.isnan(left_out[:, 0])
+        chances = left_out[is_known]
+        has_class = kind.is_labelled(self.training.y, model.classes_)[is_known]
+        is_unpredicted = ~kind.is_predicted(chances)
+        n_found = (has_class * is_unpredicted).sum(0) + _PRIOR_MISSES
+        n_expected = (chances * is_unpredicted).sum(0) + _PRIOR_MISSES
+        expected_shares = (at_open * ~kind.is_predicted(at_open)).mean(0)
+        shares = expected_shares * n_found / n_expected
+        return dict(zip(model.classes_.tolist(), shares.round(5).tolist(), strict=True))
 
 
-def _missed(model: Any, at_open: Outputs, left_out: Outputs, data: ModelInputs) -> dict[str, float]:
-    """Return the share of open rows that have each class and won't get it, as the model expects.
+def _hold_out(
+    labelled: TrainingSet, checks: CheckSample
+) -> tuple[TrainingSet, list[int], list[list[int]]]:
+    """Keep the check rows' labels from whatever predicts them.
 
-    Its expectation is corrected by how the same one fared at the labelled rows.
+    Return what the round's model is fitted on, the held rows, and their folds for refits.
     """
-    if not (data.classes and len(at_open)):
-        return {}
-    is_known = ~np.isnan(left_out[:, 0])
-    left_out, classes = left_out[is_known], model.classes_.tolist()
-    has = model.label_kind.is_labelled(data.y, model.classes_)[is_known]
-    is_missed = ~model.label_kind.is_predicted(left_out)
-    found, expected = ((each * is_missed).sum(0) + _PRIOR_MISSES for each in (has, left_out))
-    shares = (at_open * ~model.label_kind.is_predicted(at_open)).mean(0) * found / expected
-    return dict(zip(classes, shares.round(5).tolist(), strict=True))
+    settings = labelled.settings
+    n_labels = len(labelled.labels)
+    known = set(labelled.positions)
+    if labelled.engine.can_refit:
+        n_drawn_soon = math.ceil(settings.batch_size * settings.check_share)
+        held = [at for at in checks.to_hold_out(max(n_drawn_soon, checks.n_needed)) if at in known]
+        return labelled, held, _folds(held, n_labels)
+    held = [at for at in checks.to_hold_back(n_labels) if at in known]
+    others = labelled.without(held)
+    return others if others.can_predict else labelled, held, []
+
+
+def _folds(held: list[int], n_labels: int) -> list[list[int]]:
+    share = 2 * _FOLD_SHARE if n_labels >= _MANY_LABELS else _FOLD_SHARE
+    fold_size = max(share * n_labels, _MIN_FOLD_SIZE)
+    n_folds = min(_MAX_FOLDS, math.ceil(len(held) / fold_size))
+    return [held[start::n_folds] for start in range(n_folds)]

@@ -1,6 +1,7 @@
-"""Every query of a campaign's database. ``database`` has the tables and opens the file.
+"""Every query of a campaign's database. ``database`` opens the file, ``migrations`` has its tables.
 
-Only ``derive`` writes those tables, from ``log.replay``. They keep status quick as the log grows.
+What people said is one log that is only added to. The tables ``labels`` and ``other_answers``
+keep status quick as it grows, and only ``Store.derive`` writes them, from ``log.replay``.
 """
 
 import hashlib
@@ -21,14 +22,35 @@ from modal_bemps.campaign.keys import new_keys
 from modal_bemps.campaign.log import Dispute, Entry, RowState, replay
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.labels.classes import SingleLabel
-from modal_bemps.labels.kinds import (
-    LabelParser,
-)
+from modal_bemps.labels.kinds import LabelParser
 from modal_bemps.runtime.progress import progress
 from modal_bemps.tables.cells import folded
 from modal_bemps.tables.grids import with_progress
 
-LISTED = "(SELECT value FROM json_each(?))"  # One query is far faster than one per row.
+Reason: TypeAlias = Literal["pick", "check", "find"]
+"""Why a row was offered: the strategy picked it, it was drawn at random, or it may be a find."""
+
+_ROWS_AT_ONCE = 20_000
+
+_LIST = "(SELECT value FROM json_each(?))"  # One query is far faster than one per row.
+_LOG_COLUMNS = "position, person, action, label, note, is_review, source, undoes, time"
+_OFFERS = "JOIN offers USING (position)"
+_UNANSWERED = "position NOT IN (SELECT position FROM labels)"
+_CHOSEN_BY_PEOPLE = "position NOT IN (SELECT position FROM offers WHERE reason != 'find')"
+# In the conditions below, ?1 is a person, ?2 the time, and ?3 the share that two people label.
+_NOT_HELD_BY_ANOTHER = (
+    "position NOT IN (SELECT position FROM claims WHERE person != ?1 AND until > ?2)"
+)
+_LABELLED_BY_OTHERS_ONLY = (
+    "label IS NOT NULL AND coalesce(person, '') != ?1 "
+    "AND position NOT IN (SELECT position FROM other_answers WHERE person = ?1)"
+)
+# Multiplicative hashing spreads the share evenly over the file.
+_IN_DOUBLE_SHARE = "(position + 1) * 2654435761 % 4294967296 < ?3 * 4294967296"
+_DUE_A_SECOND_ANSWER = (
+    f"?3 > 0 AND ?1 != '' AND person != ?1 AND label IS NOT NULL AND {_IN_DOUBLE_SHARE} "
+    "AND position NOT IN (SELECT position FROM other_answers)"
+)
 
 
 class Row(NamedTuple):
@@ -37,90 +59,6 @@ class Row(NamedTuple):
     position: int
     id: str
     text: str
-
-
-def listed(positions: Iterable[int]) -> str:
-    """Return the argument of ``LISTED``."""
-    return json.dumps(list(map(int, positions)))
-
-
-class Queries:
-    """A campaign within one transaction."""
-
-    def __init__(self, db: sqlite3.Connection, folder: Path | None = None) -> None:
-        self._db, self._folder = db, folder
-
-    def settings(self) -> Settings:
-        """Return the settings."""
-        stored = self._db.execute("SELECT name, json FROM settings")
-        settings = Settings(**{name: json.loads(value) for name, value in stored})
-        if not (self._folder and settings.images_from_campaign):
-            return settings
-        beside = (self._folder / settings.images_from_campaign).resolve()
-        if str(beside) != settings.image_folder:  # The campaign was moved, and its images may be.
-            first_rows = self._column("SELECT text FROM rows ORDER BY position LIMIT 20")
-            if any((beside / path).is_file() for path in first_rows):
-                return replace(settings, image_folder=str(beside))
-        return settings
-
-    def _rows(self, clause: str, *values: object) -> Iterator[Row]:
-        query = f"SELECT position, rows.id, text FROM rows {clause}"
-        return map(Row._make, self._db.execute(query, values))
-
-    def _column(self, query: str, *values: object) -> list[Any]:
-        return [value for (value,) in self._db.execute(query, values)]
-
-
-class RowQueries(Queries):
-    """Rows are only ever added."""
-
-    def add_rows(self, rows: Iterable[tuple[int, str, str | None, str, str]], total: int) -> None:
-        """Store each row's position, id, id as a number, text, and other cells as JSON."""
-        rows = with_progress(rows, "Storing", total)
-        self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", rows)
-
-    def row(self, id: str) -> Row | None:
-        """Return the row that has exactly this id."""
-        return next(self._rows("WHERE id = ?", id), None)
-
-    def rows_at(self, positions: Iterable[int]) -> list[Row]:
-        """Return these rows, in this order."""
-        return list(
-            self._rows("JOIN json_each(?) ON position = value ORDER BY key", listed(positions))
-        )
-
-    def all_rows(self) -> Iterator[Row]:
-        """Yield every row, in the file's order."""
-        return self._rows("ORDER BY position")
-
-    def open_rows(self) -> Iterator[Row]:
-        """Yield the rows that have no answer."""
-        return self._rows("WHERE position NOT IN (SELECT position FROM labels)")
-
-    def rows_with_ids(self, ids: list[str]) -> Iterator[Row]:
-        """Yield the rows that have exactly these ids."""
-        return with_progress(
-            self._rows(f"WHERE id IN {LISTED}", json.dumps(ids)), "Finding", len(ids)
-        )
-
-    def rows_numbered(self, number: str) -> list[Row]:
-        """Return the rows whose id is this number, or becomes it in a spreadsheet."""
-        return list(self._rows("WHERE id = ?1 OR number = ?1", number))
-
-    def has_ids_that_spreadsheets_change(self) -> bool:
-        """Tell whether any id is like 007."""
-        return any(self._rows("WHERE number IS NOT NULL LIMIT 1"))
-
-    def cells(self, positions: list[int] | None, total: int) -> list[tuple[Any, ...]]:
-        """Return the id, text, label, person, note, dispute and other cells of these rows."""
-        columns = "rows.id, text, label, person, note, dispute, others"
-        query = f"SELECT {columns} FROM {{}} LEFT JOIN labels USING (position) "
-        if positions is None:
-            found = self._db.execute(query.format("rows") + "ORDER BY position")
-        else:
-            chosen = query.format("json_each(?) JOIN rows ON rows.position = value")
-            found = self._db.execute(chosen + "ORDER BY key", [listed(positions)])
-        return [(*row[:6], *json.loads(row[6])) for row in with_progress(found, "Reading", total)]
 
 
 class StoredClass(NamedTuple):
@@ -140,11 +78,169 @@ class StoredClass(NamedTuple):
         return self.removed_after is not None
 
 
-class ClassQueries(Queries):
-    """The classes, in the order that they were named."""
+class RowLabel(NamedTuple):
+    """An answered row. A label of None is a skip."""
+
+    row: Row
+    label: str | None
+    person: str | None
+    note: str | None
+    is_confirmed: bool
+    dispute: Dispute | None
+
+
+class Offer(NamedTuple):
+    """A row in a batch."""
+
+    position: int
+    prediction: str | None
+    reason: Reason
+    n_rows: int
+    """Of the file that it was chosen from."""
+    ranked_for: str | None = None
+    """The identity of a class, if it was among the likeliest of all free rows to have it."""
+    log_version: int = 0
+    """The log's last entry when it was stored."""
+
+
+class Hold(NamedTuple):
+    """How many pending rows are kept for a person, and until when. No name is ""."""
+
+    person: str
+    n_rows: int
+    until: datetime
+
+
+class RoundHeader(NamedTuple):
+    """Which model a round had. It is small, so that all rounds' can be read at once."""
+
+    digest: str
+    """Of all that the model was trained on."""
+    model: str
+    """The engine's description. Empty in a migrated round, which held no check rows out."""
+    classes_digest: str | None
+    """Of the classes and their descriptions, without their names, if it is known."""
+    n_labels: int
+    n_rows: int
+    log_version: int
+    changed: float | None = None
+    """The share of predictions that differ from those of the round before."""
+    number: int = 0
+
+
+class RoundPredictions(NamedTuple):
+    """A model's predictions on a random sample."""
+
+    positions: list[int]
+    predictions: list[str | None]
+    """At a labelled row, with its label left out of the regression but not of the tuning."""
+    confidences: list[float | None]
+    held_out: list[tuple[int, str | None, float | None]]
+    """The same three for labelled check rows, from a model that was fitted without them."""
+    copies: list[int]
+    """The rows that were predicted with the label of a copy."""
+    n_texts: int
+    """How many distinct texts the open rows in the sample have."""
+    missed: dict[str, float]
+    """By class, the share of the open rows that are expected to have it and not to get it."""
+
+
+_OFFER_COLUMNS = ", ".join(Offer._fields)
+
+
+@contextmanager
+def open_store(folder: Path, *, writes: bool = False) -> Iterator["Store"]:
+    """Yield one consistent view. What is written is on disk at the end, or none of it is."""
+    with database.transaction(folder, writes=writes, after_upgrade=_derive_all) as db:
+        yield Store(db, folder)
+
+
+@contextmanager
+def new_store(folder: Path) -> Iterator["Store"]:
+    """Yield an empty campaign to fill. It is a temporary file, renamed on success."""
+    with database.creating(folder) as db:
+        yield Store(db, folder)
+
+
+class Store:
+    """A campaign within one transaction."""
+
+    def __init__(self, db: sqlite3.Connection, folder: Path | None = None) -> None:
+        self._db = db
+        self._folder = folder
+
+    def settings(self) -> Settings:
+        """Return the settings, with the folder where the images are today."""
+        stored = self._db.execute("SELECT name, json FROM settings")
+        settings = Settings(**{name: json.loads(value) for name, value in stored})
+        if not (self._folder and settings.images_from_campaign):
+            return settings
+        beside = (self._folder / settings.images_from_campaign).resolve()
+        if str(beside) != settings.image_folder:  # The campaign was moved, and its images may be.
+            first_rows = self._column("SELECT text FROM rows ORDER BY position LIMIT 20")
+            if any((beside / path).is_file() for path in first_rows):
+                return replace(settings, image_folder=str(beside))
+        return settings
+
+    def set_settings(self, settings: Settings) -> None:
+        """Replace the settings."""
+        values = [(name, json.dumps(value)) for name, value in asdict(settings).items()]
+        self._db.executemany("REPLACE INTO settings VALUES (?, ?)", values)
+
+    # Rows, which are only ever added
+
+    def add_rows(self, rows: Iterable[tuple[int, str, str | None, str, str]], total: int) -> None:
+        """Store each row's position, id, id as a number, text, and other cells as JSON."""
+        rows = with_progress(rows, "Storing", total)
+        self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", rows)
+
+    def row(self, id: str) -> Row | None:
+        """Return the row that has exactly this id."""
+        return next(self._rows("WHERE id = ?", id), None)
+
+    def rows_at(self, positions: Iterable[int]) -> list[Row]:
+        """Return these rows, in this order."""
+        return list(
+            self._rows("JOIN json_each(?) ON position = value ORDER BY key", _as_list(positions))
+        )
+
+    def all_rows(self) -> Iterator[Row]:
+        """Yield every row, in the file's order."""
+        return self._rows("ORDER BY position")
+
+    def open_rows(self) -> Iterator[Row]:
+        """Yield the rows that have no answer."""
+        return self._rows("WHERE position NOT IN (SELECT position FROM labels)")
+
+    def rows_with_ids(self, ids: list[str]) -> Iterator[Row]:
+        """Yield the rows that have exactly these ids."""
+        return with_progress(
+            self._rows(f"WHERE id IN {_LIST}", json.dumps(ids)), "Finding", len(ids)
+        )
+
+    def rows_numbered(self, number: str) -> list[Row]:
+        """Return the rows whose id is this number, or becomes it in a spreadsheet."""
+        return list(self._rows("WHERE id = ?1 OR number = ?1", number))
+
+    def has_ids_that_spreadsheets_change(self) -> bool:
+        """Tell whether any id is like 007."""
+        return any(self._rows("WHERE number IS NOT NULL LIMIT 1"))
+
+    def cells(self, positions: list[int] | None, total: int) -> list[tuple[Any, ...]]:
+        """Return the id, text, label, person, note, dispute and other cells of these rows."""
+        columns = "rows.id, text, label, person, note, dispute, others"
+        query = f"SELECT {columns} FROM {{}} LEFT JOIN labels USING (position) "
+        if positions is None:
+            found = self._db.execute(query.format("rows") + "ORDER BY position")
+        else:
+            chosen = query.format("json_each(?) JOIN rows ON rows.position = value")
+            found = self._db.execute(chosen + "ORDER BY key", [_as_list(positions)])
+        return [(*row[:6], *json.loads(row[6])) for row in with_progress(found, "Reading", total)]
+
+    # Classes, in the order that they were named
 
     def classes_ever(self) -> dict[int, StoredClass]:
-        """Return them by number, with those that are gone."""
+        """Return the classes by number, with those that are gone."""
         query = f"SELECT {', '.join(StoredClass._fields)} FROM classes ORDER BY number"
         return {values[0]: StoredClass(*values) for values in self._db.execute(query)}
 
@@ -153,25 +249,28 @@ class ClassQueries(Queries):
         return [each for each in self.classes_ever().values() if not each.is_removed]
 
     def classes(self) -> list[str]:
-        """Return their names."""
+        """Return the classes' names."""
         return [each.name for each in self.stored_classes()]
 
     def descriptions(self) -> dict[str, str | None]:
-        """Return their names, each with its description."""
+        """Return the classes' names, each with its description."""
         return {each.name: each.description for each in self.stored_classes()}
 
-    def meanings(self) -> str:
-        """Return a word that changes with the classes and their descriptions, but not names."""
+    def class_numbers(self) -> dict[str, int]:
+        """Return the classes' names, each with the number that the log knows it by."""
+        return {each.name: each.number for each in self.stored_classes()}
+
+    def classes_digest(self) -> str:
+        """Return a digest that changes with the classes and their descriptions, but not names."""
         content = json.dumps([(each.number, each.description) for each in self.stored_classes()])
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
     def class_identity(self, name: str) -> str:
         """Return what stays the same when this class is renamed, and changes when it is merged."""
         classes = self.classes_ever()
-        now = {number: successor(classes, number) for number in classes}
-        return json.dumps(
-            [n for n, each in now.items() if each.name == name and not each.is_removed]
-        )
+        today = {number: successor(classes, number) for number in classes}
+        numbers = [n for n, each in today.items() if each.name == name and not each.is_removed]
+        return json.dumps(numbers)
 
     def parser(self) -> LabelParser:
         """Return what reads this campaign's labels."""
@@ -192,54 +291,34 @@ class ClassQueries(Queries):
 
     def _label_writer(self) -> Callable[[str | None], str | None]:
         """Return what spells a label for the log: a number as it is, and classes by number."""
-        finder, numbers = self.parser(), {each.name: each.number for each in self.stored_classes()}
+        kind = self.settings().label_kind
+        numbers = self.class_numbers()
 
         def write(label: str | None) -> str | None:
             if label is None or not numbers:
                 return label
-            return json.dumps(sorted(numbers[name] for name in finder.classes_in(label)))
+            return json.dumps(sorted(numbers[name] for name in kind.classes_in(label)))
 
         return cache(write)
 
     def _label_reader(self) -> Callable[[str | None], tuple[str | None, int | None]]:
         """Return what gives a logged label in today's names, and when its last class went."""
-        classes, kind = self.classes_ever(), self.settings().label_kind
+        classes = self.classes_ever()
+        kind = self.settings().label_kind
 
         def read(logged: str | None) -> tuple[str | None, int | None]:
             if logged is None or not isinstance(kind, SingleLabel):
                 return logged, None
             given = [successor(classes, number) for number in json.loads(logged)]
             kept = [each for each in given if not each.is_removed]
-            names = [each.name for each in kept or given]
-            gone = None if kept else max((each.removed_after or 0 for each in given), default=None)
-            return kind.format(names), gone
+            if kept or not given:
+                return kind.format([each.name for each in kept]), None
+            void_after = max(each.removed_after or 0 for each in given)
+            return kind.format([each.name for each in given]), void_after
 
         return cache(read)
 
-
-def successor(classes: Mapping[int, StoredClass], number: int) -> StoredClass:
-    """Return the class that this one has been merged into, or else itself."""
-    found = classes[number]
-    return found if found.merged_into is None else successor(classes, found.merged_into)
-
-
-_COLUMNS = "position, person, action, label, note, is_review, source, undoes, time"
-_ROWS_AT_ONCE = 20_000
-
-
-class RowLabel(NamedTuple):
-    """An answered row. A label of None is a skip."""
-
-    row: Row
-    label: str | None
-    person: str | None
-    note: str | None
-    is_confirmed: bool
-    dispute: Dispute | None
-
-
-class AnswerQueries(ClassQueries):
-    """What people said."""
+    # What people said
 
     def person(self, name: str) -> str:
         """Return a name as it was first spelled, since letter case doesn't tell people apart."""
@@ -253,9 +332,10 @@ class AnswerQueries(ClassQueries):
 
     def append(self, entries: Sequence[Entry]) -> None:
         """Add entries to the log, with the present time."""
-        write, now = self._label_writer(), time.time()
+        write = self._label_writer()
+        now = time.time()
         values = ((*each[:3], write(each.label), *each[4:8], now) for each in entries)
-        self._db.executemany(f"INSERT INTO log ({_COLUMNS}) VALUES (?,?,?,?,?,?,?,?,?)", values)
+        self._db.executemany(f"INSERT INTO log ({_LOG_COLUMNS}) VALUES (?,?,?,?,?,?,?,?,?)", values)
         self.derive({each.position for each in entries})
 
     def add_first_labels(self, labels: Iterable[tuple[int, str]]) -> None:
@@ -278,9 +358,9 @@ class AnswerQueries(ClassQueries):
             label, void_after = read(values[3])
             return Entry._make((*values[:3], label, *values[4:], void_after))
 
-        clause = "" if positions is None else f"WHERE position IN {LISTED}"
-        query = f"SELECT {_COLUMNS}, number FROM log {clause} ORDER BY position, number"
-        found = self._db.execute(query, [] if positions is None else [listed(positions)])
+        clause, values = _only(positions)
+        query = f"SELECT {_LOG_COLUMNS}, number FROM log {clause} ORDER BY position, number"
+        found = self._db.execute(query, values)
         for position, entries in groupby(map(entry, found), lambda each: each.position):
             yield position, replay(list(entries))
 
@@ -297,19 +377,18 @@ class AnswerQueries(ClassQueries):
 
     def answers(self, positions: list[int] | None = None) -> dict[int, str | None]:
         """Return the label, or None for a skip, of those of these rows that have one, or of all."""
-        clause = "" if positions is None else f"WHERE position IN {LISTED}"
-        values = [] if positions is None else [listed(positions)]
+        clause, values = _only(positions)
         return dict(self._db.execute(f"SELECT position, label FROM labels {clause}", values))
 
     def answered(self, positions: list[int] | None = None) -> list[RowLabel]:
         """Return those of these rows that are answered, or all that are, in the file's order."""
-        clause = "" if positions is None else f"WHERE position IN {LISTED}"
+        clause, values = _only(positions)
         found = self._db.execute(
             "SELECT position, id, text, label, person, note, is_confirmed, dispute "
             f"FROM labels JOIN rows USING (position) {clause} ORDER BY position",
-            [] if positions is None else [listed(positions)],
+            values,
         )
-        return [RowLabel(Row(*values[:3]), *values[3:]) for values in found]
+        return [RowLabel(Row(position, id, text), *answer) for position, id, text, *answer in found]
 
     def disputed(self) -> list[int]:
         """Return the rows that people labelled differently, and that nobody has decided."""
@@ -340,7 +419,8 @@ class AnswerQueries(ClassQueries):
     def _derive(self, positions: list[int]) -> None:
         labels, others = [], []
         for position, state in self.states(positions):
-            if (current := state.current) is None:
+            current = state.current
+            if current is None:
                 continue
             credit = current.person or None, current.note
             labels.append((position, current.label, *credit, state.is_confirmed, state.dispute))
@@ -351,55 +431,13 @@ class AnswerQueries(ClassQueries):
                 if each is not current
             ]
         for table in ("labels", "other_answers"):
-            self._db.execute(f"DELETE FROM {table} WHERE position IN {LISTED}", [listed(positions)])
+            self._db.execute(
+                f"DELETE FROM {table} WHERE position IN {_LIST}", [_as_list(positions)]
+            )
         self._db.executemany("INSERT INTO labels VALUES (?, ?, ?, ?, ?, ?)", labels)
         self._db.executemany("INSERT INTO other_answers VALUES (?, ?, ?, ?)", others)
 
-
-Reason: TypeAlias = Literal["pick", "check", "find"]
-
-_OFFERS = "JOIN offers USING (position)"
-_UNANSWERED = "position NOT IN (SELECT position FROM labels)"
-_CHOSEN = "position NOT IN (SELECT position FROM offers WHERE reason IS NOT 'find')"
-_NOT_ANOTHERS = "position NOT IN (SELECT position FROM claims WHERE person != ?1 AND until > ?2)"
-_NOT_THEIRS = (
-    "label IS NOT NULL AND coalesce(person, '') != ?1 "
-    "AND position NOT IN (SELECT position FROM other_answers WHERE person = ?1)"
-)
-_IN_SHARE = "(position + 1) * 2654435761 % 4294967296 < ?3 * 4294967296"  # Evenly spread.
-_DUE = (
-    f"?3 > 0 AND ?1 != '' AND person != ?1 AND label IS NOT NULL AND {_IN_SHARE} "
-    "AND position NOT IN (SELECT position FROM other_answers)"
-)
-
-
-class Offer(NamedTuple):
-    """A row in a batch."""
-
-    position: int
-    prediction: str | None
-    reason: Reason | None
-    n_rows: int
-    """Of the file that it was chosen from."""
-    ranked_for: str | None = None
-    """The identity of a class, if it was among the likeliest of all free rows to have it."""
-    log_version: int = 0
-    """The log's last entry when it was stored."""
-
-
-_FIELDS = ", ".join(Offer._fields)
-
-
-class Hold(NamedTuple):
-    """How many pending rows are kept for a person, and until when. No name is ""."""
-
-    person: str
-    n_rows: int
-    until: datetime
-
-
-class OfferQueries(Queries):
-    """An offer with no answer is pending. A claim keeps a row from other people for a while."""
+    # Offers and claims. An offer with no answer is pending. A claim keeps a row from others.
 
     def offered_rows(self) -> Iterator[Row]:
         """Yield every row that was ever in a batch."""
@@ -407,14 +445,13 @@ class OfferQueries(Queries):
 
     def offers(self, positions: list[int] | None = None) -> list[Offer]:
         """Return these rows' offers, or all, in the order offered."""
-        clause = "" if positions is None else f"WHERE position IN {LISTED}"
-        query = f"SELECT {_FIELDS} FROM offers {clause} ORDER BY turn"
-        values = [] if positions is None else [listed(positions)]
+        clause, values = _only(positions)
+        query = f"SELECT {_OFFER_COLUMNS} FROM offers {clause} ORDER BY turn"
         return list(map(Offer._make, self._db.execute(query, values)))
 
     def offers_for(self, reason: Reason) -> list[Offer]:
         """Return the offers of one kind."""
-        found = self._db.execute(f"SELECT {_FIELDS} FROM offers WHERE reason = ?", [reason])
+        found = self._db.execute(f"SELECT {_OFFER_COLUMNS} FROM offers WHERE reason = ?", [reason])
         return list(map(Offer._make, found))
 
     def chosen_since(self, log_version: int) -> list[tuple[int, int]]:
@@ -424,7 +461,7 @@ class OfferQueries(Queries):
         """
         return self._db.execute(
             "SELECT min(number), position FROM log NOT INDEXED WHERE number > ? "
-            f"AND {_CHOSEN} GROUP BY position ORDER BY 1",
+            f"AND {_CHOSEN_BY_PEOPLE} GROUP BY position ORDER BY 1",
             [log_version],
         ).fetchall()
 
@@ -432,7 +469,7 @@ class OfferQueries(Queries):
         """Count the rows with a later entry, except for first answers to picks and check rows."""
         query = (
             "SELECT count(DISTINCT position) FROM log AS late NOT INDEXED WHERE number > ?1 AND "
-            f"({_CHOSEN} OR "
+            f"({_CHOSEN_BY_PEOPLE} OR "
             "EXISTS (SELECT 1 FROM log WHERE position = late.position AND number <= ?1))"
         )
         return int(self._column(query, log_version)[0])
@@ -456,28 +493,33 @@ class OfferQueries(Queries):
 
     def pending_for(self, person: str, now: float) -> list[Row]:
         """Return the pending rows that nobody else holds."""
-        clause = f"{_OFFERS} WHERE {_UNANSWERED} AND {_NOT_ANOTHERS} ORDER BY turn"
+        clause = f"{_OFFERS} WHERE {_UNANSWERED} AND {_NOT_HELD_BY_ANOTHER} ORDER BY turn"
         return list(self._rows(clause, person, now))
 
     def due_a_second_answer(self, person: str, now: float) -> list[Row]:
         """Return the rows of the double share that others labelled, and that nobody else holds."""
         share = self.settings().double_share
-        clause = f"{_OFFERS} JOIN labels USING (position) WHERE {_DUE} AND {_NOT_ANOTHERS}"
-        return list(self._rows(f"{clause} ORDER BY turn", person, now, share)) if share else []
+        if not share:
+            return []
+        clause = (
+            f"{_OFFERS} JOIN labels USING (position) "
+            f"WHERE {_DUE_A_SECOND_ANSWER} AND {_NOT_HELD_BY_ANOTHER} ORDER BY turn"
+        )
+        return list(self._rows(clause, person, now, share))
 
     def hidden_from(self, person: str) -> set[int]:
         """Return the rows whose label this person must not see, since they are to answer too."""
         given = "position IN (SELECT position FROM claims WHERE person = ?1 AND until > ?2)"
         query = (
-            f"SELECT position FROM labels WHERE {given} AND {_NOT_THEIRS} "
-            f"UNION SELECT position FROM labels {_OFFERS} WHERE {_DUE}"
+            f"SELECT position FROM labels WHERE {given} AND {_LABELLED_BY_OTHERS_ONLY} "
+            f"UNION SELECT position FROM labels {_OFFERS} WHERE {_DUE_A_SECOND_ANSWER}"
         )
         return set(self._column(query, person, time.time(), self.settings().double_share))
 
     def add_offers(self, offers: Iterable[Offer]) -> None:
         """Store a batch, except for rows that were answered or offered meanwhile."""
         self._db.executemany(
-            f"INSERT OR IGNORE INTO offers ({_FIELDS}) "
+            f"INSERT OR IGNORE INTO offers ({_OFFER_COLUMNS}) "
             "SELECT ?1, ?2, ?3, ?4, ?5, (SELECT coalesce(max(number), 0) FROM log) "
             "WHERE ?1 NOT IN (SELECT position FROM labels)",
             (offer[:-1] for offer in offers),
@@ -490,13 +532,13 @@ class OfferQueries(Queries):
         self._db.executemany("UPDATE offers SET prediction = ? WHERE turn = ?", values)
 
     def unclaimed_offers(self) -> list[int]:
-        """Return the pending rows that nobody was ever given. Version 1 didn't record that."""
-        unseen = "reason IS NOT NULL AND position NOT IN (SELECT position FROM claims)"
+        """Return the pending rows that nobody was ever given."""
+        unseen = "position NOT IN (SELECT position FROM claims)"
         return self._column(f"SELECT position FROM offers WHERE {_UNANSWERED} AND {unseen}")
 
     def remove_offers(self, positions: list[int]) -> None:
         """Take these rows out of their batches."""
-        self._db.execute(f"DELETE FROM offers WHERE position IN {LISTED}", [listed(positions)])
+        self._db.execute(f"DELETE FROM offers WHERE position IN {_LIST}", [_as_list(positions)])
 
     def claimed(self, person: str, now: float) -> set[int]:
         """Return the rows that this person holds."""
@@ -518,8 +560,8 @@ class OfferQueries(Queries):
 
     def holders(self, positions: list[int]) -> list[str]:
         """Return the named people who hold any of these rows."""
-        query = f"SELECT DISTINCT person FROM claims WHERE position IN {LISTED} AND until > ?"
-        return sorted(filter(None, self._column(query, listed(positions), time.time())))
+        query = f"SELECT DISTINCT person FROM claims WHERE position IN {_LIST} AND until > ?"
+        return sorted(filter(None, self._column(query, _as_list(positions), time.time())))
 
     def claim(self, positions: list[int], person: str, until: float) -> None:
         """Keep these rows for a person, at least until then."""
@@ -536,70 +578,36 @@ class OfferQueries(Queries):
 
     def remove_claims(self, positions: list[int], person: str) -> None:
         """Forget that this person was given these rows."""
-        query = f"DELETE FROM claims WHERE person = ? AND position IN {LISTED}"
-        self._db.execute(query, [person, listed(positions)])
+        query = f"DELETE FROM claims WHERE person = ? AND position IN {_LIST}"
+        self._db.execute(query, [person, _as_list(positions)])
 
-
-class RoundHeader(NamedTuple):
-    """Which model a round had. It is small, so that all rounds' can be read at once."""
-
-    digest: str
-    """Of all that the model was trained on."""
-    model: str
-    """Empty in a round that an earlier format stored, which didn't record it."""
-    meanings: str | None
-    """A digest of the classes and their descriptions, without their names, if it is known."""
-    n_labels: int | None
-    """None in a round of version 1, which predicted rows that it may have trained on."""
-    n_rows: int
-    log_version: int
-    changed: float | None = None
-    """The share of predictions that differ from those of the round before."""
-    number: int = 0
-
-
-class Round(NamedTuple):
-    """A model's predictions on a random sample."""
-
-    positions: list[int]
-    predictions: list[str | None]
-    """At a labelled row, with its label left out of the regression but not of the tuning."""
-    confidences: list[float | None]
-    held_out: list[tuple[int, str | None, float | None]]
-    """The same three for labelled check rows, from a model that was fitted without them."""
-    copies: list[int]
-    """The rows that were predicted with the label of a copy."""
-    n_texts: int
-    """How many distinct texts the open rows in the sample have."""
-    missed: dict[str, float]
-    """By class, the share of the open rows that are expected to have it and not to get it."""
-
-
-class RoundQueries(ClassQueries):
-    """A round keeps the classes' names of its day, and is read in today's."""
+    # Rounds. Each keeps the classes' names of its day, and is read in today's.
 
     def round_headers(self) -> list[RoundHeader]:
-        """Return all of them, oldest first."""
+        """Return every round's header, oldest first."""
         query = f"SELECT {', '.join(RoundHeader._fields)} FROM rounds ORDER BY number"
         return list(map(RoundHeader._make, self._db.execute(query)))
 
-    def round(self, number: int) -> Round:
+    def round_predictions(self, number: int) -> RoundPredictions:
         """Return one round's predictions."""
         query = "SELECT classes, content FROM rounds WHERE number = ?"
         classes, content = map(json.loads, self._db.execute(query, [number]).fetchone())
-        found, renamed = Round(**content), self._renamer(classes)
+        found = RoundPredictions(**content)
+        renamed = self._renamer(classes)
         return found._replace(
             predictions=[label and renamed(label) for label in found.predictions],
             held_out=[(at, label and renamed(label), sure) for at, label, sure in found.held_out],
             missed={renamed(name): share for name, share in found.missed.items()},
         )
 
-    def add_round(self, header: RoundHeader, classes: dict[str, int], round: Round) -> None:
+    def add_round(
+        self, header: RoundHeader, classes: dict[str, int], predictions: RoundPredictions
+    ) -> None:
         """Store a round, with the numbers of the classes that it names."""
         columns = [*RoundHeader._fields[:-1], "classes", "content"]
         self._db.execute(
             f"INSERT INTO rounds ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})",
-            [*header[:-1], json.dumps(classes), json.dumps(round._asdict())],
+            [*header[:-1], json.dumps(classes), json.dumps(predictions._asdict())],
         )
 
     def remove_round(self, number: int) -> None:
@@ -607,8 +615,9 @@ class RoundQueries(ClassQueries):
         self._db.execute("DELETE FROM rounds WHERE number = ?", [number])
 
     def _renamer(self, numbers: dict[str, int]) -> Callable[[str], str]:
-        """A prediction of a removed class stays, and counts as wrong."""
-        classes, kind = self.classes_ever(), self.settings().label_kind
+        """Return what gives a round's label in today's names. A removed class stays as it is."""
+        classes = self.classes_ever()
+        kind = self.settings().label_kind
         names = {name: successor(classes, number).name for name, number in numbers.items()}
 
         def renamed(label: str) -> str:
@@ -616,28 +625,7 @@ class RoundQueries(ClassQueries):
 
         return cache(renamed)
 
-
-@contextmanager
-def open_store(folder: Path, *, writes: bool = False) -> Iterator["Store"]:
-    """Yield one consistent view. What is written is on disk at the end, or none of it is."""
-    with database.transaction(folder, writes=writes) as db:
-        yield Store(db, folder)
-
-
-@contextmanager
-def new_store(folder: Path) -> Iterator["Store"]:
-    """Yield an empty campaign to fill. It is a temporary file, renamed on success."""
-    with database.creating(folder) as db:
-        yield Store(db, folder)
-
-
-class Store(RowQueries, AnswerQueries, OfferQueries, RoundQueries):
-    """A campaign within one transaction."""
-
-    def set_settings(self, settings: Settings) -> None:
-        """Replace the settings."""
-        values = [(name, json.dumps(value)) for name, value in asdict(settings).items()]
-        self._db.executemany("REPLACE INTO settings VALUES (?, ?)", values)
+    # Files that the campaign wrote
 
     def add_digest(self, digest: str, kind: str) -> None:
         """Store a digest of a file that was written or added. A known one keeps its kind."""
@@ -647,3 +635,32 @@ class Store(RowQueries, AnswerQueries, OfferQueries, RoundQueries):
         """Return the kind that a digest was stored with, or None if it is unknown."""
         found = self._db.execute("SELECT kind FROM written WHERE digest = ?", [digest]).fetchone()
         return str(found[0]) if found else None
+
+    def _rows(self, clause: str, *values: object) -> Iterator[Row]:
+        query = f"SELECT position, rows.id, text FROM rows {clause}"
+        return map(Row._make, self._db.execute(query, values))
+
+    def _column(self, query: str, *values: object) -> list[Any]:
+        return [value for (value,) in self._db.execute(query, values)]
+
+
+def successor(classes: Mapping[int, StoredClass], number: int) -> StoredClass:
+    """Return the class that this one has been merged into, or else itself."""
+    found = classes[number]
+    return found if found.merged_into is None else successor(classes, found.merged_into)
+
+
+def _derive_all(db: sqlite3.Connection) -> None:
+    Store(db).derive()
+
+
+def _as_list(positions: Iterable[int]) -> str:
+    """Return the argument of ``_LIST``."""
+    return json.dumps(list(map(int, positions)))
+
+
+def _only(positions: Iterable[int] | None) -> tuple[str, list[str]]:
+    """Return the clause that keeps these rows, or all, and its arguments."""
+    if positions is None:
+        return "", []
+    return f"WHERE position IN {_LIST}", [_as_list(positions)]

@@ -1,17 +1,17 @@
 """The labels that a model most doubts, when it has not seen them."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from modal_bemps.campaign import predictions
 from modal_bemps.campaign.checks import CheckSample
-from modal_bemps.campaign.engines import ModelInputs
 from modal_bemps.campaign.store import Row, open_store
+from modal_bemps.campaign.training import TrainingSet
 
-_FOLDS, _FOLDS_OF_MANY, _MANY_LABELS = 10, 3, 2000
+_N_FOLDS = 10
+_N_FOLDS_OF_MANY_LABELS = 3
+_MANY_LABELS = 2000
 
 
 class Suspect(NamedTuple):
@@ -28,31 +28,38 @@ class Suspect(NamedTuple):
 def ranked_suspects(folder: Path, device: str) -> list[Suspect]:
     """Return the labelled rows that nobody has reviewed, most doubted first."""
     with open_store(folder) as store:
-        sample = CheckSample(store)
-        inputs, checked = ModelInputs.read(store, sample.order), set(sample.of_file)
-        given = {each.row.position: each for each in store.answered()}
-    if len(set(inputs.rows)) < 2:
+        checks = CheckSample(store)
+        labelled = TrainingSet.read(store, checks.order).with_quick_engine()
+        answered = {each.row.position: each for each in store.answered()}
+    if len(set(labelled.rows)) < 2:
         return []
-    # Only the few-shot model is quick enough to fit for each fold.
-    inputs = replace(inputs, settings=replace(inputs.settings, fine_tune=False))
-    found: list[tuple[int, str | None, float]] = []
-    for fold, model, outputs in predictions.held_out(inputs, _folds(inputs), device):
-        doubts = model.label_kind.doubts(model, inputs.only(set(fold)).y, outputs).round(4).tolist()
-        found += zip(fold, model.label_kind.predictions(model, outputs)[0], doubts, strict=True)
-    least = inputs.settings.label_kind.least_doubt([doubt for *_, doubt in found])
+
+    doubts: dict[int, float] = {}
+    predictions: dict[int, str | None] = {}
+    for fold, model, outputs in labelled.cross_validate(_folds(labelled), device):
+        fold_doubts = model.label_kind.doubts(model, fold.y, outputs).round(4).tolist()
+        fold_predictions = model.label_kind.predictions(model, outputs).labels
+        doubts.update(zip(fold.positions, fold_doubts, strict=True))
+        predictions.update(zip(fold.positions, fold_predictions, strict=True))
+
+    least_doubt = labelled.settings.label_kind.least_doubt(list(doubts.values()))
+    check_rows = set(checks.of_file)
     suspects = []
-    for at, suggestion, doubt in sorted(found, key=lambda each: (-each[2], each[0])):
-        if not given[at].is_confirmed:
-            label = given[at].label or ""
-            is_doubted = doubt > least and suggestion != label
-            shown = None if at in checked else suggestion
-            suspects.append(Suspect(given[at].row, label, shown, doubt, is_doubted))
+    for at in sorted(doubts, key=lambda at: (-doubts[at], at)):
+        if answered[at].is_confirmed:
+            continue
+        label = answered[at].label or ""
+        is_doubted = doubts[at] > least_doubt and predictions[at] != label
+        suggestion = None if at in check_rows else predictions[at]
+        suspects.append(Suspect(answered[at].row, label, suggestion, doubts[at], is_doubted))
     return suspects
 
 
-def _folds(inputs: ModelInputs) -> list[list[int]]:
-    """Copies of a text share a fold, or each would vouch for the other's label."""
-    _, texts = np.unique(np.array(inputs.rows, dtype=object), return_inverse=True)
-    shuffled = np.random.default_rng(0).permutation(texts.max() + 1)[texts]
-    numbers = shuffled % (_FOLDS if len(texts) < _MANY_LABELS else _FOLDS_OF_MANY)
-    return [np.array(inputs.positions)[numbers == each].tolist() for each in np.unique(numbers)]
+def _folds(labelled: TrainingSet) -> list[list[int]]:
+    """Split the positions. Copies of a text share a fold, or each would vouch for the other."""
+    n_folds = _N_FOLDS if len(labelled.rows) < _MANY_LABELS else _N_FOLDS_OF_MANY_LABELS
+    texts, text_numbers = np.unique(np.array(labelled.rows, dtype=object), return_inverse=True)
+    fold_of_text = np.random.default_rng(0).permutation(len(texts)) % n_folds
+    fold_of_row = fold_of_text[text_numbers]
+    positions = np.array(labelled.positions)
+    return [positions[fold_of_row == fold].tolist() for fold in np.unique(fold_of_row)]

@@ -49,7 +49,7 @@ def test_a_check_rows_own_label_does_not_move_its_prediction(new, work, tickets)
     def held_out():
         campaign.status(refresh=True)
         with open_store(campaign.folder) as store:
-            return store.round(store.round_headers()[-1].number).held_out
+            return store.round_predictions(store.round_headers()[-1].number).held_out
 
     work(campaign := new(batch_size=40), 2)
     position, *_ = before = held_out()[0]
@@ -162,7 +162,7 @@ def test_a_fine_tuned_model_goes_without_few_of_its_labels(new, work, tickets, n
         campaign.add(batch.assign(label=batch.id.map(tickets.set_index("id").truth)))
     with open_store(campaign.folder) as store:
         snapshot = Snapshot.read(store)
-    assert len(snapshot.training.labels) >= 0.75 * len(snapshot.inputs.labels)
+    assert len(snapshot.training.labels) >= 0.75 * len(snapshot.labelled.labels)
     assert campaign.status(refresh=True).accuracy.n_rows >= 40
 
 

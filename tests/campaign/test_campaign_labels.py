@@ -358,7 +358,7 @@ def test_sqlite_gets_a_windows_path_unchanged(tmp_path, monkeypatch, path):
 
 
 def test_sqlite_syncs_fully(start):
-    with database.transaction(start().folder) as db:
+    with database.transaction(start().folder, writes=False, after_upgrade=None) as db:
         assert db.execute("PRAGMA fullfsync").fetchone() == (1,)
 
 

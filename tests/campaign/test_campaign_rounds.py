@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from modal_bemps import Campaign, TextCommittee
-from modal_bemps.campaign import rounds
+from modal_bemps.campaign.engines import FineTunedEngine
 from modal_bemps.cli.main import main
 
 THINGS = {
@@ -95,7 +95,7 @@ def test_two_commands_share_one_round(tmp_path, tiny_model, monkeypatch):
 
 
 def test_each_row_is_offered_once_and_copies_wait(tmp_path, monkeypatch):
-    monkeypatch.setattr(rounds, "MAX_CANDIDATES", 4)
+    monkeypatch.setattr(FineTunedEngine, "max_candidates", 4)
     table = pd.DataFrame({"text": ["same"] * 6 + list("abcde")})
     campaign = Campaign.create(
         tmp_path,
