@@ -15,9 +15,7 @@ from modal_bemps.campaign.answers import Answer, record
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Row, Store
 from modal_bemps.labels.base import EmptyLists
-from modal_bemps.labels.kinds import (
-    label_cells,
-)
+from modal_bemps.labels.kinds import label_cells
 from modal_bemps.tables.cells import Problems, folded
 from modal_bemps.tables.columns import Columns, find_column, read_columns, texts_in, with_roles
 from modal_bemps.tables.reading import (
@@ -26,7 +24,6 @@ from modal_bemps.tables.reading import (
     name_of,
     path_of,
     read_in_parts,
-    subfolders,
     with_readable_images,
 )
 
@@ -61,29 +58,34 @@ def read_rows(
     source: Source, wanted: dict[str, Any], *, has_images: bool, **options: Any
 ) -> Intake:
     """Read a table or a folder of images. Images that can't be read are left out with a notice."""
-    path = (given := path_of(source)) and given.resolve()
+    name = name_of(source)
+    given = path_of(source)
+    path = given.resolve() if given else None
     folder = None
     if path and path.is_dir():
-        (table, columns), folder = _folder_of_images(path, wanted["label"]), path
+        table, columns = _folder_of_images(path, wanted["label"])
+        folder = path
     else:
         table, columns = read_columns(source, wanted, **options)
-        folder = (path.parent if path else Path.cwd()) if has_images else None
+        if has_images:
+            folder = path.parent if path else Path.cwd()
     if folder:
-        table = with_readable_images(table, columns.text, folder, name_of(source))
-    paths = (None if each is None else str(each) for each in (path, folder))
-    return Intake(table, columns, name_of(source), *paths)
+        table = with_readable_images(table, columns.text, folder, name)
+    return Intake(
+        table, columns, name, str(path) if path else None, str(folder) if folder else None
+    )
 
 
 def read_like(settings: Settings, source: Source, **options: Any) -> Intake:
     """Read further rows, whose columns have the names that the campaign's have."""
     wanted = {"id": settings.id_column or "", "text": _text_columns(settings), "label": None}
-    has_images, path = settings.image_folder is not None, path_of(source)
+    path = path_of(source)
     if path and path.is_dir():
         wanted["label"] = settings.label_column if settings.label_column == _FOLDER else ""
     intake = read_rows(
         source,
         wanted,
-        has_images=has_images,
+        has_images=settings.image_folder is not None,
         campaign_columns=settings.columns,
         campaign_label=settings.label_column,
         **options,
@@ -96,10 +98,10 @@ def parts_to_predict(
     settings: Settings, source: Source, text_column: str | Sequence[str] | None, **options: Any
 ) -> Iterator[tuple[pd.DataFrame, list[str]]]:
     """Yield a table in parts, each with its rows as the model takes them."""
-    names = (
-        [text_column] if isinstance(text_column, str) else text_column or _text_columns(settings)
-    )
-    header, path = options.get("header", True), path_of(source)
+    names = [text_column] if isinstance(text_column, str) else text_column
+    names = names or _text_columns(settings)
+    header = options.get("header", True)
+    path = path_of(source)
     # With no header, names find nothing, and the column with the most text is taken.
     wanted = {"text": list(names) if header or text_column else [], "label": ""}
     if settings.image_folder is not None or (path and path.is_dir()):
@@ -119,17 +121,14 @@ def parts_to_predict(
 
 def append(store: Store, intake: Intake, empty_lists: EmptyLists) -> Appended:
     """Store the rows that are new, with their labels. A repeat's label goes to its open row."""
-    settings, problems = store.settings(), Problems(intake.name)
+    settings = store.settings()
+    problems = Problems(intake.name)
     table = _in_our_columns(intake, settings)
     texts = texts_in(intake.table, intake.columns)
     if settings.image_folder and intake.image_folder != settings.image_folder:
         texts = [_path_from(settings, intake.image_folder, text) for text in texts]
     ids = rows.checked_ids(table, settings.id_column, problems)
-    cells = pd.Series("", table.index, dtype=object)
-    if column := intake.columns.label:
-        how = settings.label_kind, store.classes(), problems, empty_lists
-        cells = label_cells(intake.table, column, *how)
-    labels = store.parser().parse_column(cells, problems)
+    labels = _labels_in(store, intake, problems, empty_lists)
     wanted = set(texts)
     owners = [row for row in store.all_rows() if row.text in wanted]
     if settings.id_column:
@@ -141,11 +140,14 @@ def append(store: Store, intake: Intake, empty_lists: EmptyLists) -> Appended:
         if row and label and repeated.setdefault(row, label) != label:
             problems.add(number, f"it repeats an earlier row, whose label is {repeated[row]!r}.")
     problems.raise_any()
-    repeats, n_taken = [row.id for row in known if row], _label_repeats(store, repeated)
-    if not (new := [at for at, row in enumerate(known) if row is None]):
+    repeats = [row.id for row in known if row]
+    n_taken = _label_repeats(store, repeated)
+    new = [at for at, row in enumerate(known) if row is None]
+    if not new:
         return Appended(0, n_taken, repeats, [])  # Its columns don't become the campaign's.
 
-    start, texts = settings.n_rows, [texts[at] for at in new]
+    start = settings.n_rows
+    texts = [texts[at] for at in new]
     ids = [ids[at] if settings.id_column else str(start + n) for n, at in enumerate(new, 1)]
     settings = replace(
         settings,
@@ -162,17 +164,32 @@ def append(store: Store, intake: Intake, empty_lists: EmptyLists) -> Appended:
     return Appended(len(new), len(given) + n_taken, repeats, copies)
 
 
+def _labels_in(
+    store: Store, intake: Intake, problems: Problems, empty_lists: EmptyLists
+) -> list[str]:
+    """Return each row's label, or "" for none."""
+    column = intake.columns.label
+    if column is None:
+        return [""] * len(intake.table)
+    kind = store.settings().label_kind
+    cells = label_cells(intake.table, column, kind, store.classes(), problems, empty_lists)
+    return store.parser().parse_column(cells, problems)
+
+
 def _known_by_id(
     store: Store, table: pd.DataFrame, ids: list[str], texts: list[str], problems: Problems
 ) -> list[Row | None]:
-    found, settings = {row.id: row for row in store.rows_with_ids(ids)}, store.settings()
+    """Return the stored row that each id repeats, if any. Its text must be the same."""
+    found = {row.id: row for row in store.rows_with_ids(ids)}
+    settings = store.settings()
 
-    def are_same(*pair: str) -> bool:
-        paths = {os.path.normpath(settings.model_input(text)) for text in pair}
-        return len(set(pair) if settings.image_folder is None else paths) == 1
+    def comparable(text: str) -> str:
+        return (
+            text if settings.image_folder is None else os.path.normpath(settings.model_input(text))
+        )
 
     for number, id, text in zip(table.index, ids, texts, strict=True):
-        if id in found and not are_same(found[id].text, text):
+        if id in found and comparable(found[id].text) != comparable(text):
             problems.add(number, f"the id {id[:60]!r} is already another text's. Change it.")
     return list(map(found.get, ids))
 
@@ -180,7 +197,7 @@ def _known_by_id(
 def _known_by_text(
     store: Store, owners: list[Row], texts: list[str], dois: list[str]
 ) -> list[Row | None]:
-    """Two papers with one title, such as "Editorial", are told apart by their DOIs."""
+    """Return the stored row that each text repeats, if any. DOIs tell "Editorial"s apart."""
     stored = rows.original_table(store, store.settings(), [row.position for row in owners])
     by_text: defaultdict[str, dict[str, Row]] = defaultdict(dict)
     for row, doi in zip(owners, rows.dois_in(stored), strict=True):
@@ -188,7 +205,9 @@ def _known_by_text(
 
     def known(text: str, doi: str) -> Row | None:
         alike = by_text.get(text, {})
-        return alike.get(doi) or (alike.get("") if doi else next(iter(alike.values()), None))
+        if doi:
+            return alike.get(doi) or alike.get("")
+        return alike.get("") or next(iter(alike.values()), None)
 
     return list(map(known, texts, dois))
 
@@ -197,9 +216,8 @@ def _label_repeats(store: Store, labels: dict[Row, str]) -> int:
     """Take the labels of rows that have none, and return how many those were."""
     given = store.answers([row.position for row in labels])
     answers = [Answer(row, label) for row, label in labels.items() if not given.get(row.position)]
-    if differ := [
-        row for row, label in labels.items() if (given.get(row.position) or label) != label
-    ]:
+    differ = [row for row, label in labels.items() if (given.get(row.position) or label) != label]
+    if differ:
         logger.warning(
             "%d of the repeated rows, first id %s, have another label in the campaign, which "
             "stays. To change those, use add.",
@@ -212,23 +230,24 @@ def _label_repeats(store: Store, labels: dict[Row, str]) -> int:
 
 def _path_from(settings: Settings, folder: str | None, path: str) -> str:
     """Return an image's path. It is relative in the folder that has the campaign and its images."""
-    whole, home = Path(folder or "", path), Path(settings.image_folder or "")
+    whole = Path(folder or "", path)
+    home = Path(settings.image_folder or "")
     depth = sum(part != ".." for part in Path(settings.images_from_campaign or "").parts)
     is_inside = whole.is_relative_to([home, *home.parents][min(depth, len(home.parents))])
     return Path(os.path.relpath(whole, home) if is_inside else whole).as_posix()
 
 
 def _folder_of_images(folder: Path, label_column: str | None) -> tuple[pd.DataFrame, Columns]:
-    table, name = list_images(folder), _FOLDER
-    folders = subfolders(table["image"])
-    if label_column and folded(label_column) != name:
+    table = list_images(folder)
+    subfolders = table["image"].map(lambda path: Path(path).parent.name).astype(object)
+    if label_column and folded(label_column) != _FOLDER:
         raise ValueError(
-            f"A folder of images has no columns. Its subfolders are --label-column {name}."
+            f"A folder of images has no columns. Its subfolders are --label-column {_FOLDER}."
         )
     if label_column:
-        return table.assign(**{name: folders}), Columns("id", "image", name)
-    if label_column is None and len(set(folders) - {""}) > 1:
-        logger.warning("If the subfolders' names are the labels, pass --label-column %s.", name)
+        return table.assign(**{_FOLDER: subfolders}), Columns("id", "image", _FOLDER)
+    if label_column is None and len(set(subfolders) - {""}) > 1:
+        logger.warning("If the subfolders' names are the labels, pass --label-column %s.", _FOLDER)
     return table, Columns("id", "image", None)
 
 

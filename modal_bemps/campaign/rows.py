@@ -11,17 +11,15 @@ from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Store
 from modal_bemps.labels.base import EmptyLists, LabelKind
 from modal_bemps.labels.cells import notice_unlikely_classes
-from modal_bemps.labels.kinds import (
-    LabelParser,
-    label_cells,
-    listed_classes,
-)
+from modal_bemps.labels.kinds import LabelParser, label_cells, listed_classes
 from modal_bemps.tables.cells import Problems, as_number, folded
 from modal_bemps.tables.columns import Columns, find_column, texts_in
 
 logger = logging.getLogger(__name__)
 
-PERSON, NOTE, DISPUTE = REMARKS = "labelled_by", "label_note", "label_status"
+PERSON = "labelled_by"
+REMARKS = (PERSON, "label_note", "label_status")
+"""The columns that an export has beside the label, where any row needs them."""
 ANSWER_COLUMNS = ("id", "person", "label", "note", "time")
 
 _ID, _TEXT, _LABEL, _PERSON, _NOTE, _DISPUTE = range(6)
@@ -48,19 +46,20 @@ def checked_rows(
         cells = label_cells(table, columns.label, kind, classes, problems, empty_lists)
     names = kind.classes_among(cells) if classes is None else classes
     found = LabelParser(kind, names).parse_column(cells, problems)
-    labels = [pair for pair in enumerate(found) if pair[1]]
+    labels = [(position, label) for position, label in enumerate(found) if label]
     problems.raise_any()
-    least = kind.min_classes
-    if len(names) < least:
+    if len(names) < kind.min_classes:
+        needed = "1 class" if kind.min_classes == 1 else f"{kind.min_classes} classes"
+        other_fix = "" if labels else ", or the column of labels with --label-column"
         raise ValueError(
-            f"A campaign needs at least {least} class{'es' * (least > 1)}, and has {names}. "
-            "Name them with --classes"
-            f"{'' if labels else ', or the column of labels with --label-column'}."
+            f"A campaign needs at least {needed}, and has {names}. "
+            f"Name them with --classes{other_fix}."
         )
     if classes is None:
         n_labels = sum(len(kind.classes_in(label)) for _, label in labels)
         notice_unlikely_classes(names, n_labels)
-    _notice_empty_texts(table, texts := texts_in(table, columns))
+    texts = texts_in(table, columns)
+    _notice_empty_texts(table, texts)
     _notice_duplicates(table, texts)
     return ids, labels, names
 
@@ -94,7 +93,8 @@ def notice_unread_labels(table: pd.DataFrame, columns: Columns) -> None:
 
 def _notice_empty_texts(table: pd.DataFrame, texts: list[str]) -> None:
     """Point out rows with no text, which are often a total or a note below the table."""
-    if empty := [at for at, text in enumerate(texts) if not text.strip()]:
+    empty = [at for at, text in enumerate(texts) if not text.strip()]
+    if empty:
         logger.warning(
             "The text is empty in %d of the rows, first in row %d. They are kept.",
             len(empty),
@@ -104,7 +104,8 @@ def _notice_empty_texts(table: pd.DataFrame, texts: list[str]) -> None:
 
 def dois_in(table: pd.DataFrame) -> list[str]:
     """Return each row's DOI in one spelling, or "" for none."""
-    if (column := find_column(table, "doi")) is None:
+    column = find_column(table, "doi")
+    if column is None:
         return [""] * len(table)
     found = (re.search(r"10\.\S+", cell.lower()) for cell in table[column].tolist())
     return [doi[0] if doi else "" for doi in found]
@@ -113,7 +114,8 @@ def dois_in(table: pd.DataFrame) -> list[str]:
 def _notice_duplicates(table: pd.DataFrame, texts: list[str]) -> None:
     keys = pd.DataFrame({"text": texts, "doi": dois_in(table)}, table.index, dtype=object)
     is_repeat = pd.concat([keys[name].duplicated() & (keys[name] != "") for name in keys], axis=1)
-    if (repeats := keys.index[is_repeat.any(axis=1)]).size:
+    repeats = keys.index[is_repeat.any(axis=1)]
+    if repeats.size:
         what = "text or the DOI" if keys["doi"].any() else "text"
         notice = "%d of the rows repeat the %s of an earlier one, first row %d. They are kept."
         logger.warning(notice, len(repeats), what, repeats[0])
@@ -128,13 +130,19 @@ def store_rows(
     start: int = 0,
 ) -> None:
     """Store every cell of the table, at the positions from ``start`` on."""
-    numbers = (None if (number := as_number(id)) == id else number for id in ids)
+    numbers = map(_number_if_different, ids)
     columns = [table[name].tolist() for name in settings.other_columns]
     encode = json.JSONEncoder(ensure_ascii=False).encode
     cells = zip(*(map(encode, column) for column in columns), strict=True)
     others = (f"[{','.join(row)}]" for row in cells) if columns else repeat("[]", len(ids))
     rows = zip(range(start, start + len(ids)), ids, numbers, texts, others, strict=True)
     store.add_rows(rows, len(ids))
+
+
+def _number_if_different(id: str) -> str | None:
+    """Return what a spreadsheet makes of an id, if it changes it."""
+    number = as_number(id)
+    return None if number == id else number
 
 
 def original_table(
@@ -150,7 +158,8 @@ def labelled_table(
     store: Store, settings: Settings, added: list[str], positions: list[int] | None = None
 ) -> tuple[pd.DataFrame, list[str]]:
     """Return the table with ids and labels, and its texts. The names ``added`` are left free."""
-    stored, positions_of = _stored(store, settings, positions), _column_positions(settings)
+    stored = _stored(store, settings, positions)
+    positions_of = _column_positions(settings)
     columns = {} if settings.id_column else {"id": _ID}
     every_remark = zip(REMARKS, (_PERSON, _NOTE, _DISPUTE), store.remarks_in_use(), strict=True)
     remarks = {name: at for name, at, is_used in every_remark if is_used}
@@ -206,10 +215,8 @@ def _column_positions(settings: Settings) -> dict[str | None, int]:
 
 def _stored(store: Store, settings: Settings, positions: list[int] | None) -> pd.DataFrame:
     """Return what ``Store.cells`` gives. Rows lack the columns that later ones brought."""
-    rows, width = (
-        store.cells(positions, settings.n_rows),
-        _DISPUTE + 1 + len(settings.other_columns),
-    )
+    rows = store.cells(positions, settings.n_rows)
+    width = _DISPUTE + 1 + len(settings.other_columns)
     if settings.appended or settings.n_rows > settings.n_first_rows:
         rows = [row + ("",) * (width - len(row)) for row in rows]
     return pd.DataFrame(rows, columns=range(width), dtype=object)

@@ -19,9 +19,7 @@ from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Row, Store
 from modal_bemps.labels.base import EmptyLists
 from modal_bemps.labels.cells import notice_missing, plain_label
-from modal_bemps.labels.kinds import (
-    label_cells,
-)
+from modal_bemps.labels.kinds import label_cells
 from modal_bemps.tables.cells import Problems, as_number, folded, unguarded
 from modal_bemps.tables.columns import find_column, listed_columns, with_accepted_labels
 from modal_bemps.tables.grids import with_progress
@@ -32,7 +30,9 @@ logger = logging.getLogger(__name__)
 
 def normalised_text(text: str) -> str:
     """Return the text without what a spreadsheet may change: spacing and guard apostrophes."""
-    return " ".join((text if unguarded(text) == text else text.lstrip("'")).split())
+    if unguarded(text) != text:
+        text = text.lstrip("'")
+    return " ".join(text.split())
 
 
 def file_digest(file: Path) -> str:
@@ -54,8 +54,10 @@ class RowFinder:
         """Return the row, or raise a ValueError with the cause. ``text`` may be empty."""
         if not id:
             raise ValueError("the id is empty.")
-        if row := self._exact.get(id) or self._store.row(unguarded(id)):
-            if self._has_altered_ids and (other := self._confusable_with(row, text)):
+        row = self._exact.get(id) or self._store.row(unguarded(id))
+        if row:
+            other = self._confusable_with(row, text) if self._has_altered_ids else None
+            if other:
                 raise ValueError(
                     f"the id {id!r} may be {other.id!r} as a spreadsheet changed it. Restore the "
                     "id, or keep the row's text beside it."
@@ -64,11 +66,8 @@ class RowFinder:
         number = as_number(id)
         fits = self._store.rows_numbered(number) if number else []
         if number and not fits:
-            fits = [
-                row
-                for row in self._offered.get(normalised_text(text), [])
-                if _rounds_to(row.id, id)
-            ]
+            same_text = self._offered.get(normalised_text(text), [])
+            fits = [row for row in same_text if _rounds_to(row.id, id)]
         if len(fits) > 1:
             raise ValueError(
                 f"the id {id!r} fits both {fits[0].id!r} and {fits[1].id!r}. Restore the id; an "
@@ -130,9 +129,11 @@ class Sheet(NamedTuple):
     @property
     def people(self) -> dict[int, str]:
         """Who each row's label is credited to, by the row's number, where an export says so."""
-        spellings = rows.PERSON, rows.PERSON.replace("_", " ")
-        column = next(filter(None, (find_column(self.others, name) for name in spellings)), None)
-        return self.others[column].map(unguarded).str.strip().to_dict() if column else {}
+        for name in (rows.PERSON, rows.PERSON.replace("_", " ")):
+            column = find_column(self.others, name)
+            if column:
+                return dict(self.others[column].map(unguarded).str.strip().to_dict())
+        return {}
 
     @property
     def is_for_review(self) -> bool:
@@ -152,51 +153,67 @@ class Sheet(NamedTuple):
         path = path_of(source)
         # First, so that a file that is saved again meanwhile doesn't count as added.
         digest = file_digest(path) if path and path.is_file() else None
-        roles = [
-            (settings.id_column or "id", "id"),
-            (settings.text_column or "text", "text"),
-            ("label", settings.label_column or "label"),
-        ]
-        table = read_table(source, columns=[n for r in roles for n in r], keys=roles[0], **options)
+        name = name_of(source)
+        id_names = (settings.id_column or "id", "id")
+        expected = [*id_names, settings.text_column or "text", "text"]
+        expected += ["label", settings.label_column or "label"]
+        table = read_table(source, columns=expected, keys=id_names, **options)
         table = table.rename(columns=unguarded)
         if not options.get("header", True) and "id" not in table:
-            table = _with_batch_header(table, name_of(source))
-        if "label" in map(folded, settings.columns) and not find_column(table, "label_original"):
-            roles[2] = roles[2][::-1]  # Not an export, so a column "label" may have another role.
-        found = [find_column(table, first) or find_column(table, other) for first, other in roles]
-        if found[1] == found[2]:  # The user's texts were in a column named "label".
-            found[1] = find_column(table, "text")
-        if settings.joined_columns and all(name in table for name in settings.joined_columns):
-            found[1] = None  # An export, in which a column named text is only part of it.
-        ids, texts = (table[name].tolist() if name else None for name in found[:2])
+            table = _with_batch_header(table, name)
+        id_column, text_column, label_column = _role_columns(table, settings)
         labels = None
-        if column := found[2]:
-            accepted = with_accepted_labels(table, column, settings.columns)
-            problems = Problems(name_of(source))
-            labels = label_cells(
-                accepted, column, settings.label_kind, classes, problems, empty_lists
-            ).tolist()
+        if label_column:
+            accepted = with_accepted_labels(table, label_column, settings.columns)
+            problems = Problems(name)
+            kind = settings.label_kind
+            labels = label_cells(accepted, label_column, kind, classes, problems, empty_lists)
             problems.raise_any()
         predicted = _predicted_columns(table, settings)
         first = rows.exported_names(settings, predicted).get(settings.label_column or "")
+        roles = {id_column, text_column, label_column}
         return cls(
-            name=name_of(source),
+            name=name,
             table=table,
             numbers=table.index.tolist(),
-            ids=ids and [id.strip() for id in ids],
-            texts=texts,
-            labels=labels,
-            first_labels=table[first] if first in table and first not in found else None,
-            others=table.drop(columns=[name for name in {*found, first} if name in table]),
+            ids=[id.strip() for id in table[id_column].tolist()] if id_column else None,
+            texts=table[text_column].tolist() if text_column else None,
+            labels=None if labels is None else labels.tolist(),
+            first_labels=table[first] if first in table and first not in roles else None,
+            others=table.drop(columns=[column for column in {*roles, first} if column in table]),
             predicted=predicted,
-            label_column=found[2],
+            label_column=label_column,
             path=str(path.resolve()) if path else None,
             digest=digest,
         )
 
 
+def _role_columns(
+    table: pd.DataFrame, settings: Settings
+) -> tuple[str | None, str | None, str | None]:
+    """Return a sheet's id, text and label columns, by the campaign's names or by a batch's."""
+
+    def either(first: str, second: str) -> str | None:
+        return find_column(table, first) or find_column(table, second)
+
+    id_column = either(settings.id_column or "id", "id")
+    text_column = either(settings.text_column or "text", "text")
+    own_label = settings.label_column or "label"
+    if "label" in map(folded, settings.columns) and not find_column(table, "label_original"):
+        label_column = either(
+            own_label, "label"
+        )  # Not an export, so "label" may have another role.
+    else:
+        label_column = either("label", own_label)
+    if text_column == label_column:  # The user's texts were in a column named "label".
+        text_column = find_column(table, "text")
+    if settings.joined_columns and all(name in table for name in settings.joined_columns):
+        text_column = None  # An export, in which a column named text is only part of it.
+    return id_column, text_column, label_column
+
+
 def _predicted_columns(table: pd.DataFrame, settings: Settings) -> list[str]:
-    """The user's own columns of these names would have been renamed to make room."""
+    """Return the columns that ``export --predict`` added. It renames the user's to make room."""
     added = settings.predicted_columns
     names = rows.exported_names(settings, added)
     renamed = [new_name for name, new_name in names.items() if folded(name) in added]
@@ -243,7 +260,8 @@ def answers_in(store: Store, sheet: Sheet) -> tuple[list[SheetAnswer], list[int]
             "labels, edit an export that was made without --answers."
         )
     texts = sheet.texts or [""] * len(sheet.ids)
-    finder, classes = RowFinder(store, sheet.ids), store.parser()
+    finder = RowFinder(store, sheet.ids)
+    classes = store.parser()
     problems = Problems(sheet.name)
     first: dict[int, int] = {}
     lines: list[_Line] = []
@@ -262,9 +280,12 @@ def answers_in(store: Store, sheet: Sheet) -> tuple[list[SheetAnswer], list[int]
             lines.append(_Line(number, row, text, label))
     if sheet.first_labels is not None:
         lines = list(_with_corrections(store, lines, sheet.first_labels, problems))
-    answers, edited, people = [], [], sheet.people
+    answers = []
+    edited = []
+    people = sheet.people
     for number, row, text, label in lines:
-        if (name := classes.parse(label)) or folded(label) == SKIP:
+        name = classes.parse(label)
+        if name or folded(label) == SKIP:
             answers.append(SheetAnswer(row, name, people.get(number, "")))
             if text and text != row.text and normalised_text(text) != normalised_text(row.text):
                 edited.append((number, row, normalised_text(text)))
@@ -342,7 +363,8 @@ def notice_unread(store: Store, sheet: Sheet, edited: list[int]) -> None:
             sheet.name,
             edited[0],
         )
-    classes, settings = store.parser(), store.settings()
+    classes = store.parser()
+    settings = store.settings()
     labels = pd.Series(sheet.labels, sheet.numbers, dtype=object)
     notice_missing(labels[labels.map(classes.parse).isna()], "add it with update --add-classes")
     ours = {*rows.exported_names(settings, sheet.predicted).values(), *settings.columns}
@@ -359,14 +381,17 @@ def notice_unread(store: Store, sheet: Sheet, edited: list[int]) -> None:
 def _with_corrections(
     store: Store, lines: list[_Line], first_labels: pd.Series, problems: Problems
 ) -> Iterator[_Line]:
-    """An export has the first labels' column beside ``label``, and people correct either."""
-    classes, settings = store.parser(), store.settings()
+    """Yield the lines with any label that was corrected in an export's column of first labels."""
+    classes = store.parser()
+    settings = store.settings()
     positions = [line.row.position for line in lines]
     originals = rows.original_table(store, settings, positions)[settings.label_column].tolist()
-    known, cells = _ever_given(store, positions), first_labels.to_dict()
+    known = _ever_given(store, positions)
+    cells = first_labels.to_dict()
     for line, original in zip(lines, originals, strict=True):
         cell = cells[line.number]
-        corrected, given = classes.parse(cell) or plain_label(cell), classes.parse(line.label)
+        corrected = classes.parse(cell) or plain_label(cell)
+        given = classes.parse(line.label)
         is_label_new = (line.row.position, given) not in known if given else plain_label(line.label)
         if not corrected or corrected in (classes.parse(original), given):
             yield line
@@ -386,7 +411,7 @@ def _check_not_shuffled(
     positions: dict[int, int],
     problems: Problems,
 ) -> None:
-    """Sorting some columns without the others puts each label beside another row's id."""
+    """Report texts beside another row's id, as after sorting some columns without the others."""
     if not edited:
         return
     owners = {normalised_text(row.text): row.id for row in store.rows_at(positions)}
@@ -402,7 +427,7 @@ def _check_not_shuffled(
 def _check_same_campaign(
     edited: list[tuple[int, Row, str]], n_answers: int, problems: Problems
 ) -> None:
-    """Numbered rows have the same ids in every campaign, so only the texts show a wrong sheet."""
+    """Report a sheet of mostly other texts. Numbered rows have the same ids in every campaign."""
     unlike = [
         (number, row)
         for number, row, text in edited
@@ -419,7 +444,8 @@ def _check_same_campaign(
 
 
 def _is_alike(text: str, stored: str) -> bool:
-    """Allow for an edit, which keeps most words, and a wrong code page, which keeps the length."""
-    words, stored_words = set(folded(text).split()), set(folded(stored).split())
+    """Tell whether a text keeps most words, as an edit does, or the length, as a code page does."""
+    words = set(folded(text).split())
+    stored_words = set(folded(stored).split())
     n_shared = len(words & stored_words)
     return len(text) == len(stored) or n_shared > min(len(words), len(stored_words)) / 2

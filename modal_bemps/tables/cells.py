@@ -15,11 +15,9 @@ logger = logging.getLogger(__name__)
 
 CLASS_NAMES = "class names"
 """The key, in a table's ``attrs``, of the classes that a file lists for each column."""
-INCLUDE, EXCLUDE = (
-    ("include", "included", "relevant"),
-    ("exclude", "excluded", "irrelevant", "not relevant"),
-)
-"""Screening tools' words for their two classes."""
+# Screening tools' words for their two classes.
+INCLUDE = ("include", "included", "relevant")
+EXCLUDE = ("exclude", "excluded", "irrelevant", "not relevant")
 MAX_SHOWN = 10
 """How many faulty rows a message lists."""
 
@@ -91,30 +89,33 @@ def unguarded(cell: str) -> str:
 
 
 class Guards:
-    """Whether the apostrophes in a CSV or TSV file, seen whole or in parts, are our guards."""
+    """Finds out whether the apostrophes in a CSV or TSV file, whole or in parts, are our guards."""
 
     def __init__(self) -> None:
-        self._n_guarded, self._has_formula = 0, False
+        self._n_guarded = 0
+        self._has_formula = False
 
-    def look_at(self, table: pd.DataFrame) -> None:
-        """Take in a part."""
-        for cells in [list(table.columns), *(column.tolist() for _, column in table.items())]:
+    def count(self, table: pd.DataFrame) -> None:
+        """Count the guarded cells of one part, and look for a formula with no guard."""
+        columns = (column.tolist() for _, column in table.items())
+        for cells in [list(table.columns), *columns]:
             for cell in filter(_FORMULA.match, cells):
-                self._n_guarded += cell[0] == "'"
-                self._has_formula |= cell[0] != "'" and guarded(cell) != cell
+                if cell.startswith("'"):
+                    self._n_guarded += 1
+                elif guarded(cell) != cell:
+                    self._has_formula = True
 
-    def remover(self, is_ours: bool) -> Callable[[pd.DataFrame], pd.DataFrame] | None:
-        """Return what gives an export's cells back as they were. Other files need nothing."""
+    def should_remove(self, *, is_our_export: bool) -> bool:
+        """Tell whether the file has guards to remove, and say so in a notice."""
         if not self._n_guarded or self._has_formula:  # We would have guarded that one too.
-            return None
-        notice = "An apostrophe stands before = + - or @ in %d of the cells, as in our exports. %s"
-        if not is_ours:
-            logger.warning(
-                notice, self._n_guarded, "It is kept, since another program saved this file."
-            )
-            return None
-        logger.warning(notice, self._n_guarded, "It is removed.")
-        return lambda table: table.map(unguarded).astype(object).rename(columns=unguarded)
+            return False
+        kept = "It is kept, since another program saved this file."
+        logger.warning(
+            "An apostrophe stands before = + - or @ in %d of the cells, as in our exports. %s",
+            self._n_guarded,
+            "It is removed." if is_our_export else kept,
+        )
+        return is_our_export
 
 
 class Problems:
@@ -133,7 +134,9 @@ class Problems:
 
     def raise_any(self) -> None:
         """Raise one ValueError that lists the first faults, if there are any."""
-        if self._count:
-            more = [f"and {self._count - MAX_SHOWN:,} more."] if self._count > MAX_SHOWN else []
-            lines = [f"Nothing was taken from {self._table_name}:", *self._lines, *more]
-            raise ValueError("\n  ".join(lines))
+        if not self._count:
+            return
+        lines = [f"Nothing was taken from {self._table_name}:", *self._lines]
+        if self._count > MAX_SHOWN:
+            lines.append(f"and {self._count - MAX_SHOWN:,} more.")
+        raise ValueError("\n  ".join(lines))

@@ -61,10 +61,9 @@ def with_roles(
     table: pd.DataFrame, table_name: str, wanted: Mapping[str, Any], header: bool
 ) -> tuple[pd.DataFrame, Columns]:
     """Return a table that has been read, and its columns by role."""
-    texts = _listed(wanted["text"])
-    if not (texts or find_column(table, "text")):
-        texts = next((list(p) for p in _PAPERS if all(find_column(table, n) for n in p)), [])
-    wanted, more = {**wanted, "text": texts[0] if texts else None}, texts[1:]
+    texts = _listed(wanted["text"]) or _paper_columns(table)
+    wanted = {**wanted, "text": texts[0] if texts else None}
+    more = texts[1:]
     if table.columns.empty or (table.empty and find_column(table, wanted["text"] or "text")):
         raise ValueError(f"{table_name} has no rows.")
     if not header and "text" not in table:
@@ -119,11 +118,11 @@ def listed_columns(table: pd.DataFrame) -> str:
 
 
 def _continuing(
-    table: pd.DataFrame, table_name: str, like: Sequence[str], needed: list[str], header: bool
+    table: pd.DataFrame, table_name: str, columns: Sequence[str], needed: list[str], header: bool
 ) -> pd.DataFrame:
-    """With no header, the columns are the earlier table's, in its order."""
+    """Check that the table has the needed columns. With no header it has the campaign's."""
     if not header:
-        table = table.rename(columns={f"column {at}": name for at, name in enumerate(like, 1)})
+        table = table.rename(columns={f"column {at}": name for at, name in enumerate(columns, 1)})
     missing = [name for name in needed if name and not find_column(table, name)]
     if missing and not table.empty:
         raise ValueError(
@@ -134,8 +133,20 @@ def _continuing(
     return table
 
 
+def _paper_columns(table: pd.DataFrame) -> list[str]:
+    """Return the title and abstract columns of a table that has no column named text."""
+    if find_column(table, "text"):
+        return []
+    for names in _PAPERS:
+        if all(find_column(table, name) for name in names):
+            return list(names)
+    return []
+
+
 def _listed(names: Any) -> list[str]:
-    return [names] if isinstance(names, str) and names else list(names or ())
+    if not names:
+        return []
+    return [names] if isinstance(names, str) else list(names)
 
 
 def _column(table: pd.DataFrame, table_name: str, role: str, name: str | None) -> str | None:

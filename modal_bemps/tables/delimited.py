@@ -40,6 +40,11 @@ _NOT_WESTERN = re.compile(
 )
 """Windows-1252 takes nearly any bytes, also a word of another alphabet, or damaged UTF-8."""
 _SAMPLED_LINES = 2000
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+"""A cell that is enclosed in quotes as a CSV writer would do it."""
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\uffff"  # Not a character, so it splits nothing.
+_FIELD_LIMIT_LOCK = threading.Lock()
 
 
 @contextmanager
@@ -65,14 +70,15 @@ def open_text(path: Path, encoding: str | None, *, is_limited: bool) -> Iterator
 def _sample(stream: IO[bytes]) -> bytes:
     """Return what tells encodings apart: a byte-order mark, or else the lines that aren't ASCII."""
     stream.seek(0)
-    if (start := stream.read(4)).startswith((codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE)):
+    start = stream.read(4)
+    if start.startswith((codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE)):
         return start
     stream.seek(0)
     return b"".join(islice((line for line in stream if not line.isascii()), _SAMPLED_LINES))
 
 
 def _encoding_of(sample: bytes, named: str | None) -> str:
-    """A byte-order mark counts most, then the user's word, then the order of ``_ENCODINGS``."""
+    """Choose the encoding by a byte-order mark, else the user's word, else ``_ENCODINGS``."""
     # No ranking by the library, which finds UTF-8 full of symbols unlikely.
     matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1)
     match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
@@ -108,10 +114,11 @@ def _check_decodes(text: io.TextIOWrapper) -> None:
 
 
 def _notice_code_page(path: Path, text: io.TextIOWrapper) -> None:
-    """No detector tells all code pages apart, but a person sees a wrong one at once."""
+    """Quote the first line that isn't ASCII, in which a person sees a wrong code page at once."""
     text.seek(0)
     for number, line in enumerate(text, 1):
-        if found := _NOT_ASCII.search(line):
+        found = _NOT_ASCII.search(line)
+        if found:
             logger.warning(
                 "%s is not UTF-8, so it is read as Windows-1252. Line %d then reads %r. If that is "
                 "wrong, pass --encoding.",
@@ -120,55 +127,6 @@ def _notice_code_page(path: Path, text: io.TextIOWrapper) -> None:
                 line[max(found.start() - 40, 0) :][:120].rstrip(),
             )
             return
-
-
-_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
-
-
-def is_quoted(cell: str) -> bool:
-    """Tell whether a cell is enclosed in quotes as a CSV writer would do it."""
-    return bool(_QUOTED.fullmatch(cell))
-
-
-def check_joined_lines(text: TextIO, separator: str, width: int) -> None:
-    """Refuse a cell of several lines, each of which could be a whole row."""
-    first = None
-    for number, lines in enumerate(_lines_of_rows(text, separator), 1):
-        if len(lines) > 1:
-            if _could_be_rows(lines, separator, width):
-                first = first or f"the quote in row {number} joins {len(lines)} lines into one row"
-            elif separator != "\t":
-                return
-        elif separator != "\t" and (lines[0].startswith('"') or f'{separator}"' in lines[0]):
-            return  # Outside TSV, another quoted cell is evidence enough.
-    if first:
-        raise ValueError(
-            f"{first}, though each could be a row of its own. Pass --no-quotes if quotes are part "
-            "of the texts, or --quotes if they enclose cells."
-        )
-
-
-def _lines_of_rows(text: TextIO, separator: str) -> Iterator[list[str]]:
-    text.seek(0)
-    lines, copies = tee(text)
-    reader, n_read = csv.reader(copies, delimiter=separator), 0
-    for _row in reader:
-        yield list(islice(lines, reader.line_num - n_read))
-        n_read = reader.line_num
-
-
-def _could_be_rows(lines: list[str], separator: str, width: int) -> bool:
-    # Excel ends a row with CR LF, and a line within a cell with LF.
-    endings = {line[len(line.rstrip("\r\n")) :] for line in lines} - {""}
-    counts = [line.count(separator) for line in lines if line.strip()]
-    # In TSV a row may lack its last, empty cells. A tab within the quotes is suspicious enough.
-    holds_tabs = separator == "\t" and sum(counts) > max(counts) == width - 1
-    return len(endings) == 1 and (set(counts) == {width - 1} or holds_tabs)
-
-
-_SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\uffff"  # Not a character, so it splits nothing.
-_FIELD_LIMIT_LOCK = threading.Lock()
 
 
 class _Layout(NamedTuple):
@@ -206,30 +164,34 @@ def _has_tabbed_lines(text: TextIO) -> bool:
     text.seek(0)
     lines = [line for line in islice(text, SEARCHED_ROWS) if line.strip()]
     n_split = sum("\t" in line.strip() for line in lines)
-    return n_split > (0 if all("\t" in line for line in lines) else len(lines) / 2)
+    if all("\t" in line for line in lines):
+        return n_split > 0
+    return n_split > len(lines) / 2
 
 
 def _layout(text: TextIO, options: ReadOptions, separators: str = _SEPARATORS) -> _Layout:
-    layouts = []
-    for separator in separators:
-        text.seek(0)
-        rows: list[list[str]] = []
-        reader = csv.reader(
-            text, delimiter=separator, quotechar=None if options.quotes is False else '"'
-        )
-        with _long_fields(), suppress(csv.Error):  # The whole read reports it, with its row.
-            rows.extend(islice(reader, SEARCHED_ROWS))
-        header = find_header(rows, options)
-        body = [row for row in rows[header.at :] if row] or [[]]
-        width = len(body[0])
-        regularity = sum(len(row) == width for row in body) / len(body) if width > 1 else 0
-        if not options.header and separator != "\t" and regularity <= 0.5:
-            width, regularity = 1, 0  # Only some lines have it, so it is part of their texts.
-        seconds = [row[1] for row in body if len(row) > 1 and row[1]]
-        padded = [cell.startswith(" ") for cell in seconds]
-        spaced = len(padded) > 1 and padded[0] and sum(padded) > len(padded) / 2
-        layouts.append(_Layout(separator, header, width, regularity, spaced))
+    """Return the layout by the separator that fits the first rows best."""
+    layouts = [_layout_by(separator, text, options) for separator in separators]
     return max(layouts, key=_likelihood)
+
+
+def _layout_by(separator: str, text: TextIO, options: ReadOptions) -> _Layout:
+    text.seek(0)
+    quote = None if options.quotes is False else '"'
+    reader = csv.reader(text, delimiter=separator, quotechar=quote)
+    rows: list[list[str]] = []
+    with _long_fields(), suppress(csv.Error):  # The whole read reports it, with its row.
+        rows.extend(islice(reader, SEARCHED_ROWS))
+    header = find_header(rows, options)
+    body = [row for row in rows[header.at :] if row] or [[]]
+    width = len(body[0])
+    regularity = sum(len(row) == width for row in body) / len(body) if width > 1 else 0
+    if not options.header and separator != "\t" and regularity <= 0.5:
+        width, regularity = 1, 0  # Only some lines have it, so it is part of their texts.
+    second_cells = [row[1] for row in body if len(row) > 1 and row[1]]
+    padded = [cell.startswith(" ") for cell in second_cells]
+    spaced = len(padded) > 1 and padded[0] and sum(padded) > len(padded) / 2
+    return _Layout(separator, header, width, regularity, spaced)
 
 
 def _likelihood(layout: _Layout) -> tuple[float, ...]:
@@ -245,11 +207,13 @@ def _read(text: TextIO, layout: _Layout, options: ReadOptions) -> Iterator[pd.Da
         quotes = _has_quoting(text, layout) if options.quotes is None else options.quotes
         rows = _records(text, layout, quotes)
         top = list(islice(rows, layout.header.at + 1 if options.header else 0))
-    parts, start = in_parts(rows, options.part_rows), len(top)
+    parts = in_parts(rows, options.part_rows)
+    start = len(top)
     while True:
         with _long_fields():
-            if (part := next(parts, None)) is None:
-                return
+            part = next(parts, None)
+        if part is None:
+            return
         if layout.header.at and part[-1:] == [("```",)]:  # Copied from Markdown, with its fence.
             part = part[:-1]
         grid = [*top, *part]
@@ -260,7 +224,7 @@ def _read(text: TextIO, layout: _Layout, options: ReadOptions) -> Iterator[pd.Da
 
 
 def _has_quoting(text: TextIO, layout: _Layout) -> bool:
-    """Many programs write TSV, or a single column, with no quoting."""
+    """Tell whether quotes enclose cells. Many programs write TSV or one column without that."""
     text.seek(0)
     if not any('"' in block for block in iter(partial(text.read, 1 << 20), "")):
         return True
@@ -270,7 +234,10 @@ def _has_quoting(text: TextIO, layout: _Layout) -> bool:
         if layout.separator not in ("\t", _NO_SEPARATOR):
             raise
         rows = filter(None, islice(_records(text, layout, quotes=False), layout.header.at, None))
-        if any(len(row) != layout.width or (len(row) == 1 and is_quoted(row[0])) for row in rows):
+        if any(
+            len(row) != layout.width or (len(row) == 1 and _QUOTED.fullmatch(row[0]))
+            for row in rows
+        ):
             raise
         if layout.width == 1:
             logger.warning("Quotes are read as part of the texts, and each line as one row.")
@@ -281,8 +248,45 @@ def _has_quoting(text: TextIO, layout: _Layout) -> bool:
         return True
     text.seek(0)
     if sum(1 for _ in text) > n_rows:
-        check_joined_lines(text, layout.separator, layout.width)
+        _check_joined_lines(text, layout.separator, layout.width)
     return True
+
+
+def _check_joined_lines(text: TextIO, separator: str, width: int) -> None:
+    """Refuse a cell of several lines, each of which could be a whole row."""
+    first = None
+    for number, lines in enumerate(_lines_of_rows(text, separator), 1):
+        if len(lines) > 1:
+            if _could_be_rows(lines, separator, width):
+                first = first or f"the quote in row {number} joins {len(lines)} lines into one row"
+            elif separator != "\t":
+                return
+        elif separator != "\t" and (lines[0].startswith('"') or f'{separator}"' in lines[0]):
+            return  # Outside TSV, another quoted cell is evidence enough.
+    if first:
+        raise ValueError(
+            f"{first}, though each could be a row of its own. Pass --no-quotes if quotes are part "
+            "of the texts, or --quotes if they enclose cells."
+        )
+
+
+def _lines_of_rows(text: TextIO, separator: str) -> Iterator[list[str]]:
+    text.seek(0)
+    lines, copies = tee(text)
+    reader = csv.reader(copies, delimiter=separator)
+    n_read = 0
+    for _row in reader:
+        yield list(islice(lines, reader.line_num - n_read))
+        n_read = reader.line_num
+
+
+def _could_be_rows(lines: list[str], separator: str, width: int) -> bool:
+    # Excel ends a row with CR LF, and a line within a cell with LF.
+    endings = {line[len(line.rstrip("\r\n")) :] for line in lines} - {""}
+    counts = [line.count(separator) for line in lines if line.strip()]
+    # In TSV a row may lack its last, empty cells. A tab within the quotes is suspicious enough.
+    holds_tabs = separator == "\t" and sum(counts) > max(counts) == width - 1
+    return len(endings) == 1 and (set(counts) == {width - 1} or holds_tabs)
 
 
 def _records(text: TextIO, layout: _Layout, quotes: bool) -> Iterator[tuple[str, ...]]:
@@ -294,7 +298,8 @@ def _records(text: TextIO, layout: _Layout, quotes: bool) -> Iterator[tuple[str,
     text.seek(0)
     above = islice(csv.reader(text, **dialect), layout.header.at)
     # Strict, because an unclosed quote would otherwise swallow the rows after it.
-    reader, number = csv.reader(text, strict=True, **dialect), 1
+    reader = csv.reader(text, strict=True, **dialect)
+    number = 1
     try:
         for row in chain(above, reader):
             yield tuple(row)

@@ -111,8 +111,10 @@ def find_header(grid: Grid, options: ReadOptions) -> Header:
         is_title = widths[at] == 1 and max(named[at:]) > 1
         if n_named > 1 or (n_named and opens_table and not is_title):
             return Header(at, n_named)
-    usual = max(Counter(filter(None, widths)).items(), key=lambda item: item[::-1], default=(0,))
-    return Header(next((at for at, width in enumerate(widths) if width >= usual[0]), 0), 0)
+    counts = Counter(width for width in widths if width)
+    usual = max(counts, key=lambda width: (counts[width], width), default=0)
+    first_as_wide = next((at for at, width in enumerate(widths) if width >= usual), 0)
+    return Header(first_as_wide, 0)
 
 
 def table_below(
@@ -125,9 +127,12 @@ def table_below(
     """
     if not grid:
         return pd.DataFrame()
-    names, start = tuple(grid[header.at]), header.at + 1
-    if not options.header:
-        names, start = ("",) * len(names), 0
+    if options.header:
+        names = tuple(grid[header.at])
+        start = header.at + 1
+    else:
+        names = ("",) * len(grid[header.at])
+        start = 0
     is_first_part = first_number <= start + 1
     n_titles = sum(map(_width, grid[: header.at]))
     if options.header and len(names) == 1 and n_titles and is_first_part:
@@ -160,7 +165,8 @@ def _even_out(rows: dict[int, tuple[str, ...]], first: Sequence[str], first_numb
                 "quotes around a text that holds the separator, or name the extra column."
             )
         rows[number] = row[:width] + ("",) * (width - len(row))
-    if short := [n for n, row in uneven.items() if len(row) < _width(first) and _width(row)]:
+    short = [number for number, row in uneven.items() if len(row) < _width(first) and _width(row)]
+    if short:
         logger.warning(
             "Cells are missing in %d of the rows: row %d has %d, but row %d has %d. The last "
             "columns are left empty there.",
@@ -173,4 +179,5 @@ def _even_out(rows: dict[int, tuple[str, ...]], first: Sequence[str], first_numb
 
 
 def _width(row: Sequence[str]) -> int:
+    """Return the number of a row's last cell that is not blank."""
     return next((at for at in range(len(row), 0, -1) if row[at - 1].strip()), 0)

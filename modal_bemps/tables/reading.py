@@ -1,5 +1,6 @@
 """Users' tables, in any format or as a folder of images, read as text."""
 
+import codecs
 import json
 import logging
 import os
@@ -7,20 +8,20 @@ import tempfile
 from collections.abc import Collection, Iterator
 from itertools import count
 from pathlib import Path
-from typing import Any, TextIO, TypeAlias
+from typing import Any, TextIO, TypeAlias, TypeGuard
 
 import numpy as np
 import pandas as pd
 
 from modal_bemps.rows.pixels import thumbnail
 from modal_bemps.tables import formats, grids
-from modal_bemps.tables.cells import MAX_SHOWN, Guards, folded
+from modal_bemps.tables.cells import MAX_SHOWN, Guards, folded, unguarded
 from modal_bemps.tables.delimited import open_text, read_delimited, read_lines
 from modal_bemps.tables.grids import ReadOptions, check_bytes, check_shape, long_cell, with_progress
 from modal_bemps.tables.records import from_frame, read_json, read_json_lines, read_parquet
 from modal_bemps.tables.references import holds_references, read_references
 from modal_bemps.tables.workbooks import read_workbook
-from modal_bemps.tables.writing import could_be_ours, write_errors
+from modal_bemps.tables.writing import write_errors
 
 logger = logging.getLogger(__name__)
 
@@ -46,43 +47,51 @@ def read_in_parts(source: Source, **options: Any) -> Iterator[pd.DataFrame]:
     column, or a cell that decides about the guards.
     """
     columns: dict[str, None] = {}
-    guards, has_rows = Guards(), False
+    guards = Guards()
+    has_rows = False
     with tempfile.TemporaryFile("w+") as waiting:
         for part in _parts(source, ReadOptions(**options, part_rows=PART_ROWS)):
             columns |= dict.fromkeys(part.columns)
-            guards.look_at(part)
+            guards.count(part)
             if len(part):
                 has_rows = True
                 with write_errors(Path(tempfile.gettempdir())):
                     waiting.write(json.dumps(part.to_dict("split")) + "\n")
                     waiting.flush()
-        restore = guards.remover(_is_our_export(source, columns)) if _is_guarded(source) else None
+        has_guards = _has_our_guards(source, columns, guards)
         waiting.seek(0)
         for line in waiting if has_rows else ["{}"]:
             part = pd.DataFrame(**json.loads(line), dtype=object)
             part = part.reindex(columns=list(columns), fill_value="").astype(object)
-            yield restore(part) if restore else part
+            yield _unguarded_table(part) if has_guards else part
 
 
 def without_guards(table: pd.DataFrame, source: Source) -> pd.DataFrame:
     """Return a table that was read whole without its formula guards, if we put them there."""
-    if not _is_guarded(source):
+    if not _is_delimited(path_of(source)):
         return table
     guards = Guards()
-    guards.look_at(table)
-    restore = guards.remover(_is_our_export(source, table.columns))
-    return restore(table) if restore else table
+    guards.count(table)
+    return _unguarded_table(table) if _has_our_guards(source, table.columns, guards) else table
 
 
-def _is_guarded(source: Source) -> bool:
-    """Tell whether we would write this format with formula guards."""
-    return bool((file := path_of(source)) and file.suffix.lower() in formats.DELIMITED)
+def _is_delimited(file: Path | None) -> TypeGuard[Path]:
+    return file is not None and file.suffix.lower() in formats.DELIMITED
 
 
-def _is_our_export(source: Source, columns: Collection[str]) -> bool:
-    """Tell whether a file has the columns and the marks of one that we wrote."""
+def _has_our_guards(source: Source, columns: Collection[str], guards: Guards) -> bool:
+    """Tell whether a file has guards, and the byte-order mark and a column of our exports."""
     file = path_of(source)
-    return bool(file and ("label" in columns or "prediction" in columns) and could_be_ours(file))
+    if not _is_delimited(file):
+        return False
+    with file.open("rb") as stream:
+        has_mark = stream.read(3) == codecs.BOM_UTF8
+    has_our_column = "label" in columns or "prediction" in columns
+    return guards.should_remove(is_our_export=has_mark and has_our_column)
+
+
+def _unguarded_table(table: pd.DataFrame) -> pd.DataFrame:
+    return table.map(unguarded).astype(object).rename(columns=unguarded)
 
 
 def path_of(source: Source) -> Path | None:
@@ -105,9 +114,11 @@ def name_of(source: Source) -> str:
 def _parts(source: Source, options: ReadOptions) -> Iterator[pd.DataFrame]:
     path = path_of(source)
     try:
-        for at, part in enumerate(_read(path, options) if path else [from_frame(source)]):
+        parts = _read(path, options) if path else [from_frame(source)]
+        for at, part in enumerate(parts):
             table = _cleaned(part, options)
-            table = table if at else _without_survey_headers(table)
+            if at == 0:
+                table = _without_survey_headers(table)
             table.attrs = part.attrs
             yield table
     except ValueError as error:
@@ -165,47 +176,47 @@ def _cleaned(table: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
             raise long_cell(table.index[lengths.argmax()])
         filled = (lengths > 0) & ~np.fromiter(map(str.isspace, cells), bool, len(cells))
         has_content |= filled
-        if header.strip() or filled.any():
-            name = header.strip() or f"column {at}"
-            if name in kept:
-                if folded(name) in map(folded, options.columns):
-                    raise ValueError(f"it has two columns named {name!r}. Rename one.")
-                numbered = (f"{name} ({number})" for number in count(2))
-                name = next(new for new in numbered if new not in kept and new not in table)
-            kept[name] = column
+        if not (header.strip() or filled.any()):
+            continue
+        name = header.strip() or f"column {at}"
+        if name in kept:
+            if folded(name) in map(folded, options.columns):
+                raise ValueError(f"it has two columns named {name!r}. Rename one.")
+            numbered = (f"{name} ({number})" for number in count(2))
+            name = next(new for new in numbered if new not in kept and new not in table)
+        kept[name] = column
     return pd.DataFrame(kept, index=table.index, dtype=object)[has_content]
 
 
 def _without_survey_headers(table: pd.DataFrame) -> pd.DataFrame:
     """Drop the questions and the ids that Qualtrics writes below a table's header."""
     top = table.head(2).to_numpy().tolist()
-    has_ids = [any(cell.startswith('{"ImportId":') for cell in row) for row in top]
-    has_questions = bool(top) and ("ResponseId", "Response ID") in zip(table, top[0], strict=True)
-    n_headers = has_ids.index(True) + 1 if any(has_ids) else int(has_questions)
-    return table[n_headers:]
+    for n_headers, row in enumerate(top, 1):
+        if any(cell.startswith('{"ImportId":') for cell in row):
+            return table[n_headers:]
+    if top and ("ResponseId", "Response ID") in zip(table, top[0], strict=True):
+        return table[1:]
+    return table
 
 
 def list_images(folder: Path) -> pd.DataFrame:
     """Return the images in a folder and below it. Each one's path from there is also its id."""
     files = sorted(file.relative_to(folder).as_posix() for file in _files_below(folder))
     paths = [file for file in files if file.lower().endswith(formats.IMAGES)]
-    if paths and (others := [file for file in files if not file.lower().endswith(formats.IMAGES)]):
-        notice = "Left out %d of the files, which have no extension of an image, such as %r."
-        logger.warning(notice, len(others), others[0])
     if not paths:
         raise ValueError(f"{folder} is a folder with no image in it. For texts, name a file.")
+    others = [file for file in files if not file.lower().endswith(formats.IMAGES)]
+    if others:
+        notice = "Left out %d of the files, which have no extension of an image, such as %r."
+        logger.warning(notice, len(others), others[0])
     check_shape(len(paths))
     return pd.DataFrame({"id": paths, "image": paths}, range(1, len(paths) + 1), dtype=object)
 
 
-def subfolders(paths: pd.Series) -> pd.Series:
-    """Return the name of the subfolder that each image is in, or "" for none."""
-    return paths.map(lambda path: Path(path).parent.name).astype(object)
-
-
 def _files_below(folder: Path) -> Iterator[Path]:
-    """Follow links to folders, but visit each folder once, and by its own name if it is inside."""
-    home, seen = folder.resolve(), set()
+    """Yield the visible files. Each linked folder is visited once, by its own name if inside."""
+    home = folder.resolve()
+    seen = set()
     for root, folders, files in os.walk(folder, followlinks=True):
         real = Path(root).resolve()
         is_detour = real.is_relative_to(home) and real != home / Path(root).relative_to(folder)
@@ -219,7 +230,8 @@ def _files_below(folder: Path) -> Iterator[Path]:
 
 def with_readable_images(table: pd.DataFrame, column: str, folder: Path, name: str) -> pd.DataFrame:
     """Return the rows whose image can be read, and report the others."""
-    table, causes = table.assign(**{column: table[column].str.strip().astype(object)}), {}
+    table = table.assign(**{column: table[column].str.strip().astype(object)})
+    causes = {}
     for number, path in with_progress(table[column].items(), "Reading", len(table)):
         try:
             path.encode()  # A file's name need not be valid text, and only text can be stored.
@@ -227,9 +239,8 @@ def with_readable_images(table: pd.DataFrame, column: str, folder: Path, name: s
         except (OSError, ValueError) as error:
             causes[number] = f"{path!r}: {error}"
     if len(causes) == len(table):
-        raise ValueError(
-            f"No image of {name} can be read. The first is {next(iter(causes.values()))}"
-        )
+        first = next(iter(causes.values()))
+        raise ValueError(f"No image of {name} can be read. The first is {first}")
     if causes:
         shown = "\n  ".join(list(causes.values())[:MAX_SHOWN])
         logger.warning("Left out %d of the images, which can't be read:\n  %s", len(causes), shown)

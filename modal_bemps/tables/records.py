@@ -63,7 +63,7 @@ def _decoded_lines(text: TextIO) -> Iterator[tuple[int, Any]]:
 
 
 def from_records(numbered: Iterable[tuple[int, Any]]) -> pd.DataFrame:
-    """A key that an object lacks is an empty cell."""
+    """Return a row for each numbered object. A key that an object lacks is an empty cell."""
     records: dict[int, dict[str, str]] = {}
     names: dict[str, str] = {}
     for number, record in with_progress(numbered, "Reading"):
@@ -79,17 +79,20 @@ def read_parquet(path: Path, part_rows: int | None) -> Iterator[pd.DataFrame]:
     """Read a Parquet file. To be read whole, its footer must show it to be within the limits."""
     try:
         with parquet.ParquetFile(path) as file:
-            footer, schema = file.metadata, file.schema_arrow
+            footer = file.metadata
+            schema = file.schema_arrow
             if part_rows is None:
                 check_shape(footer.num_rows, footer.num_columns)
                 groups = map(footer.row_group, range(footer.num_row_groups))
                 check_bytes(sum(group.total_byte_size for group in groups))
-            is_whole, start = not (part_rows and footer.num_rows), 0
-            for part in [file.read()] if is_whole else file.iter_batches(part_rows):
+            parts = file.iter_batches(part_rows) if part_rows and footer.num_rows else [file.read()]
+            start = 0
+            for part in parts:
                 # Arrow's own types, or whole numbers with a gap among them would become floats.
                 frame = part.to_pandas(types_mapper=pd.ArrowDtype)
                 table = from_frame(_with_range_index(frame, schema, start))
-                table.index, table.attrs[CLASS_NAMES] = table.index + start, _class_names(schema)
+                table.index += start
+                table.attrs[CLASS_NAMES] = _class_names(schema)
                 yield table
                 start += len(frame)
     except pa.ArrowException as error:
@@ -97,7 +100,7 @@ def read_parquet(path: Path, part_rows: int | None) -> Iterator[pd.DataFrame]:
 
 
 def _with_range_index(frame: pd.DataFrame, schema: pa.Schema, start: int) -> pd.DataFrame:
-    """pandas stores evenly spaced ids as a range, which Arrow drops from a part of the file."""
+    """Restore ids that pandas stored as a range, which Arrow drops from a part of the file."""
     match (schema.pandas_metadata or {}).get("index_columns"):
         case [{"kind": "range", "name": name, "start": first, "step": step}]:
             ids = pd.RangeIndex(start, start + len(frame)) * step + first
@@ -123,7 +126,8 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
 def from_frame(frame: pd.DataFrame) -> pd.DataFrame:
     """Return a frame's cells as text, its rows numbered from 1. A named index is a column."""
     check_shape(*frame.shape)
-    if named := [name for name in frame.index.names if name is not None and name not in frame]:
+    named = [name for name in frame.index.names if name is not None and name not in frame]
+    if named:
         frame = frame.reset_index(named)
     columns = [map(as_text, column.tolist()) for _, column in frame.items()]
     rows = list(with_progress(zip(*columns, strict=True), "Reading", len(frame)))

@@ -64,7 +64,8 @@ def read_references(text: TextIO) -> pd.DataFrame:
     # Exports that were joined into one file each bring a byte-order mark, which hides a tag.
     content = re.sub(r"\r\n?", "\n", text.read()).replace("\ufeff", "")
     content = _TYPESET_TAG.sub(r"\1  - ", content)
-    if not (first := _FIRST_TAG.search(content)):
+    first = _FIRST_TAG.search(content)
+    if not first:
         raise ValueError('it has no reference, which would start with a line such as "TY  - JOUR".')
     lines = "\n".join(filter(str.strip, content[first.start() :].split("\n")))
     if lines.startswith("TY -"):
@@ -91,9 +92,17 @@ def decisions_in(notes: str) -> set[str]:
     ]
     found = {}
     for label in [*marks, *votes, *ours]:  # Ours comes last, since it has the class's own spelling.
-        word = next((words[0] for words in (INCLUDE, EXCLUDE) if folded(label) in words), label)
+        word = _screening_word(label)
         found[word] = label if label in ours else word
     return set(found.values()) - {"not_seen"}
+
+
+def _screening_word(label: str) -> str:
+    """Return "include" or "exclude" for any word that means it, and other labels as they are."""
+    for words in (INCLUDE, EXCLUDE):
+        if folded(label) in words:
+            return words[0]
+    return label
 
 
 def _from_ris(content: str) -> list[dict[str, Any]]:
@@ -107,7 +116,8 @@ def _from_ris(content: str) -> list[dict[str, Any]]:
     references = rispy.loads(
         content, mapping=_RIS_COLUMNS, skip_unknown_tags=True, list_tags=_REPEATED
     )
-    if len(references) < (n_started := len(re.findall(r"^TY  -", content, re.MULTILINE))):
+    n_started = len(re.findall(r"^TY  -", content, re.MULTILINE))
+    if len(references) < n_started:
         raise ValueError(
             f'{n_started - len(references)} of its references lack the last line, "ER  -".'
         )
@@ -132,7 +142,8 @@ def _cells(reference: Mapping[str, str | list[str]]) -> dict[str, str]:
     for key, value in reference.items():
         name = _STAND_INS.get(key, key)
         parts = filter(None, [value] if isinstance(value, str) else value)
-        cells[name] = cells.get(name) or (" " if name == "abstract" else "; ").join(parts)
+        separator = " " if name == "abstract" else "; "
+        cells[name] = cells.get(name) or separator.join(parts)
     cells["title"] = cells["title"] or cells.get("chapter_title") or cells.get("book_title", "")
     return cells
 
@@ -140,8 +151,9 @@ def _cells(reference: Mapping[str, str | list[str]]) -> dict[str, str]:
 def _reference(row: Mapping[str, Any]) -> dict[str, Any]:
     # On one line each, or a cell could hold tags of its own.
     cells = {name: " ".join(as_text(value).split()) for name, value in row.items()}
-    for earlier in (_OUR_NOTE, _ASREVIEW_NOTE, _RAYYAN_NOTE) if "label" in cells else ():
-        cells["notes"] = earlier.sub("", cells.get("notes", ""))
+    if "label" in cells:
+        for earlier in (_OUR_NOTE, _ASREVIEW_NOTE, _RAYYAN_NOTE):
+            cells["notes"] = earlier.sub("", cells.get("notes", ""))
     reference: dict[str, Any] = {"type_of_reference": "JOUR"}
     for tag, name in _RIS_COLUMNS.items():
         if cells.get(name) and tag not in ("ER", "UK"):

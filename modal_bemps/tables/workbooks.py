@@ -1,4 +1,7 @@
-"""Reading the table in an Excel or OpenDocument workbook."""
+"""Reading the table in an Excel or OpenDocument workbook.
+
+calamine reads it, for speed. openpyxl supplies only the cells that calamine would lose.
+"""
 
 import datetime
 import logging
@@ -19,6 +22,7 @@ from python_calamine import (
     SheetTypeEnum,
     SheetVisibleEnum,
 )
+from xlsxwriter.utility import xl_cell_to_rowcol
 
 from modal_bemps.tables.cells import as_text, folded
 from modal_bemps.tables.grids import (
@@ -48,8 +52,8 @@ _ODS_TAG = re.compile(rb"<table:(table|table-row|(?:covered-)?table-cell)(?=[\s/
 _ODS_REPEATS = re.compile(rb'-repeated="([0-9]+)"')
 
 
-class XmlScan(NamedTuple):
-    """What the search found."""
+class _XmlScan(NamedTuple):
+    """What a workbook's XML shows that calamine would misread."""
 
     has_gaps: bool = False
     """An error such as #N/A, or a formula with no value."""
@@ -57,111 +61,6 @@ class XmlScan(NamedTuple):
     """No spreadsheet has computed the formulas, so a 0 is only a placeholder."""
     is_sparse: bool = False
     """A cell lies far from the others, and calamine would allocate all that lie between."""
-
-
-def scan_xml(path: Path) -> XmlScan:
-    """Search an xlsx file. Refuse any workbook that is too large, and a sparse ods file."""
-    with zipfile.ZipFile(path) as archive:
-        check_bytes(sum(part.file_size for part in archive.infolist()))
-        for xml in _xml_parts(archive, "content.xml"):
-            _check_ods(xml)
-        return XmlScan(
-            any(map(_NO_VALUE.search, _xml_parts(archive, "worksheets/"))),
-            any(map(_UNCOMPUTED.search, _xml_parts(archive, "workbook.xml"))),
-            any(map(_is_sparse_xlsx, _xml_parts(archive, "worksheets/"))),
-        )
-
-
-def _xml_parts(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:
-    """Yield the content of each of a workbook's parts whose path has this name in it."""
-    return (archive.read(part) for part in archive.namelist() if name in part)
-
-
-def _is_sparse(n_rows: int, n_columns: int, xml: bytes) -> bool:
-    """A cell with content takes at least 20 bytes, so here 19 cells in 20 are empty."""
-    return n_rows * n_columns > max(len(xml), 2_000_000)
-
-
-def _is_sparse_xlsx(xml: bytes) -> bool:
-    """The size that a sheet declares may be wrong, so the cells' addresses are read."""
-    n_rows = max(map(int, _XLSX_ROW.findall(xml)), default=0)
-    columns = {match[1] for match in _XLSX_COLUMN.finditer(xml)}
-    return _is_sparse(n_rows, max(map(_column_number, columns), default=0), xml)
-
-
-def _column_number(letters: bytes) -> int:
-    return sum((letter - ord("A") + 1) * 26**at for at, letter in enumerate(reversed(letters)))
-
-
-def _check_ods(xml: bytes) -> None:
-    row = column = width = 0
-    for match in _ODS_TAG.finditer(xml):
-        tag, attributes = match.groups()
-        repeats = int(found[1]) if (found := _ODS_REPEATS.search(attributes)) else 1
-        if tag == b"table":
-            row = width = 0
-        elif tag == b"table-row":
-            row, column = row + repeats, 0
-        else:
-            column += repeats
-            if b"value-type" in attributes and _is_sparse(row, width := max(width, column), xml):
-                raise ValueError(
-                    f"it has a cell in row {row} and column {column}, far from the others. "
-                    "Delete that cell, or save the file as xlsx."
-                )
-
-
-def with_missing_cells(grids: dict[str, Grid], path: Path, found: XmlScan) -> dict[str, Grid]:
-    """Add every cell of a sparse workbook, or else those that calamine reads as empty or as 0.
-
-    That is an error such as #N/A, or a formula that was never computed, which is how pandas
-    saves a text that starts with "=". XlsxWriter gives such a formula the value 0.
-    """
-    import openpyxl
-
-    with (
-        path.open("rb") as stream,
-        closing(openpyxl.load_workbook(stream, read_only=True, data_only=True)) as values,
-        closing(openpyxl.load_workbook(stream, read_only=True)) as formulas,
-    ):
-        return {
-            title: _with_cells(grid, dict(_missing(values[title], formulas[title], found)))
-            for title, grid in grids.items()
-        }
-
-
-def _missing(values: Any, formulas: Any, found: XmlScan) -> Iterator[tuple[tuple[int, int], str]]:
-    no_value = (None, 0) if found.is_uncomputed else (None,)
-    for sheet in (values, formulas):
-        sheet.reset_dimensions()  # The size that a sheet declares may be wrong.
-    for value, formula in zip(*map(chain.from_iterable, (values, formulas)), strict=True):
-        if (formula.data_type, value.data_type) == ("f", "n") and value.value in no_value:
-            yield (value.row, value.column), as_text(formula.value)
-        elif value.value is not None and (found.is_sparse or value.data_type == "e"):
-            yield (value.row, value.column), _as_calamine_reads(value.value)
-
-
-def _as_calamine_reads(value: object) -> str:
-    from openpyxl.utils.escape import unescape
-
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        value = value.date()
-    return str(unescape(as_text(value)))
-
-
-def _with_cells(grid: Grid, cells: dict[tuple[int, int], str]) -> Grid:
-    """Set cells by row and column, from 1. They may lie beyond the grid's edge."""
-    cells = {place: text for place, text in cells.items() if text.strip()}
-    height = max([len(grid), *(row for row, _ in cells)])
-    width = max([0, *map(len, grid), *(column for _, column in cells)])
-    filled = {number: row for number, row in enumerate(grid, 1) if row}
-    numbers = {*filled, *(row for row, _ in cells)}
-    check_shape(height - 1)
-    check_shape(len(numbers) - 1, width)
-    rows = {number: [*filled.get(number, ()), *[""] * width][:width] for number in numbers}
-    for (row, column), text in cells.items():
-        rows[row][column - 1] = text
-    return [rows.get(number, ()) for number in range(1, height + 1)]
 
 
 def read_workbook(path: Path, options: ReadOptions) -> pd.DataFrame:
@@ -206,43 +105,154 @@ def _choose(grids: dict[str, Grid], headers: dict[str, Header], options: ReadOpt
         )
     sizes = {title: sum(map(bool, grid)) for title, grid in grids.items()}
     chosen = max(fits or grids, key=lambda title: (headers[title].n_named, sizes[title]))
-    if longer := [title for title in grids if sizes[title] > sizes[chosen]]:
+    longer = [title for title in grids if sizes[title] > sizes[chosen]]
+    if longer:
         notice = "The sheet %r is read, though %s has more rows. Name another with --sheet."
         logger.warning(notice, chosen, repr(longer[0]))
     return chosen
 
 
 def _grids(path: Path, options: ReadOptions) -> dict[str, Grid]:
-    found = scan_xml(path) if zipfile.is_zipfile(path) else XmlScan()
+    found = _scan_xml(path) if zipfile.is_zipfile(path) else _XmlScan()
     # As a stream, since the content tells the format more reliably than the extension does.
     with path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
         grids = {
             title: [] if found.is_sparse else _grid(book.get_sheet_by_name(title))
             for title in _titles(book, options)
         }
-    return with_missing_cells(grids, path, found) if found.is_sparse or found.has_gaps else grids
+    return _with_missing_cells(grids, path, found) if found.is_sparse or found.has_gaps else grids
 
 
 def _titles(book: CalamineWorkbook, options: ReadOptions) -> list[str]:
     sheets = [about for about in book.sheets_metadata if about.typ == SheetTypeEnum.WorkSheet]
-    if (name := options.sheet_name) is None:
-        shown = (s for s in sheets if s.visible == SheetVisibleEnum.Visible)
-        return [about.name for about in shown if about.name != CHOICES_SHEET]
+    name = options.sheet_name
+    if name is None:
+        shown = [about.name for about in sheets if about.visible == SheetVisibleEnum.Visible]
+        return [title for title in shown if title != CHOICES_SHEET]
     titles = [about.name for about in sheets]
-    if named := [title for title in titles if folded(title) == folded(as_text(name))]:
+    named = [title for title in titles if folded(title) == folded(as_text(name))]
+    if named:
         return [name] if name in named else named
     raise ValueError(f"it has no sheet {name!r}, only {_listed(titles)}.")
 
 
 def _grid(sheet: CalamineSheet) -> Grid:
-    """An empty row has no cells."""
+    """Return a sheet's cells as text. An empty row has no cells."""
     if sheet.start is None or sheet.end is None:
         return []
     check_shape(sheet.end[0], sheet.end[1] + 1)
-    margin, empty = ("",) * sheet.start[1], [""] * sheet.width
+    margin = ("",) * sheet.start[1]
+    empty = [""] * sheet.width
     rows = with_progress(sheet.iter_rows(), "Reading", sheet.end[0] + 1)
     return [() if row == empty else (*margin, *map(as_text, row)) for row in rows]
 
 
 def _listed(titles: list[str]) -> str:
     return " and ".join(map(repr, titles))
+
+
+def _scan_xml(path: Path) -> _XmlScan:
+    """Search an xlsx file. Refuse any workbook that is too large, and a sparse ods file."""
+    with zipfile.ZipFile(path) as archive:
+        check_bytes(sum(part.file_size for part in archive.infolist()))
+        for xml in _xml_parts(archive, "content.xml"):
+            _check_ods(xml)
+        return _XmlScan(
+            has_gaps=any(map(_NO_VALUE.search, _xml_parts(archive, "worksheets/"))),
+            is_uncomputed=any(map(_UNCOMPUTED.search, _xml_parts(archive, "workbook.xml"))),
+            is_sparse=any(map(_is_sparse_xlsx, _xml_parts(archive, "worksheets/"))),
+        )
+
+
+def _xml_parts(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:
+    """Yield the content of each of a workbook's parts whose path has this name in it."""
+    return (archive.read(part) for part in archive.namelist() if name in part)
+
+
+def _is_sparse(n_rows: int, n_columns: int, xml: bytes) -> bool:
+    """Tell whether 19 in 20 of a large sheet's cells are empty. Others take 20 bytes or more."""
+    return n_rows * n_columns > max(len(xml), 2_000_000)
+
+
+def _is_sparse_xlsx(xml: bytes) -> bool:
+    """Measure a sheet by its cells' addresses, since the size that it declares may be wrong."""
+    n_rows = max(map(int, _XLSX_ROW.findall(xml)), default=0)
+    letters = {match[1] for match in _XLSX_COLUMN.finditer(xml)}
+    numbers = [xl_cell_to_rowcol(f"{column.decode()}1")[1] + 1 for column in letters]
+    return _is_sparse(n_rows, max(numbers, default=0), xml)
+
+
+def _check_ods(xml: bytes) -> None:
+    row = column = width = 0
+    for match in _ODS_TAG.finditer(xml):
+        tag, attributes = match.groups()
+        repeated = _ODS_REPEATS.search(attributes)
+        repeats = int(repeated[1]) if repeated else 1
+        if tag == b"table":
+            row = width = 0
+        elif tag == b"table-row":
+            row += repeats
+            column = 0
+        else:
+            column += repeats
+            if b"value-type" not in attributes:
+                continue
+            width = max(width, column)
+            if _is_sparse(row, width, xml):
+                raise ValueError(
+                    f"it has a cell in row {row} and column {column}, far from the others. "
+                    "Delete that cell, or save the file as xlsx."
+                )
+
+
+def _with_missing_cells(grids: dict[str, Grid], path: Path, found: _XmlScan) -> dict[str, Grid]:
+    """Add every cell of a sparse workbook, or else those that calamine reads as empty or as 0.
+
+    That is an error such as #N/A, or a formula that was never computed, which is how pandas
+    saves a text that starts with "=". XlsxWriter gives such a formula the value 0.
+    """
+    import openpyxl
+
+    with (
+        path.open("rb") as stream,
+        closing(openpyxl.load_workbook(stream, read_only=True, data_only=True)) as values,
+        closing(openpyxl.load_workbook(stream, read_only=True)) as formulas,
+    ):
+        return {
+            title: _with_cells(grid, dict(_missing(values[title], formulas[title], found)))
+            for title, grid in grids.items()
+        }
+
+
+def _missing(values: Any, formulas: Any, found: _XmlScan) -> Iterator[tuple[tuple[int, int], str]]:
+    no_value = (None, 0) if found.is_uncomputed else (None,)
+    for sheet in (values, formulas):
+        sheet.reset_dimensions()  # The size that a sheet declares may be wrong.
+    for value, formula in zip(*map(chain.from_iterable, (values, formulas)), strict=True):
+        if (formula.data_type, value.data_type) == ("f", "n") and value.value in no_value:
+            yield (value.row, value.column), as_text(formula.value)
+        elif value.value is not None and (found.is_sparse or value.data_type == "e"):
+            yield (value.row, value.column), _as_calamine_reads(value.value)
+
+
+def _as_calamine_reads(value: object) -> str:
+    from openpyxl.utils.escape import unescape
+
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        value = value.date()
+    return str(unescape(as_text(value)))
+
+
+def _with_cells(grid: Grid, cells: dict[tuple[int, int], str]) -> Grid:
+    """Set cells by row and column, from 1. They may lie beyond the grid's edge."""
+    cells = {place: text for place, text in cells.items() if text.strip()}
+    height = max([len(grid), *(row for row, _ in cells)])
+    width = max([0, *map(len, grid), *(column for _, column in cells)])
+    filled = {number: row for number, row in enumerate(grid, 1) if row}
+    numbers = {*filled, *(row for row, _ in cells)}
+    check_shape(height - 1)
+    check_shape(len(numbers) - 1, width)
+    rows = {number: [*filled.get(number, ()), *[""] * width][:width] for number in numbers}
+    for (row, column), text in cells.items():
+        rows[row][column - 1] = text
+    return [rows.get(number, ()) for number in range(1, height + 1)]

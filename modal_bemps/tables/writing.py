@@ -1,6 +1,5 @@
 """Writing a table in the format that its file's extension names, whole or not at all."""
 
-import codecs
 import csv
 import io
 import json
@@ -8,12 +7,11 @@ import os
 import re
 import tempfile
 import traceback
-import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 import pyarrow as pa
@@ -28,6 +26,8 @@ from modal_bemps.tables.cells import folded, guarded
 from modal_bemps.tables.grids import with_progress
 from modal_bemps.tables.references import write_ris
 
+Rows: TypeAlias = Iterable[Sequence[Any]]
+
 CHOICES_SHEET = "modal_bemps_choices"
 
 _EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_CELL_LENGTH = 1_048_576, 16_384, 32_767
@@ -41,9 +41,107 @@ class Choices(NamedTuple):
     are_all: bool
 
 
-def write_workbook(
-    table: pd.DataFrame, rows: Iterable[Sequence[Any]], path: Path, choices: Choices | None
+def check_output(path: str | os.PathLike[str]) -> Path:
+    """Return the path, if a table can be written there. Call it before any long work."""
+    file = Path(path).expanduser()
+    if file.suffix.lower() not in formats.WRITTEN:
+        extensions = formats.listed(formats.WRITTEN)
+        raise ValueError(f"Cannot write {file}: its extension must be {extensions}.")
+    if file.is_dir():
+        raise IsADirectoryError(f"Cannot write {file}: it is a folder.")
+    if not file.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {file}: there is no folder {file.parent}.")
+    if file.is_file():
+        with write_errors(file):
+            file.open("rb+").close()
+    return file
+
+
+def write_table(
+    table: pd.DataFrame | Iterable[pd.DataFrame],
+    path: str | os.PathLike[str],
+    *,
+    formula_guard: bool = True,
+    choices: Choices | None = None,
 ) -> None:
+    """Write columns of floats, or of strings and None. An earlier file goes only on success.
+
+    The table may come in parts. A workbook offers the ``choices`` in its column "label".
+    """
+    file = check_output(path)
+    suffix = file.suffix.lower()
+    parts = iter([table] if isinstance(table, pd.DataFrame) else table)
+    first = next(parts)
+    names = list(first.columns)
+    parts = chain([first], parts)
+    rows = chain.from_iterable(map(_rows, parts))
+    with write_errors(file), atomic_write(file) as draft:
+        if suffix == ".parquet":
+            _write_parquet(parts, first.dtypes, draft)
+        elif suffix == ".xlsx":
+            _write_workbook(first, rows, draft, choices)
+        elif suffix == ".ris":
+            write_ris(names, rows, draft)
+        elif suffix in formats.DELIMITED:
+            separator = "," if suffix == ".csv" else "\t"
+            _write_delimited(names, rows, draft, separator, formula_guard)
+        else:
+            _write_json_lines(names, rows, draft)
+
+
+@contextmanager
+def write_errors(file: Path) -> Iterator[None]:
+    """Make an error name this file, and not its draft."""
+    try:
+        yield
+    except OSError as error:
+        message = f"Cannot write {file}: {error.strerror or error}."
+        if isinstance(error, PermissionError) and file.exists():
+            message += " If it is open in another program, such as Excel, close it and try again."
+        raise type(error)(message) from error
+
+
+def _rows(table: pd.DataFrame) -> Iterator[Sequence[Any]]:
+    columns = [_cells(column) for _, column in table.items()]
+    return with_progress(zip(*columns, strict=True), "Writing", len(table))
+
+
+def _cells(column: pd.Series) -> list[Any]:
+    if column.dtype != object and column.hasnans:
+        column = column.astype(object).where(column.notna(), None)
+    return list(column.tolist())
+
+
+def _write_delimited(names: list[str], rows: Rows, path: Path, separator: str, guard: bool) -> None:
+    rows = chain([names], rows)
+    if guard:
+        rows = ([guarded(c) if isinstance(c, str) else c for c in row] for row in rows)
+    # Without the byte-order mark, Excel takes the file for the computer's legacy encoding.
+    with path.open("w", encoding="utf-8-sig", newline="") as stream:
+        csv.writer(stream, delimiter=separator).writerows(rows)
+
+
+def _write_json_lines(names: list[str], rows: Rows, path: Path) -> None:
+    encode = json.JSONEncoder(ensure_ascii=False).encode
+    with path.open("w", encoding="utf-8", newline="") as stream:
+        for row in rows:
+            line = encode(dict(zip(names, row, strict=True)))
+            for mark in "\x85\u2028\u2029":  # Some readers end a line at these.
+                line = line.replace(mark, f"\\u{ord(mark):04x}")
+            stream.write(line + "\n")
+
+
+def _write_parquet(parts: Iterable[pd.DataFrame], dtypes: pd.Series, path: Path) -> None:
+    types = {
+        name: pa.float64() if kind.kind == "f" else pa.string() for name, kind in dtypes.items()
+    }
+    schema = pa.schema(types)
+    with parquet.ParquetWriter(path, schema) as writer:
+        for part in parts:
+            writer.write_table(pa.table({name: _cells(part[name]) for name in types}, schema))
+
+
+def _write_workbook(table: pd.DataFrame, rows: Rows, path: Path, choices: Choices | None) -> None:
     """Write every text as a text cell, which no spreadsheet runs or converts."""
     _check_size(*table.shape)
     packed = io.BytesIO()
@@ -75,12 +173,13 @@ def _check_size(n_rows: int, n_columns: int) -> None:
 
 
 def _add_drop_down(book: Any, sheet: Any, table: pd.DataFrame, choices: Choices) -> None:
-    """The values go on a hidden sheet, since a list in the rule itself holds 255 characters."""
+    """Offer the choices from a hidden sheet, since a list in the rule holds only 255 characters."""
     listing = book.add_worksheet(CHOICES_SHEET, worksheet_class=_ExactSheet)
     for number, value in enumerate(choices.values):
         listing.write_string(number, 0, value)
     listing.very_hidden()
-    source, at = f"={CHOICES_SHEET}!$A$1:$A${len(choices.values)}", table.columns.get_loc("label")
+    source = f"={CHOICES_SHEET}!$A$1:$A${len(choices.values)}"
+    at = table.columns.get_loc("label")
     rule = {"validate": "list", "source": source, "show_error": choices.are_all}
     sheet.data_validation(1, at, len(table), at, rule | {"error_type": "warning"})
 
@@ -115,112 +214,3 @@ class _ExactSheet(Worksheet):
     def _escape_control_characters(text: str) -> str:
         """Write _xHHHH_ codes as XlsxWriter does, and also where two of them would overlap."""
         return _NEEDS_CODE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
-
-
-Rows = Iterable[Sequence[Any]]
-
-
-def check_output(path: str | os.PathLike[str]) -> Path:
-    """Return the path, if a table can be written there. Call it before any long work."""
-    file = Path(path).expanduser()
-    if file.suffix.lower() not in formats.WRITTEN:
-        extensions = formats.listed(formats.WRITTEN)
-        raise ValueError(f"Cannot write {file}: its extension must be {extensions}.")
-    if file.is_dir():
-        raise IsADirectoryError(f"Cannot write {file}: it is a folder.")
-    if not file.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {file}: there is no folder {file.parent}.")
-    if file.is_file():
-        with write_errors(file):
-            file.open("rb+").close()
-    return file
-
-
-def write_table(
-    table: pd.DataFrame | Iterable[pd.DataFrame],
-    path: str | os.PathLike[str],
-    *,
-    formula_guard: bool = True,
-    choices: Choices | None = None,
-) -> None:
-    """Write columns of floats, or of strings and None. An earlier file goes only on success.
-
-    The table may come in parts. A workbook offers the ``choices`` in its column "label".
-    """
-    file, parts = check_output(path), iter([table] if isinstance(table, pd.DataFrame) else table)
-    suffix, first = file.suffix.lower(), next(parts)
-    parts, names = chain([first], parts), list(first.columns)
-    rows = chain.from_iterable(map(_rows, parts))
-    with write_errors(file), atomic_write(file) as draft:
-        if suffix == ".parquet":
-            _write_parquet(parts, first.dtypes, draft)
-        elif suffix == ".xlsx":
-            write_workbook(first, rows, draft, choices)
-        elif suffix == ".ris":
-            write_ris(names, rows, draft)
-        elif suffix in formats.DELIMITED:
-            _write_delimited(names, rows, draft, "," if suffix == ".csv" else "\t", formula_guard)
-        else:
-            _write_json_lines(names, rows, draft)
-
-
-def could_be_ours(file: Path) -> bool:
-    """Tell whether a readable table has the marks that ``write_table`` leaves in its format."""
-    if file.suffix.lower() in formats.DELIMITED:
-        with file.open("rb") as stream:
-            return stream.read(3) == codecs.BOM_UTF8
-    if zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            part = zipfile.Path(archive, "xl/worksheets/sheet1.xml")
-            return part.exists() and b'state="frozen"' in part.read_bytes()
-    return file.suffix.lower() in formats.WRITTEN
-
-
-@contextmanager
-def write_errors(file: Path) -> Iterator[None]:
-    """Make an error name this file, and not its draft."""
-    try:
-        yield
-    except OSError as error:
-        message = f"Cannot write {file}: {error.strerror or error}."
-        if isinstance(error, PermissionError) and file.exists():
-            message += " If it is open in another program, such as Excel, close it and try again."
-        raise type(error)(message) from error
-
-
-def _rows(table: pd.DataFrame) -> Iterator[Sequence[Any]]:
-    columns = [_cells(column) for _, column in table.items()]
-    return with_progress(zip(*columns, strict=True), "Writing", len(table))
-
-
-def _cells(column: pd.Series) -> list[Any]:
-    has_gaps = column.dtype != object and column.hasnans
-    return list(column.astype(object).where(column.notna(), None) if has_gaps else column.tolist())
-
-
-def _write_delimited(names: list[str], rows: Rows, path: Path, separator: str, guard: bool) -> None:
-    rows = chain([names], rows)
-    if guard:
-        rows = ([guarded(c) if isinstance(c, str) else c for c in row] for row in rows)
-    # Without the byte-order mark, Excel takes the file for the computer's legacy encoding.
-    with path.open("w", encoding="utf-8-sig", newline="") as stream:
-        csv.writer(stream, delimiter=separator).writerows(rows)
-
-
-def _write_json_lines(names: list[str], rows: Rows, path: Path) -> None:
-    encode = json.JSONEncoder(ensure_ascii=False).encode
-    with path.open("w", encoding="utf-8", newline="") as stream:
-        for row in rows:
-            line = encode(dict(zip(names, row, strict=True)))
-            for mark in "\x85\u2028\u2029":  # Some readers end a line at these.
-                line = line.replace(mark, f"\\u{ord(mark):04x}")
-            stream.write(line + "\n")
-
-
-def _write_parquet(parts: Iterable[pd.DataFrame], dtypes: pd.Series, path: Path) -> None:
-    types = {
-        name: pa.float64() if kind.kind == "f" else pa.string() for name, kind in dtypes.items()
-    }
-    with parquet.ParquetWriter(path, schema := pa.schema(types)) as writer:
-        for part in parts:
-            writer.write_table(pa.table({name: _cells(part[name]) for name in types}, schema))
