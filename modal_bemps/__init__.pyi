@@ -1,9 +1,9 @@
 from .campaign.campaign import Campaign as Campaign
-from .committees.classifier import ClassifierCommittee as ClassifierCommittee
-from .committees.image import ImageCommittee as ImageCommittee
-from .committees.regressor import RegressorCommittee as RegressorCommittee
-from .committees.text import TextCommittee as TextCommittee
-from .committees.token import TokenCommittee as TokenCommittee
+from .committees.clones import ClassifierCommittee as ClassifierCommittee
+from .committees.clones import RegressorCommittee as RegressorCommittee
+from .committees.huggingface import ImageCommittee as ImageCommittee
+from .committees.huggingface import TextCommittee as TextCommittee
+from .committees.huggingface import TokenCommittee as TokenCommittee
 from .fewshot.estimators import FewShotCommittee as FewShotCommittee
 from .fewshot.estimators import FewShotRegressor as FewShotRegressor
 from .learner import ActiveLearner as ActiveLearner

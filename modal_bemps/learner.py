@@ -11,6 +11,8 @@ import pandas as pd
 from modAL import models
 from sklearn.exceptions import DataConversionWarning, NotFittedError
 
+from modal_bemps.adapters.estimators import check_vote_count, final_step, weight_argument
+from modal_bemps.adapters.libraries import is_regressor
 from modal_bemps.adapters.modal import ExtendedLearner
 from modal_bemps.adapters.model import Model
 from modal_bemps.adapters.refits import (
@@ -19,9 +21,6 @@ from modal_bemps.adapters.refits import (
     rolled_back_on_error,
     warn_if_it_forgets,
 )
-from modal_bemps.adapters.regressors import is_regressor
-from modal_bemps.adapters.votes import check_vote_count
-from modal_bemps.adapters.wrappers import final_step, weight_argument
 from modal_bemps.committees.splits import bootstrap_sample
 from modal_bemps.fewshot.base import FewShotModel
 from modal_bemps.labels.arrays import Labels, check_aligned, check_not_blank

@@ -1,197 +1,156 @@
-"""Which adapter an estimator gets, and the adapters for models that hold other models."""
+"""Using any scikit-learn estimator: looking inside its wrappers, and asking it for votes."""
 
-from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeAlias
 
 import numpy as np
-from modAL import models
-from sklearn.gaussian_process import GaussianProcessRegressor
+import pandas as pd
+from numpy.typing import NDArray
+from sklearn import get_config
+from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import FeatureUnion, Pipeline
 from skorch import NeuralNet
 
-from modal_bemps.adapters.classifiers import ENSEMBLES, Adapter, EnsembleAdapter, SkorchAdapter
-from modal_bemps.adapters.modal import estimator_of
-from modal_bemps.adapters.protocol import ModelProtocol, Traits
-from modal_bemps.adapters.regressors import (
-    REGRESSOR_ENSEMBLES,
-    GaussianProcessAdapter,
-    RegressorAdapter,
-    RegressorEnsembleAdapter,
-    is_regressor,
-    predicted_numbers,
-)
-from modal_bemps.adapters.votes import Floats, class_votes, probabilities
-from modal_bemps.adapters.wrappers import final_input, final_step, has_search, is_search
-from modal_bemps.labels.arrays import Labels
-from modal_bemps.labels.base import LabelKind
-from modal_bemps.labels.numbers import NumericLabel
-from modal_bemps.rows.containers import Positions, Rows, count
+from modal_bemps.labels.arrays import Labels, encode
+from modal_bemps.rows.containers import Positions, Rows, check_texts
+from modal_bemps.runtime.seeds import torch_seed
+
+Floats: TypeAlias = NDArray[np.floating[Any]]
+
+_MAX_FLOAT64_VOTES = 2**24
+"""More numbers than this are kept in float32."""
 
 
-def adapt(estimator: Any, taught: LabelKind | None = None) -> ModelProtocol:
-    """Return the estimator itself if it implements the protocol, and otherwise its adapter.
-
-    ``taught`` is the kind of label that a learner gave it.
-    """
-    if isinstance(estimator, ModelProtocol):
-        return estimator
-    return _adapter_class(estimator)(estimator, taught)
+def final_step(estimator: Any) -> Any:
+    """Return the estimator inside any Pipelines, frozen estimators and fitted searches."""
+    inner = _inner(estimator)
+    return estimator if inner is None else final_step(inner)
 
 
-def _adapter_class(estimator: Any) -> type[Adapter]:
-    if final_step(estimator) is not estimator:
-        return WrapperAdapter
+def final_input(estimator: Any, X: Rows) -> Rows:
+    """Return what ``final_step(estimator)`` is given for ``X``."""
+    for step in _active_steps(estimator)[:-1]:
+        if not hasattr(step, "fit_resample"):  # imbalanced-learn's samplers act only in a fit.
+            X = step.transform(X)
+    inner = _inner(estimator)
+    return X if inner is None else final_input(inner, X)
+
+
+def first_input(estimator: Any, X: Rows, name: str = "X") -> Rows:
+    """Return ``X`` as the estimator needs it: a vectorizer would read a table's column names."""
+    if isinstance(X, pd.DataFrame) and _vectorizes(estimator):
+        return check_texts(X, name)
+    return X
+
+
+def weight_argument(estimator: Any) -> str:
+    """Return the argument of ``fit`` that takes sample weights to the final step."""
+    if get_config()["enable_metadata_routing"]:
+        return "sample_weight"
     if is_search(estimator):
-        return UnfittedSearchAdapter
-    if isinstance(estimator, models.Committee):
-        return ModalCommitteeAdapter
-    if isinstance(estimator, models.CommitteeRegressor):
-        return ModalRegressorAdapter
-    if isinstance(estimator, GaussianProcessRegressor):
-        return GaussianProcessAdapter
-    if isinstance(estimator, REGRESSOR_ENSEMBLES) and not hasattr(estimator, "vote"):
-        return RegressorEnsembleAdapter
-    if is_regressor(estimator):
-        return RegressorAdapter
-    if isinstance(estimator, NeuralNet):
-        return SkorchAdapter
-    if isinstance(estimator, ENSEMBLES) and not hasattr(estimator, "vote_proba"):
-        return EnsembleAdapter
-    return Adapter
+        return weight_argument(estimator.estimator)
+    if isinstance(estimator, Pipeline):
+        return f"{estimator.steps[-1][0]}__{weight_argument(estimator[-1])}"
+    return "sample_weight"
 
 
-def final_model(estimator: Any, X: Rows) -> tuple[ModelProtocol, Rows]:
-    """Pass ``X`` through any Pipeline, and return its last step with the rows ready for it."""
-    model = adapt(final_step(estimator))
-    rows = final_input(estimator, X)
-    if model.traits.checks_rows:  # The protocol's methods skip the check that its others make.
-        rows = model.check_rows(rows)
-    return model, rows
+def is_search(estimator: Any) -> bool:
+    """Tell whether this is a parameter search, such as ``GridSearchCV``."""
+    return hasattr(estimator, "param_grid") or hasattr(estimator, "param_distributions")
 
 
-def member_features(member: Any, X: Rows) -> Any:
-    """Return the features of a committee's member, which is a whole estimator."""
-    model, rows = final_model(member, X)
-    return model.features(rows)
+def has_search(estimator: Any) -> bool:
+    """Tell whether a parameter search lies on the way to the final step."""
+    if is_search(estimator):
+        return True
+    inner = _inner(estimator)
+    return inner is not None and has_search(inner)
 
 
-def member_last_layer(member: Any, X: Rows) -> tuple[Any, Any]:
-    """Return a member's last layer, with its own vote where it makes features of its own."""
-    model, rows = final_model(member, X)
-    vote, features = model.last_layer(rows)
-    step = final_step(member)
-    # A member without probabilities votes one-hot, which would make every gradient zero.
-    if vote is None and step is not member and hasattr(member, "predict_proba"):
-        vote = probabilities(step, rows)
-    return vote, features
+def _inner(estimator: Any) -> Any:
+    if isinstance(estimator, Pipeline):
+        return estimator[-1]
+    if isinstance(estimator, FrozenEstimator):
+        return estimator.estimator
+    return getattr(estimator, "best_estimator_", None)
 
 
-class WrapperAdapter(Adapter):
-    """A Pipeline, a frozen estimator or a fitted search, around the model in its final step.
+def _active_steps(estimator: Any) -> list[Any]:
+    steps = estimator.steps if isinstance(estimator, Pipeline) else []
+    return [step for _, step in steps if step is not None and step != "passthrough"]
 
-    That model can't speak for the rows that are given, since earlier steps may change them.
+
+def _vectorizes(estimator: Any) -> bool:
+    """Tell whether the first thing to see the rows is a text vectorizer."""
+    if estimator is None:
+        return False
+    if isinstance(estimator, CountVectorizer | HashingVectorizer):
+        return True
+    if isinstance(estimator, FeatureUnion):
+        return any(_vectorizes(part) for _, part in estimator.transformer_list)
+    steps = _active_steps(estimator)
+    return _vectorizes(steps[0] if steps else getattr(estimator, "estimator", None))
+
+
+def probabilities(estimator: Any, X: Rows, classes: Any = None) -> Floats:
+    """Return ``predict_proba(X)``, or a one-hot vote from a classifier that has none.
+
+    With several labels per row it is each label's chance. ``classes`` replace the estimator's own.
     """
-
-    @property
-    def label_kind(self) -> LabelKind:
-        """The final step's."""
-        return self._inner.label_kind
-
-    @property
-    def is_trained(self) -> bool:
-        """Whether the final step is."""
-        return self._inner.is_trained
-
-    @property
-    def declared_classes(self) -> Any:
-        """The final step's."""
-        return self._inner.declared_classes
-
-    def unwrap(self, rows: Rows) -> tuple[ModelProtocol, Rows]:
-        """Pass the rows through the earlier steps."""
-        return final_model(self.estimator, rows)
-
-    @cached_property
-    def _inner(self) -> ModelProtocol:
-        return adapt(final_step(self.estimator), self.taught)
-
-    def _traits(self) -> Traits:
-        traits = self._inner.traits
-        # A parameter search can't split lists of labels.
-        takes_lists = traits.takes_lists and not has_search(self.estimator)
-        return replace(traits, takes_lists=takes_lists, checks_rows=False, replaces_members=False)
+    if not hasattr(estimator, "predict_proba"):
+        predicted = np.asarray(estimator.predict(X))
+        return (predicted[:, None] == estimator.classes_).astype(float)
+    if isinstance(final_step(estimator), NeuralNet):
+        with torch_seed(0):  # Its data loader draws from torch's global generator.
+            return np.asarray(estimator.predict_proba(X))
+    answer = estimator.predict_proba(X)
+    if not (isinstance(answer, list) and has_several_outputs(estimator)):
+        return np.asarray(answer)
+    classes = estimator.classes_ if classes is None else classes
+    if not np.isin(np.concatenate(classes), [0, 1]).all():
+        raise ValueError(
+            "The model has several outputs, which is supported only if each is 0 or 1."
+        )
+    outputs = zip(answer, classes, strict=True)
+    return np.stack([P @ (output_classes == 1) for P, output_classes in outputs], 1)
 
 
-class UnfittedSearchAdapter(Adapter):
-    """A parameter search that has no best estimator yet. Its traits say what that will be."""
-
-    @property
-    def label_kind(self) -> LabelKind:
-        """Numbers, for a search among regressors."""
-        return NumericLabel() if is_regressor(self.estimator) else super().label_kind
-
-    def _traits(self) -> Traits:
-        candidate = adapt(self.estimator.estimator).traits
-        return Traits(is_committee=candidate.is_committee, has_posterior=candidate.has_posterior)
+def has_several_outputs(estimator: Any) -> bool:
+    """Tell whether a fitted classifier has an array of classes for each of several outputs."""
+    classes = getattr(estimator, "classes_", None)
+    return isinstance(classes, list) and all(isinstance(part, np.ndarray) for part in classes)
 
 
-class ModalCommitteeAdapter(Adapter):
-    """A ``modAL.Committee``. Its features are its first member's."""
-
-    @property
-    def is_trained(self) -> bool:
-        """Whether all members are fitted, and know two classes between them."""
-        if self._shows_several_labels():
-            return True
-        members = _members_of(self.estimator)
-        are_fitted = all(hasattr(member, "classes_") for member in members)
-        return are_fitted and self.label_kind.is_learnable(_classes_of(members))
-
-    def member_votes(self, rows: Rows) -> Floats:
-        """Ask each member.
-
-        modAL's ``vote_proba`` takes no lists, and misaligns members fitted since it was made.
-        """
-        members = _members_of(self.estimator)
-        if self._shows_several_labels():
-            return np.stack([probabilities(member, rows) for member in members], 1)
-        return class_votes(members, [rows] * len(members), count(rows), _classes_of(members))
-
-    def mean_vote(self, rows: Rows) -> None:
-        """Leave it to the votes: modAL's ``predict_proba`` has its ``vote_proba``'s faults."""
-
-    def features(self, rows: Rows, items: Positions | None = None) -> Any:
-        """Return the first member's features."""
-        return member_features(self._first_member(), rows)
-
-    def last_layer(self, rows: Rows) -> tuple[Any, Any]:
-        """Return the first member's last layer."""
-        return member_last_layer(self._first_member(), rows)
-
-    def _first_member(self) -> Any:
-        return estimator_of(self.estimator.learner_list[0])
-
-    def _shows_several_labels(self) -> bool:
-        return adapt(self._first_member()).label_kind.is_multi_label
+def class_votes(members: list[Any], inputs: Iterable[Rows], n_rows: int, classes: Labels) -> Floats:
+    """Return the members' probabilities, [rows, members, classes], each for its own input."""
+    pairs = zip(members, inputs, strict=True)
+    votes = ((probabilities(member, X), member.classes_) for member, X in pairs)
+    is_large = n_rows * len(members) * len(classes) > _MAX_FLOAT64_VOTES
+    return stack_votes(votes, (n_rows, len(members)), classes, np.float32 if is_large else float)
 
 
-class ModalRegressorAdapter(RegressorAdapter):
-    """A ``modAL.CommitteeRegressor``."""
-
-    @property
-    def is_trained(self) -> bool:
-        """Whether all members are."""
-        return all(adapt(member).is_trained for member in _members_of(self.estimator))
-
-    def member_votes(self, rows: Rows) -> Floats:
-        """Ask each member, since modAL's ``vote`` takes no sparse rows."""
-        return predicted_numbers(_members_of(self.estimator), rows)
+def stack_votes(
+    votes: Iterable[tuple[Floats, Any]], shape: tuple[int, int], classes: Labels, dtype: Any
+) -> Floats:
+    """Return [rows, members, classes] from each member's vote and the classes that it knows."""
+    result = np.zeros((*shape, len(classes)), dtype=dtype)
+    for member, (vote, known) in enumerate(votes):
+        check_vote_count(len(vote), len(result))  # Or NumPy would give one row's vote to all.
+        result[:, member, encode(np.asarray(known), classes)] = vote
+    return result
 
 
-def _members_of(modal_committee: Any) -> list[Any]:
-    return [estimator_of(learner) for learner in modal_committee]
+def held_out_mask(n_rows: int, samples: Iterable[Positions]) -> NDArray[np.bool_]:
+    """Return whether each row is outside each member's training sample, [rows, members]."""
+    rows = np.arange(n_rows)
+    return np.stack([~np.isin(rows, sample) for sample in samples], 1)
 
 
-def _classes_of(members: list[Any]) -> Labels:
-    """Return every class that any member knows."""
-    return np.unique(np.concatenate([member.classes_ for member in members]))
+def check_vote_count(n_votes: int, n_rows: int) -> None:
+    """Raise unless there is a vote for each row."""
+    if n_votes != n_rows:
+        raise ValueError(
+            f"The model gave votes for {n_votes} rows, but got {n_rows}. If it reads texts, pass "
+            "the column of texts and not a table."
+        )

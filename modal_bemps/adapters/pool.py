@@ -11,10 +11,9 @@ from scipy import sparse
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
+from modal_bemps.adapters.estimators import check_vote_count
 from modal_bemps.adapters.model import Model
-from modal_bemps.adapters.pooling import Pooling
-from modal_bemps.adapters.protocol import ModelProtocol
-from modal_bemps.adapters.votes import check_vote_count
+from modal_bemps.adapters.protocol import ModelProtocol, Pooling
 from modal_bemps.labels.arrays import Labels
 from modal_bemps.networks.text import TextBackbone
 from modal_bemps.rows.containers import Positions, Rows, count, take

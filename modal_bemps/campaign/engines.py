@@ -122,8 +122,7 @@ class FineTunedEngine(Engine):
 
     def new_model(self, classes: Classes, unlabelled: list[str], device: str) -> Any:
         """Return a text or an image committee."""
-        from modal_bemps.committees.image import ImageCommittee
-        from modal_bemps.committees.text import TextCommittee
+        from modal_bemps.committees.huggingface import ImageCommittee, TextCommittee
 
         committee_type = ImageCommittee if self.has_images else TextCommittee
         return self._with_model(committee_type(random_state=self.random_state, device=device))

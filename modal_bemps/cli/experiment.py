@@ -225,7 +225,7 @@ def _datasets(options: dict[str, Any]) -> dict[str, Any]:
 
 def _models(options: dict[str, Any]) -> Any:
     """Return the committees by name, or the text committee alone if none was named."""
-    from modal_bemps.committees.text import TextCommittee
+    from modal_bemps.committees.huggingface import TextCommittee
     from modal_bemps.fewshot.estimators import FewShotCommittee, FewShotRegressor
 
     text = TextCommittee(**_only(options, *_TEXT_COMMITTEE_OPTIONS, "device"))

@@ -16,8 +16,8 @@ from sklearn.utils.parallel import delayed
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from modal_bemps.adapters.estimators import Floats, held_out_mask
 from modal_bemps.adapters.protocol import ModelProtocol, overrides
-from modal_bemps.adapters.votes import Floats, held_out_mask
 from modal_bemps.committees import VALIDATIONS, splits
 from modal_bemps.labels.arrays import (
     Labels,

@@ -13,12 +13,14 @@ from skorch import NeuralNet, NeuralNetBinaryClassifier
 from skorch.callbacks import EarlyStopping
 from skorch.helper import predefined_split
 
-from modal_bemps.adapters.wrappers import final_input, final_step, weight_argument
+from modal_bemps.adapters.estimators import final_input, final_step, weight_argument
+from modal_bemps.adapters.libraries import as_fit_takes
 from modal_bemps.committees.base import TrainingSet
 from modal_bemps.committees.splits import Split, weighted_sample
 from modal_bemps.labels.arrays import Labels
+from modal_bemps.labels.weights import Weights
 from modal_bemps.networks.training import FiniteLoss, free_training_state, interruptible
-from modal_bemps.rows.containers import Rows, take
+from modal_bemps.rows.containers import Positions, Rows, take
 from modal_bemps.runtime.seeds import draw_seed, torch_seed
 
 NO_AND_YES = np.arange(2)
@@ -40,7 +42,7 @@ class PerLabel:
 def fit_member(estimator: Any, data: TrainingSet, split: Split, seed: int, classes: Labels) -> Any:
     """Return a seeded clone of ``estimator``, fitted on the split's training rows."""
     rng = np.random.default_rng(seed)
-    member = seeded_clone(estimator, rng)
+    member = _seeded_clone(estimator, rng)
     step = final_step(member)
     rows = split.training
     options = {}
@@ -72,24 +74,42 @@ def fit_multi_label(estimator: Any, data: TrainingSet, split: Split, seed: int) 
     return PerLabel(parts)
 
 
-def seeded_clone(estimator: Any, rng: np.random.Generator) -> Any:
-    """Return a clone with every ``random_state`` in it set anew."""
-    member = clone(estimator)
-    member.set_params(**{name: draw_seed(rng) for name in _parameters(member, "random_state")})
-    return member
+def fit_regressor(
+    estimator: Any, X: Rows, y: Labels, weights: Weights, seed: int
+) -> tuple[Any, Positions]:
+    """Return a seeded clone fitted on a bootstrap sample, and that sample.
 
-
-def limit_neighbours(member: Any, n_rows: int) -> None:
-    """Lower any ``n_neighbors`` that exceeds the rows, as it may in the first rounds."""
-    for path, n_neighbors in _parameters(member, "n_neighbors").items():
-        if isinstance(n_neighbors, Integral) and int(n_neighbors) > n_rows:
-            member.set_params(**{path: max(1, n_rows // 2)})
+    One that takes no weights gets rows drawn in proportion to them.
+    """
+    rng = np.random.default_rng(seed)
+    member = _seeded_clone(estimator, rng)
+    takes_weights = np.ptp(weights) > 0 and has_fit_parameter(final_step(member), "sample_weight")
+    rows = rng.choice(len(y), len(y), p=None if takes_weights else weights / weights.sum())
+    options = {weight_argument(member): weights[rows]} if takes_weights else {}
+    _limit_neighbours(member, len(y))
+    with torch_seed(seed), interruptible(final_step(member)):
+        member.fit(take(X, rows), as_fit_takes(member, y[rows]), **options)
+    return member, rows
 
 
 def takes_codes(estimator: Any) -> bool:
     """Tell whether the estimator holds an XGBoost model, whose labels must be 0, 1, 2, ..."""
     parts = [estimator, *estimator.get_params().values()]
     return any(hasattr(part, "get_xgb_params") for part in parts)
+
+
+def _seeded_clone(estimator: Any, rng: np.random.Generator) -> Any:
+    """Return a clone with every ``random_state`` in it set anew."""
+    member = clone(estimator)
+    member.set_params(**{name: draw_seed(rng) for name in _parameters(member, "random_state")})
+    return member
+
+
+def _limit_neighbours(member: Any, n_rows: int) -> None:
+    """Lower any ``n_neighbors`` that exceeds the rows, as it may in the first rounds."""
+    for path, n_neighbors in _parameters(member, "n_neighbors").items():
+        if isinstance(n_neighbors, Integral) and int(n_neighbors) > n_rows:
+            member.set_params(**{path: max(1, n_rows // 2)})
 
 
 def _parameters(estimator: Any, name: str) -> dict[str, Any]:
@@ -101,7 +121,7 @@ def _parameters(estimator: Any, name: str) -> dict[str, Any]:
 def _fit_classifier(member: Any, X: Rows, y: Labels, options: dict[str, Any]) -> Any:
     """Fit on real labels where that can be, since ``class_weight`` refers to them."""
     _, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
-    limit_neighbours(member, len(y))
+    _limit_neighbours(member, len(y))
     _set_boosting_classes(member, len(counts))
     try:
         return member.fit(X, codes if takes_codes(member) else y, **options)

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from sklearn.base import clone
 
+from modal_bemps.adapters.estimators import probabilities
 from modal_bemps.adapters.model import Model
-from modal_bemps.adapters.votes import probabilities
 from modal_bemps.committees.splits import stratified_order
 from modal_bemps.experiments.datasets import Dataset
 from modal_bemps.fewshot.base import FewShotModel

@@ -12,9 +12,9 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.utils.parallel import delayed
 
+from modal_bemps.adapters.estimators import final_step
+from modal_bemps.adapters.libraries import is_regressor
 from modal_bemps.adapters.model import Model
-from modal_bemps.adapters.regressors import is_regressor
-from modal_bemps.adapters.wrappers import final_step
 from modal_bemps.committees import VALIDATIONS
 from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.experiments.datasets import Dataset

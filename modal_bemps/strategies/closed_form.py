@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from modal_bemps.adapters.libraries import ExactProcess
 from modal_bemps.adapters.pool import Pool
-from modal_bemps.adapters.regressors import ExactProcess
 from modal_bemps.fewshot.posterior import Points, Posterior
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.multi_label import MultiLabel

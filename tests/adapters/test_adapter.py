@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from skorch import NeuralNetClassifier
 
 import modal_bemps as mb
-from modal_bemps.committees import text
+from modal_bemps.committees import huggingface
 from modal_bemps.networks.modes import Heads
 from modal_bemps.strategies.table import STRATEGIES, strategy_named
 
@@ -64,8 +64,10 @@ def test_badge_runs_a_net_once():
 def test_a_text_pool_is_checked_once_and_predicted_once(tiny_model, reviews, monkeypatch, name):
     committee = mb.TextCommittee(tiny_model(), trainable_layers=0, max_epochs=2, random_state=0)
     learner = mb.ActiveLearner(committee, strategy_named(name), reviews[0][:20], reviews[1][:20])
-    checked, predicted, check, logits = [], [], text.check_texts, Heads.logits
-    monkeypatch.setattr(text, "check_texts", lambda X, n: checked.append(len(X)) or check(X, n))
+    checked, predicted, check, logits = [], [], huggingface.check_texts, Heads.logits
+    monkeypatch.setattr(
+        huggingface, "check_texts", lambda X, n: checked.append(len(X)) or check(X, n)
+    )
     monkeypatch.setattr(Heads, "logits", lambda s, x: predicted.append(len(x)) or logits(s, x))
     _, batch = learner.query(reviews[0][20:60], n_instances=4)
     in_query = [40, 20] if name == "herding" else [40]  # Herding reads the labelled rows too.

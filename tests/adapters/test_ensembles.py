@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler, scale
 from sklearn.svm import LinearSVC
 
 from modal_bemps import bemps_coremse
-from modal_bemps.adapters.estimators import final_model
+from modal_bemps.adapters.model import final_model
 
 X, codes = load_wine(return_X_y=True)
 X, y = scale(X), np.array(["c", "a", "b"])[codes]

@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoTokenizer
 
 import modal_bemps as mb
 from modal_bemps import ActiveLearner, TokenCommittee
-from modal_bemps.adapters import pooling
+from modal_bemps.adapters import protocol
 from modal_bemps.networks import token
 from modal_bemps.networks.batches import pad
 
@@ -127,9 +127,9 @@ def test_a_sentences_score_pools_its_words(quick, name, penalty):
 
 
 def test_a_sentences_gain_vector_is_the_sum_of_its_words(monkeypatch):
-    monkeypatch.setattr(pooling, "_WORDS_AT_ONCE", 2)
+    monkeypatch.setattr(protocol, "_WORDS_AT_ONCE", 2)
     vectors = torch.arange(12.0).view(6, 2)
-    summed = pooling.Sentences(pooling.Spans([1, 0, 3, 2]), 1).vectors(vectors.__getitem__)
+    summed = protocol.Sentences(protocol.Spans([1, 0, 3, 2]), 1).vectors(vectors.__getitem__)
     assert summed(np.array([3, 1, 2])).tolist() == [[18, 20], [0, 0], [12, 15]]
 
 

@@ -16,7 +16,7 @@ from sklearn.tree import DecisionTreeClassifier
 from skorch import NeuralNetClassifier
 
 import modal_bemps as mb
-from modal_bemps.adapters.estimators import member_features
+from modal_bemps.adapters.model import member_features
 from modal_bemps.scoring.selection import greedy_cover
 from modal_bemps.strategies import cover
 
