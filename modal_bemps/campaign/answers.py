@@ -6,13 +6,16 @@ from modal_bemps.campaign.log import Action, Entry, RowState
 from modal_bemps.campaign.store import Row, Store
 from modal_bemps.tables.cells import as_text
 
-MAX_NAME_LENGTH, MAX_NOTE_LENGTH = 60, 2000
+MAX_NAME_LENGTH = 60
+MAX_NOTE_LENGTH = 2000
 
 
 class Answer(NamedTuple):
     """A label for a row, or None to skip it."""
 
     row: Row
+    state: RowState
+    """Where the row stands before this answer."""
     label: str | None
     has_seen: bool = False
     """Whether the person had the row's label in view, and so means to correct it."""
@@ -48,17 +51,20 @@ def checked_name(name: str | None) -> str:
 
 def find_row(store: Store, id: str | int) -> Row:
     """Return the row that has this id."""
-    if row := store.row(as_text(id).strip()):
-        return row
-    raise ValueError(f"The id {id!r} is not in this campaign.")
+    row = store.row(as_text(id).strip())
+    if row is None:
+        raise ValueError(f"The id {id!r} is not in this campaign.")
+    return row
 
 
 def checked_label(store: Store, row: Row, label: object) -> str:
     """Return the campaign's spelling of a class, a list of classes or a number."""
-    finder, cell = store.parser(), as_text(list(label) if isinstance(label, set) else label)
-    if (found := finder.parse(cell)) is None:
-        raise ValueError(f"For id {row.id!r}, {finder.why_not(cell)}")
-    return found
+    parser = store.parser()
+    cell = as_text(list(label) if isinstance(label, set) else label)
+    parsed = parser.parse(cell)
+    if parsed is None:
+        raise ValueError(f"For id {row.id!r}, {parser.why_not(cell)}")
+    return parsed
 
 
 def record(
@@ -70,31 +76,53 @@ def record(
     source: str | None = None,
 ) -> Report:
     """Log answers for distinct rows, except those that say nothing new."""
-    positions = [answer.row.position for answer in answers]
-    states, entries, changed, n_new, n_skipped = dict(store.states(positions)), [], [], 0, 0
-    untouched = RowState()
-    for row, label, has_seen, note in answers:
-        state = states.get(row.position, untouched)
-        own = state.standing.get(person)
-        before = state.current if has_seen else own
-        own_note = before.note if before and before.person == person else None
-        note = own_note if note is None else note or None
-        is_same = before is not None and before.label == label
-        overrules = has_seen and (state.label is not None or state.ruling is not None)
-        if is_same and note == own_note and not (is_review and overrules):
+    entries = []
+    changed = []
+    n_labelled = 0
+    n_skipped = 0
+    for answer in answers:
+        before = answer.state.answer_to_replace(person, has_seen=answer.has_seen)
+        entry = _entry_for(answer, before, person, is_review, source)
+        if entry is None:
             continue
-        action: Action = "skip" if label is None else "answer"
-        if overrules and state.dispute == "disputed":
-            action = "decision"
-        elif overrules:
-            is_own_note = before is not None and before.person == person and note != own_note
-            action = "confirmation" if is_same and not is_own_note else "correction"
-        is_second_look = is_review and state.label is not None
-        entries.append(Entry(row.position, person, action, label, note, is_second_look, source))
-        if before is None:
-            n_new, n_skipped = n_new + 1, n_skipped + (label is None)
-        elif before.label != label:
-            changed.append(Change(row.id, before.label, label))
+        entries.append(entry)
+        if before is None and answer.label is None:
+            n_skipped += 1
+        elif before is None:
+            n_labelled += 1
+        elif before.label != answer.label:
+            changed.append(Change(answer.row.id, before.label, answer.label))
     store.append(entries)
-    store.remove_claims(positions, person)
-    return Report(n_new - n_skipped, n_skipped, len(answers) - n_new - len(changed), 0, changed)
+    store.remove_claims([answer.row.position for answer in answers], person)
+    n_unchanged = len(answers) - n_labelled - n_skipped - len(changed)
+    return Report(n_labelled, n_skipped, n_unchanged, blank=0, changed=changed)
+
+
+def _entry_for(
+    answer: Answer, before: Entry | None, person: str, is_review: bool, source: str | None
+) -> Entry | None:
+    """Return the entry for an answer that replaces ``before``, or None if it says nothing new."""
+    row, state, label, has_seen, note = answer
+    own = before if before and before.person == person else None
+    own_note = own.note if own else None
+    if note is None:
+        note = own_note
+    note = note or None
+
+    is_same_label = before is not None and before.label == label
+    overrules = has_seen and (state.label is not None or state.ruling is not None)
+    if is_same_label and note == own_note and not (is_review and overrules):
+        return None
+
+    edits_own_note = own is not None and note != own_note
+    action: Action
+    if not overrules:
+        action = "skip" if label is None else "answer"
+    elif state.dispute == "disputed":
+        action = "decision"
+    elif is_same_label and not edits_own_note:
+        action = "confirmation"
+    else:
+        action = "correction"
+    reviews_a_label = is_review and state.label is not None
+    return Entry(row.position, person, action, label, note, reviews_a_label, source)

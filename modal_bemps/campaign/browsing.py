@@ -1,6 +1,7 @@
 """Reading a campaign for a screen: its outline, and lists of rows as one person may see them."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ from modal_bemps.campaign.status import Status, counts_in
 from modal_bemps.campaign.store import Row as Row
 from modal_bemps.campaign.store import RowLabel, Store, open_store, successor
 from modal_bemps.campaign.store import StoredClass as StoredClass
-from modal_bemps.labels.kinds import (
-    LabelParser,
-)
+from modal_bemps.labels.base import LabelKind
+from modal_bemps.labels.kinds import LabelParser
+
+_QUOTES_AND_SPACE = ' "\u201c\u201d'
 
 
 class Outline(NamedTuple):
@@ -20,7 +22,7 @@ class Outline(NamedTuple):
 
     settings: Settings
     classes: list[StoredClass]
-    finder: LabelParser
+    parser: LabelParser
     status: Status
     """The counts alone."""
 
@@ -29,7 +31,7 @@ class ListedRow(NamedTuple):
     """A row in a list, with its label if it has one that the reader may see."""
 
     row: Row
-    given: RowLabel | None
+    answer: RowLabel | None
     remark: str = ""
     suggestion: str | None = None
 
@@ -38,6 +40,7 @@ class Filters(NamedTuple):
     """Which rows to list. An empty value lets all through."""
 
     q: str = ""
+    """The words to search for."""
     state: str = ""
     label: str = ""
     person: str = ""
@@ -59,14 +62,18 @@ def version(folder: Path) -> str:
 def row_at(folder: Path, position: int) -> Row | None:
     """Return the row at a position, if there is one."""
     with open_store(folder) as store:
-        return store.rows_at([position])[0] if 0 <= position < store.settings().n_rows else None
+        if not 0 <= position < store.settings().n_rows:
+            return None
+        return store.rows_at([position])[0]
 
 
-def fate_of(folder: Path, number: int) -> tuple[StoredClass, StoredClass] | None:
+def class_and_successor(folder: Path, number: int) -> tuple[StoredClass, StoredClass] | None:
     """Return a class, and the one that it has been merged into or else itself again."""
     with open_store(folder) as store:
         classes = store.classes_ever()
-    return (classes[number], successor(classes, number)) if number in classes else None
+    if number not in classes:
+        return None
+    return classes[number], successor(classes, number)
 
 
 def people(folder: Path) -> list[str]:
@@ -77,49 +84,53 @@ def people(folder: Path) -> list[str]:
 
 def matching(folder: Path, reader: str, filters: Filters) -> list[ListedRow]:
     """Return the rows that fit the words and the filters."""
-    words, state, label, person = filters
     with open_store(folder) as store:
-        labels, finder = _visible_labels(store, reader), store.parser()
-
-        def fits(row: Row) -> bool:
-            given = labels.get(row.position)
-            if given is None:
-                return state in ("", "open") and not (label or person)
-            has_class = not label or label in finder.classes_in(given.label or "")
-            is_in_state = state in ("", "labelled" if given.label else "skipped")
-            return is_in_state and has_class and person in ("", given.person)
-
-        only_answered = state in ("labelled", "skipped") or label or person
-        source = (each.row for each in labels.values()) if only_answered else store.all_rows()
-        rows = filter(fits, source)
-        found = with_words(rows, words) if words.strip(' "\u201c\u201d') else rows
-        return [ListedRow(row, labels.get(row.position)) for row in found]
+        kind = store.settings().label_kind
+        answers = _visible_answers(store, reader)
+        rows: Iterable[Row]
+        if filters.state in ("labelled", "skipped") or filters.label or filters.person:
+            rows = (answer.row for answer in answers.values() if _fits(answer, filters, kind))
+        elif filters.state == "open":
+            rows = (row for row in store.all_rows() if row.position not in answers)
+        else:
+            rows = store.all_rows()
+        if filters.q.strip(_QUOTES_AND_SPACE):
+            rows = with_words(rows, filters.q)
+        return [ListedRow(row, answers.get(row.position)) for row in rows]
 
 
 def with_ids(folder: Path, reader: str, ids: list[str]) -> list[ListedRow]:
     """Return these rows, in this order."""
     with open_store(folder) as store:
         rows = {row.id: row for row in store.rows_with_ids(ids)}
-        labels = _visible_labels(store, reader, [row.position for row in rows.values()])
-    return [ListedRow(rows[id], labels.get(rows[id].position)) for id in ids]
+        answers = _visible_answers(store, reader, [row.position for row in rows.values()])
+    return [ListedRow(rows[id], answers.get(rows[id].position)) for id in ids]
 
 
 def disagreements(folder: Path, reader: str) -> list[ListedRow]:
     """Return the rows that people labelled differently, until somebody has decided."""
     with open_store(folder) as store:
-        labels = _visible_labels(store, reader, store.disputed())
-        states = dict(store.states(labels))
-    lines = []
-    for position, given in labels.items():
-        others = (each for each in states[position].labelled if each.label != given.label)
-        remark = ", ".join(f"{each.person or 'Somebody'} said {each.label}" for each in others)
-        lines.append(ListedRow(given.row, given, remark))
-    return lines
+        answers = _visible_answers(store, reader, store.disputed())
+        states = dict(store.states(answers))
+    listed = []
+    for position, answer in answers.items():
+        others = [other for other in states[position].labelled if other.label != answer.label]
+        remark = ", ".join(f"{other.person or 'Somebody'} said {other.label}" for other in others)
+        listed.append(ListedRow(answer.row, answer, remark))
+    return listed
 
 
-def _visible_labels(
+def _visible_answers(
     store: Store, reader: str, positions: list[int] | None = None
 ) -> dict[int, RowLabel]:
+    """Return the answers by position, except where the reader is to give a second one."""
     hidden = store.hidden_from(store.person(reader))
-    labels = store.answered(positions)
-    return {each.row.position: each for each in labels if each.row.position not in hidden}
+    answers = store.answered(positions)
+    return {answer.row.position: answer for answer in answers if answer.row.position not in hidden}
+
+
+def _fits(answer: RowLabel, filters: Filters, kind: LabelKind) -> bool:
+    state = "labelled" if answer.label else "skipped"
+    if filters.state not in ("", state) or filters.person not in ("", answer.person):
+        return False
+    return not filters.label or filters.label in kind.classes_in(answer.label or "")

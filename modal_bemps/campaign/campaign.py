@@ -11,7 +11,6 @@ from typing import Any, Self
 import pandas as pd
 
 from modal_bemps.campaign import (
-    batches,
     class_changes,
     database,
     intake,
@@ -25,9 +24,9 @@ from modal_bemps.campaign.class_changes import class_named
 from modal_bemps.campaign.engines import check_device
 from modal_bemps.campaign.intake import Appended
 from modal_bemps.campaign.outputs import Output
-from modal_bemps.campaign.session import Session
+from modal_bemps.campaign.session import HOUR, WEEK, Session, as_sheet
 from modal_bemps.campaign.settings import Settings
-from modal_bemps.campaign.sheets import Sheet
+from modal_bemps.campaign.sheets import SUGGESTION, Sheet
 from modal_bemps.campaign.status import Status, status_in
 from modal_bemps.campaign.store import Store, new_store, open_store
 from modal_bemps.campaign.suspects import ranked_suspects
@@ -204,7 +203,7 @@ class Campaign:
     def pending(self) -> pd.DataFrame:
         """Return the offered rows that have no answer yet, as id, text and an empty label."""
         with open_store(self.folder) as store:
-            return batches.as_sheet(store, batches.tasks_for(store, store.pending_rows(), ()))
+            return as_sheet(store, store.pending_rows())
 
     def next(
         self,
@@ -228,7 +227,7 @@ class Campaign:
         """
         check_device(device)
         session = Session(self.folder, name)
-        seconds = batches.HOUR if output is None else batches.WEEK
+        seconds = HOUR if output is None else WEEK
         file = None if output is None else Output(self.folder, output, force, formula_guard)
         if checks:
             batch = session.take_checks(seconds)
@@ -450,7 +449,7 @@ class Campaign:
         cells = [
             (each.row.id, each.row.text, each.label, each.suggestion, each.doubt) for each in found
         ]
-        columns = ["id", "text", "label", batches.SUGGESTION, "doubt"]
+        columns = ["id", "text", "label", SUGGESTION, "doubt"]
         return pd.DataFrame(cells, columns=columns, dtype=object).astype({"doubt": float})
 
     def model(self, *, device: str = "auto") -> Any:

@@ -12,6 +12,7 @@ import pandas as pd
 
 from modal_bemps.campaign import rows
 from modal_bemps.campaign.answers import Answer, record
+from modal_bemps.campaign.log import RowState
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Row, Store
 from modal_bemps.labels.base import EmptyLists
@@ -215,7 +216,9 @@ def _known_by_text(
 def _label_repeats(store: Store, labels: dict[Row, str]) -> int:
     """Take the labels of rows that have none, and return how many those were."""
     given = store.answers([row.position for row in labels])
-    answers = [Answer(row, label) for row, label in labels.items() if not given.get(row.position)]
+    unlabelled = [row for row in labels if not given.get(row.position)]
+    states = dict(store.states(row.position for row in unlabelled))
+    answers = [Answer(row, states.get(row.position, RowState()), labels[row]) for row in unlabelled]
     differ = [row for row, label in labels.items() if (given.get(row.position) or label) != label]
     if differ:
         logger.warning(

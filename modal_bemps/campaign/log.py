@@ -59,48 +59,61 @@ class RowState:
     @property
     def current(self) -> Entry | None:
         """The entry that counts: the ruling, the first label, or a skip. None for an open row."""
-        return self.ruling or next(iter(self.labelled or self.answers.values()), None)
+        if self.ruling:
+            return self.ruling
+        for answer in self.answers.values():
+            if answer.label is not None:
+                return answer
+        return next(iter(self.answers.values()), None)
 
     @property
     def label(self) -> str | None:
         """The row's label, if it has one."""
-        return self.current.label if self.current else None
+        current = self.current
+        return current.label if current else None
 
     @property
     def labelled(self) -> list[Entry]:
         """The answers that are not skips."""
-        return [each for each in self.answers.values() if each.label is not None]
+        return [answer for answer in self.answers.values() if answer.label is not None]
 
     @property
     def standing(self) -> dict[str, Entry]:
         """What each person says. A decision leaves its maker's own answer as it was."""
-        said = dict(self.answers)
-        if ruling := self.ruling:
-            own = said.get(ruling.person)
-            if ruling.action != "decision" or own not in self.labelled:
-                said[ruling.person] = ruling
-        return said | {name: each for name, each in self.confirmations.items() if name not in said}
+        standing = dict(self.answers)
+        if self.ruling:
+            own = standing.get(self.ruling.person)
+            if self.ruling.action != "decision" or own not in self.labelled:
+                standing[self.ruling.person] = self.ruling
+        for person, confirmation in self.confirmations.items():
+            standing.setdefault(person, confirmation)
+        return standing
 
     @property
     def dispute(self) -> Dispute | None:
         """Whether people's answers differ, and whether somebody has ruled since."""
-        differs = len({each.label for each in self.labelled}) > 1
+        labelled = self.labelled
+        differ = len({answer.label for answer in labelled}) > 1
         if self.ruling is None:
-            return "disputed" if differs else None
-        later = (each for each in self.labelled if each.number > self.ruling.number)
-        if any(each.label != self.ruling.label for each in later):
-            return "disputed"
-        return "decided" if differs else None
+            return "disputed" if differ else None
+        for answer in labelled:
+            if answer.number > self.ruling.number and answer.label != self.ruling.label:
+                return "disputed"
+        return "decided" if differ else None
 
     @property
     def ever_said(self) -> list[Entry]:
         """The entries that gave a label or a skip, whether they still stand or not."""
-        return [each for each in self.entries if each.action not in ("undo", "clear")]
+        return [entry for entry in self.entries if entry.action not in ("undo", "clear")]
 
     @property
     def version(self) -> int:
         """A number that changes with every entry."""
         return self.entries[-1].number if self.entries else 0
+
+    def answer_to_replace(self, person: str, *, has_seen: bool) -> Entry | None:
+        """Return the entry that counts, if the person has seen it, or else their own answer."""
+        return self.current if has_seen else self.standing.get(person)
 
 
 def replay(entries: Sequence[Entry]) -> RowState:
@@ -108,43 +121,51 @@ def replay(entries: Sequence[Entry]) -> RowState:
     if len(entries) == 1 and entries[0].action == "answer" and entries[0].void_after is None:
         (only,) = entries  # As for nearly every row of a large file.
         return RowState(entries, {only.person: only}, is_confirmed=bool(only.is_review))
-    state, undone = RowState(entries), {entry.undoes for entry in entries}
+    state = RowState(entries)
+    undone = {entry.undoes for entry in entries}
     for entry in entries:
-        if entry.number not in undone and entry.action not in ("undo", "replaced"):
-            _drop_removed_classes(state, entry.number)
-            before = state.label
-            _apply(entry, state)
-            _forget_confirmations(state, before)
-            state.is_confirmed |= bool(entry.is_review)
+        if entry.number in undone or entry.action in ("undo", "replaced"):
+            continue
+        _drop_removed_classes(state, entry.number)
+        _apply(entry, state)
     _drop_removed_classes(state, math.inf)
     return state
 
 
 def _apply(entry: Entry, state: RowState) -> None:
-    current, own = state.current, state.answers.get(entry.person)
-    corrects_own = entry.action == "correction" and own is not None and own is current
-    if entry.action == "confirmation" and entry.label == state.label:
+    label_before = state.label
+    own = state.answers.get(entry.person)
+    corrects_own = entry.action == "correction" and own is not None and own is state.current
+    if entry.action == "confirmation" and entry.label == label_before:
         state.confirmations[entry.person] = entry
     elif entry.action in ("answer", "skip") or corrects_own:
         if own and own.label is None:  # A skip holds no place ahead of others' labels.
             del state.answers[entry.person]
         state.answers[entry.person] = entry
     elif entry.action == "clear":
-        state.answers, state.ruling = {}, None
+        state.answers = {}
+        state.ruling = None
     else:
         state.ruling = entry
+    _forget_confirmations(state, label_before)
+    if entry.is_review:
+        state.is_confirmed = True
 
 
-def _drop_removed_classes(state: RowState, now: float) -> None:
-    if not state.answers and not state.ruling:
-        return
-    before = state.label
-    if state.ruling and state.ruling.is_void_at(now):  # What it overruled doesn't come back.
-        state.answers, state.ruling = {}, None
-    state.answers = {name: each for name, each in state.answers.items() if not each.is_void_at(now)}
-    _forget_confirmations(state, before)
+def _drop_removed_classes(state: RowState, number: float) -> None:
+    """Take out the answers whose classes were gone when the entry with that number was made."""
+    label_before = state.label
+    if state.ruling and state.ruling.is_void_at(number):  # What it overruled doesn't come back.
+        state.answers = {}
+        state.ruling = None
+    for person, answer in list(state.answers.items()):
+        if answer.is_void_at(number):
+            del state.answers[person]
+    _forget_confirmations(state, label_before)
 
 
 def _forget_confirmations(state: RowState, label_before: str | None) -> None:
+    """Drop the confirmations if the label has changed."""
     if state.label != label_before:
-        state.confirmations, state.is_confirmed = {}, False
+        state.confirmations = {}
+        state.is_confirmed = False

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 
@@ -12,7 +12,8 @@ from modal_bemps.campaign.status import Status
 from modal_bemps.runtime.files import atomic_write
 from modal_bemps.tables.writing import write_errors
 
-LEFT, TOP, RIGHT, BOTTOM = 48, 12, 620, 222
+_LEFT, _TOP, _RIGHT, _BOTTOM = 48, 12, 620, 222
+"""The edges of the plot, within the SVG of templates/status.html."""
 
 
 class Chart(NamedTuple):
@@ -32,9 +33,8 @@ def write_page(status: Status, title: str, file: Path) -> None:
         raise FileExistsError(f"{file} is not a campaign's report, and is left as it is.")
     loader = jinja2.PackageLoader("modal_bemps.campaign")
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
-    page = templates.get_template("report.html").render(
-        TEMPLATE_GLOBALS, status=status, title=title
-    )
+    template = templates.get_template("report.html")
+    page = template.render(TEMPLATE_GLOBALS, status=status, title=title)
     with write_errors(file), atomic_write(file) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
 
@@ -42,23 +42,25 @@ def write_page(status: Status, title: str, file: Path) -> None:
 def chart_of(curve: dict[int, Accuracy]) -> Chart:
     """Lay out a curve of two or more points."""
     figures = list(curve.values())
-    low, high = min(each.low for each in figures), max(each.high for each in figures)
-    xs, ys = _ticks(0, max(curve), least_step=1), _ticks(low, high, least_step=1e-9)
+    lowest = min(figure.low for figure in figures)
+    highest = max(figure.high for figure in figures)
+    xs = _ticks(0, max(curve), least_step=1)
+    ys = _ticks(lowest, highest, least_step=1e-9)
 
     def x(value: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * value / xs[-1], 1)
+        return round(_LEFT + (_RIGHT - _LEFT) * value / xs[-1], 1)
 
     def y(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (value - ys[0]) / (ys[-1] - ys[0]), 1)
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (value - ys[0]) / (ys[-1] - ys[0]), 1)
 
-    def points(name: str, order: Any = iter) -> str:
-        return " ".join(f"{x(n)},{y(getattr(curve[n], name))}" for n in order(curve))
-
+    line = [f"{x(n)},{y(figure.estimate)}" for n, figure in curve.items()]
+    upper_edge = [f"{x(n)},{y(figure.high)}" for n, figure in curve.items()]
+    lower_edge = [f"{x(n)},{y(figure.low)}" for n, figure in curve.items()]
     return Chart(
-        points("estimate"),
-        f"{points('high')} {points('low', reversed)}",
-        [(x(value), f"{value:,.0f}") for value in xs],
-        [(y(value), summary.figure(value, figures[0].metric)) for value in ys],
+        line=" ".join(line),
+        band=" ".join(upper_edge + lower_edge[::-1]),
+        x_ticks=[(x(value), f"{value:,.0f}") for value in xs],
+        y_ticks=[(y(value), summary.figure(value, figures[0].metric)) for value in ys],
     )
 
 
@@ -68,7 +70,8 @@ def _ticks(low: float, high: float, least_step: float) -> list[float]:
     power = 10.0 ** math.floor(math.log10(wanted))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= wanted)
     first = math.floor(low / step)
-    return [step * n for n in range(first, max(math.ceil(high / step), first + 1) + 1)]
+    last = max(math.ceil(high / step), first + 1)
+    return [step * n for n in range(first, last + 1)]
 
 
 TEMPLATE_GLOBALS = {"summary": summary, "chart_of": chart_of}

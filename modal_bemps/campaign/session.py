@@ -1,4 +1,7 @@
-"""One person at work on a campaign. The page, the terminal, sheets and Python all go through it."""
+"""One person at work on a campaign: the rows that they get, what they see, and their answers.
+
+The page, the terminal, sheets and Python all go through ``Session``.
+"""
 
 import logging
 import math
@@ -9,7 +12,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from modal_bemps.campaign import batches, rounds
+from modal_bemps.campaign import rounds
 from modal_bemps.campaign.answers import (
     MAX_NOTE_LENGTH,
     Answer,
@@ -19,22 +22,37 @@ from modal_bemps.campaign.answers import (
     find_row,
     record,
 )
-from modal_bemps.campaign.batches import Task
 from modal_bemps.campaign.checks import CheckSample
 from modal_bemps.campaign.log import Entry, RowState
 from modal_bemps.campaign.outputs import remember_added
-from modal_bemps.campaign.sheets import Sheet, answers_in, new_answers, notice_unread
+from modal_bemps.campaign.rows import exported_names, original_table
+from modal_bemps.campaign.settings import Settings
+from modal_bemps.campaign.sheets import SUGGESTION, Sheet, answers_in, new_answers, notice_unread
 from modal_bemps.campaign.store import Row, Store, open_store
+from modal_bemps.tables.cells import folded
 
 logger = logging.getLogger(__name__)
 
+HOUR = 3600.0
+WEEK = 7 * 24 * HOUR
+
 _UNDO_SECONDS = 600
 """How long a row whose answer was undone is kept from other people."""
+_UNSUGGESTED_EVERY = 8
+"""One in so many other rows has no suggestion either, so that its absence marks no check row."""
 _SKIP = object()
 
 
 class OutOfDateError(ValueError):
     """The row has changed since the person saw it, so their answer was not stored."""
+
+
+class Task(NamedTuple):
+    """A row to label, with the other columns that are shown and the model's suggestion."""
+
+    row: Row
+    others: dict[str, str]
+    suggestion: str | None
 
 
 class Sight(NamedTuple):
@@ -55,8 +73,8 @@ class RowView(NamedTuple):
     person: str
 
 
-class Step(NamedTuple):
-    """An answer of this session, in today's class names."""
+class UndoEntry(NamedTuple):
+    """An answer that this session can take back, in today's class names."""
 
     row: Row
     entry: Entry
@@ -68,70 +86,87 @@ class Session:
     """Every call is one transaction. The object holds only what this person can undo."""
 
     def __init__(self, folder: Path, name: str | None = None) -> None:
-        self.folder, self._name = folder, checked_name(name)
-        self._undoable: list[tuple[int, int]] = []  # Each entry's row and number, oldest first.
-        self.undone: Step | None = None
+        self.folder = folder
+        self._name = checked_name(name)
+        self._undoable: list[tuple[Row, int]] = []  # Each entry's row and number, oldest first.
+        self.undone: UndoEntry | None = None
         """The answer that was just taken back, until the next one is given."""
+
+    # Getting rows
 
     def take(self, seconds: float) -> list[Row]:
         """Return the rows that this person holds, or else claim pending ones for so long."""
         with open_store(self.folder, writes=True) as store:
-            return batches.hand_out(store, store.add_person(self._name), seconds)
+            return _hand_out(store, store.add_person(self._name), seconds)
 
     def take_batch(self, seconds: float, device: str) -> list[Row]:
         """Take rows, after a round of the model if none is pending. With none, all is done."""
         while True:
             with open_store(self.folder, writes=True) as store:
                 person = store.add_person(self._name)
-                rows = batches.hand_out(store, person, seconds)
-                if rows or not batches.has_rows_to_offer(store):
+                rows = _hand_out(store, person, seconds)
+                if rows or not _has_rows_to_offer(store):
                     return rows
             rounds.offer_batch(self.folder, device, person)
 
     def take_one(self, seconds: float) -> Row | None:
         """Take a row at once: a random one, if the model has none ready."""
         with open_store(self.folder) as store:
-            held = batches.held_by(store, store.person(self._name))
-        if held:
-            return held[0]
+            rows = _held_by(store, store.person(self._name))
+        if rows:
+            return rows[0]
         with open_store(self.folder, writes=True) as store:
             person = store.add_person(self._name)
-            if not batches.hand_out(store, person, seconds, size=1):
+            rows = _hand_out(store, person, seconds, size=1)
+            if not rows:
                 rounds.offer_at_random(store)
-            return next(iter(batches.hand_out(store, person, seconds, size=1)), None)
+                rows = _hand_out(store, person, seconds, size=1)
+        return rows[0] if rows else None
 
     def take_checks(self, seconds: float, most: float = math.inf) -> list[Row]:
         """Take check rows alone, as many as it takes to judge the model. With none, it can be."""
         with open_store(self.folder, writes=True) as store:
-            person, size = store.add_person(self._name), int(min(most, CheckSample(store).n_needed))
-            n_pending = len(batches.hand_out_checks(store, person, seconds, size))
+            person = store.add_person(self._name)
+            size = int(min(most, CheckSample(store).n_needed))
+            n_pending = len(_pending_checks(store, person)[:size])
             rounds.offer_at_random(store, size - n_pending, as_checks=True)
-            return batches.hand_out_checks(store, person, seconds, size)
+            rows = _pending_checks(store, person)[:size]
+            _claim(store, rows, person, seconds)
+        return rows
 
     def release(self, within: float = math.inf) -> int:
         """Free the rows that this person holds for no more than so many seconds, and count them."""
         with open_store(self.folder, writes=True) as store:
-            person, now = store.person(self._name), time.time()
-            n_held = len(batches.held_by(store, person))
-            store.end_claims(person, now + within)
-            return n_held - len(batches.held_by(store, person))
+            person = store.person(self._name)
+            n_held = len(_held_by(store, person))
+            store.end_claims(person, time.time() + within)
+            return n_held - len(_held_by(store, person))
+
+    # Seeing them
 
     def sheet(self, rows: list[Row], show: Iterable[str], *, suggest: bool) -> pd.DataFrame:
         """Return the rows as a sheet to fill in."""
         with open_store(self.folder) as store:
-            return batches.as_sheet(store, batches.tasks_for(store, rows, show), suggest=suggest)
+            return as_sheet(store, rows, show, suggest=suggest)
 
     def view(self, id: str, show: Iterable[str] | None, *, may_review: bool) -> RowView:
         """Return a row to answer. Somebody who is to give a second answer never sees the first."""
         with open_store(self.folder) as store:
-            row, person = find_row(store, id), store.person(self._name)
-            state, (task,) = store.state(row.position), batches.tasks_for(store, [row], show)
-            shows_label = may_review and state.current is not None
-            shows_label = shows_label and row.position not in store.hidden_from(person)
+            row = find_row(store, id)
+            person = store.person(self._name)
+            state = store.state(row.position)
+            (task,) = _tasks(store, [row], show)
+            shows_label = (
+                may_review
+                and state.current is not None
+                and row.position not in store.hidden_from(person)
+            )
         sight = Sight(state.version, shows_label)
         if shows_label:  # The offer's suggestion came from a model that is long gone.
             return RowView(task._replace(suggestion=None), state, sight, person)
         return RowView(task, RowState(), sight, person)
+
+    # Answering
 
     def answer(
         self, id: str | int, label: Any, note: str | None = None, sight: Sight | None = None
@@ -140,31 +175,21 @@ class Session:
         if note and len(note) > MAX_NOTE_LENGTH:
             raise ValueError(f"A note can have {MAX_NOTE_LENGTH:,} characters.")
         with open_store(self.folder, writes=True) as store:
-            row, person = find_row(store, id), store.add_person(self._name)
+            row = find_row(store, id)
+            person = store.add_person(self._name)
             state = store.state(row.position)
             label = None if label is _SKIP else checked_label(store, row, label)
-            if sight and sight.shows_label and label is None and state.label is not None:
-                if note and note != (state.current and state.current.note):
-                    raise ValueError(
-                        "A note is saved with an answer. Choose a label, or delete it."
-                    )
-                return Report(0, 0, 1, 0, [])  # Skipping a label under review means: move on.
-            has_seen = _has_seen(store, row, state, person, sight)
-            if sight and sight.version != state.version:
-                if _repeats(state, person, label):
-                    return Report(0, 0, 1, 0, [])
-                if sight.shows_label or not _is_still_wanted(store, row, state, person):
-                    raise OutOfDateError(
-                        f"Id {row.id} was answered meanwhile, so nothing was saved."
-                    )
+            has_seen = sight.shows_label if sight else _means_to_correct(store, row, state, person)
+            answer = Answer(row, state, label, has_seen, note)
+            if sight and not _should_record(store, answer, person, sight):
+                return Report(labelled=0, skipped=0, unchanged=1, blank=0, changed=[])
             is_review = has_seen and (sight is not None or state.dispute == "disputed")
-            report = record(
-                store, [Answer(row, label, has_seen, note)], person, is_review=is_review
-            )
-            number = store.state(row.position).version
+            number_before = store.log_version()
+            report = record(store, [answer], person, is_review=is_review)
+            number = store.log_version()
         self.undone = None
-        if number != state.version:
-            self._undoable.append((row.position, number))
+        if number != number_before:
+            self._undoable.append((row, number))
         return report
 
     def skip(self, id: str | int, note: str | None = None, sight: Sight | None = None) -> Report:
@@ -195,61 +220,171 @@ class Session:
         """Leave a row open again."""
         with open_store(self.folder, writes=True) as store:
             position = find_row(store, id).position
-            if store.state(position).current:
+            if store.answers([position]):
                 store.append([Entry(position, store.add_person(self._name), "clear")])
 
-    def last_step(self) -> Step | None:
+    def last_answer(self) -> UndoEntry | None:
         """Return what ``undo`` would take back."""
         if not self._undoable:
             return None
+        row, number = self._undoable[-1]
         with open_store(self.folder) as store:
-            return _step(store, *self._undoable[-1])
+            return _undo_entry(row, store.state(row.position), number)
 
-    def undo(self, number: int | None = None) -> Step | None:
+    def undo(self, number: int | None = None) -> UndoEntry | None:
         """Take back the latest answer, if it is the entry with that ``number``, and return it."""
         with open_store(self.folder, writes=True) as store:
-            if not self._undoable or number not in (None, self._undoable[-1][1]):
+            if not self._undoable:
                 return None
-            position, latest = self._undoable[-1]
-            step = _step(store, position, latest)
-            if any(each.undoes == latest for each in store.state(position).entries):
+            row, latest = self._undoable[-1]
+            if number is not None and number != latest:
+                return None
+            state = store.state(row.position)
+            if any(entry.undoes == latest for entry in state.entries):
                 return None  # The same request, from another thread.
-            person = step.entry.person
-            store.append([Entry(position, person, "undo", undoes=latest)])
-            is_own_answer = step.entry.action in ("answer", "skip")
-            if is_own_answer and person not in store.state(position).standing:
-                store.claim([position], person, time.time() + _UNDO_SECONDS)
-        self._undoable.remove((position, latest))
-        self.undone = step
-        return step
+            undone = _undo_entry(row, state, latest)
+            person = undone.entry.person
+            store.append([Entry(row.position, person, "undo", undoes=latest)])
+            was_own_answer = undone.entry.action in ("answer", "skip")
+            if was_own_answer and person not in store.state(row.position).standing:
+                _claim(store, [row], person, _UNDO_SECONDS)
+        self._undoable.remove((row, latest))
+        self.undone = undone
+        return undone
 
 
-def _has_seen(store: Store, row: Row, state: RowState, person: str, sight: Sight | None) -> bool:
-    """A call with no view corrects the label, unless it gives or changes the person's answer."""
-    if sight:
-        return sight.shows_label
+def as_sheet(
+    store: Store, rows: list[Row], show: Iterable[str] = (), *, suggest: bool = False
+) -> pd.DataFrame:
+    """Return the columns id, text and an empty label, and after them what else is shown."""
+    tasks = _tasks(store, rows, show)
+    cells = [(row.id, row.text, "") for row in rows]
+    sheet = pd.DataFrame(cells, columns=["id", "text", "label"], dtype=object)
+    if suggest:
+        sheet[SUGGESTION] = pd.Series([task.suggestion for task in tasks], dtype=object)
+    if not tasks:
+        return sheet
+    names = exported_names(store.settings(), [SUGGESTION] if suggest else [])
+    for column in tasks[0].others:
+        if folded(names[column]) not in sheet:
+            sheet[names[column]] = pd.Series([task.others[column] for task in tasks], dtype=object)
+    return sheet
+
+
+def _hand_out(store: Store, person: str, seconds: float, size: int | None = None) -> list[Row]:
+    """Return the rows that a person holds, or else claim new ones, for so many seconds."""
+    rows = _held_by(store, person)[:size]
+    if not rows:
+        rows = _available(store, person)[: size or store.settings().batch_size]
+    _claim(store, rows, person, seconds)
+    return rows
+
+
+def _claim(store: Store, rows: list[Row], person: str, seconds: float) -> None:
+    store.claim([row.position for row in rows], person, time.time() + seconds)
+
+
+def _held_by(store: Store, person: str) -> list[Row]:
+    """Return the rows that a person has been given, and is still to answer."""
+    claimed = store.claimed(person, time.time())
+    if not claimed:
+        return []
+    return [row for row in _available(store, person) if row.position in claimed]
+
+
+def _available(store: Store, person: str) -> list[Row]:
+    now = time.time()
+    return store.due_a_second_answer(person, now) + store.pending_for(person, now)
+
+
+def _pending_checks(store: Store, person: str) -> list[Row]:
+    checks = {offer.position for offer in store.offers_for("check")}
+    return [row for row in store.pending_for(person, time.time()) if row.position in checks]
+
+
+def _has_rows_to_offer(store: Store) -> bool:
+    """Tell whether any row is neither answered nor pending."""
+    n_used = sum(store.answer_counts().values()) + len(store.pending_rows())
+    return n_used < store.settings().n_rows
+
+
+def _tasks(store: Store, rows: list[Row], show: Iterable[str] | None) -> list[Task]:
+    """Return the rows with their other columns and their suggestions."""
+    settings = store.settings()
+    positions = [row.position for row in rows]
+    columns = _columns_to_show(settings, show)
+    table = original_table(store, settings, positions)[columns]
+
+    suggestions = {}
+    for offer in store.offers(positions):
+        is_decoy = settings.check_share and (offer.position + 1) % _UNSUGGESTED_EVERY == 0
+        if offer.reason != "check" and not is_decoy:
+            suggestions[offer.position] = offer.prediction
+
+    return [
+        Task(row, dict(zip(columns, cells, strict=True)), suggestions.get(row.position))
+        for row, cells in zip(rows, table.to_numpy().tolist(), strict=True)
+    ]
+
+
+def _columns_to_show(settings: Settings, show: Iterable[str] | None) -> list[str]:
+    """Return the columns that ``show`` names, or with None all that give no label away."""
+    if show is None:
+        hidden = [settings.label_column, *settings.joined_columns]
+        return [column for column in settings.other_columns if column not in hidden]
+    names = [show] if isinstance(show, str) else show
+    columns = [_column_named(settings.columns, name) for name in names]
+    return list(dict.fromkeys(columns))
+
+
+def _column_named(columns: list[str], name: str) -> str:
+    for column in columns:
+        if folded(column) == folded(name):
+            return column
+    raise ValueError(f"There is no column {name!r} to show. The file has {columns!r:.300}.")
+
+
+def _means_to_correct(store: Store, row: Row, state: RowState, person: str) -> bool:
+    """Tell whether a call with no view corrects the label, or is the person's own answer."""
     has_answered = state.answers.get(person) in state.labelled
     if has_answered:
         return state.ruling is not None
     return not (state.label and row.position in store.hidden_from(person))
 
 
-def _repeats(state: RowState, person: str, label: str | None) -> bool:
-    """Tell whether the row's latest entry is this very answer, as when a request is sent twice."""
-    return any(
-        each.number == state.version and (each.person, each.label) == (person, label)
-        for each in state.ever_said
-    )
-
-
-def _is_still_wanted(store: Store, row: Row, state: RowState, person: str) -> bool:
-    """A row that was given to this person takes their answer, beside any that came meanwhile."""
-    if person in state.standing:
+def _should_record(store: Store, answer: Answer, person: str, sight: Sight) -> bool:
+    """Tell whether an answer to a view says anything, and raise if it can't be taken."""
+    state = answer.state
+    current = state.current
+    if sight.shows_label and answer.label is None and current and current.label is not None:
+        if answer.note and answer.note != current.note:
+            raise ValueError("A note is saved with an answer. Choose a label, or delete it.")
+        return False  # Skipping a label under review means: move on.
+    if sight.version == state.version:
+        return True
+    if _is_repeat(answer, person):
         return False
-    return state.label is None or row.position in store.given_to(person)
+    if sight.shows_label or not _is_still_wanted(store, answer, person):
+        raise OutOfDateError(f"Id {answer.row.id} was answered meanwhile, so nothing was saved.")
+    return True
 
 
-def _step(store: Store, position: int, number: int) -> Step:
-    (row,), state = store.rows_at([position]), store.state(position)
-    entry = next(each for each in state.entries if each.number == number)
-    return Step(row, entry, entry in state.labelled and entry is not state.current)
+def _is_repeat(answer: Answer, person: str) -> bool:
+    """Tell whether the row's latest entry is this very answer, as when a request is sent twice."""
+    said = answer.state.ever_said
+    if not said or said[-1].number != answer.state.version:
+        return False
+    return said[-1].person == person and said[-1].label == answer.label
+
+
+def _is_still_wanted(store: Store, answer: Answer, person: str) -> bool:
+    """Tell whether a row takes this person's answer, beside any that came meanwhile."""
+    if person in answer.state.standing:
+        return False
+    return answer.state.label is None or answer.row.position in store.given_to(person)
+
+
+def _undo_entry(row: Row, state: RowState, number: int) -> UndoEntry:
+    entry = next(entry for entry in state.entries if entry.number == number)
+    is_second = entry in state.labelled and entry is not state.current
+    return UndoEntry(row, entry, is_second)

@@ -13,7 +13,6 @@ import pandas as pd
 
 from modal_bemps.campaign import rows
 from modal_bemps.campaign.answers import Answer
-from modal_bemps.campaign.batches import SUGGESTION
 from modal_bemps.campaign.log import RowState
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Row, Store
@@ -228,6 +227,7 @@ def _with_batch_header(table: pd.DataFrame, name: str) -> pd.DataFrame:
 
 
 SKIP = "skip"
+SUGGESTION = "suggestion"
 
 
 class _Line(NamedTuple):
@@ -305,19 +305,20 @@ def new_answers(
     states, handed_out = dict(store.states(e.row.position for e in given)), store.given_to(person)
     is_for_review = sheet.is_for_review
     answers, outdated = [], []
+    untouched = RowState()
     for row, label, labelled_by in given:
         if row.position not in states:
-            answers.append(Answer(row, label))
+            answers.append(Answer(row, untouched, label))
             continue
         state, is_handed_out = states[row.position], row.position in handed_out
         has_seen = bool(labelled_by) or is_for_review
         has_seen = has_seen or _means_to_correct(state, person, is_handed_out)
-        before = state.current if has_seen else state.standing.get(person)
+        before = state.answer_to_replace(person, has_seen=has_seen)
         is_same = before is not None and before.label == label
         # The file that gave the label has been edited, or the row was asked for anew.
         is_fresh = bool(sheet.path and before.source == sheet.path) if before else is_handed_out
         if is_same or is_fresh or not _is_old(state, label, person, labelled_by, has_seen):
-            answers.append(Answer(row, label, has_seen))
+            answers.append(Answer(row, state, label, has_seen))
         else:
             outdated.append(row)
     return answers, outdated

@@ -1,18 +1,24 @@
-"""Where a campaign stands. It is read from the stored state, and needs no model."""
+"""Where a campaign stands, and whether to go on. It is read from the store, and needs no model."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from modal_bemps.campaign.advice import advice, on_finding
 from modal_bemps.campaign.figures import Figures
 from modal_bemps.campaign.recall import Finding, finding_in
 from modal_bemps.campaign.store import Hold, Store
 from modal_bemps.labels import estimates
-from modal_bemps.labels.metrics import WINDOW
+from modal_bemps.labels.base import LabelKind
+from modal_bemps.labels.metrics import TOLERANCE, WINDOW
 from modal_bemps.tables.cells import folded
 
-_MANY_SKIPS, _MANY_SKIPPED, _MUCH_UNKNOWN = 10, 0.15, 0.1
+_MANY_SKIPS = 10
+_MANY_SKIPS_SHARE = 0.15
+_MUCH_UNKNOWN = 0.1
+_MIN_LABELS = 5
+"""With fewer labels than this, a class is not learned, however stable the predictions are."""
+_MIN_CHECKS_FOR_A_TREND = 40
 
 
 class Agreement(NamedTuple):
@@ -38,8 +44,6 @@ class Status(Figures):
     batch_size: int
     fine_tune: bool = False
     has_images: bool = False
-    advice: str = ""
-    """Whether more labels are still paying."""
     finding: Finding | None = None
     people: dict[str, int] = field(default_factory=dict)
     agreement: Agreement | None = None
@@ -59,7 +63,8 @@ class Status(Figures):
         """Whether so many rows are skipped that they need a class of their own."""
         if self.finding or not self.counts or "other" in map(folded, self.counts):
             return False
-        return self.n_skipped >= max(_MANY_SKIPS, _MANY_SKIPPED * (self.n_rows - self.n_open))
+        n_answered = self.n_labelled + self.n_skipped
+        return self.n_skipped >= max(_MANY_SKIPS, _MANY_SKIPS_SHARE * n_answered)
 
     @property
     def lacks_check_rows(self) -> bool:
@@ -71,21 +76,31 @@ class Status(Figures):
         n_due = self.n_labelled * self.check_share
         return self.accuracy.unknown > _MUCH_UNKNOWN or self.accuracy.n_rows < n_due / 2 - 1
 
+    @property
+    def advice(self) -> str:
+        """Whether more labels are still paying, in a sentence or two."""
+        if self.finding:
+            return _advice_on_finding(self.finding)
+        advice = _advice_on_labels(self)
+        if self.lacks_a_class:
+            return (
+                f"{_rows(self.n_skipped)} were skipped, and the model will give rows like them a "
+                f'wrong class. If they fit no class, label them all as "other". {advice}'
+            )
+        return advice
+
 
 def counts_in(store: Store) -> Status:
     """Return all but the model's figures and the people's, quickly enough for every label."""
-    settings, found, finder = store.settings(), store.answer_counts(), store.parser()
-    n_skipped, counts = found.pop(None, 0), dict.fromkeys(store.classes(), 0)
-    for label, n in found.items() if counts else ():
-        for name in finder.classes_in(label or ""):
-            counts[name] += n
-    finding = finding_in(store, settings.find) if settings.find else None
+    settings = store.settings()
+    label_counts = store.answer_counts()
+    n_skipped = label_counts.pop(None, 0)
     return Status(
         n_rows=settings.n_rows,
-        n_labelled=sum(found.values()),
+        n_labelled=sum(label_counts.values()),
         n_skipped=n_skipped,
         n_pending=len(store.pending_rows()),
-        counts=counts,
+        counts=_class_counts(label_counts, store.classes(), settings.label_kind),
         model=settings.model,
         strategy=settings.strategy,
         batch_size=settings.batch_size,
@@ -93,26 +108,126 @@ def counts_in(store: Store) -> Status:
         has_images=settings.image_folder is not None,
         holds=store.holds(time.time()),
         check_share=settings.check_share,
-        finding=finding,
-        advice=on_finding(finding) if finding else "",
+        finding=finding_in(store, settings.find) if settings.find else None,
     )
 
 
 def status_in(store: Store) -> Status:
     """Return the campaign's whole status."""
-    status = replace(
+    return replace(
         counts_in(store),
         **vars(Figures.read(store)),
         people=store.person_counts(),
         agreement=_agreement(store),
         n_disputed=len(store.disputed()),
     )
-    return replace(status, advice=advice(status))
+
+
+def _class_counts(
+    label_counts: dict[str | None, int], classes: list[str], kind: LabelKind
+) -> dict[str, int]:
+    if not classes:  # Numbers may all differ, and take long to go through.
+        return {}
+    counts = dict.fromkeys(classes, 0)
+    for label, count in label_counts.items():
+        for name in kind.classes_in(label or ""):
+            counts[name] += count
+    return counts
 
 
 def _agreement(store: Store) -> Agreement | None:
-    if not (pairs := store.label_pairs()):
+    pairs = store.label_pairs()
+    if not pairs:
         return None
-    first, second = zip(*pairs, strict=True)
-    kappa = None if store.settings().label_kind.is_numeric else estimates.kappa(first, second)
-    return Agreement(len(pairs), sum(map(str.__eq__, first, second)), kappa)
+    n_agreed = sum(first == second for first, second in pairs)
+    if store.settings().label_kind.is_numeric:
+        return Agreement(len(pairs), n_agreed, kappa=None)
+    firsts, seconds = zip(*pairs, strict=True)
+    return Agreement(len(pairs), n_agreed, estimates.kappa(firsts, seconds))
+
+
+def _advice_on_finding(finding: Finding) -> str:
+    """Say whether to stop reading, and if not, why."""
+    found = f"{finding.n_found:,} of the {_rows(finding.n_read)} read are {finding.name}"
+    if finding.is_complete:
+        return f"You can stop: {found}, which is 95% of all such rows with 95% confidence."
+    holders = f" ({_first_few(finding.holders)})" if finding.holders else ""
+    counts = {
+        "appended or opened again": len(finding.unranked),
+        f"handed out and not answered{holders}": finding.n_passed_over,
+        "skipped": finding.n_skipped,
+    }
+    unseen = " and ".join(f"the {_rows(n)} {how}" for how, n in counts.items() if n)
+    if finding.is_nearly_complete:
+        return (
+            f"Keep reading: {found}, but more may be among {unseen}. Only those are left to read."
+        )
+    if not finding.n_ranked:
+        return (
+            f"Keep reading: {found}. When to stop is judged on rows that were ranked for this "
+            "class among all of today's rows, and none of those has been read yet."
+        )
+    also = f" More may also be among {unseen}." if unseen else ""
+    return (
+        f"Keep reading: {found}, and it is not yet certain enough that those are 95% of them. "
+        f"That takes a long run of rows with none.{also}"
+    )
+
+
+def _advice_on_labels(status: Status) -> str:
+    if not status.n_open:
+        return "Every row is labelled or skipped."
+    if status.outdated_by:
+        return "Keep labelling. The next round judges the model as it is now."
+    if status.lacks_check_rows and status.check_share:
+        return (
+            f"Keep labelling. It takes {status.n_checks_needed} more check rows to judge the model."
+        )
+    if status.recent_change is None:
+        return (
+            f"Keep labelling. It takes up to {WINDOW} more labels to tell whether they still help."
+        )
+    return _advice_on_progress(status, *status.recent_change)
+
+
+def _advice_on_progress(status: Status, n_labels: int, share_changed: float) -> str:
+    evidence = f"the last {n_labels:,} labels changed {share_changed:.1%} of the predictions"
+    is_stable = share_changed < TOLERANCE
+    if not (is_stable or _has_levelled_off(status)):
+        return f"More labels are still paying: {evidence}."
+    scarce = [name for name, count in status.counts.items() if count < _MIN_LABELS]
+    if scarce:
+        return (
+            f"Keep labelling: {evidence}, but there are under {_MIN_LABELS} labels of "
+            f"{_first_few(scarce)}. Search for such rows, or remove a class that doesn't occur."
+        )
+    if is_stable:
+        rare = [name for name, score in status.scores.items() if score.is_too_rare]
+        doubt = f" But the model may still miss rows of {_first_few(rare)}." if rare else ""
+        return f"More labels are no longer paying much: {evidence}.{doubt}"
+    return (
+        f"More labels may no longer be paying: {evidence}, but the check rows show no gain "
+        "since the labels were half as many."
+    )
+
+
+def _has_levelled_off(status: Status) -> bool:
+    """Tell whether the check rows show no gain since the labels were half as many."""
+    now = status.new_row_accuracy
+    if now is None or now.n_rows < _MIN_CHECKS_FOR_A_TREND or now.is_vague:
+        return False
+    earlier = [figure for n, figure in status.curve.items() if WINDOW <= n <= status.n_labelled / 2]
+    if not earlier:
+        return False
+    rise = now.estimate - earlier[-1].estimate
+    return rise >= 0 if now.metric == "RMSE" else rise <= 0
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"
+
+
+def _first_few(names: Sequence[str]) -> str:
+    if len(names) <= 4:
+        return ", ".join(names)
+    return f"{', '.join(names[:3])} and {len(names) - 3} more"

@@ -1,8 +1,7 @@
-"""A status in words, for the terminal and for pages."""
+"""A status in words, for the terminal and for pages. It imports nothing, so --help is quick."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from modal_bemps.networks.model_files import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
@@ -16,13 +15,7 @@ if TYPE_CHECKING:
 
 def rows(count: int) -> str:
     """Return a number of rows in words."""
-    return f"{count:,} row{'' if count == 1 else 's'}"
-
-
-def some_of(names: Sequence[str]) -> str:
-    """Name the first few classes."""
-    others = f" and {len(names) - 3} more" if len(names) > 4 else ""
-    return ", ".join(names[:3] if others else names) + others
+    return "1 row" if count == 1 else f"{count:,} rows"
 
 
 def progress(status: Status) -> str:
@@ -54,26 +47,25 @@ def figure(value: float, metric: str) -> str:
 
 def accuracy(status: Status) -> tuple[str, str]:
     """Return the estimate with its interval, and what it describes and rests on."""
-    found, on_new, n_open = status.accuracy, status.new_row_accuracy, status.n_open
+    on_new_rows = status.new_row_accuracy
     notes = []
-    if on_new and n_open and not on_new.is_vague:
-        notes.append(f"On new rows like the file's, hard ones included: {_with_interval(on_new)}.")
-    if found is None:
-        name = "accuracy" if status.counts else "error"
-        headline = f"Estimated {name}: none {'for now' if status.outdated_by else 'yet'}."
-        if notes:
-            headline = f"Estimated {name} on the open rows: none yet."
-        return headline, " ".join([_why_none(status), *notes])
-    where = f"the {n_open:,} open row{'s' * (n_open > 1)}" if n_open else "new rows"
-    if not status.is_current:
-        is_behind = found.n_labels != status.n_labelled
-        where += (
-            f", when the model had {found.n_labels:,} labels"
-            if is_behind
-            else ", before the latest changes"
-        )
-    headline = f"Estimated {found.metric} on {where}: {_with_interval(found)}."
-    return headline, " ".join([found.method, *notes])
+    if on_new_rows and status.n_open and not on_new_rows.is_vague:
+        interval = _with_interval(on_new_rows)
+        notes.append(f"On new rows like the file's, hard ones included: {interval}.")
+
+    found = status.accuracy
+    if found is not None:
+        headline = f"Estimated {found.metric} on {_scope(status, found)}: {_with_interval(found)}."
+        return headline, " ".join([found.method, *notes])
+
+    name = "accuracy" if status.counts else "error"
+    if notes:
+        headline = f"Estimated {name} on the open rows: none yet."
+    elif status.outdated_by:
+        headline = f"Estimated {name}: none for now."
+    else:
+        headline = f"Estimated {name}: none yet."
+    return headline, " ".join([_why_none(status), *notes])
 
 
 def next_steps(status: Status) -> list[tuple[str, str]]:
@@ -107,7 +99,8 @@ def on_classes(status: Status) -> str:
             "Worst first, by the open rows of each that the model expects to miss. That is a "
             "ranking, not a measurement."
         )
-    if status.n_labelled and (unseen := [name for name, n in status.counts.items() if not n]):
+    unseen = [name for name, count in status.counts.items() if not count]
+    if status.n_labelled and unseen:
         sentences.append(f"No label yet: {', '.join(unseen)}.")
     return " ".join(sentences)
 
@@ -116,26 +109,44 @@ def score(of_class: ClassScore | None) -> str:
     """Say how well one class is predicted, if enough check rows have it."""
     if of_class is None or of_class.recall is None:
         return ""
-    precision = (
-        "never predicted" if of_class.precision is None else f"precision {of_class.precision:.0%}"
-    )
+    if of_class.precision is None:
+        precision = "never predicted"
+    else:
+        precision = f"precision {of_class.precision:.0%}"
     return f"{precision}, recall {of_class.recall:.0%} of {of_class.n_true} check rows"
 
 
 def agreement(status: Status) -> str:
     """Say how often two people gave a row the same label."""
-    if (found := status.agreement) is None:
+    found = status.agreement
+    if found is None:
         return ""
     kappa = "" if found.kappa is None else f" Cohen's kappa is {found.kappa:.2f}."
     left = f" Still disputed: {rows(status.n_disputed)}." if status.n_disputed else ""
     return f"Two people agree on {found.n_agreed:,} of {rows(found.n_rows)}.{kappa}{left}"
 
 
+def _scope(status: Status, found: Accuracy) -> str:
+    """Say which rows an estimate describes, and which model if that is not today's."""
+    if status.n_open == 0:
+        scope = "new rows"
+    elif status.n_open == 1:
+        scope = "the 1 open row"
+    else:
+        scope = f"the {status.n_open:,} open rows"
+    if status.is_current:
+        return scope
+    if found.n_labels == status.n_labelled:
+        return f"{scope}, before the latest changes"
+    return f"{scope}, when the model had {found.n_labels:,} labels"
+
+
 def _with_interval(found: Accuracy) -> str:
-    estimate, low, high = (figure(x, found.metric) for x in (found.estimate, found.low, found.high))
+    low = figure(found.low, found.metric)
+    high = figure(found.high, found.metric)
     if found.is_vague:
         return f"anywhere from {low} to {high}"
-    return f"{estimate} (95% interval {low} to {high})"
+    return f"{figure(found.estimate, found.metric)} (95% interval {low} to {high})"
 
 
 def _why_none(status: Status) -> str:

@@ -488,7 +488,7 @@ def _review_sheet(campaign: "Campaign", suspects: "pd.DataFrame") -> "pd.DataFra
     from modal_bemps.campaign.browsing import with_ids
 
     rows = with_ids(campaign.folder, "", suspects.id.tolist())
-    people = [row.given and row.given.person for row in rows]
+    people = [row.answer and row.answer.person for row in rows]
     sheet = suspects.drop(columns="doubt")
     return sheet.assign(labelled_by=people) if any(people) else sheet
 

@@ -6,11 +6,10 @@ All that depends on the kind of label is in that kind's ``Prompt``.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 
-from modal_bemps.campaign import batches, browsing
-from modal_bemps.campaign.batches import Task
+from modal_bemps.campaign import browsing
 from modal_bemps.campaign.browsing import Outline
 from modal_bemps.campaign.campaign import Campaign
-from modal_bemps.campaign.session import Session
+from modal_bemps.campaign.session import HOUR, Session, Task
 from modal_bemps.cli import reports
 from modal_bemps.tables.cells import folded
 
@@ -52,7 +51,7 @@ class KeyHandler:
     def refresh(self, id: str | None = None) -> None:
         """Show the row with that id or the next one, taking in what others did meanwhile."""
         if self._chosen is None:
-            self._ids_left = [row.id for row in self._session.take(batches.HOUR)]
+            self._ids_left = [row.id for row in self._session.take(HOUR)]
         outline = browsing.outline(self._session.folder)
         self.status = outline.status
         self.task: Task | None = None
@@ -67,7 +66,7 @@ class KeyHandler:
 
     def release(self) -> None:
         """Give the rest of the batch back, but not the rows of a sheet that is out."""
-        self._session.release(within=batches.HOUR)
+        self._session.release(within=HOUR)
 
     def press(self, key: str) -> None:
         """Act on a character, or on enter, backspace, escape, tab, up or down."""
@@ -114,24 +113,24 @@ class KeyHandler:
             self.message = str(error)
             self.refresh(id)
             return
-        step = self._session.last_step()
+        last = self._session.last_answer()
         if report.changed:
             self.message = reports.changed_label(report.changed[0])
-        elif step and step.row.id == id:
-            self.message = f"Saved id {id}: {step.entry.label or 'skipped'}"
+        elif last and last.row.id == id:
+            self.message = f"Saved id {id}: {last.entry.label or 'skipped'}"
         else:
             self.message = f"Left id {id} as it is."
         self._ids_left = [other for other in self._ids_left if other != id]
         self.refresh()
 
     def _undo(self) -> None:
-        step = self._session.undo()
-        if step is None:
+        undone = self._session.undo()
+        if undone is None:
             self.message = "Nothing to undo. To correct an older label: label DIR --id ID"
             return
-        self.message = f"Undid id {step.row.id}: {step.entry.label or 'skipped'}"
-        self._ids_left.insert(0, step.row.id)
-        self.refresh(step.row.id)
+        self.message = f"Undid id {undone.row.id}: {undone.entry.label or 'skipped'}"
+        self._ids_left.insert(0, undone.row.id)
+        self.refresh(undone.row.id)
 
 
 class Prompt(ABC):
@@ -203,7 +202,7 @@ class _MultiLabelPrompt(_ClassPrompt):
     def __init__(self, outline: Outline, current: str | None) -> None:
         super().__init__(outline, current)
         # The row's classes start ticked, or adding one would take the others away.
-        self._ticked = outline.finder.classes_in(current) if current else []
+        self._ticked = outline.settings.label_kind.classes_in(current) if current else []
 
     def press(self, key: str) -> list[str] | None:
         if not self.is_searching:

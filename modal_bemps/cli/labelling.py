@@ -16,10 +16,9 @@ from prompt_toolkit.layout import FormattedTextControl, Layout, Window
 from wcwidth import clip, ljust, width, wrap
 
 from modal_bemps.campaign import summary
-from modal_bemps.campaign.batches import HOUR, Task
 from modal_bemps.campaign.campaign import Campaign
 from modal_bemps.campaign.engines import check_device
-from modal_bemps.campaign.session import Session
+from modal_bemps.campaign.session import HOUR, Session, Task
 from modal_bemps.cli import reports
 from modal_bemps.cli.key_handler import SHORT_MENU, KeyHandler
 from modal_bemps.cli.reports import escape_controls, one_line, say

@@ -77,7 +77,3 @@ class LabelParser:
             problems.add(row, partial(self.why_not, cell))
         notice_missing(unread, "name it in --classes")
         return [labels[cell] for cell in cells.tolist()]
-
-    def classes_in(self, label: str) -> list[str]:
-        """Return the classes in a label."""
-        return self.kind.classes_in(label)

@@ -28,7 +28,7 @@ def create_app(campaign: Campaign, worker: Worker, guard: Guard) -> Flask:
         person=context.person,
         this_page=context.this_page,
         way_back=context.way_back,
-        last_step=context.last_step,
+        last_answer=context.last_answer,
     )
     app.before_request(guard.check)
     app.after_request(guard.finish)

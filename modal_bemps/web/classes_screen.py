@@ -149,7 +149,7 @@ def _losses() -> Iterator[_Loss]:
     """Read the classes' numbers in the address: one to remove, or two to merge."""
     for pair in request.args.getlist("loss"):
         numbers = [int(part) for part in pair.split("-") if part.isdecimal()]
-        fates = [browsing.fate_of(folder(), number) for number in numbers]
+        fates = [browsing.class_and_successor(folder(), number) for number in numbers]
         if not fates or None in fates:
             raise ValueError("There is no such class.")
         (lost, now), *targets = filter(None, fates)

@@ -12,7 +12,7 @@ from werkzeug import Response
 from modal_bemps.campaign import browsing
 from modal_bemps.campaign.answers import checked_name
 from modal_bemps.campaign.campaign import Campaign
-from modal_bemps.campaign.session import Session, Step
+from modal_bemps.campaign.session import Session, UndoEntry
 from modal_bemps.tables.cells import folded
 from modal_bemps.web.worker import Worker
 
@@ -53,9 +53,9 @@ def session() -> Session:
     return site().sessions.setdefault(folded(person()), Session(folder(), person()))
 
 
-def last_step() -> Step | None:
+def last_answer() -> UndoEntry | None:
     """Return the answer that this person can undo."""
-    return session().last_step() if person() else None
+    return session().last_answer() if person() else None
 
 
 def requested_row() -> browsing.Row:

@@ -112,14 +112,14 @@ def _label_in_form() -> str | list[str]:
 
 
 def _page(view: RowView, back: str | None = None) -> str:
-    settings, classes, finder, status = browsing.outline(folder())
+    settings, classes, parser, status = browsing.outline(folder())
     current, undone = view.state.current, session().undone
     undone = undone if undone and undone.row == view.task.row else None
     # The form starts from what was just undone, or else from the row's label.
     start = undone.entry if undone else current
     suggestion = view.task.suggestion
     if current:  # The list that led here says what the model thinks.
-        suggestion = finder.parse(request.args.get("suggestion", ""))
+        suggestion = parser.parse(request.args.get("suggestion", ""))
     return render_template(
         "label.html",
         view=view,
@@ -129,8 +129,8 @@ def _page(view: RowView, back: str | None = None) -> str:
         status=status,
         undone=undone,
         suggestion=suggestion,
-        suggested=finder.classes_in(suggestion) if suggestion else [],
-        chosen=finder.classes_in(start.label) if start and start.label else [],
+        suggested=settings.label_kind.classes_in(suggestion) if suggestion else [],
+        chosen=settings.label_kind.classes_in(start.label) if start and start.label else [],
         note=start.note if start and start.person == view.person else None,
         max_note_length=MAX_NOTE_LENGTH,
     )

@@ -45,7 +45,7 @@ def doubted() -> str:
         return waiting("Going through the labels")
     suggestions = {each.row.id: each.suggestion for each in found if each.is_doubted}
     lines = browsing.with_ids(folder(), person(), list(suggestions))
-    shown = [line._replace(suggestion=suggestions[line.row.id]) for line in lines if line.given]
+    shown = [line._replace(suggestion=suggestions[line.row.id]) for line in lines if line.answer]
     return _list("doubted", shown)
 
 

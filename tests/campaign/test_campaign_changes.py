@@ -178,7 +178,7 @@ def test_a_workbook_has_a_drop_down_suggestions_and_other_columns(new, n_classes
         ("campaign.class_changes _store_changes", "update c --rename-class billing=account"),
         ("campaign.class_changes _store_changes", "update c --remove-classes billing"),
         ("campaign.answers record", "label c --id t1 --name Ann"),
-        ("campaign.batches hand_out", "next c -o b.csv --name Ann"),
+        ("campaign.session _hand_out", "next c -o b.csv --name Ann"),
     ],
 )
 def test_a_killed_write_changes_nothing(labelled, function, command):

@@ -107,7 +107,11 @@ class Team(RuleBasedStateMachine):
         (id, sight, _), session = self.pages.pop(person), self.sessions[person]
         name, note = None if skips and not choice else self.a_class(choice), f"{next(self.counter)}"
         before, now = copy.deepcopy(self.rows()[id]), session.view(id, None, may_review=True)
-        step = session.last_step()
+        step = session.last_answer()
+        if not name and sight.shows_label and before.label():  # The note would be lost.
+            with pytest.raises(ValueError, match="A note is saved with an answer"):
+                session.skip(id, note, sight)
+            note = None
         try:
             if name:
                 session.answer(id, self.names[name], note, sight)
@@ -116,7 +120,7 @@ class Team(RuleBasedStateMachine):
         except OutOfDateError:
             assert now.sight.version != sight.version
             return
-        if session.last_step() == step:  # A repeat, or moving on from a label.
+        if session.last_answer() == step:  # A repeat, or moving on from a label.
             assert now.sight.version != sight.version or (not name and before.counts()[1])
             return
         counts = before.counts()

@@ -12,7 +12,6 @@ from scipy.stats import binomtest
 
 from modal_bemps import FewShotCommittee
 from modal_bemps.campaign import checks, recall
-from modal_bemps.campaign.advice import advice
 from modal_bemps.campaign.store import open_store
 from modal_bemps.cli.main import main
 from modal_bemps.labels import estimates
@@ -87,11 +86,11 @@ def test_a_report_replaces_only_a_report(new, tmp_path):
 
 def test_a_rare_class_keeps_the_advice_from_saying_done(new):
     status = replace(new().status(), n_labelled=200, n_checks_needed=0, recent_change=(100, 0.0))
-    assert advice(replace(status, counts={"ham": 197, "spam": 3})).startswith("Keep labelling")
+    assert replace(status, counts={"ham": 197, "spam": 3}).advice.startswith("Keep labelling")
     scores = {"spam": estimates.ClassScore(2, 0, 0)}
     status = replace(status, counts={"ham": 190, "spam": 10}, scores=scores)
-    assert "may still miss rows of spam" in advice(status)
-    assert "still paying" in advice(replace(status, recent_change=(100, 0.2)))
+    assert "may still miss rows of spam" in status.advice
+    assert "still paying" in replace(status, recent_change=(100, 0.2)).advice
 
 
 @pytest.mark.parametrize(("hits", "n"), [(8, 10), (0, 20), (50, 100), (12, 12)])
