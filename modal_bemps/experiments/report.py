@@ -17,12 +17,12 @@ import pandas as pd
 
 from modal_bemps.committees import VALIDATIONS
 from modal_bemps.experiments import comparison
-from modal_bemps.experiments.rounds import Run
-from modal_bemps.experiments.store import (
+from modal_bemps.experiments.folder import (
     ALL_LABELS,
     VERSION,
-    Settings,
-    Store,
+    ExperimentFolder,
+    ExperimentSettings,
+    Run,
     dataset_part,
     read_results,
 )
@@ -36,8 +36,8 @@ logger = logging.getLogger(__name__)
 def render(
     pictures: Mapping[str, tuple[str, bytes]],
     summary: pd.DataFrame,
-    settings: Settings,
-    datasets: Settings,
+    settings: ExperimentSettings,
+    datasets: ExperimentSettings,
     notes: Sequence[str],
 ) -> str:
     """Return the page. ``pictures`` holds a description and a PNG for each file name."""
@@ -129,7 +129,7 @@ def write_report(
     pathlib.Path
         The page.
     """
-    store, results = Store(folder), read_results(folder)
+    store, results = ExperimentFolder(folder), read_results(folder)
     settings = store.settings()
     results = _chosen(results.assign(model=results.get("model", "")), model=models)
     results = _of_one_kind(_chosen(results, dataset=datasets))
@@ -163,7 +163,7 @@ def write_report(
     wins = {metric: comparison.pairwise_wins(rounds, metric) for metric in compared}
 
     pictures = _as_png(_figures(rounds, curves, wins, whole_pool, unit))
-    label_kind = store.folder / "report" if output is None else Path(output).expanduser()
+    label_kind = store.path / "report" if output is None else Path(output).expanduser()
     label_kind.mkdir(parents=True, exist_ok=True)
     for name in set(_OPTIONAL) - set(pictures):  # Remove an earlier report's figures.
         (label_kind / name).unlink(missing_ok=True)

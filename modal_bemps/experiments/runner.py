@@ -18,9 +18,18 @@ from modal_bemps.adapters.model import Model
 from modal_bemps.committees import VALIDATIONS
 from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.experiments.datasets import Dataset
-from modal_bemps.experiments.rounds import Protocol, Round, Run, Strategy
-from modal_bemps.experiments.settings import describe, describe_dataset
-from modal_bemps.experiments.store import ALL_LABELS, Settings, Store, dataset_part, read_results
+from modal_bemps.experiments.folder import (
+    ALL_LABELS,
+    ExperimentFolder,
+    ExperimentSettings,
+    RoundRecord,
+    Run,
+    dataset_part,
+    describe,
+    describe_dataset,
+    read_results,
+)
+from modal_bemps.experiments.rounds import Schedule, SimulatedRound
 from modal_bemps.labels.arrays import Labels
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.multi_label import label_kind_for
@@ -28,7 +37,7 @@ from modal_bemps.networks.recipes import RECIPES_VERSION
 from modal_bemps.runtime.arguments import check_choice, check_count
 from modal_bemps.runtime.blocks import streaming
 from modal_bemps.runtime.progress import progress
-from modal_bemps.strategies.table import strategy_named
+from modal_bemps.strategies.table import Strategy, strategy_named
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +70,8 @@ def run_experiment(
         Cloned for every round. The runner sets its ``random_state`` and its validation set-up, and
         gives a few-shot model the pool and its classes. A dict compares several models.
     strategies : list of names, or dict of name to strategy
-        A function is called as ``strategy(committee, X, n_instances, random_state=seed)``.
+        A function is called as in a learner, ``strategy(learner, X, n_instances)``. One that has
+        the argument ``random_state`` gets the round's seed.
     seeds : list of int
         Within a seed, every run starts from the same labels.
     n_start : int
@@ -83,152 +93,194 @@ def run_experiment(
     pandas.DataFrame
         Everything in the folder, as ``read_results`` gives it.
     """
-    protocol = Protocol(
+    schedule = Schedule(
         check_count("n_start", n_start, minimum=2),
         check_count("batch_size", batch_size),
         check_count("n_rounds", n_rounds),
         check_count("n_validation", n_validation),
     )
-    is_named = isinstance(committee, Mapping)
-    given = (
-        {n: committee[n] for n in _names("committee", committee)} if is_named else {"": committee}
-    )
-    models = {name: _check_committee(model) for name, model in given.items()}
+    models = _check_models(committee)
     setups = _check_validations(validations, models)
     seeds = [check_count("A seed", seed, minimum=0) for seed in _distinct("seeds", seeds)]
-    needed = (
-        n_start
-        + n_rounds * batch_size
-        + n_validation * any("fixed" in own for own in setups.values())
+    n_needed = n_start + n_rounds * batch_size
+    if any("fixed" in names for names in setups.values()):
+        n_needed += n_validation
+    experiment = _Experiment(
+        _check_datasets(datasets, models, n_needed),
+        models,
+        _check_strategies(strategies),
+        schedule,
+        ExperimentFolder(folder),
     )
-    if not isinstance(datasets, Mapping):
-        raise TypeError(f"datasets must be a dict of name to Dataset, got {datasets!r:.60}.")
-    checked = {
-        (name, model): _check_dataset(name, datasets[name], Model(models[model]), needed)
-        for name, model in product(_names("datasets", datasets), models)
-    }
-    plan = _Plan(checked, models, _check_strategies(strategies), protocol, Store(folder))
-    runs = [
-        Run(dataset, strategy, setup, seed, model)
-        for (dataset, model), seed, strategy in product(checked, seeds, plan.strategies)
-        for setup in setups[model]
-    ]
-    for dataset, model in checked if all_labels else ():
-        # This run trains on the whole pool, so no rows are left for a fixed validation set.
-        setup = "dynamic" if _own_validation(models[model]) else "none"
-        runs.append(Run(dataset, ALL_LABELS, setup, 0, model))
-    plan.execute(runs, n_jobs)
+    runs = experiment.strategy_runs(setups, seeds)
+    if all_labels:
+        runs += experiment.all_labels_runs()
+    experiment.compute(runs, n_jobs)
     return read_results(folder)
 
 
 @dataclass(frozen=True)
-class _Plan:
-    """Workers only compute. This process stores the rounds, so they need no shared disk."""
+class _Experiment:
+    """The checked arguments of ``run_experiment``."""
 
     datasets: dict[tuple[str, str], Dataset]
     """By data set and model, since each model takes rows in a form of its own."""
     models: dict[str, Any]
     strategies: dict[str, Strategy]
-    protocol: Protocol
-    store: Store
+    schedule: Schedule
+    folder: ExperimentFolder
 
-    def execute(self, runs: list[Run], n_jobs: int | None) -> None:
+    def strategy_runs(self, setups: dict[str, list[str]], seeds: list[int]) -> list[Run]:
+        """Return a run per data set, model, seed, strategy and validation set-up of that model."""
+        return [
+            Run(dataset, strategy, setup, seed, model)
+            for (dataset, model), seed, strategy in product(self.datasets, seeds, self.strategies)
+            for setup in setups[model]
+        ]
+
+    def all_labels_runs(self) -> list[Run]:
+        """Return the runs on the whole pool, which leave no rows for a fixed validation set."""
+        runs = []
+        for dataset, model in self.datasets:
+            setup = "dynamic" if _own_validation(self.models[model]) else "none"
+            runs.append(Run(dataset, ALL_LABELS, setup, 0, model))
+        return runs
+
+    def compute(self, runs: list[Run], n_jobs: int | None) -> None:
+        """Compute the missing rounds. This process stores them, so workers need no shared disk."""
         settings = self._settings(runs)
-        for needed in settings.values():
-            self.store.merged(needed)
+        for run in runs:
+            self.folder.check_settings(settings[run])
         self._warn_of_older_training()
-        self.store.folder.mkdir(parents=True, exist_ok=True)
-        left = sum(self._length(run) - len(self.store.rounds(run)) for run in runs)
-        logger.info("%d rounds to compute in %s.", left, self.store.folder)
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        n_missing = sum(self._n_missing(run) for run in runs)
+        logger.info("%d rounds to compute in %s.", n_missing, self.folder.path)
         parallel = streaming(n_jobs, "generator_unordered")
-        with progress("Experiment", left, "round") as bar, parallel:
+        with progress("Experiment", n_missing, "round") as bar, parallel:
             for rounds in self._next_rounds(runs):
-                for record in parallel(delayed(Round.run)(work) for work in rounds):
-                    self.store.add(record, settings[Run.of(record)])
+                for record in parallel(delayed(SimulatedRound.compute)(each) for each in rounds):
+                    self.folder.add(record, settings[Run.of(record)])
                     bar.update()
 
-    def _warn_of_older_training(self) -> None:
-        stored = self.store.settings()
-        if "committee" in stored and self._training("") and "training" not in stored:
-            logger.warning(
-                "The rounds in %s come from release 0.1, whose frozen heads and many-class "
-                "fine-tuning were less accurate. New rounds are trained as today. To compare like "
-                "with like, use a new folder.",
-                self.store.folder,
-            )
+    def _next_rounds(self, runs: list[Run]) -> Iterator[list[SimulatedRound]]:
+        """Yield the rounds that can be computed at once, those furthest behind first.
 
-    def _training(self, model: str) -> Settings:
-        is_neural = isinstance(final_step(self.models.get(model)), NeuralCommittee)
-        return {"training": {"recipes": RECIPES_VERSION}} if is_neural else {}
-
-    def _next_rounds(self, runs: list[Run]) -> Iterator[list[Round]]:
-        """Yield the next round of each run. One data set at a time, whose features stay cached."""
-        for place in self.datasets:
-            own = [run for run in runs if (run.dataset, run.model) == place]
-            for to_go in range(self.protocol.n_rounds + 1, 0, -1):
-                due = (self._due(run, to_go) for run in own)
-                if rounds := [work for work in due if work]:
+        Data sets take turns, so that their features stay cached.
+        """
+        for dataset, model in self.datasets:
+            own_runs = [run for run in runs if run.dataset == dataset and run.model == model]
+            for n_missing in range(self.schedule.n_rounds + 1, 0, -1):
+                rounds = []
+                for run in own_runs:
+                    finished = self.folder.rounds(run)
+                    if self._length(run) - len(finished) == n_missing:
+                        rounds.append(self._round_after(run, finished))
+                if rounds:
                     yield rounds
 
-    def _due(self, run: Run, to_go: int) -> Round | None:
-        done = self.store.rounds(run)
-        if self._length(run) - len(done) != to_go:
-            return None
-        picks = [row for record in done for row in record["picks"]]
-        data, strategy = self.datasets[run.dataset, run.model], self.strategies.get(run.strategy)
-        return Round(run, len(done), picks, data, self.models[run.model], strategy, self.protocol)
+    def _round_after(self, run: Run, finished: list[RoundRecord]) -> SimulatedRound:
+        return SimulatedRound(
+            run,
+            number=len(finished),
+            earlier_picks=[row for record in finished for row in record["picks"]],
+            data=self.datasets[run.dataset, run.model],
+            committee=self.models[run.model],
+            strategy=self.strategies.get(run.strategy),
+            schedule=self.schedule,
+        )
 
     def _length(self, run: Run) -> int:
-        return 1 if run.strategy == ALL_LABELS else self.protocol.n_rounds + 1
+        return 1 if run.strategy == ALL_LABELS else self.schedule.n_rounds + 1
 
-    def _settings(self, runs: list[Run]) -> dict[Run, Settings]:
+    def _n_missing(self, run: Run) -> int:
+        return self._length(run) - len(self.folder.rounds(run))
+
+    def _settings(self, runs: list[Run]) -> dict[Run, ExperimentSettings]:
         """Return what each run's results depend on."""
-        protocol = asdict(self.protocol)
+        protocol = asdict(self.schedule)
+        n_validation = protocol.pop("n_validation")
         models = {name: describe(model) for name, model in self.models.items()}
-        fixed = {"n_validation": protocol.pop("n_validation")}
+        strategies = {name: describe(strategy) for name, strategy in self.strategies.items()}
         datasets = {
             (name, model): describe_dataset(data, Model(self.models[model]))
             for (name, model), data in self.datasets.items()
         }
-        strategies = {name: describe(strategy) for name, strategy in self.strategies.items()}
         settings = {}
         for run in runs:
-            parts = settings[run] = {
-                "protocol": protocol,
-                f"committee {run.model}" if run.model else "committee": models[run.model],
-                **self._training(run.model),
-                dataset_part(run.dataset, run.model): datasets[run.dataset, run.model],
-            }
+            model_part = f"committee {run.model}" if run.model else "committee"
+            parts = {"protocol": protocol, model_part: models[run.model]}
+            if _is_neural(self.models[run.model]):
+                parts["training"] = {"recipes": RECIPES_VERSION}
+            parts[dataset_part(run.dataset, run.model)] = datasets[run.dataset, run.model]
             if run.strategy in strategies:
                 parts[f"strategy {run.strategy}"] = {"function": strategies[run.strategy]}
             if run.validation == "fixed":
-                parts["fixed validation"] = fixed
+                parts["fixed validation"] = {"n_validation": n_validation}
+            settings[run] = parts
         return settings
 
+    def _warn_of_older_training(self) -> None:
+        stored = self.folder.settings()
+        has_no_recipes = "committee" in stored and "training" not in stored
+        if has_no_recipes and _is_neural(self.models.get("")):
+            logger.warning(
+                "The rounds in %s come from release 0.1, whose frozen heads and many-class "
+                "fine-tuning were less accurate. New rounds are trained as today. To compare like "
+                "with like, use a new folder.",
+                self.folder.path,
+            )
 
-def _distinct(name: str, values: Any) -> list[Any]:
+
+def _is_neural(committee: Any) -> bool:
+    return isinstance(final_step(committee), NeuralCommittee)
+
+
+def _own_validation(committee: Any) -> str | None:
+    """Return the validation set-up of the committee or of one inside it, if there is one."""
+    for path, value in committee.get_params().items():
+        if path.split("__")[-1] == "validation":
+            return value
+    return None
+
+
+# Checking the arguments
+
+
+def _distinct(argument: str, values: Any) -> list[Any]:
+    """Return a list's distinct values, in their order, or raise if there are none."""
     if isinstance(values, str) or not isinstance(values, Iterable):
-        raise TypeError(f"{name} must be a list, got {values!r:.60}.")
-    if not (distinct := list(dict.fromkeys(values))):
-        raise ValueError(f"{name} is empty: give at least one.")
+        raise TypeError(f"{argument} must be a list, got {values!r:.60}.")
+    distinct = list(dict.fromkeys(values))
+    if not distinct:
+        raise ValueError(f"{argument} is empty: give at least one.")
     return distinct
 
 
-def _names(name: str, values: Any) -> list[str]:
-    names = _distinct(name, values)
-    for value in names:
-        if not isinstance(value, str) or value in ("", ALL_LABELS):
+def _names(argument: str, values: Any) -> list[str]:
+    """Return the names in a list, or a dict's keys, if results can be stored under them."""
+    names = _distinct(argument, values)
+    for name in names:
+        if not isinstance(name, str) or name in ("", ALL_LABELS):
             raise ValueError(
-                f"{name} needs names other than '' and {ALL_LABELS!r}, got {value!r:.60}. "
+                f"{argument} needs names other than '' and {ALL_LABELS!r}, got {name!r:.60}. "
                 "Name your own in a dict, such as {'mine': ...}."
             )
     return names
 
 
 def _check_strategies(strategies: Any) -> dict[str, Strategy]:
-    names = _names("strategies", strategies)
-    given = strategies if isinstance(strategies, Mapping) else {name: name for name in names}
-    return {name: s if callable(s) else strategy_named(s) for name, s in given.items()}
+    functions = {}
+    for name in _names("strategies", strategies):
+        given = strategies[name] if isinstance(strategies, Mapping) else name
+        functions[name] = given if callable(given) else strategy_named(given)
+    return functions
+
+
+def _check_models(committee: Any) -> dict[str, Any]:
+    """Return clones of the committees by name. A lone committee's name is empty."""
+    if not isinstance(committee, Mapping):
+        return {"": _check_committee(committee)}
+    return {name: _check_committee(committee[name]) for name in _names("committee", committee)}
 
 
 def _check_committee(committee: Any) -> Any:
@@ -246,30 +298,44 @@ def _check_committee(committee: Any) -> Any:
         )
     if isinstance(committee, NeuralCommittee) and committee.trainable_layers == "auto":
         # "auto" differs between a GPU and a CPU, and one folder must not mix the two.
-        committee.set_params(trainable_layers=committee._new_mode().layers)
+        committee.set_params(trainable_layers=committee.resolve_trainable_layers())
     return committee
-
-
-def _own_validation(committee: Any) -> str | None:
-    values = committee.get_params().items()
-    return next((value for name, value in values if name.split("__")[-1] == "validation"), None)
 
 
 def _check_validations(validations: Any, models: dict[str, Any]) -> dict[str, list[str]]:
     """Return each model's set-ups. One without a validation parameter has only "none"."""
     own = {name: _own_validation(model) for name, model in models.items()}
     if validations is not None and not any(own.values()):
+        first_model = next(iter(models.values()))
         raise ValueError(
             "validations needs a committee with a validation parameter, and "
-            f"{type(next(iter(models.values()))).__name__} has none. Leave it out, or wrap a plain "
+            f"{type(first_model).__name__} has none. Leave it out, or wrap a plain "
             "classifier in ClassifierCommittee(estimator)."
         )
-    chosen = None if validations is None else _distinct("validations", validations)
-    setups = {name: (chosen or [setup]) if setup else ["none"] for name, setup in own.items()}
-    return {n: [check_choice("validation", s, VALIDATIONS) for s in setups[n]] for n in setups}
+    chosen = [] if validations is None else _distinct("validations", validations)
+    setups = {}
+    for name, own_setup in own.items():
+        if own_setup:
+            wanted = chosen or [own_setup]
+            setups[name] = [check_choice("validation", setup, VALIDATIONS) for setup in wanted]
+        else:
+            setups[name] = ["none"]
+    return setups
 
 
-def _check_dataset(name: str, data: Dataset, model: Model, needed: int) -> Dataset:
+def _check_datasets(
+    datasets: Any, models: dict[str, Any], n_needed: int
+) -> dict[tuple[str, str], Dataset]:
+    """Return each data set as each model takes it."""
+    if not isinstance(datasets, Mapping):
+        raise TypeError(f"datasets must be a dict of name to Dataset, got {datasets!r:.60}.")
+    return {
+        (name, model): _check_dataset(name, datasets[name], Model(models[model]), n_needed)
+        for name, model in product(_names("datasets", datasets), models)
+    }
+
+
+def _check_dataset(name: str, data: Dataset, model: Model, n_needed: int) -> Dataset:
     if not isinstance(data, Dataset):
         raise TypeError(f"datasets[{name!r}] must be a Dataset, got {type(data).__name__}.")
     X_pool = model.check_rows(data.X_pool, "X_pool")
@@ -277,15 +343,15 @@ def _check_dataset(name: str, data: Dataset, model: Model, needed: int) -> Datas
     label_kind = label_kind_for(data.y_pool, model.label_kind)
     y_pool = model.check_labels(X_pool, data.y_pool, label_kind, "y_pool")
     y_test = model.check_labels(X_test, data.y_test, label_kind, "y_test")
-    if len(y_pool) < needed:
+    if len(y_pool) < n_needed:
         raise ValueError(
-            f"The pool of {name!r} has {len(y_pool)} rows, but the experiment labels {needed}. "
+            f"The pool of {name!r} has {len(y_pool)} rows, but the experiment labels {n_needed}. "
             "Use fewer rounds, smaller batches or a larger pool."
         )
     if not label_kind.spans(y_test).total:
         raise ValueError(f"The test set of {name!r} is empty.")
     label_kind.join(y_pool, y_test)  # Raises if one holds 1 and the other "1".
-    if label_kind.name != "number":
+    if label_kind.min_classes > 0:
         _check_classes(name, label_kind, y_pool, label_kind.flatten(y_test))
     return replace(data, X_pool=X_pool, y_pool=y_pool, X_test=X_test, y_test=y_test)
 
@@ -300,5 +366,6 @@ def _check_classes(name: str, label_kind: LabelKind, y_pool: Labels, truth: Labe
             f"The pool and the test set of {name!r} have no class in common: one has "
             f"{classes.tolist()!r:.200}, the other {np.unique(truth).tolist()!r:.200}."
         )
-    if unknown := np.setdiff1d(truth, classes).tolist():
+    unknown = np.setdiff1d(truth, classes).tolist()
+    if unknown:
         logger.warning("%r has test classes that its pool lacks: %.200r.", name, unknown)

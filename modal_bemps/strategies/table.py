@@ -13,6 +13,9 @@ from modal_bemps.runtime.arguments import check_choice
 
 _DASH_DOT_DOT = (0, (6, 1, 1, 1, 1, 1))
 
+Strategy: TypeAlias = Callable[..., Any]
+"""A function ``(learner, X, n_instances)`` that returns positions in X."""
+
 Needs: TypeAlias = Literal[
     "nothing", "probabilities", "features", "gradients", "committee", "posterior", "covariance"
 ]
@@ -42,7 +45,7 @@ class StrategyInfo:
         return self.needs in ("nothing", "covariance") and not self.needs_text
 
     @property
-    def function(self) -> Callable[..., Any]:
+    def function(self) -> Strategy:
         """The strategy itself. This imports torch."""
         return getattr(import_module("modal_bemps"), self.function_name)
 
@@ -70,7 +73,7 @@ ALL_STRATEGIES = STRATEGIES | {
 """Also those that a name can't choose, since they need an argument: ``target`` and ``rule``."""
 
 
-def strategy_named(name: str) -> Callable[..., Any]:
+def strategy_named(name: str) -> Strategy:
     """Return the function with this short name."""
     check_choice("strategy", name, list(STRATEGIES))
     return STRATEGIES[name].function
@@ -84,7 +87,7 @@ def public_name(function: object) -> str | None:
     return None
 
 
-def labelled_argument(strategy: Callable[..., Any], rows: Any) -> dict[str, Any]:
+def labelled_argument(strategy: Strategy, rows: Any) -> dict[str, Any]:
     """Return the labelled rows as a keyword, if the strategy takes them and has none bound."""
     parameter = inspect.signature(strategy).parameters.get("X_labelled")
     if parameter is None:
