@@ -19,7 +19,7 @@ from sklearn.linear_model import LogisticRegression
 
 from modal_bemps import ClassifierCommittee, TextEncoder, bemps_corelog, random_sampling
 from modal_bemps.experiments import load_dataset
-from modal_bemps.scoring import shortlist
+from modal_bemps.scoring import gain
 
 N_SEEDS = 20
 
@@ -37,7 +37,7 @@ STRATEGIES = {
     "random": random_sampling,
 }
 
-with patch.multiple(shortlist, MAX_EXACT_WORK=0, SHORTLIST_WORK=shortlist.SHORTLIST_WORK // 8):
+with patch.multiple(gain, MAX_EXACT_WORK=0, SHORTLIST_WORK=gain.SHORTLIST_WORK // 8):
     for name, model in MODELS.items():
         accuracies, is_best = {strategy: [] for strategy in STRATEGIES}, []
         for seed in range(N_SEEDS):

@@ -46,7 +46,7 @@ from modal_bemps.rows.containers import (
     holds_text,
     take,
 )
-from modal_bemps.runtime.blocks import blocks
+from modal_bemps.runtime.loops import blocks
 from modal_bemps.runtime.seeds import torch_seed
 from modal_bemps.scoring.squared_error import out_of_bag_noise
 

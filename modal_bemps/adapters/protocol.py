@@ -18,8 +18,8 @@ from modal_bemps.labels.base import LabelKind
 from modal_bemps.networks.text import TextBackbone
 from modal_bemps.rows.containers import Positions, Rows
 from modal_bemps.rows.keys import Keys, content_keys
-from modal_bemps.rows.sentences import Spans
-from modal_bemps.runtime.blocks import blocks
+from modal_bemps.rows.texts import Spans
+from modal_bemps.runtime.loops import blocks
 from modal_bemps.scoring.selection import Scores, Vectors
 
 _WORDS_AT_ONCE = 8192

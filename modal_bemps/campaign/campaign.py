@@ -34,7 +34,7 @@ from modal_bemps.labels.base import EmptyLists
 from modal_bemps.labels.kinds import kind_from_options
 from modal_bemps.labels.names import check_descriptions
 from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
-from modal_bemps.rows.languages import are_not_english
+from modal_bemps.rows.texts import are_not_english
 from modal_bemps.runtime.arguments import check_count
 from modal_bemps.tables import formats
 from modal_bemps.tables.columns import texts_in

@@ -10,7 +10,7 @@ from modal_bemps.campaign.engines import Engine, engine_for
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.kinds import KINDS
 from modal_bemps.networks.model_files import IMAGES, TEXT, check_model
-from modal_bemps.rows.pixels import is_readable
+from modal_bemps.rows.images import is_readable
 from modal_bemps.runtime.arguments import check_choice, check_count, check_fraction
 from modal_bemps.strategies.table import STRATEGIES
 

@@ -23,7 +23,7 @@ from modal_bemps.campaign.log import Dispute, Entry, RowState, replay
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.labels.classes import SingleLabel
 from modal_bemps.labels.kinds import LabelParser
-from modal_bemps.runtime.progress import progress
+from modal_bemps.runtime.loops import progress
 from modal_bemps.tables.cells import folded
 from modal_bemps.tables.grids import with_progress
 

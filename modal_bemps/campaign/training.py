@@ -13,7 +13,7 @@ from modal_bemps.campaign.store import Store
 from modal_bemps.labels.base import Outputs
 from modal_bemps.rows.containers import Positions
 from modal_bemps.rows.sampling import max_rows_to_encode
-from modal_bemps.runtime.progress import progress
+from modal_bemps.runtime.loops import progress
 
 logger = logging.getLogger(__name__)
 

@@ -31,12 +31,11 @@ from modal_bemps.labels.arrays import (
 from modal_bemps.labels.classes import SingleLabel
 from modal_bemps.labels.multi_label import MultiLabel, label_kind_for, with_named_columns
 from modal_bemps.labels.weights import ClassWeight, Weights, class_weights, without_zero_weights
-from modal_bemps.networks.objectives import objective_for
+from modal_bemps.networks.recipes import objective_for
 from modal_bemps.rows.containers import Positions, Rows, count, join, not_empty
 from modal_bemps.runtime.arguments import check_choice, check_count
-from modal_bemps.runtime.blocks import streaming
-from modal_bemps.runtime.devices import without_callers_modes
-from modal_bemps.runtime.progress import progress
+from modal_bemps.runtime.devices import streaming, without_callers_modes
+from modal_bemps.runtime.loops import progress
 from modal_bemps.runtime.seeds import Seed, draw_seed, peek_seed
 from modal_bemps.scoring.squared_error import out_of_bag_mean
 

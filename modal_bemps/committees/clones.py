@@ -37,11 +37,10 @@ from modal_bemps.committees.members import (
 from modal_bemps.labels.arrays import Labels, check_aligned
 from modal_bemps.labels.numbers import NumericLabel
 from modal_bemps.labels.weights import ClassWeight, without_zero_weights
-from modal_bemps.networks.inference import dropout_layers, fixed_masks
+from modal_bemps.networks.modes import dropout_layers, fixed_masks
 from modal_bemps.rows.containers import Positions, Rows, check_rows, count, not_empty
 from modal_bemps.runtime.arguments import check_count
-from modal_bemps.runtime.blocks import streaming
-from modal_bemps.runtime.devices import without_callers_modes
+from modal_bemps.runtime.devices import streaming, without_callers_modes
 from modal_bemps.runtime.seeds import Seed, draw_seed, peek_seed
 from modal_bemps.scoring.squared_error import out_of_bag_noise
 

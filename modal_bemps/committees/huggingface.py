@@ -22,7 +22,7 @@ from modal_bemps.networks.token import TokenBackbone
 from modal_bemps.rows.containers import Rows, check_texts
 from modal_bemps.rows.images import check_images, image_keys
 from modal_bemps.rows.keys import Keys
-from modal_bemps.rows.sentences import check_sentences
+from modal_bemps.rows.texts import check_sentences
 from modal_bemps.runtime.arguments import check_fraction
 from modal_bemps.runtime.devices import Device
 from modal_bemps.runtime.seeds import Seed

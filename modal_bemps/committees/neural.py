@@ -20,14 +20,18 @@ from modal_bemps.adapters.protocol import COMMITTEE_TRAITS
 from modal_bemps.committees import saving
 from modal_bemps.committees.base import BaseCommittee, TrainingSet
 from modal_bemps.committees.splits import Split
-from modal_bemps.networks.backbone import Backbone
-from modal_bemps.networks.batches import concatenate
+from modal_bemps.networks.backbone import Backbone, concatenate
 from modal_bemps.networks.cache import CacheDir
-from modal_bemps.networks.inference import last_layer_input, last_layer_output, member_logits
-from modal_bemps.networks.modes import Layers, Mode, choose_mode
-from modal_bemps.networks.objectives import objective_for
+from modal_bemps.networks.modes import (
+    Layers,
+    Mode,
+    choose_mode,
+    last_layer_input,
+    last_layer_output,
+    member_logits,
+)
 from modal_bemps.networks.pretrained import Pretrained
-from modal_bemps.networks.recipes import LabelSetRecipes, Recipes
+from modal_bemps.networks.recipes import LabelSetRecipes, Recipes, objective_for
 from modal_bemps.networks.text import TextBackbone
 from modal_bemps.networks.training import Examples, train
 from modal_bemps.rows.containers import Positions, Rows

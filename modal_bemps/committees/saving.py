@@ -20,9 +20,9 @@ from modal_bemps.labels.multi_label import MultiLabel
 from modal_bemps.networks import folders
 from modal_bemps.networks.backbone import Backbone
 from modal_bemps.networks.modes import Mode, choose_mode
-from modal_bemps.networks.objectives import objective_for
+from modal_bemps.networks.recipes import objective_for
 from modal_bemps.networks.training import new_net
-from modal_bemps.rows import pixels
+from modal_bemps.rows import images
 from modal_bemps.rows.containers import Positions
 from modal_bemps.runtime.devices import resolve_device
 from modal_bemps.runtime.seeds import torch_seed
@@ -125,7 +125,7 @@ def _plain_rows(rows: list[Any], tensors: dict[str, Tensor]) -> list[Any]:
         elif isinstance(row, Path):
             plain.append(str(row))
         else:
-            tensors[f"validation.{position}"] = torch.from_numpy(np.array(pixels.load(row)))
+            tensors[f"validation.{position}"] = torch.from_numpy(np.array(images.load(row)))
             plain.append(None)
     return plain
 

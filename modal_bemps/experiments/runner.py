@@ -35,8 +35,8 @@ from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.multi_label import label_kind_for
 from modal_bemps.networks.recipes import RECIPES_VERSION
 from modal_bemps.runtime.arguments import check_choice, check_count
-from modal_bemps.runtime.blocks import streaming
-from modal_bemps.runtime.progress import progress
+from modal_bemps.runtime.devices import streaming
+from modal_bemps.runtime.loops import progress
 from modal_bemps.strategies.table import Strategy, strategy_named
 
 logger = logging.getLogger(__name__)

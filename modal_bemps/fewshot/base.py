@@ -42,7 +42,7 @@ from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.multi_label import MultiLabel, label_kind_for
 from modal_bemps.labels.numbers import NumericLabel
 from modal_bemps.labels.weights import without_zero_weights
-from modal_bemps.networks.batches import concatenate
+from modal_bemps.networks.backbone import concatenate
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.rows.containers import Positions, Rows, as_rows, count, not_empty, take
 from modal_bemps.rows.keys import Keys, content_keys, hash_keys

@@ -20,7 +20,7 @@ from modal_bemps.labels.classes import SingleLabel
 from modal_bemps.labels.multi_label import with_named_columns
 from modal_bemps.labels.numbers import NumericLabel
 from modal_bemps.networks.cache import CacheDir
-from modal_bemps.networks.objectives import objective_for
+from modal_bemps.networks.recipes import objective_for
 from modal_bemps.rows.containers import Rows
 from modal_bemps.runtime.devices import Device
 from modal_bemps.runtime.seeds import Seed

@@ -29,9 +29,8 @@ from modal_bemps.fewshot.views import RowKind
 from modal_bemps.labels.arrays import Labels
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.rows.containers import Rows, count, take
-from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.devices import block_size
-from modal_bemps.runtime.progress import progress
+from modal_bemps.runtime.loops import blocks, progress
 
 
 class Readout(Protocol):

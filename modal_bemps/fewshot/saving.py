@@ -31,8 +31,7 @@ from modal_bemps.networks.encoders import ImageEncoder, TextEncoder
 from modal_bemps.networks.image import ImageBackbone
 from modal_bemps.networks.model_files import IMAGES, TEXT
 from modal_bemps.networks.pretrained import Pretrained
-from modal_bemps.networks.sentence import SentenceBackbone
-from modal_bemps.networks.sentence_head import SentenceHead, Step
+from modal_bemps.networks.sentence import SentenceBackbone, SentenceHead, Step
 from modal_bemps.runtime.devices import resolve_device
 
 FORMAT_VERSION = 2

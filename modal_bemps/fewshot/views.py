@@ -16,7 +16,7 @@ from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
 from modal_bemps.rows.containers import Rows, check_rows, check_texts, holds_text, join
 from modal_bemps.rows.images import check_images, image_keys, looks_like_images
 from modal_bemps.rows.keys import Keys, content_keys
-from modal_bemps.rows.languages import are_not_english
+from modal_bemps.rows.texts import are_not_english
 from modal_bemps.runtime.devices import Device
 
 logger = logging.getLogger(__name__)

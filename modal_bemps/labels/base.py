@@ -22,7 +22,7 @@ from modal_bemps.labels.arrays import Labels
 from modal_bemps.labels.estimates import Interval, SampleWeights
 from modal_bemps.labels.names import ClassNames
 from modal_bemps.rows.containers import Rows, count
-from modal_bemps.rows.sentences import Spans
+from modal_bemps.rows.texts import Spans
 from modal_bemps.tables.cells import Problems
 
 Outputs: TypeAlias = NDArray[np.float64]

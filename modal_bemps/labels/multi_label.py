@@ -27,7 +27,7 @@ from modal_bemps.labels.classes import SingleLabel, named_cells, rarest_class
 from modal_bemps.labels.estimates import Interval, SampleWeights
 from modal_bemps.labels.names import ClassNames, names_among
 from modal_bemps.rows.containers import Positions, Rows
-from modal_bemps.rows.sentences import Spans
+from modal_bemps.rows.texts import Spans
 from modal_bemps.tables.cells import Problems, folded, unguarded
 
 Form: TypeAlias = Literal["matrix", "lists", "sets"]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from modal_bemps.labels.arrays import Labels, check_classes, check_labels, encode, join_labels
 from modal_bemps.labels.classes import SingleLabel, rarest_class
 from modal_bemps.rows.containers import Rows
-from modal_bemps.rows.sentences import Spans, as_lists
+from modal_bemps.rows.texts import Spans, as_lists
 
 OUTSIDE = "O"
 

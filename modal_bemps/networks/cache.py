@@ -26,8 +26,8 @@ from platformdirs import user_cache_path
 from torch import Tensor
 
 from modal_bemps.runtime.arguments import bytes_from_environment
-from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.devices import has_free_memory
+from modal_bemps.runtime.loops import blocks
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,7 @@ from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.image import ImageBackbone
 from modal_bemps.networks.model_files import DEFAULT_IMAGE_MODEL, DEFAULT_SENTENCE_MODEL
 from modal_bemps.networks.pretrained import Pretrained
-from modal_bemps.networks.sentence import SentenceBackbone
-from modal_bemps.networks.sentence_head import read_head
+from modal_bemps.networks.sentence import SentenceBackbone, read_head
 from modal_bemps.rows.containers import Rows, check_texts
 from modal_bemps.rows.images import check_images
 from modal_bemps.runtime.arguments import check_count

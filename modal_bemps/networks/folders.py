@@ -77,10 +77,10 @@ def read(
     with _explaining_damage(folder):
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         version = manifest["format_version"]
-        manifest = _upgraded(manifest)
-    if manifest["kind"] != committee.saved_as:
+        kind = manifest["kind"]
+    if kind != committee.saved_as:
         raise ValueError(
-            f"The committee in {folder} is of the class {manifest['kind']!r}, not a "
+            f"The committee in {folder} is of the class {kind!r}, not a "
             f"{committee.saved_as}. Call that class's load."
         )
     if version not in range(1, latest_version + 1):
@@ -104,11 +104,6 @@ def plain_seed(random_state: Seed) -> int | None:
     if random_state is None:
         return None
     return int(random_state) if isinstance(random_state, Integral) else peek_seed(random_state)
-
-
-def _upgraded(manifest: Manifest) -> Manifest:
-    """Add the kind, which the earliest manifests lack: all of those are a ``TextCommittee``'s."""
-    return {"kind": "TextCommittee"} | manifest
 
 
 def _write_files(

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from modal_bemps.networks.backbone import CPU, Backbone
-from modal_bemps.networks.batches import pad
+from modal_bemps.networks.backbone import CPU, Backbone, pad
 from modal_bemps.networks.model_files import IMAGES
-from modal_bemps.rows import images, pixels
+from modal_bemps.rows import images
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ class ImageBackbone(Backbone):
     def _pixels(self, pictures: Sequence[images.Picture]) -> list[Tensor]:
         """Return [channels, height, width] for each image, holding one at full size at a time."""
         process = self.model.preprocessor()
-        loaded = (pixels.load(each, scales_12_bits=self.scales_12_bits) for each in pictures)
+        loaded = (images.load(each, scales_12_bits=self.scales_12_bits) for each in pictures)
         rows = [process(image, return_tensors="pt")["pixel_values"][0].float() for image in loaded]
         if len({row.shape for row in rows}) > 1:
             raise ValueError(

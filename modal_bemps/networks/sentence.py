@@ -1,19 +1,103 @@
-"""Embedding texts of any length as sentence-transformers embeds short ones."""
+"""Embedding texts of any length as sentence-transformers embeds short ones.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+What such a model does around its transformer, its *head*, is read from that library's files. Only
+data is read: no class that the files name is ever imported.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn import functional
 
-from modal_bemps.networks.batches import stack_batches
+from modal_bemps.networks.backbone import stack_batches
 from modal_bemps.networks.bert import states_after
-from modal_bemps.networks.sentence_head import POOLINGS, SentenceHead
+from modal_bemps.networks.model_files import WRAP_IT, check_no_own_code
+from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.networks.text import TextBackbone, text_bytes, without_surrogates
 
 _CHARACTERS_PER_TOKEN = 50
 """More than any real text has. The tokenizer is spared what lies far beyond the limit."""
+
+_OLDER_NAMES = {"cls": "cls_token", "max": "max_tokens", "mean": "mean_tokens"}
+_OLDER_NAMES |= {"weightedmean": "weightedmean_tokens"}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Identity": lambda x: x,
+    "Tanh": torch.tanh,
+    "Sigmoid": torch.sigmoid,
+    "ReLU": functional.relu,
+    "GELU": functional.gelu,
+    "SiLU": functional.silu,
+}
+_SETTINGS_FILES = [
+    *("config.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("[0-9]*_*/config.json", "[0-9]*_Dense/*"),
+]
+_HANDLED = {
+    *("max_seq_length", "do_lower_case", "prompts", "default_prompt_name", "truncate_dim"),
+    *("__version__", "similarity_fn_name", "unpad_inputs", "query_length", "document_length"),
+}
+"""Settings that are followed, or that change no plain embedding."""
+_USUAL = {
+    "model_type": "SentenceTransformer",
+    "transformer_task": "feature-extraction",
+    "module_output_name": "token_embeddings",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+}
+_E5 = re.compile(r"(.*[/\\_-])?e5-(small|base|large)(-v2|-unsupervised)?[/\\]?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A dense layer, a cut to the first ``width`` columns, or else a scaling to unit length."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    activation: str = "Identity"
+    width: int | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Apply it to [rows, width]."""
+        if self.width:
+            return x[:, : self.width]
+        if self.weight is None:
+            return functional.normalize(x)
+        bias = None if self.bias is None else self.bias.to(x.device)
+        return _ACTIVATIONS[self.activation](functional.linear(x, self.weight.to(x.device), bias))
+
+
+@dataclass(frozen=True)
+class SentenceHead:
+    """The defaults are for a plain language model: the mean of its token states."""
+
+    is_trained: bool = False
+    """Whether the model was trained to embed sentences."""
+    prompt: str = ""
+    pools_prompt: bool = True
+    lower_case: bool = False
+    window: int = 512
+    """The most tokens that the model reads at once."""
+    poolings: list[str] = field(default_factory=lambda: ["mean"])
+    steps: list[Step] = field(default_factory=list)
+
+    @cached_property
+    def digest(self) -> str:
+        """A digest of all that the embeddings depend on, the same on every device."""
+        text = self.prompt, self.pools_prompt, self.lower_case, self.window, self.poolings
+        digest = hashlib.sha256(repr(text).encode())
+        for step in self.steps:
+            digest.update(f"{step.activation}{step.width or ''}".encode())
+            for values in (step.weight, step.bias):
+                digest.update(b"-" if values is None else values.cpu().numpy().tobytes())
+        return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -115,3 +199,137 @@ def _means(values: Tensor, weights: list[int], sizes: list[int]) -> Tensor:
     """Return the weighted mean of each run of ``sizes`` rows."""
     runs = zip(values.split(sizes), values.new_tensor(weights).split(sizes), strict=True)
     return torch.stack([share / share.sum() @ rows for rows, share in runs])
+
+
+def _weighted_mean(states: Tensor, weights: Tensor) -> Tensor:
+    return (weights[:, None] @ states)[:, 0] / weights.sum(1, keepdim=True).clamp(min=1)
+
+
+def _positions(mask: Tensor) -> Tensor:
+    return mask * torch.arange(1, mask.shape[1] + 1, device=mask.device, dtype=torch.float32)
+
+
+def _token(states: Tensor, position: Tensor) -> Tensor:
+    return states.take_along_dim(position[:, None, None], 1)[:, 0]
+
+
+POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cls": lambda x, mask: _token(x, mask.int().argmax(1)),
+    "max": lambda x, mask: x.masked_fill(~mask[..., None], -1e9).amax(1),
+    "mean": lambda x, mask: _weighted_mean(x, mask.float()),
+    "mean_sqrt_len_tokens": lambda x, mask: (
+        _weighted_mean(x, mask.float()) * mask.sum(1, keepdim=True).sqrt()
+    ),
+    "weightedmean": lambda x, mask: _weighted_mean(x, _positions(mask)),
+    "lasttoken": lambda x, mask: _token(x, _positions(mask).argmax(1)),
+}
+"""From token states and their mask to [rows, width], in the order that the library joins them."""
+
+
+def read_head(model: Pretrained) -> SentenceHead:
+    """Return the model's own pooling, dense layers, prompt and length."""
+    check_no_own_code(model.name, model.config())
+    if not Path(model.name).expanduser().is_dir():
+        _download_settings(model)
+    try:
+        head = _read_head(model.folder) if _modules(model.folder) else SentenceHead()
+    except (OSError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"model={model.name!r} has sentence-transformers settings that can't be followed: "
+            f"{error}. {WRAP_IT}"
+        ) from error
+    # E5 was trained with a prompt, which only its model card tells.
+    return replace(head, prompt=head.prompt or "query: ") if _E5.fullmatch(model.name) else head
+
+
+def _read_head(folder: Path) -> SentenceHead:
+    reading = _settings(folder / "sentence_bert_config.json")
+    prompts = _settings(folder / "config_sentence_transformers.json")
+    for name, value in (reading | prompts).items():
+        if value and name not in _HANDLED and value != _USUAL.get(name):
+            raise ValueError(f"it has {name}={value!r:.200}")
+    head = SentenceHead(
+        is_trained=True,
+        prompt=prompts.get("prompts", {}).get(prompts.get("default_prompt_name"), ""),
+        lower_case=bool(reading.get("do_lower_case")),
+        window=reading.get("max_seq_length") or 2**30,  # Newer models leave it to the tokenizer.
+    )
+    for module in _modules(folder):
+        library, *_, kind = module["type"].split(".")
+        if library != "sentence_transformers":
+            raise ValueError(f"its module {module['type']!r} is code of its own")
+        if kind == "Pooling":
+            head = _with_pooling(head, folder / module["path"])
+        elif kind in ("Dense", "Normalize"):
+            head.steps.append(_dense(folder / module["path"]) if kind == "Dense" else Step())
+        elif kind not in ("Transformer", "Dropout"):
+            raise ValueError(f"it has a {kind!r} module")
+    if width := prompts.get("truncate_dim"):
+        head.steps.append(Step(width=int(width)))
+    return head
+
+
+def _modules(folder: Path) -> list[dict[str, str]]:
+    file = folder / "modules.json"
+    return list(json.loads(file.read_bytes())) if file.is_file() else []
+
+
+def _with_pooling(head: SentenceHead, folder: Path) -> SentenceHead:
+    config = json.loads((folder / "config.json").read_bytes())
+    flagged = [n for n in POOLINGS if config.get(f"pooling_mode_{_OLDER_NAMES.get(n, n)}")]
+    names = config.get("pooling_mode") or flagged or "mean"
+    poolings = [names] if isinstance(names, str) else list(names)
+    if not set(poolings) <= POOLINGS.keys():
+        raise ValueError(f"it pools by {names!r}")
+    return replace(head, poolings=poolings, pools_prompt=config.get("include_prompt", True))
+
+
+def _dense(folder: Path) -> Step:
+    config = json.loads((folder / "config.json").read_bytes())
+    activation = config.get("activation_function", "Tanh").rpartition(".")[2]
+    source = config.get("module_input_name", "sentence_embedding")
+    if activation not in _ACTIVATIONS or config.get("use_residual") or "sentence" not in source:
+        raise ValueError(f"it has a dense layer with {config}")
+    if (folder / "model.safetensors").is_file():
+        weights = load_file(folder / "model.safetensors")
+    else:
+        weights = torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True)
+    weights = {name: values.float() for name, values in weights.items()}
+    return Step(weights["linear.weight"], weights.get("linear.bias"), activation)
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+
+
+@lru_cache
+def _download_settings(model: Pretrained) -> None:
+    """Raise unless the folder ends up with all the settings that the hub has, if any."""
+    modules = _modules(model.folder)
+    needed = (each["path"] for each in modules if each["type"].endswith(("Pooling", "Dense")))
+    if modules and all((model.folder / path / "config.json").is_file() for path in needed):
+        return
+    try:
+        # modules.json comes last, so that it shows that the download was whole.
+        for files in (_SETTINGS_FILES, ["config.json", "modules.json"]):
+            _download_files(model.name, model.folder.name, files)
+    except Exception as error:  # The hub client's network errors share no narrower base.
+        raise OSError(
+            f"The Hugging Face hub could not be asked how model={model.name!r} pools its tokens. "
+            f"Run once with the network. A plain language model can be passed as its folder, "
+            f"{model.folder}. The cause: {error}"
+        ) from error
+
+
+def _download_files(name: str, commit: str, patterns: list[str]) -> None:
+    """Download those of a commit's files that match, or raise if they can't be listed."""
+    import huggingface_hub as hub
+
+    hub.snapshot_download(name, revision=commit, allow_patterns=patterns)
+    try:  # Where the files were never listed, that download has failed silently.
+        hub.get_cached_repo_tree(name, revision=commit)
+    except hub.errors.CachedRepoTreeNotFoundError:
+        # Some mirrors list a branch's files, but not a commit's.
+        files = hub.list_repo_files(name)
+        for file in hub.utils.filter_repo_objects(files, allow_patterns=patterns):
+            hub.hf_hub_download(name, file, revision=commit)

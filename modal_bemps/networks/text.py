@@ -1,20 +1,21 @@
-"""Encoding whole texts."""
+"""Encoding whole texts, and how surprising their tokens are to a masked language model."""
 
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from modal_bemps.networks import bert
-from modal_bemps.networks.backbone import CPU, Backbone
-from modal_bemps.networks.batches import unpad
+from modal_bemps.networks.backbone import CPU, Backbone, unpad
 from modal_bemps.networks.bert import states_after
-from modal_bemps.networks.model_files import MULTILINGUAL_MODEL, TEXT
+from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL, MULTILINGUAL_MODEL, TEXT
 from modal_bemps.runtime.arguments import check_count
+from modal_bemps.runtime.devices import block_size
+from modal_bemps.runtime.loops import blocks
 
 logger = logging.getLogger(__name__)
 
@@ -150,6 +151,43 @@ class MeanToken(nn.Module):
     def forward(self, inputs: Tensor, mask: Tensor) -> Tensor:
         """Return [rows, width]."""
         return _mean(last_states(self.model, inputs, mask), mask)
+
+
+def surprisals(encoder: TextBackbone, texts: Sequence[str]) -> list[Tensor]:
+    """Return each token's negative log-likelihood in its unmasked text; 0 for special tokens."""
+    return encoder.cached(texts, partial(_surprisals, encoder), "surprisal")
+
+
+def _surprisals(encoder: TextBackbone, inputs: Tensor, mask: Tensor) -> list[Tensor]:
+    try:
+        model = encoder.model.masked_language_model(encoder.device)
+    except OSError as error:
+        raise ValueError(
+            "ALPS needs a pretrained masked language model. Choose another strategy or model, or "
+            f"in Python pass alps_sampling(..., model={DEFAULT_TEXT_MODEL!r}). {error}"
+        ) from error
+    decoder = model.get_output_embeddings()
+    captured: list[Tensor] = []
+
+    def intercept(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+        # A batch's logits are 40 times the size of its states, so they are made later, in blocks.
+        captured.append(arguments[0])
+        return arguments[0][:, :0]
+
+    with decoder.register_forward_pre_hook(intercept), encoder.autocast():
+        logits = model(input_ids=inputs, attention_mask=mask.long()).logits
+    tokenizer = encoder.model.preprocessor()
+    special = list(set(tokenizer.all_special_ids) - {tokenizer.unk_token_id})
+    ordinary = mask & ~torch.isin(inputs, torch.tensor(special, device=inputs.device))
+    # A few architectures use the decoder's weights without calling it.
+    states, decode = (captured[0], decoder) if captured else (logits, nn.Identity())
+    states, targets = states[ordinary].float(), inputs[ordinary]
+    losses = torch.zeros(len(targets), device=inputs.device)
+    for rows in blocks(len(targets), logits.shape[-1], 14 * block_size(encoder.device)):
+        losses[rows] = nn.functional.cross_entropy(
+            decode(states[rows]), targets[rows], reduction="none"
+        )
+    return unpad(losses.new_zeros(inputs.shape).masked_scatter(ordinary, losses), mask)
 
 
 def text_bytes(text: str) -> bytes:

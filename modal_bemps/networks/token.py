@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from modal_bemps.networks import bert
-from modal_bemps.networks.backbone import CPU
-from modal_bemps.networks.batches import unpad
+from modal_bemps.networks.backbone import CPU, unpad
 from modal_bemps.networks.text import TextBackbone, last_states, without_surrogates
 
 Window = NDArray[np.int64]

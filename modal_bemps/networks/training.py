@@ -19,11 +19,10 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LinearLR
 from torch.utils.data import Dataset
 
-from modal_bemps.networks.batches import pad
-from modal_bemps.networks.objectives import CrossEntropy
-from modal_bemps.networks.recipes import Recipe
+from modal_bemps.networks.backbone import pad
+from modal_bemps.networks.recipes import CrossEntropy, Recipe
 from modal_bemps.rows.containers import Positions
-from modal_bemps.rows.sentences import Spans
+from modal_bemps.rows.texts import Spans
 from modal_bemps.runtime.devices import offload_to_cpu, retry_on_oom
 from modal_bemps.runtime.seeds import torch_seed
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from modal_bemps.rows.containers import Rows, count, is_tensor
-from modal_bemps.runtime.blocks import blocks
+from modal_bemps.runtime.loops import blocks
 
 Keys = NDArray[np.uint64]
 

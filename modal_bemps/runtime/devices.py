@@ -1,4 +1,4 @@
-"""Choosing a torch device and staying within its memory."""
+"""Where work runs: torch devices, their precision and memory, and parallel jobs."""
 
 import logging
 import multiprocessing
@@ -6,12 +6,14 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 import torch
+from joblib.parallel import get_active_backend
+from sklearn.utils.parallel import Parallel
 
 from modal_bemps.runtime.arguments import count_from_environment
-from modal_bemps.runtime.blocks import BLOCK
+from modal_bemps.runtime.loops import BLOCK
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +48,13 @@ def _has_kernels() -> bool:
         (int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major)
         for kind, a, b in built
     )
+
+
+def streaming(n_jobs: int | None, order: Literal["generator", "generator_unordered"]) -> Parallel:
+    """Return a runner that yields results as they come, or at the end if the back end can't."""
+    backend, _ = get_active_backend()
+    can_stream = backend.supports_return_generator
+    return Parallel(n_jobs, return_as=order if can_stream else "list", batch_size=1)
 
 
 def use_own_gpu() -> None:

@@ -1,4 +1,9 @@
-"""Expected gain over whole pools."""
+"""Expected gain over whole pools.
+
+CoreLog's exact scores cost classes squared for each pair of rows. Its second-order form is linear
+in the classes and ranks rows nearly alike. So where exact scores would take long, that form finds a
+shortlist, and only the shortlist is scored exactly.
+"""
 
 from collections.abc import Iterator
 from functools import partial, reduce
@@ -9,12 +14,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from modal_bemps.runtime.blocks import blocks
 from modal_bemps.runtime.devices import Device, block_size, resolve_device
-from modal_bemps.runtime.progress import progress
-from modal_bemps.scoring.brier import quadratic_scores
-from modal_bemps.scoring.rules import QUADRATIC, Convex, Rule, brier_gain, convex_gain, log_gain
+from modal_bemps.runtime.loops import blocks, progress
+from modal_bemps.scoring.rules import (
+    QUADRATIC,
+    Convex,
+    Rule,
+    brier_gain,
+    convex_gain,
+    log_gain,
+    quadratic_scores,
+    second_order_log_gain,
+)
 from modal_bemps.scoring.votes import check_votes, normalised
+
+MAX_EXACT_WORK = 2_000_000_000
+"""Up to this many rows x estimation rows x classes squared, every row is scored exactly."""
+SHORTLIST_WORK, MIN_SHORTLIST = 300_000_000, 50
 
 
 def expected_gain(
@@ -85,6 +101,30 @@ def gain_vectors(rule: Rule, R: Tensor, device: torch.device, P: Tensor) -> Tens
     return vectors
 
 
+def needs_shortlist(P: Tensor, R: Tensor) -> bool:
+    """Tell whether scoring every row exactly is too much work."""
+    return len(P) * _work_per_row(R) > MAX_EXACT_WORK
+
+
+def shortlist_size(n_picks: int, R: Tensor) -> int:
+    """Return as many rows as can be scored exactly, or more where the picks need more."""
+    return max(2 * n_picks + MIN_SHORTLIST, SHORTLIST_WORK // _work_per_row(R))
+
+
+def shortlist_scores(P: Tensor, R: Tensor, device: torch.device) -> Tensor:
+    """Return the shortlisted rows' CoreLog scores.
+
+    Where even that is too much work, the second-order scores are corrected by their ratio to the
+    exact ones at evenly spaced estimation rows.
+    """
+    step = -(-len(P) * _work_per_row(R) // SHORTLIST_WORK)
+    exact = gain_scores(log_gain, P, R[::step], device)
+    if step == 1:
+        return exact
+    whole, part = (gain_scores(second_order_log_gain, P, rows, device) for rows in (R, R[::step]))
+    return torch.where(part > 0, whole * exact / part, whole)
+
+
 def _by_label(P: Tensor, R: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     return zip(P.unbind(2), R.unbind(2), strict=True)
 
@@ -101,3 +141,7 @@ def _gain_blocks(
                 gain = rule(normalised(P[rows], device), R_block)
                 yield rows, columns, gain
                 bar.update(gain.numel())
+
+
+def _work_per_row(R: Tensor) -> int:
+    return len(R) * R[0, 0].numel() * R.shape[-1]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from modal_bemps.rows.containers import Positions
-from modal_bemps.runtime.blocks import blocks
+from modal_bemps.runtime.loops import blocks
 
 Scores: TypeAlias = NDArray[np.float64]
 Vectors: TypeAlias = Callable[[Positions], Tensor]

@@ -16,7 +16,7 @@ from scipy import sparse
 from sklearn.utils.extmath import row_norms, safe_sparse_dot
 from torch import Tensor
 
-from modal_bemps.runtime.blocks import blocks
+from modal_bemps.runtime.loops import blocks
 
 SHARPNESS = 4
 """r is the mean vote to this power, renormalised, so that only near-ties count as uncertain."""

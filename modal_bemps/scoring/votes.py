@@ -1,13 +1,14 @@
-"""Checking votes, and the few quantities that every rule starts from."""
+"""Checking votes, the quantities that every rule starts from, and scores of one row's votes."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from modal_bemps.runtime.blocks import blocks
+from modal_bemps.runtime.loops import blocks
 
 
 def check_votes(votes: Any, name: str = "votes") -> Tensor:
@@ -59,6 +60,26 @@ def check_number_votes(votes: Any, name: str) -> Tensor:
     return values
 
 
+def _as_tensor(votes: Any, name: str) -> Tensor:
+    try:
+        array = np.asarray(votes)
+        if array.dtype.kind not in "biufO":
+            raise TypeError(f"they are of type {array.dtype}")
+        if array.dtype not in (np.float16, np.float32, np.float64):
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must be an array of numbers of shape (rows, members, classes): {error}"
+        ) from error
+    if any(stride < 0 for stride in array.strides):
+        array = array.copy()
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "The given NumPy array is not writable"
+        )  # We only read it.
+        return torch.from_numpy(array)
+
+
 def members_agree(P: Tensor) -> bool:
     """Tell whether all members give the same vote at every row."""
     return all((P[rows] == P[rows, :1]).all() for rows in blocks(len(P), P[0].numel()))
@@ -83,21 +104,25 @@ def reciprocal(x: Tensor) -> Tensor:
     return torch.where(x > 1e-300, 1 / x, 0)
 
 
-def _as_tensor(votes: Any, name: str) -> Tensor:
-    try:
-        array = np.asarray(votes)
-        if array.dtype.kind not in "biufO":
-            raise TypeError(f"they are of type {array.dtype}")
-        if array.dtype not in (np.float16, np.float32, np.float64):
-            array = array.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{name} must be an array of numbers of shape (rows, members, classes): {error}"
-        ) from error
-    if any(stride < 0 for stride in array.strides):
-        array = array.copy()
-    with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "The given NumPy array is not writable"
-        )  # We only read it.
-        return torch.from_numpy(array)
+def row_scores(score: Callable[[Tensor], Tensor], P: Tensor) -> Tensor:
+    """Apply one of the above in blocks, where the votes are, and sum over a row's labels."""
+    parts = (score(normalised(P[rows], P.device)) for rows in blocks(len(P), 2 * P[0].numel()))
+    return torch.cat([part.view(len(part), -1).sum(1) for part in parts])
+
+
+def entropy(P: Tensor) -> Tensor:
+    """The entropy of the mean vote."""
+    return torch.special.entr(P.mean(1)).sum(-1)
+
+
+def one_minus_margin(P: Tensor) -> Tensor:
+    """One minus the margin between the two likeliest classes, so that larger is better."""
+    first, second = P.mean(1).topk(2).values.unbind(-1)
+    return 1 - (first - second)
+
+
+def mutual_information(P: Tensor) -> Tensor:
+    """BALD, ``H(m) - mean_e H(P)``, as a mean divergence from m: exactly 0 where members agree."""
+    m, D = centred(P)
+    rho = (D * reciprocal(m)).clamp_(min=-1)
+    return (m * (torch.special.xlog1py(1 + rho, rho) - rho)).sum(-1).mean(1).clamp_(min=0)

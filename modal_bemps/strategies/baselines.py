@@ -17,14 +17,13 @@ from scipy import sparse
 from torch import Tensor
 
 from modal_bemps.adapters.pool import Pool
-from modal_bemps.networks.batches import concatenate
+from modal_bemps.networks.backbone import concatenate
 from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL
-from modal_bemps.networks.surprisal import surprisals
-from modal_bemps.networks.text import TextBackbone
+from modal_bemps.networks.text import TextBackbone, surprisals
 from modal_bemps.rows.containers import Rows, check_texts
 from modal_bemps.runtime.seeds import Seed
 from modal_bemps.scoring.selection import Scores, k_means_plus_plus
-from modal_bemps.scoring.uncertainty import (
+from modal_bemps.scoring.votes import (
     entropy,
     mutual_information,
     one_minus_margin,

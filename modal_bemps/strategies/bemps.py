@@ -16,11 +16,18 @@ from modal_bemps.adapters.pool import Pool
 from modal_bemps.rows.containers import Positions, Rows, as_rows, count
 from modal_bemps.rows.sampling import random_sample
 from modal_bemps.runtime.arguments import check_count, check_positive
-from modal_bemps.runtime.blocks import BLOCK, blocks
 from modal_bemps.runtime.devices import Device, has_free_memory, resolve_device
+from modal_bemps.runtime.loops import BLOCK, blocks
 from modal_bemps.runtime.seeds import Seed
-from modal_bemps.scoring import brier, rules, shortlist
-from modal_bemps.scoring.gain import gain_scores, gain_vectors, resolve_rule
+from modal_bemps.scoring import rules
+from modal_bemps.scoring.gain import (
+    gain_scores,
+    gain_vectors,
+    needs_shortlist,
+    resolve_rule,
+    shortlist_scores,
+    shortlist_size,
+)
 from modal_bemps.scoring.selection import Vectors, nearest_to_centres
 from modal_bemps.scoring.squared_error import number_scores, number_vectors
 from modal_bemps.strategies.closed_form import CLOSED_FORM_RULES, ClosedForm
@@ -235,7 +242,7 @@ class _Bemps:
         R = self._estimation_votes(query, P)
         if pool.model.label_kind.is_numeric:
             return self._from_numbers(query, P, R.to(P.device))
-        if self.rule is rules.log_gain and not self.exact and shortlist.is_slow(P, R):
+        if self.rule is rules.log_gain and not self.exact and needs_shortlist(P, R):
             return self._from_shortlist(query, P, R, device)
         return self._from_votes(query, P, R, device)
 
@@ -261,11 +268,11 @@ class _Bemps:
         rough = replace(self, rule=rules.second_order_log_gain, diversify=is_diverse)
         size = query.size
         if not is_diverse:
-            size = min(len(query.pool), shortlist.shortlist_size(size, R))
+            size = min(len(query.pool), shortlist_size(size, R))
         rows, _ = rough._from_votes(replace(query, size=size), P, R, device)
         items, _ = query.pool.pooling.items(rows)
         scores = torch.zeros(len(P), dtype=torch.float64)
-        scores[items] = shortlist.rescored(P[items], R, device).cpu()
+        scores[items] = shortlist_scores(P[items], R, device).cpu()
         return query.by_score(scores, lambda ranked: ranked[np.isin(ranked, rows)][: query.size])
 
     def _is_diverse(self, query: Query) -> bool:
@@ -304,9 +311,9 @@ class _Bemps:
     def _vectors(self, query: Query, P: Tensor, R: Tensor, device: torch.device) -> Vectors:
         """Return the function that gives items' gain vectors."""
         length = min(len(R), self.n_estimation or N_ESTIMATION)
-        is_short = brier.short_length(R.shape[1]) <= min(length, N_ESTIMATION)
+        is_short = rules.short_length(R.shape[1]) <= min(length, N_ESTIMATION)
         if self.rule in rules.QUADRATIC and is_short and R.ndim == 3:
-            of_votes = brier.short_vector_map(rules.QUADRATIC[self.rule], R, device)
+            of_votes = rules.short_vector_map(rules.QUADRATIC[self.rule], R, device)
         else:
             of_votes = partial(gain_vectors, self.rule, random_sample(R, length, query.rng), device)
 

@@ -13,12 +13,11 @@ import numpy as np
 
 from modal_bemps.adapters.pool import Pool
 from modal_bemps.rows.containers import Positions, Rows
-from modal_bemps.runtime.progress import progress
+from modal_bemps.runtime.loops import progress
 from modal_bemps.runtime.seeds import Seed
 from modal_bemps.scoring.selection import Scores, greedy_cover
 from modal_bemps.scoring.similarity import brier_uncertainty, cosine_similarity
-from modal_bemps.scoring.uncertainty import row_scores
-from modal_bemps.scoring.votes import centred
+from modal_bemps.scoring.votes import centred, row_scores
 from modal_bemps.strategies.query import Batch, Picks, Query, run
 
 logger = logging.getLogger(__name__)

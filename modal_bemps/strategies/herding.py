@@ -11,10 +11,10 @@ from sklearn.preprocessing import normalize
 
 from modal_bemps.adapters.pool import Pool
 from modal_bemps.rows.containers import Positions, Rows, count, join
-from modal_bemps.runtime.blocks import blocks
+from modal_bemps.runtime.loops import blocks
 from modal_bemps.runtime.seeds import Seed
 from modal_bemps.scoring.selection import greedy_cover
-from modal_bemps.scoring.uncertainty import one_minus_margin, row_scores
+from modal_bemps.scoring.votes import one_minus_margin, row_scores
 from modal_bemps.strategies.query import Batch, Picks, Query, deal_into_parts, run
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import pandas as pd
 
-from modal_bemps.runtime.progress import progress
+from modal_bemps.runtime.loops import progress
 from modal_bemps.tables.cells import folded
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from typing import Any, TextIO, TypeAlias, TypeGuard
 import numpy as np
 import pandas as pd
 
-from modal_bemps.rows.pixels import thumbnail
+from modal_bemps.rows.images import thumbnail
 from modal_bemps.tables import formats, grids
 from modal_bemps.tables.cells import MAX_SHOWN, Guards, folded, unguarded
 from modal_bemps.tables.delimited import open_text, read_delimited, read_lines

@@ -10,7 +10,7 @@ from werkzeug import Response
 from modal_bemps.campaign import browsing
 from modal_bemps.campaign.browsing import Filters, ListedRow
 from modal_bemps.campaign.suspects import ranked_suspects
-from modal_bemps.rows.pixels import thumbnail
+from modal_bemps.rows.images import thumbnail
 from modal_bemps.web.context import folder, from_model, person, requested_row, site, waiting
 
 routes = Blueprint("rows", __name__)

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from modal_bemps.campaign import browsing
 from modal_bemps.campaign.rounds import offer_batch
-from modal_bemps.runtime.progress import report_progress_to
+from modal_bemps.runtime.loops import report_progress_to
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from pyarrow import parquet
 from modal_bemps import Campaign
 from modal_bemps.cli.main import main
 from modal_bemps.experiments import read_dataset
-from modal_bemps.rows import pixels
+from modal_bemps.rows import images
 from modal_bemps.tables import reading
 from modal_bemps.tables.reading import read_in_parts, read_table
 
@@ -331,7 +331,7 @@ class TestImages:
         assert (len(ids), ids[0], ids[-2:]) == (10, "a/0.png", ["linked/red.HEIC", "linked/x.jfif"])
         assert "Left out 1 of the files" in caplog.text
         assert "--label-column folder" in caplog.text
-        assert pixels.load(Path("elsewhere/red.HEIC")).getpixel((5, 5))[0] > 180
+        assert images.load(Path("elsewhere/red.HEIC")).getpixel((5, 5))[0] > 180
 
     def test_subfolders_are_labels_if_asked(self):
         campaign = Campaign.create("c", "job/photos", label_column="folder", fine_tune=True)
@@ -368,10 +368,10 @@ class TestImages:
     @pytest.mark.parametrize("white", [4095, 65535])
     def test_twelve_bits_in_sixteen_are_not_black(self, white):
         Image.fromarray(np.array([[0, white // 2, white]], np.uint16)).save("deep.png")
-        assert np.asarray(pixels.load(Path("deep.png")))[0, :, 0].tolist() == [0, 127, 255]
+        assert np.asarray(images.load(Path("deep.png")))[0, :, 0].tolist() == [0, 127, 255]
 
     def test_a_thumbnail_has_nothing_but_pixels(self):
         Image.new("RGB", (800, 400)).save("x.jpg", comment="private")
-        (small := pixels.thumbnail(Path("x.jpg"), 160)).save("small.jpg")
+        (small := images.thumbnail(Path("x.jpg"), 160)).save("small.jpg")
         assert small.size == (160, 80)
         assert b"private" not in Path("small.jpg").read_bytes()

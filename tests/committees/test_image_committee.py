@@ -19,8 +19,8 @@ from modal_bemps import (
     bemps_coremse,
     margin_sampling,
 )
-from modal_bemps.networks.batches import pad
-from modal_bemps.rows import pixels
+from modal_bemps.networks.backbone import pad
+from modal_bemps.rows import images
 
 DIGITS, LABELS = load_digits(n_class=3, return_X_y=True)
 DIGITS = (DIGITS.reshape(-1, 8, 8) * 15).astype(np.uint8)
@@ -45,8 +45,8 @@ def files(tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    seen, load = [], pixels.load
-    monkeypatch.setattr(pixels, "load", lambda picture, **_: seen.append(picture) or load(picture))
+    seen, load = [], images.load
+    monkeypatch.setattr(images, "load", lambda picture, **_: seen.append(picture) or load(picture))
     return seen
 
 
@@ -114,8 +114,8 @@ def test_a_file_that_changed_is_read_again(quick, files):
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(quick, files, monkeypatch, tmp_path):
-    committee, load = quick(cache_dir=tmp_path).fit(files[2:], LABELS[2:40]), pixels.load
-    monkeypatch.setattr(pixels, "load", lambda file, **_: load(shutil.copyfile(files[1], file)))
+    committee, load = quick(cache_dir=tmp_path).fit(files[2:], LABELS[2:40]), images.load
+    monkeypatch.setattr(images, "load", lambda file, **_: load(shutil.copyfile(files[1], file)))
     with pytest.raises(OSError, match=r"0\.png' changed while"):
         committee.predict(files[:1])
 

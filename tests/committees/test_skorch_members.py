@@ -13,7 +13,7 @@ from skorch.callbacks import Callback
 from torch import nn
 
 from modal_bemps import ActiveLearner, ClassifierCommittee, badge_sampling, bemps_coremse
-from modal_bemps.networks.inference import fixed_masks
+from modal_bemps.networks.modes import fixed_masks
 
 X, codes = load_iris(return_X_y=True)
 X, y = X.astype(np.float32), np.array(["setosa", "versicolor", "virginica"])[codes]

@@ -15,7 +15,7 @@ import modal_bemps as mb
 from modal_bemps import ActiveLearner, TokenCommittee
 from modal_bemps.adapters import protocol
 from modal_bemps.networks import token
-from modal_bemps.networks.batches import pad
+from modal_bemps.networks.backbone import pad
 
 MODES = [0, 1, "all"]
 PEOPLE = ["Maria", "Okonkwo", "John", "Li", "Svetlana", "Ahmed", "Grace", "Takeshi"]

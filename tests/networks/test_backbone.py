@@ -5,10 +5,9 @@ import torch
 from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
 
 from modal_bemps.networks import bert
-from modal_bemps.networks.batches import by_length, pad, stack_batches
+from modal_bemps.networks.backbone import by_length, pad, stack_batches
 from modal_bemps.networks.modes import choose_mode
-from modal_bemps.networks.surprisal import surprisals
-from modal_bemps.networks.text import TextBackbone
+from modal_bemps.networks.text import TextBackbone, surprisals
 
 CPU = torch.device("cpu")
 TEXTS = ["What a film!", "", "It drags on and on, and then, mercifully, it just stops.", "东京 🎬"]

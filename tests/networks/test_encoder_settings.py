@@ -7,7 +7,7 @@ import pytest
 from sentence_transformers import SentenceTransformer
 
 from modal_bemps import TextEncoder
-from modal_bemps.networks import sentence_head
+from modal_bemps.networks import sentence
 from modal_bemps.networks.pretrained import Pretrained
 
 MINILM, TEXTS = "sentence-transformers/all-MiniLM-L6-v2", ["Where is my card?"]
@@ -77,4 +77,4 @@ def test_a_download_that_lacks_the_pooling_file_is_completed(saved, tmp_path, mo
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     monkeypatch.setattr("huggingface_hub.get_cached_repo_tree", lambda *_, **__: [])
-    assert sentence_head.read_head(model).poolings == ["mean"]
+    assert sentence.read_head(model).poolings == ["mean"]

@@ -16,11 +16,10 @@ from sklearn.pipeline import make_pipeline
 from transformers import AutoModel, AutoTokenizer
 
 import modal_bemps as mb
-from modal_bemps.networks import sentence_head
+from modal_bemps.networks import sentence
 from modal_bemps.networks.model_files import model_files
 from modal_bemps.networks.pretrained import Pretrained
-from modal_bemps.networks.sentence import SentenceBackbone
-from modal_bemps.networks.sentence_head import POOLINGS
+from modal_bemps.networks.sentence import POOLINGS, SentenceBackbone
 
 TEXTS = ["Where is my CARD?", "", "  two  spaces ", "Nice 😀, très bien", "a b c d e f g h i j k"]
 
@@ -76,7 +75,7 @@ def test_settings_that_could_not_be_downloaded_are_not_guessed(
     with pytest.raises(OSError, match="Run once with the network"):
         embed(offline=True)
     assert (embed(offline=False) == expected).all()
-    sentence_head._download_settings.cache_clear()  # As in a new process.
+    sentence._download_settings.cache_clear()  # As in a new process.
     assert (embed(offline=True) == expected).all()
 
 

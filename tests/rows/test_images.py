@@ -11,14 +11,14 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from modal_bemps.rows import images, pixels
+from modal_bemps.rows import images
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 GREY = RGB[..., 0]
 
 
 def read(row):
-    return np.asarray(pixels.load(*images.check_images([row])))
+    return np.asarray(images.load(*images.check_images([row])))
 
 
 def saved(image, file, **options):

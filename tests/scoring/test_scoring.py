@@ -9,7 +9,7 @@ from scipy.stats import spearmanr
 import modal_bemps as mb
 from modal_bemps import expected_gain
 from modal_bemps.runtime import devices
-from modal_bemps.scoring import brier, rules
+from modal_bemps.scoring import rules
 from modal_bemps.scoring.gain import gain_scores, gain_vectors, resolve_rule
 
 CPU = torch.device("cpu")
@@ -134,13 +134,13 @@ def test_weighted_mocu_is_not_clipped():
 @given(P=any_votes)
 def test_short_vectors_keep_lengths_and_distances(P):
     long, T = gains("mse", P), torch.from_numpy(P)
-    short = brier.short_vector_map(brier.brier_deviations, T, CPU)(T).numpy()
+    short = rules.short_vector_map(rules.brier_deviations, T, CPU)(T).numpy()
     assert_close(short @ short.T, long @ long.T, 1e-6)
 
 
 def test_five_members_give_vectors_of_ten():
     P = torch.from_numpy(random_votes(200))
-    assert brier.short_vector_map(brier.brier_deviations, P, CPU)(P).shape == (200, 10)
+    assert rules.short_vector_map(rules.brier_deviations, P, CPU)(P).shape == (200, 10)
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -11,7 +11,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 
 import modal_bemps as mb
-from modal_bemps.scoring import rules, shortlist
+from modal_bemps.scoring import gain, rules
 from modal_bemps.scoring.gain import gain_scores
 
 CPU = torch.device("cpu")
@@ -20,8 +20,10 @@ X, y = load_digits(return_X_y=True)
 
 @pytest.fixture
 def always_shortlist(monkeypatch):
-    monkeypatch.setattr(shortlist, "MAX_EXACT_WORK", 0)
-    monkeypatch.setattr(shortlist, "shortlist_size", lambda n_picks, R: 2 * n_picks + 50)
+    monkeypatch.setattr(gain, "MAX_EXACT_WORK", 0)
+    monkeypatch.setattr(
+        "modal_bemps.strategies.bemps.shortlist_size", lambda n_picks, R: 2 * n_picks + 50
+    )
 
 
 @given(st.integers(0, 10_000), st.integers(2, 12), st.integers(2, 4))
@@ -56,8 +58,8 @@ def test_the_shortlist_holds_the_best_rows_and_their_exact_scores(model, always_
 
 
 def test_a_shortlist_that_fills_its_budget_is_still_scored_exactly(monkeypatch):
-    monkeypatch.setattr(shortlist, "MAX_EXACT_WORK", 0)
-    monkeypatch.setattr(shortlist, "SHORTLIST_WORK", 60 * 300 * 8**2)
+    monkeypatch.setattr(gain, "MAX_EXACT_WORK", 0)
+    monkeypatch.setattr(gain, "SHORTLIST_WORK", 60 * 300 * 8**2)
     table = Table(random_votes(300, classes=8))
     expected = mb.expected_gain(table.votes, "log")
     rows, scores = mb.bemps_corelog(table, table.pool, return_scores=True)
@@ -66,7 +68,7 @@ def test_a_shortlist_that_fills_its_budget_is_still_scored_exactly(monkeypatch):
 
 
 def test_past_its_budget_the_shortlist_is_scored_at_fewer_rows(always_shortlist, monkeypatch):
-    monkeypatch.setattr(shortlist, "SHORTLIST_WORK", 100_000)
+    monkeypatch.setattr(gain, "SHORTLIST_WORK", 100_000)
     table = Table(random_votes(300, classes=8))
     rows, scores = mb.bemps_corelog(table, table.pool, 20, return_scores=True)
     assert scores == pytest.approx(mb.expected_gain(table.votes, "log")[rows], rel=0.1)

@@ -14,8 +14,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 
 from modal_bemps import TextCommittee, alps_sampling, badge_sampling, random_sampling
-from modal_bemps.networks.surprisal import surprisals
-from modal_bemps.networks.text import TextBackbone
+from modal_bemps.networks.text import TextBackbone, surprisals
 from modal_bemps.strategies.query import Query
 
 X, y = make_blobs(40, 5, centers=3, cluster_std=8, random_state=0)

@@ -22,7 +22,7 @@ from modal_bemps.campaign.browsing import outline
 from modal_bemps.campaign.store import Offer, Row, open_store
 from modal_bemps.campaign.suspects import Suspect
 from modal_bemps.cli.main import main
-from modal_bemps.runtime import progress
+from modal_bemps.runtime import loops
 from modal_bemps.web.app import create_app
 from modal_bemps.web.guard import Guard
 from modal_bemps.web.server import Server, _listen
@@ -310,14 +310,14 @@ def test_no_description_is_lost(start):
 
 
 def test_progress_and_notices_reach_the_page(start, monkeypatch):
-    monkeypatch.setattr(progress, "_DELAY", 0)
+    monkeypatch.setattr(loops, "_DELAY", 0)
     app = app_of(start())
     assert "Loading the model" in enter(app).get("/activity").text
     reader, writer = multiprocessing.Pipe(duplex=False)
 
     def work(reporter):
-        progress.report_progress_to(reporter.progress)
-        progress.progress("Encoding", 20, "row").update(9)
+        loops.report_progress_to(reporter.progress)
+        loops.progress("Encoding", 20, "row").update(9)
         reporter.emit(logging.makeLogRecord({"msg": "Much is <unknown>."}))
 
     with writer:

@@ -1,18 +1,28 @@
-"""Progress bars that appear only once work turns out to be long."""
+"""Long loops: blocks of bounded memory, and progress bars that appear only when needed."""
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from tqdm.auto import tqdm
+
+BLOCK = 1 << 19
+"""Numbers in one block: a few megabytes, so that its temporaries stay in the CPU's cache."""
 
 Listener: TypeAlias = Callable[[str, float], None]
 """Takes the activity, and the share of it that is done."""
 
 _DELAY = 2  # Seconds.
 _LISTENER: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+def blocks(n_rows: int, row_size: int, budget: int = BLOCK) -> Iterator[slice]:
+    """Yield slices of at most ``budget`` numbers each, or of one row where a row is larger."""
+    step = max(1, budget // max(1, row_size))
+    for start in range(0, n_rows, step):
+        yield slice(start, min(start + step, n_rows))
 
 
 def progress(description: str, total: int, unit: str) -> tqdm:
