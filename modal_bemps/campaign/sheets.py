@@ -248,6 +248,8 @@ class SheetAnswer(NamedTuple):
 
 def answers_in(store: Store, sheet: Sheet) -> tuple[list[SheetAnswer], list[int]]:
     """Return the sheet's answers, and the numbers of the rows whose text was edited."""
+    if sheet.table.columns.empty:
+        raise ValueError(f"{sheet.name} has no rows.")
     if sheet.ids is None or sheet.labels is None:
         raise ValueError(
             f"{sheet.name} has no column {'id' if sheet.ids is None else 'label'!r}: its header is "

@@ -39,10 +39,10 @@ _PUBMED_COLUMNS = {
     "PT": "type_of_work",
     "MH": "keywords",
 }
-_FIRST_TAG = re.compile(
-    r"^\ufeff?(?:TY  ?- *[A-Z]+|(PMID)- [0-9]+) *\n\s*[A-Z][A-Z0-9 \xa0]{1,3}[-\u2013]",
-    re.MULTILINE,
-)
+_FIRST_LINE = re.compile(r"^\ufeff?(?:TY  ?- *[A-Z]+|(PMID)- [0-9]+) *\n", re.MULTILINE)
+"""Of a reference."""
+_TWO_TAGS = re.compile(rf"{_FIRST_LINE.pattern}\s*[A-Z][A-Z0-9 \xa0]{{1,3}}[-\u2013]", re.MULTILINE)
+"""Tells references from texts, one of which may look like a first line."""
 _TYPESET_TAG = re.compile(r"^([A-Z][A-Z0-9])[ \xa0]{2}[-\u2013\u2014][ \xa0]", re.MULTILINE)
 """As after a copy from a web page or a word processor."""
 
@@ -56,7 +56,7 @@ def holds_references(text: TextIO) -> bool:
     """Tell whether the text opens as RIS or PubMed's format does, after any preamble."""
     start = text.read(2000).replace("\r", "\n")
     text.seek(0)
-    return bool(_FIRST_TAG.search(start))
+    return bool(_TWO_TAGS.search(start))
 
 
 def read_references(text: TextIO) -> pd.DataFrame:
@@ -64,7 +64,7 @@ def read_references(text: TextIO) -> pd.DataFrame:
     # Exports that were joined into one file each bring a byte-order mark, which hides a tag.
     content = re.sub(r"\r\n?", "\n", text.read()).replace("\ufeff", "")
     content = _TYPESET_TAG.sub(r"\1  - ", content)
-    first = _FIRST_TAG.search(content)
+    first = _FIRST_LINE.search(content)
     if not first:
         raise ValueError('it has no reference, which would start with a line such as "TY  - JOUR".')
     lines = "\n".join(filter(str.strip, content[first.start() :].split("\n")))

@@ -150,6 +150,22 @@ def test_append_tells_papers_apart_by_doi_and_keeps_a_repeats_label(new, caplog)
     assert "have another label" in caplog.text
 
 
+def test_an_empty_sheet_is_refused_as_such(new):
+    with pytest.raises(ValueError, match="has no rows"):
+        new().add(write("sheet.csv", ""))
+
+
+def test_prodigys_choices_count_where_they_were_accepted_also_in_later_rows(new):
+    def choices(name):
+        records = [{"text": name + a, "accept": ["billing"], "answer": a} for a in answers]
+        return json_lines(name, records)
+
+    answers = ["accept", "reject"]
+    campaign = new(choices("in.jsonl"), label_column="accept")
+    campaign.append(choices("more.jsonl"))
+    assert labels_of(campaign) == ["billing", None, "billing", None]
+
+
 def test_an_experiment_refuses_several_labels_as_a_campaign_does(new):
     with pytest.raises(ValueError, match="a;b is several labels"):
         read_dataset(write("in.csv", "text,label\none,a\ntwo,b\nthree,a;b\n"))

@@ -354,6 +354,11 @@ def test_joined_ris_exports_and_abstracts_of_several_paragraphs(read):
     assert read(reference * 2, "a.ris").abstract.tolist() == ["They may work"] * 2
 
 
+def test_a_first_reference_with_a_stray_line_is_not_taken_for_a_preamble(read):
+    content = "TY  - JOUR\nstray\nTI  - First\nER  - \nTY  - JOUR\nTI  - Second\nER  - \n"
+    assert read(content, "a.ris").title.tolist() == ["First", "Second"]
+
+
 def test_the_encoding_of_a_file_in_parts_is_checked(tmp_path, caplog):
     (file := tmp_path / "a.csv").write_bytes("text\nun café\n".encode("cp1252"))
     assert next(read_in_parts(file)).text.tolist() == ["un café"]
