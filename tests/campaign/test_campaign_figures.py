@@ -221,8 +221,10 @@ def test_the_worst_classes_come_first_and_have_rows_that_would_help(new, work, t
 
 def test_status_reads_a_dozen_rounds_however_many_there_are(new, work, monkeypatch):
     work(campaign := new(batch_size=2, strategy="random", check_share=0.5), 20)
-    read, numbers = Store.round, []
-    monkeypatch.setattr(Store, "round", lambda store, n: numbers.append(n) or read(store, n))
+    read, numbers = Store.round_predictions, []
+    monkeypatch.setattr(
+        Store, "round_predictions", lambda store, n: numbers.append(n) or read(store, n)
+    )
     campaign.update(rename_classes={"billing": "money"})
     status = campaign.status()
     assert (len(status.changes), len(numbers), len(status.curve)) == (19, 12, 12)
