@@ -1,4 +1,4 @@
-"""One class per row: regress, learn from the names and the unlabelled rows, and calibrate.
+"""One class per row: a Gaussian process and linear models beside it, calibrated together.
 
 A label tells which class rows like its own are. The labels' counts tell how common a class is
 only as far as they look like a sample of the pool.
@@ -21,23 +21,16 @@ from torch.nn.functional import normalize, one_hot
 
 from modal_bemps.fewshot.calibration import (
     Calibration,
-    Selection,
+    SelectionBias,
     calibrate,
     fit_temperature,
-    hardness,
+    probability_of_hard_picks,
 )
 from modal_bemps.fewshot.features import Features
-from modal_bemps.fewshot.gaussian_process import LabelledData, PriorMean, Process, Regression
-from modal_bemps.fewshot.names import NamePrior, bias_for, shares_after
+from modal_bemps.fewshot.gaussian_process import GaussianProcess, LabelledData, PriorMean
+from modal_bemps.fewshot.names import NamePrior, sinkhorn_bias, update_shares
 from modal_bemps.fewshot.posterior import Posterior
 from modal_bemps.fewshot.unlabelled import UnlabelledData
-
-_MIN_SELF_TRAINING_ROWS, _MIN_SELF_TRAINING_WIDTH = 100, 32
-_SELF_TRAINED_WEIGHTS, _WORD_WEIGHTS = (0.3, 0.5, 0.2), (0.5, 0.5)
-_FEW_LABELS, _NAMES_WORTH = 3, 5
-_UNSEEN_COUNT = 0.1
-_BALANCE = 0.7
-"""How firmly classes are held to their shares of the pool, while many have few labels."""
 
 
 @dataclass(frozen=True)
@@ -46,14 +39,15 @@ class ClassReadout:
 
     kernel_weights: Tensor
     """[m, c]"""
-    feature_weights: Tensor | None
-    """[dense width, c], from self-training."""
-    prior: NamePrior | None
-    prior_weights: Tensor | None
-    """[c, c]"""
     bias: Tensor
-    words: "WordModel | None"
-    word_weights: Tensor | None
+    """[c]"""
+    feature_weights: Tensor | None = None
+    """[d, c], from self-training."""
+    prior: NamePrior | None = None
+    prior_weights: Tensor | None = None
+    """[c, c]"""
+    svm: "NGramSVM | None" = None
+    svm_weights: Tensor | None = None
     """[c, c]"""
 
     @property
@@ -61,271 +55,350 @@ class ClassReadout:
         """Whether there is a linear part to go by."""
         return self.feature_weights is not None
 
-    def __call__(self, features: Features, kernel: Tensor) -> Tensor:
-        """Return the logits."""
-        logits = torch.addmm(self.bias, kernel, self.kernel_weights[: kernel.shape[1]])
+    def __call__(
+        self, features: Features, kernel: Tensor, prior_probabilities: Tensor | None = None
+    ) -> Tensor:
+        """Return the logits, [n, c]. Pass the prior's probabilities if they are at hand."""
+        n_inducing = kernel.shape[1]
+        logits = torch.addmm(self.bias, kernel, self.kernel_weights[:n_inducing])
         if self.feature_weights is not None:
-            logits += features.dense_times(self.feature_weights)
+            logits += features.dense_matmul(self.feature_weights)
         if self.prior is not None and self.prior_weights is not None:
-            logits += self.prior(features) @ self.prior_weights
-        if self.words is not None and self.word_weights is not None:
-            logits += self.words(features) @ self.word_weights
+            if prior_probabilities is None:
+                prior_probabilities = self.prior(features)
+            logits += prior_probabilities @ self.prior_weights
+        if self.svm is not None and self.svm_weights is not None:
+            logits += self.svm(features) @ self.svm_weights
         return logits
 
     def votes(self, outputs: Tensor, deviations: Tensor, temperature: float) -> Tensor:
-        """Return the members' probabilities, whose mean is close to the calibrated ones."""
+        """Return the members' probabilities, [n, members, c], with about the calibrated mean."""
         # The kernel has unit scale, and a one-hot label's entries a variance of about 1 / classes.
         scale = temperature / math.sqrt(outputs.shape[1])
-        calibrated = outputs.log_softmax(1)[:, None].clamp(min=-40)
-        votes = (calibrated + scale * deviations).softmax(-1).clamp(min=1e-30)
+        log_probabilities = outputs.log_softmax(1)[:, None].clamp(min=-40)  # [n, 1, c]
+        probabilities = log_probabilities.exp()
+        votes = (log_probabilities + scale * deviations).softmax(-1).clamp(min=1e-30)
         for _ in range(20):  # A mean of softmaxes is flatter than the softmax of their mean.
-            votes *= calibrated.exp() / votes.mean(1, keepdim=True)
+            votes *= probabilities / votes.mean(1, keepdim=True)
             votes /= votes.sum(-1, keepdim=True)
         return votes
 
 
+_MIN_SELF_TRAINING_ROWS = 100
+_MIN_SELF_TRAINING_WIDTH = 32
+# The models' weights before calibration.
+_WEIGHTS_WITH_SELF_TRAINING = (0.3, 0.5, 0.2)  # The process, the ridge regression, the centroids.
+_WEIGHTS_WITH_SVM = (0.5, 0.5)
+_SVM_SCALE = 0.5
+"""The machine's scores span twice the range of the process's means."""
+
+
 def fit_classes(pool: UnlabelledData, data: LabelledData) -> tuple[Posterior, Tensor]:
-    """Return the posterior after any number of labels, and the held rows' left-out logits."""
-    scores = _Scores(pool, data)
-    held_out, default = scores.held_out()
-    calibration = calibrate(held_out, scores.credit * default, *scores.labels(), pool.other)
-    readout = scores.readout(calibration)
-    left_out = held_out @ calibration.weights @ calibration.mixing + calibration.bias
-    if pool.is_enough:
-        logits = readout(pool.features, scores.pool_kernel)
-        balance = scores.balance(logits)
-        readout, left_out = replace(readout, bias=readout.bias + balance), left_out + balance
-    return scores.process.posterior(pool.extractors, scores.temperature, readout), left_out
+    """Return the posterior after any number of labels, and the left-out logits, [h, c]."""
+    # 1. The Gaussian process.
+    process = _ClassProcess(pool, data)
+    scores = process.temperature * process.left_out_means[..., None]  # [h, c, models]
+    default_weights = scores.new_ones(1)
+
+    # 2. Linear models beside it: self-training on dense features, or an SVM on n-grams alone.
+    n_rows, n_dense_columns = pool.features.dense.shape
+    has_many_rows = pool.has_enough_rows and n_rows >= _MIN_SELF_TRAINING_ROWS
+    self_trained = None
+    svm = None
+    if has_many_rows and n_dense_columns >= _MIN_SELF_TRAINING_WIDTH:
+        self_trained = _self_train(pool, process, data.held_out_features)
+        scores = torch.cat([scores, self_trained.left_out_scores], -1)
+        default_weights = scores.new_tensor(_WEIGHTS_WITH_SELF_TRAINING)
+    elif not n_dense_columns and len(data.codes):
+        svm = NGramSVM.fit(data)
+        svm_scores = _SVM_SCALE * process.temperature * _cross_validate_svm(data)
+        scores = torch.cat([scores, svm_scores[..., None]], -1)
+        default_weights = scores.new_tensor(_WEIGHTS_WITH_SVM)
+
+    # 3. Calibration weighs the models by their left-out scores.
+    calibration = calibrate(
+        scores,
+        process.confidence() * default_weights,
+        data.codes[data.held_out],
+        process.calibration_weights(),
+        pool.other,
+    )
+    readout = _readout(calibration, process, self_trained, svm)
+    left_out_logits = calibration.logits(scores)
+
+    # 4. A last bias holds the classes to their shares of the pool.
+    if pool.has_enough_rows:
+        pool_logits = readout(pool.features, process.pool_kernel, process.pool_prior)
+        bias = process.balancing_bias(pool_logits)
+        readout = replace(readout, bias=readout.bias + bias)
+        left_out_logits = left_out_logits + bias
+    return process.gp.posterior(pool.extractors, process.temperature, readout), left_out_logits
 
 
-class _Scores:
-    """What calibration weighs: the process's means, and any linear models beside them."""
+_FEW_LABELS = 3
+_LABELS_THAT_NAMES_ARE_WORTH = 5
+_COUNT_SMOOTHING = 0.1
+_BALANCE_STRENGTH = 0.7
+"""How firmly classes are held to their shares of the pool, while many have few labels."""
+
+
+class _ClassProcess:
+    """The Gaussian process on one-hot labels, whose prior mean is the names' or the shares.
+
+    Its means are probabilities less ``1 / c``. What concerns the pool is computed when first used.
+    """
 
     def __init__(self, pool: UnlabelledData, data: LabelledData) -> None:
-        self._pool, self._data = pool, data
-        self.shares, self._prior, self._selection = pool.shares, pool.prior, None
-        if pool.is_enough and len(data.codes):
-            self._selection = Selection.find(pool, data)
-            self.shares = shares_after(pool.shares, self._selection.counts, pool.clarity)
-            if pool.prior:
-                self._prior = pool.prior.with_shares(self.shares, pool.prior(pool.features))
-        targets = one_hot(data.codes, data.n_classes).to(data.features.dtype)
-        with_few_labels = self.shares @ (_FEW_LABELS / (_FEW_LABELS + targets.sum(0)))
-        self._unknown = min(1, 2 * with_few_labels.item())  # Half the pool counts in full.
-        self._contrast = _contrast(targets, data.weights)
-        self.process = Process.fit(data, targets - self.shares, self._known(), self._contrast)
-        residuals = self.process.regression.leave_one_out(data.held)
-        self._means = residuals + self._prior_mean(data.held_features)
-        self.temperature = fit_temperature(self._means, data.codes[data.held], data.held_weights)
+        self._pool = pool
+        self._data = data
+
+        # The labels' counts correct the shares, as far as they look like a random sample.
+        self.shares = pool.shares  # [c]
+        self.name_prior = pool.name_prior
+        self._selection_bias = None
+        if pool.has_enough_rows and len(data.codes):
+            self._selection_bias = SelectionBias.estimate(pool, data)
+            counts = self._selection_bias.effective_counts()
+            self.shares = update_shares(pool.shares, counts, pool.name_confidence)
+            if pool.name_prior is not None:
+                self.name_prior = pool.name_prior.with_shares(self.shares, pool.name_similarities)
+
+        Y = one_hot(data.codes, data.n_classes).to(data.features.dtype)  # [l, c]
+        has_few_labels = _FEW_LABELS / (_FEW_LABELS + Y.sum(0))  # [c], from 0 to 1
+        share_with_few_labels = (self.shares @ has_few_labels).item()
+        self._uncovered_share = min(1, 2 * share_with_few_labels)  # Half the pool counts in full.
+        self._tuning_weights = _tuning_weights(Y, data.weights)
+        self.gp = GaussianProcess.fit(data, Y - self.shares, self._prior(), self._tuning_weights)
+
+        prior_means = self._prior_means(self._prior_probabilities(data.held_out_features))
+        self.left_out_means = self.gp.regression.leave_one_out(data.held_out) + prior_means
+        self.temperature = fit_temperature(
+            self.left_out_means, data.codes[data.held_out], data.held_out_weights
+        )
 
     @cached_property
     def pool_kernel(self) -> Tensor:
-        return self._pool.features.kernel(self.process.inducing, self.process.settings.weights)
+        """The kernel between the pool and the inducing rows, [u, m]."""
+        return self.gp.kernel(self._pool.features)
 
-    @property
-    def credit(self) -> float:
-        """How sure to be by default, up to 1. Vague names start low, until labels take over."""
-        n_labels = self._contrast.sum().item()  # Labels of a single class count for nothing.
-        if not self._prior:
+    @cached_property
+    def pool_prior(self) -> Tensor:
+        """The prior probabilities at the pool's rows, [u, c]."""
+        if self.name_prior is None:
+            return self._prior_probabilities(self._pool.features)
+        return self.name_prior.probabilities(self._pool.name_similarities)
+
+    @cached_property
+    def pool_prior_means(self) -> Tensor:
+        """The prior's part of the means at the pool's rows, [u, c]."""
+        return self._prior_means(self.pool_prior)
+
+    def confidence(self) -> float:
+        """Return the logits' default scale, up to 1. Vague names start low, and labels raise it."""
+        n_labels = self._tuning_weights.sum().item()  # Labels of a single class count for nothing.
+        if self.name_prior is None:
             return min(1, n_labels)
-        return (self._pool.clarity * _NAMES_WORTH + n_labels) / (_NAMES_WORTH + n_labels)
+        worth = _LABELS_THAT_NAMES_ARE_WORTH
+        return (self._pool.name_confidence * worth + n_labels) / (worth + n_labels)
 
-    def labels(self) -> tuple[Tensor, Tensor]:
-        """Return the held rows' classes, and weights under which they stand for the pool."""
-        codes = self._data.codes[self._data.held]
-        if self._selection is None:
-            return codes, self._data.held_weights
+    def calibration_weights(self) -> Tensor:
+        """Return the weights under which the held-out rows stand for the pool, [h]."""
+        if self._selection_bias is None:
+            return self._data.held_out_weights
         # Hard rows are unlike the pool too, but their labels need no correction.
-        return codes, self._selection.row_weights(1 - self._hardness)
+        return self._selection_bias.importance_weights(strength=1 - self._hard_pick_probability)
 
-    def balance(self, logits: Tensor) -> Tensor:
-        """Return a bias toward the classes' shares of the pool, given its logits."""
+    def balancing_bias(self, pool_logits: Tensor) -> Tensor:
+        """Return a bias toward the classes' shares of the pool, [c]."""
         # After hard picks, only names vouch for the shares.
-        need = _BALANCE * self._unknown * max(self._pool.clarity, 1 - self._hardness)
-        bias = need * bias_for(self.shares, logits)
-        if self._prior:
+        trust_in_shares = max(self._pool.name_confidence, 1 - self._hard_pick_probability)
+        strength = _BALANCE_STRENGTH * self._uncovered_share * trust_in_shares
+        bias = strength * sinkhorn_bias(self.shares, pool_logits)
+        if self.name_prior is not None:
             return bias
         # With no names the shares are a guess, so only undo what the labels' counts did.
-        counts = self._data.codes.bincount(minlength=len(bias)) + _UNSEEN_COUNT
-        most = (self.shares * counts.sum() / counts).log()
-        return (bias - bias @ self.shares).clamp(most.clamp(max=0), most.clamp(min=0))
+        counts = self._data.codes.bincount(minlength=len(bias)) + _COUNT_SMOOTHING
+        limit = (self.shares * counts.sum() / counts).log()  # [c]
+        centred = bias - bias @ self.shares
+        return centred.clamp(limit.clamp(max=0), limit.clamp(min=0))
 
-    def held_out(self) -> tuple[Tensor, Tensor]:
-        """Return the held rows' scores, [l, c, kinds], and each kind's default weight."""
-        scores = self.temperature * self._means[..., None]
-        if self._linear:
-            default = scores.new_tensor(_SELF_TRAINED_WEIGHTS)
-            return torch.cat([scores, self._linear.held_out], -1), default
-        if self._words:
-            by_words = self._word_scale * held_out_scores(self._data)[..., None]
-            return torch.cat([scores, by_words], -1), scores.new_tensor(_WORD_WEIGHTS)
-        return scores, scores.new_ones(1)
+    @cached_property
+    def _hard_pick_probability(self) -> float:
+        pool_means = self.pool_kernel @ self.gp.regression.coefficients() + self.pool_prior_means
+        return probability_of_hard_picks(self.left_out_means, pool_means)
 
-    def readout(self, calibration: Calibration) -> ClassReadout:
-        """Return the calibrated sum of the scores, for any rows."""
-        (kinds, mixing, bias), linear = calibration, self._linear
-        trust, mean_to_logits = self.process.settings.trust, kinds[0] * self.temperature * mixing
-        constant_in_prior_mean = (1 - trust) * self.shares - 1 / len(trust)
-        bias = bias + constant_in_prior_mean @ mean_to_logits
-        return ClassReadout(
-            kernel_weights=self.process.regression.coefficients() @ mean_to_logits,
-            feature_weights=linear.slopes @ kinds[1:] @ mixing if linear else None,
-            prior=self._prior,
-            prior_weights=trust[:, None] * mean_to_logits if self._prior else None,
-            bias=bias + linear.biases @ kinds[1:] @ mixing if linear else bias,
-            words=self._words,
-            word_weights=kinds[1] * self._word_scale * mixing if self._words else None,
-        )
-
-    def _known(self) -> PriorMean | None:
+    def _prior(self) -> PriorMean | None:
         """Return what the names and the pool say of the targets, if there are either."""
         pool = self._pool
-        if not (self._prior or pool.is_enough):
+        if self.name_prior is None and not pool.has_enough_rows:
             return None
-        average_row = pool.features.average() if pool.is_enough and self._prior else None
-        at_labelled = self._guesses(self._data.features) - self.shares
-        return PriorMean(at_labelled, average_row, self._unknown, pool.clarity)
+        has_both = self.name_prior is not None and pool.has_enough_rows
+        return PriorMean(
+            at_labelled=self._prior_probabilities(self._data.features) - self.shares,
+            pool_mean=pool.features.mean() if has_both else None,
+            uncovered_share=self._uncovered_share,
+            confidence=pool.name_confidence,
+        )
 
-    def _guesses(self, rows: Features) -> Tensor:
-        return self._prior(rows) if self._prior else self.shares.expand(len(rows), -1)
+    def _prior_probabilities(self, rows: Features) -> Tensor:
+        """Return the names' probabilities, or else the shares, [n, c]."""
+        if self.name_prior is None:
+            return self.shares.expand(len(rows), -1)
+        return self.name_prior(rows)
 
-    def _prior_mean(self, rows: Features) -> Tensor:
-        trusted = torch.lerp(self.shares, self._guesses(rows), self.process.settings.trust)
+    def _prior_means(self, prior_probabilities: Tensor) -> Tensor:
+        """Return the prior's part of the means: the shares, moved by the trust, [n, c]."""
+        trusted = torch.lerp(self.shares, prior_probabilities, self.gp.hyperparameters.prior_trust)
         return trusted - 1 / len(self.shares)
 
-    @cached_property
-    def _hardness(self) -> float:
-        in_pool = self.pool_kernel @ self.process.regression.coefficients() + self._pool_prior
-        return hardness(self._means, in_pool)
 
-    @cached_property
-    def _pool_prior(self) -> Tensor:
-        return self._prior_mean(self._pool.features)
-
-    @cached_property
-    def _linear(self) -> "LinearModels | None":
-        """Self-training needs many unlabelled rows, and features that a linear model suits."""
-        n_rows, width = self._pool.features.dense.shape
-        has_rows = self._pool.is_enough and n_rows >= _MIN_SELF_TRAINING_ROWS
-        if not has_rows or width < _MIN_SELF_TRAINING_WIDTH:
-            return None
-        guesses = self.process.regression, self.pool_kernel, self._pool_prior, self.temperature
-        return self_train(self._pool, *guesses, self._data.held_features)
-
-    @cached_property
-    def _words(self) -> "WordModel | None":
-        has_only_ngrams = not self._pool.features.dense.shape[1]
-        return WordModel.fit(self._data) if has_only_ngrams and len(self._data.codes) else None
-
-    @property
-    def _word_scale(self) -> float:
-        """Its scores span twice the range of the process's means."""
-        return self.temperature / 2
+def _tuning_weights(Y: Tensor, weights: Tensor) -> Tensor:
+    """Return how much each label counts in tuning, [l]: 0 if every label is of its class."""
+    label_shares = weights @ Y / weights.sum()  # [c]
+    of_other_classes = Y @ (1 - label_shares)  # [l]
+    if_balanced = 1 - 1 / max(2, len(label_shares))
+    return (of_other_classes / if_balanced).clamp(0, 1)
 
 
-def _contrast(targets: Tensor, weights: Tensor) -> Tensor:
-    """Return how much each label counts in tuning: not at all, if every label is of its class."""
-    label_shares = weights @ targets / weights.sum()
-    when_equal = 1 - 1 / max(2, len(label_shares))
-    return (targets @ (1 - label_shares) / when_equal).clamp(0, 1)
+def _readout(
+    calibration: Calibration,
+    process: _ClassProcess,
+    self_trained: "_SelfTrained | None",
+    svm: "NGramSVM | None",
+) -> ClassReadout:
+    """Fold the calibration into each model's weights, so that their sum is the logits."""
+    model_weights, mixing, bias = calibration
+    means_to_logits = model_weights[0] * process.temperature * mixing  # [c, c]
+    trust = process.gp.hyperparameters.prior_trust  # [c]
+    constant_means = (1 - trust) * process.shares - 1 / len(trust)  # [c], as in _prior_means
+    readout = ClassReadout(
+        kernel_weights=process.gp.regression.coefficients() @ means_to_logits,
+        bias=bias + constant_means @ means_to_logits,
+    )
+    if process.name_prior is not None:
+        prior_weights = trust[:, None] * means_to_logits
+        readout = replace(readout, prior=process.name_prior, prior_weights=prior_weights)
+    if self_trained is not None:
+        feature_weights = self_trained.weights @ model_weights[1:] @ mixing
+        bias = readout.bias + self_trained.biases @ model_weights[1:] @ mixing
+        readout = replace(readout, feature_weights=feature_weights, bias=bias)
+    if svm is not None:
+        svm_weights = model_weights[1] * (_SVM_SCALE * process.temperature) * mixing
+        readout = replace(readout, svm=svm, svm_weights=svm_weights)
+    return readout
 
 
-_SHARPNESS, _CENTROID_SCALE = 2.0, 8.0
-_FOLDS = 5
+_SELF_TRAINING_FOLDS = 5
+_PSEUDO_LABEL_SHARPNESS = 2.0
+_CENTROID_SCALE = 8.0
 
 
-class LinearModels(NamedTuple):
+class _SelfTrained(NamedTuple):
     """The ridge regression and the centroids, along the last axis."""
 
-    slopes: Tensor
-    """[dense width, c, 2]"""
+    weights: Tensor
+    """[d, c, 2]"""
     biases: Tensor
     """[c, 2]"""
-    held_out: Tensor
-    """[l, c, 2]: their scores at labelled rows, had those been left out."""
+    left_out_scores: Tensor
+    """[h, c, 2]"""
 
 
-def self_train(
-    pool: UnlabelledData,
-    process: Regression,
-    kernel: Tensor,
-    prior: Tensor,
-    temperature: float,
-    held: Features,
-) -> LinearModels:
-    """Fit to the pool's ``prior + kernel @ coefficients``. ``held`` are the first labels' rows."""
-    # A row's own label also shapes the guesses at its neighbours, so whole folds are left out.
-    rows = torch.arange(len(held), device=held.device)
-    folds = [rows[start::_FOLDS] for start in range(_FOLDS)]
-    versions = torch.stack([process.coefficients(), *map(process.coefficients_without, folds)], 1)
-    means = torch.tensordot(kernel, versions, 1).add_(prior[:, None])
-    slopes, biases = _fit(pool, means, temperature)
-    held_out = slopes.new_empty(len(held), *biases.shape[1:])
-    for version, fold in enumerate(folds, 1):
-        held_out[fold] = torch.tensordot(held.dense[fold], slopes[:, version], 1) + biases[version]
-    return LinearModels(slopes[:, 0], biases[0], held_out)
+def _self_train(pool: UnlabelledData, process: _ClassProcess, held_out: Features) -> _SelfTrained:
+    """Fit a ridge regression and class centroids to the process's pseudo-labels for the pool.
 
-
-def _fit(pool: UnlabelledData, means: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Return both models' slopes, [width, k, c, 2], and biases, [k, c, 2].
-
-    ``means`` are k sets of the process's predictions, [u, k, c].
+    Sharpened pseudo-labels put the classes' borders where few rows lie. The regression helps most
+    with few classes, and the centroids with many.
     """
-    guesses = means.mul_(_SHARPNESS * temperature).softmax(-1).add_(1e-12)
-    shares = guesses.mean(0)
-    centroids = normalize(torch.tensordot(pool.features.dense.T, guesses, 1), dim=0)
-    ridge = temperature * torch.tensordot(pool.regression, guesses.sub_(shares), 1)
-    biases = torch.stack([temperature * shares, torch.zeros_like(shares)], -1)
-    return torch.stack([ridge, _CENTROID_SCALE * centroids], -1), biases
+    # A row's own label also shapes its neighbours' pseudo-labels, so whole folds are left out. The
+    # axis f is the fit on all labels, and then one without each fold.
+    regression = process.gp.regression
+    rows = torch.arange(len(held_out), device=held_out.device)
+    folds = [rows[start::_SELF_TRAINING_FOLDS] for start in range(_SELF_TRAINING_FOLDS)]
+    without_folds = [regression.coefficients_without(fold) for fold in folds]
+    coefficients = torch.stack([regression.coefficients(), *without_folds], 1)  # [m, f, c]
+
+    logits = torch.tensordot(process.pool_kernel, coefficients, 1)  # [u, f, c]
+    logits += process.pool_prior_means[:, None]
+    logits *= _PSEUDO_LABEL_SHARPNESS * process.temperature
+    pseudo_labels = logits.softmax(-1).add_(1e-12)  # [u, f, c]
+    shares = pseudo_labels.mean(0)  # [f, c]
+
+    class_sums = torch.tensordot(pool.features.dense.T, pseudo_labels, 1)  # [d, f, c]
+    centroids = _CENTROID_SCALE * normalize(class_sums, dim=0)
+    pseudo_labels -= shares
+    ridge = process.temperature * torch.tensordot(pool.ridge_solver, pseudo_labels, 1)  # [d, f, c]
+    weights = torch.stack([ridge, centroids], -1)  # [d, f, c, 2]
+    biases = torch.stack([process.temperature * shares, torch.zeros_like(shares)], -1)  # [f, c, 2]
+
+    scores = weights.new_empty(len(held_out), *biases.shape[1:])  # [h, c, 2]
+    for fit, fold in enumerate(folds, start=1):
+        scores[fold] = torch.tensordot(held_out.dense[fold], weights[:, fit], 1) + biases[fit]
+    return _SelfTrained(weights[:, 0], biases[0], scores)
 
 
-_WORD_FOLDS = 4
-_MAX_WEIGHTS = 20_000_000
+_SVM_FOLDS = 4
+_MAX_SVM_WEIGHTS = 20_000_000
 """With more n-grams times classes than this, the rarest n-grams are left out."""
 
 
 @dataclass(frozen=True)
-class WordModel:
-    """Each class's score is about 1 at its own rows, and -1 at the others."""
+class NGramSVM:
+    """A linear support vector machine: a class scores about 1 at its own rows, and -1 at others.
+
+    Least squares punishes a row for having many of its class's words, and the process sees only the
+    words of its inducing rows. This has neither limit, so it adds most where the labels are many.
+    """
 
     weights: sparse.csr_matrix
     """[n-grams, c]"""
     bias: NDArray[np.float64]
+    """[c]"""
 
     @classmethod
-    def fit(cls, data: LabelledData, kept: NDArray[np.bool_] | slice = slice(None)) -> Self:
+    def fit(cls, data: LabelledData, rows: NDArray[np.bool_] | slice = slice(None)) -> Self:
         """Learn from these labelled rows. A class with none of them scores -1."""
-        X, y = _ngrams(data.features)[kept], data.codes.cpu().numpy()[kept]
-        weights = (data.weights / data.weights.mean()).cpu().numpy()[kept]
-        n_rows_with = X.getnnz(0)
-        n_used = min(int(np.count_nonzero(n_rows_with)), _MAX_WEIGHTS // data.n_classes)
-        used = np.sort(np.argsort(-n_rows_with, kind="stable")[:n_used])
-        slopes, bias = np.zeros((n_used, data.n_classes)), np.full(data.n_classes, -1.0)
-        if n_used and len(seen := np.unique(y)) > 1:
+        X = _ngram_matrix(data.features)[rows]
+        y = data.codes.cpu().numpy()[rows]
+        row_weights = (data.weights / data.weights.mean()).cpu().numpy()[rows]
+
+        document_frequency = X.getnnz(0)
+        n_used = min(int(np.count_nonzero(document_frequency)), _MAX_SVM_WEIGHTS // data.n_classes)
+        used = np.sort(np.argsort(-document_frequency, kind="stable")[:n_used])
+
+        weights = np.zeros((n_used, data.n_classes))
+        bias = np.full(data.n_classes, -1.0)
+        seen = np.unique(y)
+        if n_used and len(seen) > 1:
+            svm = LinearSVC(dual=True, tol=0.1, random_state=0)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ConvergenceWarning)  # Nearly there is enough.
                 warnings.filterwarnings("ignore", "The number of unique classes")
-                machine = LinearSVC(dual=True, tol=0.1, random_state=0).fit(X[:, used], y, weights)
+                svm.fit(X[:, used], y, row_weights)
             signs = np.array([-1, 1]) if len(seen) == 2 else 1  # Two classes share one machine.
-            slopes[:, seen], bias[seen] = signs * machine.coef_.T, signs * machine.intercept_
-        every_ngram = sparse.identity(X.shape[1], np.float32, "csc")[:, used].tocsr()
-        return cls(every_ngram @ sparse.csr_matrix(slopes, dtype=np.float32), bias)
+            weights[:, seen] = signs * svm.coef_.T
+            bias[seen] = signs * svm.intercept_
+        scatter = sparse.identity(X.shape[1], np.float32, "csc")[:, used].tocsr()  # [n-grams, used]
+        return cls(scatter @ sparse.csr_matrix(weights, dtype=np.float32), bias)
 
     def __call__(self, rows: Features) -> Tensor:
         """Return the scores, [n, c]."""
-        scores = (_ngrams(rows) @ self.weights).toarray() + self.bias
+        scores = (_ngram_matrix(rows) @ self.weights).toarray() + self.bias
         return torch.from_numpy(scores).to(rows.device, rows.dtype)
 
 
-def held_out_scores(data: LabelledData) -> Tensor:
-    """Return the held rows' scores, each from a model that has not seen its label."""
-    rows, held = np.arange(len(data.codes)), data.held_features
-    scores = data.weights.new_empty(len(held), data.n_classes)
-    for fold in range(min(_WORD_FOLDS, len(held))):
-        is_left_out = (rows % _WORD_FOLDS == fold) & (rows < len(held))
-        scores[fold::_WORD_FOLDS] = WordModel.fit(data, ~is_left_out)(held[fold::_WORD_FOLDS])
+def _cross_validate_svm(data: LabelledData) -> Tensor:
+    """Return the held-out rows' scores, [h, c], each from a machine that has not seen its label."""
+    rows = np.arange(len(data.codes))
+    held_out = data.held_out_features
+    scores = data.weights.new_empty(len(held_out), data.n_classes)
+    for fold in range(min(_SVM_FOLDS, len(held_out))):
+        is_left_out = (rows % _SVM_FOLDS == fold) & (rows < len(held_out))
+        svm = NGramSVM.fit(data, ~is_left_out)
+        scores[fold::_SVM_FOLDS] = svm(held_out[fold::_SVM_FOLDS])
     return scores
 
 
-def _ngrams(rows: Features) -> sparse.csr_matrix:
+def _ngram_matrix(rows: Features) -> sparse.csr_matrix:
+    """Return the views, which are all sparse, side by side with unit length."""
     return sparse.hstack(rows.views, "csr") / len(rows.views) ** 0.5

@@ -1,26 +1,28 @@
-"""A number per row: plain regression, with its spread taken from left-out errors."""
+"""A number per row: plain regression, with its uncertainty scaled by the left-out residuals."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from modal_bemps.fewshot.features import Features
-from modal_bemps.fewshot.gaussian_process import LabelledData, Process
+from modal_bemps.fewshot.gaussian_process import GaussianProcess, LabelledData
 from modal_bemps.fewshot.posterior import Posterior
 from modal_bemps.fewshot.unlabelled import UnlabelledData
 
 _PRIOR_ROWS = 2
-"""Before the labels say otherwise, the process has the spread of the labels themselves."""
-_SPREAD_OF_EQUAL = 0.1
-"""The spread, as a share of their value, that is assumed while all labels are equal."""
+"""Before the residuals say otherwise, the process has the variance of the labels themselves."""
+_STD_OF_EQUAL_LABELS = 0.1
+"""The standard deviation, as a share of their value, that is assumed while all labels are equal."""
 
 
 @dataclass(frozen=True)
 class NumberReadout:
-    """In float64, since numbers such as dates have a mean far above their spread."""
+    """The process's mean in the labels' unit. It is float64, since dates have a large mean."""
 
     kernel_weights: Tensor
+    """[m, 1]"""
     bias: Tensor
+    """[1]"""
 
     works_without_kernel = False
 
@@ -35,15 +37,21 @@ class NumberReadout:
 
 
 def fit_numbers(pool: UnlabelledData, data: LabelledData) -> tuple[Posterior, Tensor]:
-    """Return the posterior after any number of labels, and the held rows' left-out predictions."""
-    y, shares = data.codes[:, None], data.weights.double() / data.weights.double().sum()
-    mean = shares @ y
-    spread = (shares @ (y - mean).square()).sqrt().item()
-    if len(y.unique()) < 2:  # Their size is the only hint of their unit.
-        spread = _SPREAD_OF_EQUAL * (y.abs().sum().item() / max(1, len(y)) or 1.0)
-    process = Process.fit(data, ((y - mean) / spread).to(data.features.dtype))
-    regression, errors = process.regression, process.regression.standard_errors(data.held)
-    variance = (errors.square().sum().item() + _PRIOR_ROWS) / (len(errors) + _PRIOR_ROWS)
-    readout = NumberReadout(spread * regression.coefficients().double(), mean)
-    posterior = process.posterior(pool.extractors, spread * variance**0.5, readout)
-    return posterior, mean + spread * regression.leave_one_out(data.held).double()
+    """Return the posterior after any number of labels, and the left-out predictions, [h, 1]."""
+    y = data.codes[:, None]  # [l, 1]
+    weights = data.weights.double() / data.weights.double().sum()  # [l]
+    mean = weights @ y
+    std = (weights @ (y - mean).square()).sqrt().item()
+    if len(y.unique()) < 2:  # Their magnitude is the only hint of their unit.
+        magnitude = y.abs().sum().item() / max(1, len(y))
+        std = _STD_OF_EQUAL_LABELS * (magnitude or 1.0)
+
+    targets = (y - mean) / std
+    gp = GaussianProcess.fit(data, targets.to(data.features.dtype))
+    readout = NumberReadout(std * gp.regression.coefficients().double(), mean)
+    left_out = mean + std * gp.regression.leave_one_out(data.held_out).double()
+
+    residuals = gp.regression.standardised_residuals(data.held_out)  # [h, 1]
+    variance = (residuals.square().sum().item() + _PRIOR_ROWS) / (len(residuals) + _PRIOR_ROWS)
+    temperature = std * variance**0.5
+    return gp.posterior(pool.extractors, temperature, readout), left_out

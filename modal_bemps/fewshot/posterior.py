@@ -1,9 +1,4 @@
-"""The fitted posterior: outputs at any rows, the covariance between them, and draws from it.
-
-A draw g from the prior is a random sum of features whose products average to the kernel. Then
-``g(x) - k(x, m) (M g(m) + e)`` has the posterior's covariance, if M is ``Posterior.explained`` and
-e is normal with covariance ``M - M K M`` (Wilson et al. 2020).
-"""
+"""The fitted posterior: outputs at any rows, the covariance between them, and draws from it."""
 
 import math
 from collections.abc import Iterator
@@ -17,11 +12,11 @@ from scipy import sparse
 from torch import Tensor
 
 from modal_bemps.fewshot.features import (
-    CONSTANT,
+    KERNEL_CONSTANT,
     FeatureExtractor,
     Features,
-    Neighbourhood,
-    NGrams,
+    NeighbourSmoother,
+    NGramExtractor,
     View,
     extract_features,
 )
@@ -53,7 +48,7 @@ class Readout(Protocol):
 
 @dataclass(frozen=True)
 class Posterior:
-    """The process, which all outputs share, and what turns it into them."""
+    """The Gaussian process, which all outputs share, and the readout that turns it into them."""
 
     extractors: list[FeatureExtractor]
     inducing: Features
@@ -62,7 +57,7 @@ class Posterior:
     explained: Tensor
     """[m, m]: the covariance is ``k(x, z) - k(x, m) explained k(m, z)``."""
     temperature: float
-    """What a unit of the process is worth in the outputs."""
+    """The factor from the process's values to the outputs."""
     readout: Readout
 
     def at(self, rows: Rows) -> "Points":
@@ -73,14 +68,15 @@ class Posterior:
         """Return a model of far cheaper, rougher logits, if they have a linear part to go by."""
         if not self.readout.works_without_kernel:
             return self
-        extractors = [_roughly(reader) for reader in self.extractors]
+        extractors = [_without_kernel(extractor) for extractor in self.extractors]
         return replace(self, extractors=extractors, inducing=self.inducing[:0])
 
     def in_blocks(self, rows: Rows, activity: str) -> Iterator["Points"]:
         """Yield the posterior at any number of rows, in bounded memory."""
         width = max(1000, len(self.inducing), len(self.readout.bias))
+        max_values = 2 * block_size(self.inducing.device)
         with progress(activity, count(rows), "row") as bar:
-            for part in blocks(count(rows), width, 2 * block_size(self.inducing.device)):
+            for part in blocks(count(rows), width, max_values):
                 yield self.at(take(rows, np.arange(part.start, part.stop)))
                 bar.update(part.stop - part.start)
 
@@ -106,7 +102,8 @@ class Points:
     def variance(self) -> Tensor:
         """The process's variance, [n], which all classes share."""
         explained = (self._explained * self.kernel).sum(1)
-        return (self.features.diagonal(self.posterior.view_weights) - explained).clamp_(min=0)
+        prior = self.features.kernel_diagonal(self.posterior.view_weights)
+        return (prior - explained).clamp_(min=0)
 
     def covariance(self, other: "Points") -> Tensor:
         """Return the process's covariance with other rows, [n, other rows]."""
@@ -115,83 +112,94 @@ class Points:
 
     @cached_property
     def _explained(self) -> Tensor:
-        return self.kernel @ self.posterior.explained
+        return self.kernel @ self.posterior.explained  # [n, m]
 
 
-def _roughly(reader: FeatureExtractor) -> FeatureExtractor:
-    """Only the kernel reads n-grams, but their view keeps its place, which later ones count on."""
-    if isinstance(reader, NGrams):
-        return _NoNGrams(reader.unit, reader.weights)
-    return reader.without_rows() if isinstance(reader, Neighbourhood) else reader
+def _without_kernel(extractor: FeatureExtractor) -> FeatureExtractor:
+    """Return the extractor without the slow work that the kernel needs. Views keep their places."""
+    if isinstance(extractor, NGramExtractor):
+        return _EmptyNGrams(extractor.unit, extractor.idf_weights)
+    if isinstance(extractor, NeighbourSmoother):
+        return extractor.without_neighbours()
+    return extractor
 
 
-class _NoNGrams(NGrams):
+class _EmptyNGrams(NGramExtractor):
     def __call__(self, texts: list[str], device: torch.device) -> list[View]:
-        return [sparse.csr_matrix((len(texts), len(self.weights)), dtype=np.float32)]
+        return [sparse.csr_matrix((len(texts), len(self.idf_weights)), dtype=np.float32)]
 
 
-_WIDTH = 256
-"""Random features per view."""
+_N_RANDOM_FEATURES = 256
+"""Per view."""
 
 
 class Draws:
-    """So many functions, which ``seed`` fixes at every row."""
+    """Functions sampled from the posterior, one per member and output. ``seed`` fixes them.
+
+    A draw g from the prior is a random sum of features whose products average to the kernel. Then
+    ``g(x) - k(x, m) (M g(m) + e)`` has the posterior's covariance, if M is ``Posterior.explained``
+    and e is normal with covariance ``M - M K M`` (Wilson et al. 2020).
+    """
 
     def __init__(self, posterior: Posterior, n_members: int, seed: int) -> None:
-        self._posterior, self._rng = posterior, np.random.default_rng(seed)
-        inducing, M = posterior.inducing, posterior.explained.double()
+        self._posterior = posterior
+        self._rng = np.random.default_rng(seed)
         self._shape = n_members, len(posterior.readout.bias)
-        self._projections = [self._projection(view) for view in inducing.views]
-        self._mixture = self._normal(1 + _WIDTH * len(inducing.views), math.prod(self._shape))
-        K = inducing.kernel(inducing, posterior.view_weights).double()
-        variances, directions = torch.linalg.eigh(M - M @ K @ M)
-        root = (directions * variances.clamp(min=0).sqrt()).to(inducing.dtype)
-        noise = root @ self._normal(len(inducing), math.prod(self._shape))
-        self._update = posterior.explained @ self._prior(inducing) + noise
+        n_draws = math.prod(self._shape)
+        inducing = posterior.inducing
+
+        self._projections = [self._random_projection(view) for view in inducing.views]
+        n_features = 1 + _N_RANDOM_FEATURES * len(inducing.views)  # The first is the constant.
+        self._feature_weights = self._normal(n_features, n_draws)
+
+        M = posterior.explained.double()  # [m, m]
+        K = inducing.kernel(inducing, posterior.view_weights).double()  # [m, m]
+        eigenvalues, eigenvectors = torch.linalg.eigh(M - M @ K @ M)
+        root = (eigenvectors * eigenvalues.clamp(min=0).sqrt()).to(inducing.dtype)
+        e = root @ self._normal(len(inducing), n_draws)  # [m, draws]
+        self._update = posterior.explained @ self._prior_draws(inducing) + e  # [m, draws]
 
     def deviations(self, points: Points) -> Tensor:
         """Return each draw less the posterior mean, [n, members, c]."""
-        return (self._prior(points.features) - points.kernel @ self._update).unflatten(
-            1, self._shape
-        )
+        deviations = self._prior_draws(points.features) - points.kernel @ self._update
+        return deviations.unflatten(1, self._shape)
 
     def votes(self, points: Points) -> Tensor:
         """Return each member's predictions, with members on axis 1, as the readout makes them."""
+        deviations = self.deviations(points)
         posterior = self._posterior
-        return posterior.readout.votes(
-            points.outputs, self.deviations(points), posterior.temperature
-        )
+        return posterior.readout.votes(points.outputs, deviations, posterior.temperature)
 
     def _normal(self, *shape: int) -> Tensor:
         return self._posterior.explained.new_tensor(self._rng.standard_normal(shape))
 
-    def _projection(self, view: View) -> View:
-        """Return frequencies for a dense view, and signed buckets for a sparse one's columns."""
+    def _random_projection(self, view: View) -> View:
+        """Return Fourier frequencies for a dense view, or a count sketch for a sparse one."""
         width = view.shape[1]
         if isinstance(view, Tensor):
-            return self._normal(width, _WIDTH // 2)
-        signs, buckets = (
-            self._rng.choice([-1.0, 1.0], width),
-            self._rng.integers(_WIDTH, size=width),
-        )
-        return sparse.csr_matrix((signs, buckets, np.arange(width + 1)), (width, _WIDTH))
+            return self._normal(width, _N_RANDOM_FEATURES // 2)
+        signs = self._rng.choice([-1.0, 1.0], width)
+        buckets = self._rng.integers(_N_RANDOM_FEATURES, size=width)
+        row_starts = np.arange(width + 1)
+        return sparse.csr_matrix((signs, buckets, row_starts), (width, _N_RANDOM_FEATURES))
 
-    def _prior(self, rows: Features) -> Tensor:
-        parts = [self._mixture.new_full((len(rows), 1), math.sqrt(CONSTANT))]
+    def _prior_draws(self, rows: Features) -> Tensor:
+        """Return g at these rows, [n, draws]."""
+        features = [self._feature_weights.new_full((len(rows), 1), math.sqrt(KERNEL_CONSTANT))]
         views = zip(rows.views, self._projections, self._posterior.view_weights, strict=True)
         for view, projection, weight in views:
             if isinstance(view, Tensor):
                 angles = view.to(rows.dtype) @ projection
-                part = torch.cat([angles.cos(), angles.sin()], 1) / math.sqrt(_WIDTH // 2)
+                block = torch.cat([angles.cos(), angles.sin()], 1) / math.sqrt(angles.shape[1])
             else:
-                part = self._mixture.new_tensor((view @ projection).toarray())
-            parts.append(math.sqrt(weight) * part)
-        return torch.cat(parts, 1) @ self._mixture
+                block = self._feature_weights.new_tensor((view @ projection).toarray())
+            features.append(math.sqrt(weight) * block)
+        return torch.cat(features, 1) @ self._feature_weights
 
 
 @dataclass(frozen=True)
 class FewShotState:
-    """It never changes: a new fit replaces it whole."""
+    """All that a few-shot model has learned. It never changes: a new fit replaces it whole."""
 
     row_kind: RowKind
     label_kind: LabelKind

@@ -16,9 +16,16 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from modal_bemps.fewshot.classes import ClassReadout, WordModel
-from modal_bemps.fewshot.features import Embeddings, Features, Neighbourhood, NGrams, Numbers, Ranks
-from modal_bemps.fewshot.multi_label import Keywords, LabelSetReadout, NameScores
+from modal_bemps.fewshot.classes import ClassReadout, NGramSVM
+from modal_bemps.fewshot.features import (
+    EmbeddingExtractor,
+    Features,
+    NeighbourSmoother,
+    NGramExtractor,
+    NumberExtractor,
+    RankScaler,
+)
+from modal_bemps.fewshot.multi_label import Keywords, MultiLabelReadout, NameScores
 from modal_bemps.fewshot.names import NamePrior
 from modal_bemps.fewshot.numbers import NumberReadout
 from modal_bemps.fewshot.posterior import FewShotState, Posterior
@@ -78,23 +85,34 @@ _PARTS = {
             "words",
             "word_weights",
         ],
+        renamed={"words": "svm", "word_weights": "svm_weights"},
     ),
-    "name prior": _Part(NamePrior, ["views", "vectors", "bias"]),
-    "word model": _Part(WordModel, ["weights", "bias"]),
+    "name prior": _Part(
+        NamePrior, ["views", "vectors", "bias"], renamed={"views": "semantic_views"}
+    ),
+    "word model": _Part(NGramSVM, ["weights", "bias"]),
     "label sets": _Part(MultiLabel, ["form", "threshold"]),
     "label set readout": _Part(
-        LabelSetReadout, ["kernel_weights", "names", "keywords", "weights", "bias"]
+        MultiLabelReadout,
+        ["kernel_weights", "names", "keywords", "weights", "bias"],
+        renamed={"weights": "score_weights"},
     ),
-    "name scores": _Part(NameScores, ["views", "vectors", "mean", "words_view", "words"]),
+    "name scores": _Part(
+        NameScores,
+        ["views", "vectors", "mean", "words_view", "words"],
+        renamed={"views": "semantic_views", "words_view": "ngram_view", "words": "ngrams"},
+    ),
     "keywords": _Part(Keywords, ["view", "n_rows", "n_with_label"]),
     "number": _Part(NumericLabel, []),
     "number readout": _Part(NumberReadout, ["kernel_weights", "bias"]),
-    # Readers.
-    "embeddings": _Part(Embeddings, ["backbone", "widths", "mean", "scale"]),
-    "n-grams": _Part(NGrams, ["unit", "weights"]),
-    "numbers": _Part(Numbers, ["transformer", "mean", "scale", "limits", "ranks"]),
-    "ranks": _Part(Ranks, ["quantiles", "mean", "scale"]),
-    "neighbourhood": _Part(Neighbourhood, ["views", "axes", "rows"]),
+    # Feature extractors.
+    "embeddings": _Part(EmbeddingExtractor, ["backbone", "widths", "mean", "scale"]),
+    "n-grams": _Part(NGramExtractor, ["unit", "weights"], renamed={"weights": "idf_weights"}),
+    "numbers": _Part(NumberExtractor, ["transformer", "mean", "scale", "limits", "ranks"]),
+    "ranks": _Part(RankScaler, ["quantiles", "mean", "scale"]),
+    "neighbourhood": _Part(
+        NeighbourSmoother, ["views", "axes", "rows"], renamed={"axes": "components", "rows": "pool"}
+    ),
     # Pretrained models.
     "text model": _Part(
         SentenceBackbone,

@@ -13,7 +13,7 @@ from sklearn.preprocessing import normalize
 import modal_bemps as mb
 from modal_bemps.fewshot.features import Features, neighbours_mean
 from modal_bemps.fewshot.gaussian_process import Regression, tune
-from modal_bemps.fewshot.names import bias_for, named_shares
+from modal_bemps.fewshot.names import estimate_shares, sinkhorn_bias
 from modal_bemps.fewshot.posterior import Draws
 from modal_bemps.scoring.posterior import brier_trace, greedy_picks, log_trace
 from modal_bemps.strategies.closed_form import SHARPNESS
@@ -43,7 +43,7 @@ def test_the_kernel_is_a_weighted_sum_over_views(seed):
         distance = ((dense[a] - dense[b]) ** 2).sum()
         expected[a, b] = 0.1 + 0.7 * np.exp(-distance / 2) + 0.3 * words[a] @ words[b]
     assert rows.kernel(rows, [0.7, 0.3]).numpy() == pytest.approx(expected)
-    assert rows.diagonal([0.7, 0.3]).numpy() == pytest.approx(expected.diagonal())
+    assert rows.kernel_diagonal([0.7, 0.3]).numpy() == pytest.approx(expected.diagonal())
 
 
 @given(SEEDS, st.integers(1, 12))
@@ -84,9 +84,9 @@ def test_tuning_weighs_the_view_that_predicts_and_trusts_a_prior_that_does():
         [0.5, -0.5]
     )
     ones = torch.ones(150).double()
-    assert tune(rows, targets, 0 * targets, ones, ones).weights[0] > 0.9
-    assert tune(rows, targets, targets, ones, ones).trust.min() > 0.9
-    assert tune(rows, targets, targets.roll(1, 0), ones, ones).trust.max() < 0.1
+    assert tune(rows, targets, 0 * targets, ones, ones).view_weights[0] > 0.9
+    assert tune(rows, targets, targets, ones, ones).prior_trust.min() > 0.9
+    assert tune(rows, targets, targets.roll(1, 0), ones, ones).prior_trust.max() < 0.1
 
 
 @given(SEEDS, st.integers(2, 6))
@@ -94,7 +94,7 @@ def test_the_balancing_bias_gives_each_class_its_share(seed, n_classes):
     rng = np.random.default_rng(seed)
     shares, logits = rng.dirichlet(np.ones(n_classes)), rng.normal(size=(50, n_classes))
     logits[:, 0] += 30
-    bias = bias_for(torch.tensor(shares), torch.tensor(logits)).numpy()
+    bias = sinkhorn_bias(torch.tensor(shares), torch.tensor(logits)).numpy()
     assert softmax(logits + bias, 1).mean(0) == pytest.approx(shares, abs=1e-3)
 
 
@@ -104,7 +104,7 @@ def test_shares_are_found_whatever_the_names_levels(seed):
     names, shares = np.eye(4, 20), rng.permutation([0.7, 0.1, 0.1, 0.1])
     rows = names[rng.choice(4, 1000, p=shares)] + rng.normal(0, 0.3, (1000, 20))
     rows += rng.normal(0, 0.1, 20)  # So that some names are closer to every row.
-    found = named_shares(*(torch.tensor(each - rows.mean(0)) for each in (rows, names)))
+    found = estimate_shares(*(torch.tensor(each - rows.mean(0)) for each in (rows, names)))
     assert found.numpy() == pytest.approx(shares, abs=0.07)
 
 
