@@ -139,7 +139,8 @@ def experiment(folder: str, no_all_labels: bool, **options: Any) -> None:
     options = typed(options)
     if "numeric" in options:
         options.setdefault("committees", ["few-shot"])
-        options.setdefault("strategies", ["coremse", "random"])
+        for_numbers = [name for name, row in STRATEGIES.items() if row.takes_numbers]
+        options.setdefault("strategies", for_numbers)
     _check_combination(options)
     datasets = _datasets(options)  # Before the slow imports, so that a mistake is reported at once.
 
@@ -248,5 +249,5 @@ def _every_strategy(options: dict[str, Any]) -> list[str]:
         model.masked_language_model(resolve_device(options["device"]))
     except OSError as error:  # As for a sentence encoder.
         say(f"note: ALPS is left out. {error}", sys.stderr)
-        return [name for name in STRATEGIES if name != "alps"]
+        return [name for name, row in STRATEGIES.items() if not row.needs_text]
     return list(STRATEGIES)

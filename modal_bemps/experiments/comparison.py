@@ -17,6 +17,11 @@ from modal_bemps.labels.metrics import LOSSES, metrics_in
 
 LEVEL = 0.05
 
+_ROUNDING = 1e-12
+"""Equal means may differ by this much."""
+_CURVE = ["dataset", "method"]
+_RUN = ["dataset", "method", "seed"]
+
 
 def half_width(deviation: pd.Series, n_seeds: pd.Series) -> pd.Series:
     """Return half the width of the mean's t interval. It is NaN for one seed."""
@@ -32,7 +37,8 @@ def at_equal_words(rounds: pd.DataFrame) -> pd.DataFrame:
     runs = []
     for dataset, table in rounds.groupby("dataset", sort=False):
         words = table.groupby(["method", "seed"]).n_labels
-        first, last = words.min().max(), words.max().min()
+        first = words.min().max()
+        last = words.max().min()
         if first > last:
             raise ValueError(
                 f"The runs on {dataset!r} share no number of labelled words: one starts at "
@@ -47,50 +53,56 @@ def at_equal_words(rounds: pd.DataFrame) -> pd.DataFrame:
 
 def with_gain(rounds: pd.DataFrame, baseline: str | None) -> pd.DataFrame:
     """Add ``gain``: the main metric above the baseline's with the same seed in the same round."""
-    place, main = ["dataset", "seed", "round"], metrics_in(rounds)[0]
-    reference = rounds[rounds.method == baseline].set_index(place)[main]
-    paired = reference.reindex(pd.MultiIndex.from_frame(rounds[place]))
-    return rounds.assign(gain=(rounds[main] - paired.to_numpy()).where(rounds.method != baseline))
+    main = metrics_in(rounds)[0]
+    pairing = ["dataset", "seed", "round"]
+    is_baseline = rounds.method == baseline
+    reference = rounds[is_baseline].set_index(pairing)[main]
+    paired = reference.reindex(pd.MultiIndex.from_frame(rounds[pairing]))
+    gain = rounds[main] - paired.to_numpy()
+    return rounds.assign(gain=gain.mask(is_baseline))
 
 
 def mean_curves(rounds: pd.DataFrame) -> pd.DataFrame:
     """Return each round's means and intervals. ``labels`` counts a fixed validation set too."""
     table = rounds.assign(labels=rounds.n_labels + rounds.n_extra_labels)
-    return _over_seeds(
-        table, ["dataset", "method", "round", "labels"], [*metrics_in(rounds), "gain"]
-    )
+    return _over_seeds(table, [*_CURVE, "round", "labels"], [*metrics_in(rounds), "gain"])
 
 
 def summarise(rounds: pd.DataFrame, baseline: str | None) -> pd.DataFrame:
     """Return a row per data set and method: its last round, and its means after each batch."""
-    curve, run = ["dataset", "method"], ["dataset", "method", "seed"]
-    last = rounds[rounds["round"] == rounds.groupby(run)["round"].transform("max")].set_index(run)
-    main = metrics_in(rounds)[0]
-    table = last[metrics_in(rounds)].assign(
-        **{f"mean_{main}": rounds[rounds["round"] > 0].groupby(run)[main].mean()},
-        mean_gain=rounds[rounds["round"] > 0].groupby(run).gain.mean(),
-        # Medians: whichever round comes first also loads the model and encodes the pool.
-        fit_seconds=rounds.groupby(run).fit_seconds.median(),
-        query_seconds=rounds[rounds.picks.map(len) > 0].groupby(run).query_seconds.median(),
-    )
-    summary = _over_seeds(table.reset_index(), curve, list(table.columns))
-    curves = dict(list(mean_curves(rounds).groupby(curve)))
+    metrics = metrics_in(rounds)
+    main = metrics[0]
+    is_last = rounds["round"] == rounds.groupby(_RUN)["round"].transform("max")
+    after_batches = rounds[rounds["round"] > 0].groupby(_RUN)
+    with_queries = rounds[rounds.picks.map(len) > 0].groupby(_RUN)
+
+    runs = rounds[is_last].set_index(_RUN)[metrics].copy()
+    runs[f"mean_{main}"] = after_batches[main].mean()
+    runs["mean_gain"] = after_batches.gain.mean()
+    # Medians: whichever round comes first also loads the model and encodes the pool.
+    runs["fit_seconds"] = rounds.groupby(_RUN).fit_seconds.median()
+    runs["query_seconds"] = with_queries.query_seconds.median()
+    summary = _over_seeds(runs.reset_index(), _CURVE, list(runs.columns))
+
+    curves = mean_curves(rounds).groupby(_CURVE)
     targets = summary[summary.method == baseline].set_index("dataset")[main]
-    summary["labels_to_match"] = [
-        labels_to_reach(curves[key].labels, curves[key][main], targets.get(key[0], math.nan))
-        for key in zip(summary.dataset, summary.method, strict=True)
-    ]
-    return summary
+    labels_to_match = []
+    for dataset, method in zip(summary.dataset, summary.method, strict=True):
+        curve = curves.get_group((dataset, method))
+        target = targets.get(dataset, math.nan)
+        labels_to_match.append(labels_to_reach(curve.labels, curve[main], target))
+    return summary.assign(labels_to_match=labels_to_match)
 
 
-def labels_to_reach(labels: ArrayLike, accuracy: ArrayLike, label_kind: float) -> float:
-    """Return where the curve, straight between its rounds, first reaches ``label_kind``, or NaN."""
-    x, y = np.asarray(labels, dtype=float), np.asarray(accuracy, dtype=float)
-    reached = np.flatnonzero(y >= label_kind - 1e-12)  # Equal means may differ by rounding.
+def labels_to_reach(labels: ArrayLike, scores: ArrayLike, target: float) -> float:
+    """Return where the curve, straight between its rounds, first reaches ``target``, or NaN."""
+    x = np.asarray(labels, dtype=float)
+    y = np.asarray(scores, dtype=float)
+    reached = np.flatnonzero(y >= target - _ROUNDING)
     if not reached.size:
         return math.nan
     step = slice(max(reached[0] - 1, 0), reached[0] + 1)
-    return float(np.interp(label_kind, y[step], x[step]))
+    return float(np.interp(target, y[step], x[step]))
 
 
 def pairwise_wins(rounds: pd.DataFrame, metric: str) -> pd.DataFrame:
@@ -99,6 +111,7 @@ def pairwise_wins(rounds: pd.DataFrame, metric: str) -> pd.DataFrame:
     This is the procedure of Ash et al. (2020). After each batch, a two-sided paired t-test over
     the seeds that both share; a win adds 1 / batches, so a data set adds at most 1 to a cell.
     """
+    sign = -1 if metric in LOSSES else 1
     methods = list(rounds.method.unique())
     wins = pd.DataFrame(0.0, index=methods, columns=methods)
     for _, table in rounds[rounds["round"] > 0].groupby("dataset"):
@@ -107,10 +120,10 @@ def pairwise_wins(rounds: pd.DataFrame, metric: str) -> pd.DataFrame:
             for method, runs in table.groupby("method")
         }
         for row, column in permutations(scores, 2):
-            lead = (scores[row] - scores[column]) * (-1 if metric in LOSSES else 1)
+            lead = (scores[row] - scores[column]) * sign
             margin = half_width(lead.std(axis=1), lead.count(axis=1))
             # p < LEVEL exactly where the interval excludes 0.
-            wins.loc[row, column] += (lead.mean(axis=1) > margin + 1e-12).mean()
+            wins.loc[row, column] += (lead.mean(axis=1) > margin + _ROUNDING).mean()
     order = wins.sum(axis=1).sort_values(ascending=False, kind="stable").index
     return wins.loc[order, order]
 

@@ -2,9 +2,9 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from unicodedata import normalize
@@ -14,97 +14,15 @@ import pandas as pd
 
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.cells import has_several, is_object, notice_unlikely_classes, plain_label
-from modal_bemps.labels.kinds import (
-    LabelParser,
-    kind_from_options,
-    label_cells,
-)
+from modal_bemps.labels.kinds import LabelParser, kind_from_options, label_cells
 from modal_bemps.labels.multi_label import NONE
-from modal_bemps.labels.names import (
-    check_class_names,
-    without_joined,
-)
+from modal_bemps.labels.names import check_class_names, without_joined
 from modal_bemps.runtime.arguments import check_count
 from modal_bemps.tables.cells import Problems, as_number, folded, unguarded
 from modal_bemps.tables.columns import no_such_column, read_columns, texts_in
 from modal_bemps.tables.formats import is_workbook
 
 logger = logging.getLogger(__name__)
-
-
-def read_cells(
-    file: str | os.PathLike[str],
-    kind: LabelKind,
-    text_column: str = "text",
-    label_column: str = "label",
-    classes: Sequence[str] | None = None,
-    **options: Any,
-) -> pd.DataFrame:
-    """Return a file's columns text and label. The options are ``read_table``'s."""
-    names = {"text": text_column, "label": label_column}
-    wanted = {role: None if name == role else name for role, name in names.items()}
-    table, columns = read_columns(file, wanted, **options)
-    if columns.label is None and not options.get("header", True):
-        raise ValueError(f"Give the number of the labels' column in {file} to --label-column.")
-    if columns.label is None:
-        raise no_such_column(table, os.fspath(file), "label", label_column)
-    texts = pd.Series(texts_in(table, columns), table.index, dtype=object)
-    if (texts.str.strip() == "").all():
-        raise ValueError(f"{file} has no text in the column {columns.text!r}.")
-    problems = Problems(os.fspath(file))
-    labels = label_cells(table, columns.label, kind, classes, problems, empty_lists="none")
-    return pd.DataFrame({"text": texts, "label": labels.str.strip()})
-
-
-def choose_classes(tables: Sequence[pd.DataFrame], kind: LabelKind) -> list[str]:
-    """Return the classes among the tables' labels."""
-    cells = pd.concat([table.label for table in tables])
-    if kind.name != "class":
-        return kind.classes_among(cells)
-    spellings: dict[str, list[str]] = {}
-    for cell in cells.unique():
-        if not (has_several(cell) or is_object(cell)) and (name := plain_label(unguarded(cell))):
-            spellings.setdefault(" ".join(normalize("NFKC", name).split()), []).append(cell)
-    names = without_joined([_class_name(alike) for alike in spellings.values()])
-    check_spellings(names)
-    notice_unlikely_classes(names, (cells != "").sum())
-    return names
-
-
-def _class_name(spellings: list[str]) -> str:
-    """A lone 1.0 stays, because a stored experiment knows its data by the labels as spelled."""
-    first = spellings[0]
-    return first if len(spellings) == 1 and as_number(first) else plain_label(unguarded(first))
-
-
-def check_spellings(classes: Iterable[str]) -> None:
-    """Refuse two classes that may be one."""
-    seen: dict[str, str] = {}
-    for name in classes:
-        first = seen.setdefault(as_number(name) or folded(name), name)
-        if first != name:
-            raise ValueError(
-                f"The labels {first!r} and {name!r} look like one class spelled in two ways. "
-                "Spell them alike, or rename one."
-            )
-
-
-def labelled_rows(
-    table: pd.DataFrame, classes: Sequence[str], file: str | os.PathLike[str], kind: LabelKind
-) -> pd.DataFrame:
-    """Return the rows that have a label, each with it. Of several labels, a blank cell has none."""
-    problems, finder = Problems(os.fspath(file)), LabelParser(kind, classes)
-    table = table.assign(label=finder.parse_column(table.label, problems))
-    problems.raise_any()
-    if kind.is_multi_label and (table.label != "").any():
-        table = table.assign(label=table.label.replace("", NONE))
-    if (missing := table.label == "").all():
-        raise ValueError(f"{file} has no row with a label.")
-    if missing.any():
-        notice = "Left out %d rows of %s that have no label, the first in row %s."
-        logger.warning(notice, missing.sum(), file, missing.idxmax())
-    return table[~missing].assign(label=lambda kept: kept.label.map(kind.value))
-
 
 _SPLITS = ("train", "test")
 _TEST_SHARE = 0.2
@@ -179,11 +97,13 @@ def load_dataset(
         Keep at most this many rows, the first ones. The hub's files are shuffled before, always
         alike. CSV files are taken in their order, so they should be stored shuffled.
     """
-    hub, kind = HUB_SETS.get(name), kind_from_options(multi_label, numeric, None)
+    kind = kind_from_options(multi_label, numeric, None)
+    hub = HUB_SETS.get(name)
     folder = None if data_dir is None else Path(data_dir, name).expanduser()
-    if folder and (files := _csv_files(folder)):
-        pool, test = _read_csv_files(files, kind)
-    elif hub and kind.name != "class":
+    csv_files = [] if folder is None else _csv_files(folder)
+    if csv_files:
+        pool, test = _read_csv_files(csv_files, kind)
+    elif hub and (multi_label or numeric):
         raise ValueError(f"{name} has one class per row. Leave out --multi-label and --numeric.")
     elif hub:
         pool, test = (_shuffled(_read_hub(file, hub)) for file in _hub_files(name, hub, folder))
@@ -195,7 +115,8 @@ def load_dataset(
             "the folder that holds it (data_dir, --data-dir) or your own file (read_dataset, "
             "--file)."
         )
-    return replace(_dataset(pool, test, pool_size, test_size), credit=hub.credit if hub else "")
+    dataset = _dataset(pool, test, kind, pool_size, test_size)
+    return replace(dataset, credit=hub.credit if hub else "")
 
 
 def read_dataset(
@@ -222,52 +143,70 @@ def read_dataset(
     both files. With ``multi_label``, an empty cell means that no label applies.
     """
     kind = kind_from_options(multi_label, numeric, classes)
-    declared = None if classes is None else check_class_names(classes)
-    read = partial(
-        read_cells,
-        kind=kind,
-        classes=declared,
-        text_column=text_column,
-        label_column=label_column,
-        encoding=encoding,
-        header=header,
-        quotes=quotes,
-    )
+    names = None if classes is None else check_class_names(classes)
     files = [file] if test_file is None else [file, test_file]
+    # The sheet is the workbooks'. If there is none, reading refuses it.
     with_sheets = list(filter(is_workbook, files)) or files
-    tables = [read(each, sheet_name=sheet_name if each in with_sheets else None) for each in files]
-    names = choose_classes(tables, kind) if declared is None else declared
-    pool = _shuffled(labelled_rows(tables[0], names, file, kind))
-    if test_file is not None:
-        test = _shuffled(labelled_rows(tables[1], names, test_file, kind))
+    tables = [
+        _read_cells(
+            each,
+            kind,
+            text_column,
+            label_column,
+            names,
+            encoding=encoding,
+            sheet_name=sheet_name if each in with_sheets else None,
+            header=header,
+            quotes=quotes,
+        )
+        for each in files
+    ]
+    if names is None:
+        names = _label_rules(kind).users_classes(pd.concat(tables).label)
+    pool = _shuffled(_labelled_rows(tables[0], kind, names, file))
+    if test_file is None:
+        pool, test = _split(pool, test_size, file)
     else:
-        size = max(1, round(_TEST_SHARE * len(pool))) if test_size is None else test_size
-        if check_count("test_size", size) >= len(pool):
-            raise ValueError(f"{file} has {len(pool)} labelled rows: too few to test on {size}.")
-        test, pool = pool[:size], pool[size:]
-    return _dataset(pool, test, pool_size, test_size)
+        test = _shuffled(_labelled_rows(tables[1], kind, names, test_file))
+    return _dataset(pool, test, kind, pool_size, test_size)
+
+
+def _split(
+    table: pd.DataFrame, test_size: int | None, file: str | os.PathLike[str]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return a pool and a test set, which is the table's first rows."""
+    if test_size is None:
+        test_size = max(1, round(_TEST_SHARE * len(table)))
+    if check_count("test_size", test_size) >= len(table):
+        raise ValueError(f"{file} has {len(table)} labelled rows: too few to test on {test_size}.")
+    return table[test_size:], table[:test_size]
 
 
 def _dataset(
-    pool: pd.DataFrame, test: pd.DataFrame, pool_size: int | None, test_size: int | None
+    pool: pd.DataFrame,
+    test: pd.DataFrame,
+    kind: LabelKind,
+    pool_size: int | None,
+    test_size: int | None,
 ) -> Dataset:
-    labels = pd.concat([pool.label, test.label]).explode().dropna()
-    if lone := [name for name in labels.drop_duplicates(keep=False) if isinstance(name, str)]:
+    """Cut two tables of texts and labels to size, and keep the test texts out of the pool."""
+    counts = Counter(
+        name for label in [*pool.label, *test.label] for name in kind.classes_in(label)
+    )
+    lone = [name for name, n_rows in counts.items() if n_rows == 1]
+    if lone:
         logger.warning("These classes have only one row, so they may be mistyped: %.200r.", lone)
     if test_size is not None:
         test = test[: check_count("test_size", test_size)]
-    if (leaked := pool.text.map(folded).isin(test.text.map(folded))).any():
-        logger.warning("Left out %d pool rows whose text is also in the test set.", leaked.sum())
-        pool = pool[~leaked]
+    is_leaked = pool.text.map(folded).isin(test.text.map(folded))
+    if is_leaked.any():
+        logger.warning("Left out %d pool rows whose text is also in the test set.", is_leaked.sum())
+        pool = pool[~is_leaked]
     if pool_size is not None:
         pool = pool[: check_count("pool_size", pool_size)]
-    return Dataset(list(pool.text), _labels(pool), list(test.text), _labels(test))
-
-
-def _labels(table: pd.DataFrame) -> Any:
-    """Lists stay in an array, where a list of one is still a row's several labels."""
-    has_lists = len(table) and isinstance(table.label.iloc[0], list)
-    return table.label.to_numpy() if has_lists else list(table.label)
+    y_pool = kind.values(pool.label.tolist(), len(counts))
+    y_test = kind.values(test.label.tolist(), len(counts))
+    return Dataset(pool.text.tolist(), y_pool, test.text.tolist(), y_test)
 
 
 def _shuffled(table: pd.DataFrame) -> pd.DataFrame:
@@ -275,24 +214,128 @@ def _shuffled(table: pd.DataFrame) -> pd.DataFrame:
     return table.iloc[np.random.RandomState(0).permutation(len(table))]
 
 
-def _csv_files(folder: Path) -> list[Path] | None:
+# Tables
+
+
+class _LabelRules(NamedTuple):
+    """How a fully labelled table of one kind of label differs from a campaign's."""
+
+    users_classes: Callable[[pd.Series], list[str]]
+    """Finds the classes among the cells of a user's file."""
+    prepared_classes: Callable[[pd.Series], list[str]]
+    """Finds those of the files in ``data_dir``."""
+    blank: str = ""
+    """The label that a blank cell means. With none, its row is left out."""
+
+
+def _label_rules(kind: LabelKind) -> _LabelRules:
+    as_in_a_campaign = _LabelRules(kind.classes_among, kind.classes_among)
+    exceptions = {
+        "class": _LabelRules(_classes_as_spelled, _classes_as_written),
+        "multi_label": as_in_a_campaign._replace(blank=NONE),
+    }
+    return exceptions.get(kind.name, as_in_a_campaign)
+
+
+def _read_cells(
+    file: str | os.PathLike[str],
+    kind: LabelKind,
+    text_column: str = "text",
+    label_column: str = "label",
+    classes: Sequence[str] | None = None,
+    **options: Any,
+) -> pd.DataFrame:
+    """Return a file's columns text and label. The options are ``read_table``'s."""
+    names = {"text": text_column, "label": label_column}
+    wanted = {role: None if name == role else name for role, name in names.items()}
+    table, columns = read_columns(file, wanted, **options)
+    if columns.label is None and not options.get("header", True):
+        raise ValueError(f"Give the number of the labels' column in {file} to --label-column.")
+    if columns.label is None:
+        raise no_such_column(table, os.fspath(file), "label", label_column)
+    texts = pd.Series(texts_in(table, columns), table.index, dtype=object)
+    if (texts.str.strip() == "").all():
+        raise ValueError(f"{file} has no text in the column {columns.text!r}.")
+    problems = Problems(os.fspath(file))
+    labels = label_cells(table, columns.label, kind, classes, problems, empty_lists="none")
+    return pd.DataFrame({"text": texts, "label": labels.str.strip()})
+
+
+def _labelled_rows(
+    table: pd.DataFrame, kind: LabelKind, classes: Sequence[str], file: str | os.PathLike[str]
+) -> pd.DataFrame:
+    """Return the rows that have a label, each with it in place of its cell."""
+    problems = Problems(os.fspath(file))
+    labels = LabelParser(kind, classes).parse_column(table.label, problems)
+    problems.raise_any()
+    if not any(labels):
+        raise ValueError(f"{file} has no row with a label.")
+    blank = _label_rules(kind).blank
+    table = table.assign(label=[label or blank for label in labels])
+    is_missing = table.label == ""
+    if is_missing.any():
+        notice = "Left out %d rows of %s that have no label, the first in row %s."
+        logger.warning(notice, is_missing.sum(), file, is_missing.idxmax())
+    return table[~is_missing]
+
+
+def _classes_as_spelled(cells: pd.Series) -> list[str]:
+    """Return the classes that the cells show. Unlike a campaign, refuse both Yes and yes."""
+    cells_by_class: dict[str, list[str]] = {}
+    for cell in cells.unique():
+        name = plain_label(unguarded(cell))
+        if name and not has_several(cell) and not is_object(cell):
+            key = " ".join(normalize("NFKC", name).split())
+            cells_by_class.setdefault(key, []).append(cell)
+    names = without_joined([_class_name(spellings) for spellings in cells_by_class.values()])
+    _check_spellings(names)
+    notice_unlikely_classes(names, (cells != "").sum())
+    return names
+
+
+def _classes_as_written(cells: pd.Series) -> list[str]:
+    """Return every distinct cell as a class, even NA."""
+    names = [cell for cell in cells.unique() if cell]
+    _check_spellings(names)
+    return names
+
+
+def _class_name(spellings: list[str]) -> str:
+    """Return a class's name. One that is always 1.0 keeps that, which stored digests depend on."""
+    first = spellings[0]
+    if len(spellings) == 1 and as_number(first):
+        return first
+    return plain_label(unguarded(first))
+
+
+def _check_spellings(classes: Iterable[str]) -> None:
+    """Refuse two classes that may be one."""
+    seen: dict[str, str] = {}
+    for name in classes:
+        first = seen.setdefault(as_number(name) or folded(name), name)
+        if first != name:
+            raise ValueError(
+                f"The labels {first!r} and {name!r} look like one class spelled in two ways. "
+                "Spell them alike, or rename one."
+            )
+
+
+def _csv_files(folder: Path) -> list[Path]:
+    """Return the folder's training file and test file, or none unless it has both."""
     for suffix in (".csv.gz", ".csv"):
         files = [folder / f"{split}{suffix}" for split in _SPLITS]
         if all(file.is_file() for file in files):
             return files
-    return None
+    return []
 
 
 def _read_csv_files(files: list[Path], kind: LabelKind) -> list[pd.DataFrame]:
-    """These are prepared data, where every label is a class as it is written, even NA."""
-    tables = [read_cells(file, kind=kind) for file in files]
-    if kind.name == "class":
-        classes = [name for name in pd.concat(tables).label.unique() if name]
-        check_spellings(classes)
-    else:
-        classes = choose_classes(tables, kind)
-    pairs = zip(tables, files, strict=True)
-    return [labelled_rows(table, classes, file, kind) for table, file in pairs]
+    tables = {file: _read_cells(file, kind) for file in files}
+    classes = _label_rules(kind).prepared_classes(pd.concat(tables.values()).label)
+    return [_labelled_rows(table, kind, classes, file) for file, table in tables.items()]
+
+
+# The Hugging Face hub
 
 
 def _hub_files(name: str, hub: HubSet, folder: Path | None) -> list[Path]:

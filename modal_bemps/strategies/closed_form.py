@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -72,7 +72,8 @@ class ClosedForm:
         """
         posterior, X = _posterior_and_rows(query.pool)
         _, X_estimation = _posterior_and_rows(estimation_pool or query.pool)
-        formula = _formula_for(query.pool.model.label_kind)
+        label_kind = query.pool.model.label_kind
+        formula = _FORMULAS[label_kind.name](label_kind)
 
         scored = np.arange(count(X))
         eligible = np.arange(count(X_estimation))
@@ -140,8 +141,11 @@ class ClosedForm:
         return covariance, traces.masked_fill_(is_itself, 0)
 
 
+@dataclass
 class _ClassFormula:
     """The parts of the gain that depend on the kind of label, for one class per row."""
+
+    label_kind: LabelKind
 
     power = 2
     """Of the label's variance, in the gain's denominator."""
@@ -173,22 +177,26 @@ class _ClassFormula:
 class _MultiLabelFormula(_ClassFormula):
     """For several labels per row. A near-tie is one with the threshold."""
 
+    label_kind: MultiLabel
+
     trace_of_rule: ClassVar[dict[rules.Rule, Trace]] = {
         rules.brier_gain: gains.label_brier_trace,
         rules.log_gain: gains.label_log_trace,
     }
 
-    def __init__(self, threshold: float) -> None:
-        self._border = math.log(threshold / (1 - threshold))
-
     def _probabilities(self, logits: Tensor, sharpness: float) -> Tensor:
         """Soften all rows alike, whatever the ``sharpness`` for classes."""
-        softened = LABEL_SHARPNESS * (logits - self._border)
+        threshold = self.label_kind.threshold
+        border = math.log(threshold / (1 - threshold))
+        softened = LABEL_SHARPNESS * (logits - border)
         return softened.sigmoid().clamp_(min=_LEAST_PROBABILITY)
 
 
+@dataclass
 class _NumberFormula:
     """For a number per row, where the gain depends on the covariance alone."""
+
+    label_kind: LabelKind
 
     power = 1
 
@@ -198,12 +206,12 @@ class _NumberFormula:
         return torch.ones_like(covariance)
 
 
-def _formula_for(label_kind: LabelKind) -> _ClassFormula | _NumberFormula:
-    if label_kind.is_numeric:
-        return _NumberFormula()
-    if label_kind.is_multi_label:
-        return _MultiLabelFormula(cast(MultiLabel, label_kind).threshold)
-    return _ClassFormula()
+_FORMULAS: dict[str, type[_ClassFormula | _NumberFormula]] = {
+    "class": _ClassFormula,
+    "multi_label": _MultiLabelFormula,
+    "number": _NumberFormula,
+}
+"""By kind of label."""
 
 
 def _thinned(ranked: Positions, size: int) -> Positions:
