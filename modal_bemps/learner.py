@@ -11,8 +11,7 @@ import pandas as pd
 from modAL import models
 from sklearn.exceptions import DataConversionWarning, NotFittedError
 
-from modal_bemps.adapters.estimators import check_vote_count, final_step, weight_argument
-from modal_bemps.adapters.libraries import is_regressor
+from modal_bemps.adapters.estimators import check_vote_count, final_step, is_search, weight_argument
 from modal_bemps.adapters.modal import ExtendedLearner
 from modal_bemps.adapters.model import Model
 from modal_bemps.adapters.refits import (
@@ -22,7 +21,6 @@ from modal_bemps.adapters.refits import (
     warn_if_it_forgets,
 )
 from modal_bemps.committees.splits import bootstrap_sample
-from modal_bemps.fewshot.base import FewShotModel
 from modal_bemps.labels.arrays import Labels, check_aligned, check_not_blank
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.multi_label import (
@@ -75,14 +73,14 @@ class ActiveLearner(models.ActiveLearner, ExtendedLearner):
 
     X_training: Rows
     y_training: Any
-    _weights: Weights | None = None
+    _weights: Weights | None
     """One per stored row, once any row has come with a ``sample_weight``."""
-    _deferred_fit: dict[str, Any] | None = None
+    _deferred_fit: dict[str, Any] | None
     """The arguments of the fit that ``refit=False`` has put off."""
-    _initial_weights: InitialWeights = None
-    _label_names: list[str] | None = None
+    _initial_weights: InitialWeights
+    _label_names: list[str] | None
     """The columns' names, if the labels came in a table."""
-    _came_in_lists = False
+    _came_in_lists: bool
     """Whether they all came like [["a"], ["b"]], and so may yet turn out to be multi-label."""
     _fitted_classes: Labels
     """What the columns stand for, where lists of labels went to the estimator as a matrix."""
@@ -116,13 +114,20 @@ class ActiveLearner(models.ActiveLearner, ExtendedLearner):
         self.bootstrap_init = bootstrap_init
         self.taught_label_kind = None
         self.has_trained = None
+        self._weights = None
+        self._deferred_fit = None
+        self._initial_weights = None
+        self._label_names = None
+        self._came_in_lists = False
         if X_training is not None:
             self.fit(X_training, y_training, bootstrap_init, **fit_kwargs)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return the settings. Labelled rows are learned state, so a clone starts with none."""
         settings = super().get_params(deep)
-        return {k: v for k, v in settings.items() if k not in ("X_training", "y_training")}
+        settings.pop("X_training", None)
+        settings.pop("y_training", None)
+        return settings
 
     def query(
         self, X_pool: Rows, *query_args: Any, return_metrics: bool = False, **query_kwargs: Any
@@ -141,7 +146,10 @@ class ActiveLearner(models.ActiveLearner, ExtendedLearner):
     def fit(self, X: Rows, y: Any, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
         """Forget the labelled rows and learn these. If that fails, nothing changes."""
         with rolled_back_on_error(self):
-            self.X_training = self.y_training = self._weights = self.taught_label_kind = None
+            self.X_training = None
+            self.y_training = None
+            self._weights = None
+            self.taught_label_kind = None
             self.has_trained = False
             self._add_training_data(X, y, self._pop_weights(fit_kwargs))
             self._fit_to_known(bootstrap, **fit_kwargs)
@@ -167,113 +175,168 @@ class ActiveLearner(models.ActiveLearner, ExtendedLearner):
         with rolled_back_on_error(self):
             if only_new:
                 self.run_deferred_fit()
-            n_known = 0 if self.y_training is None else len(self.y_training)
+            n_known = self._n_stored
             self._add_training_data(X, y, self._pop_weights(fit_kwargs))
-            new = np.arange(n_known, 0 if self.y_training is None else len(self.y_training))
+            new = np.arange(n_known, self._n_stored)
             if not len(new):
                 return
             if not refit:
                 self._deferred_fit = {"bootstrap": bootstrap, **fit_kwargs}
             elif only_new and not self._model.is_cold(self):
                 warn_if_it_forgets(final_step(self.estimator), self.y_training[new])
-                self._fit_on(new, bootstrap, fit_kwargs)
+                self._fit_on_stored(new, bootstrap, fit_kwargs)
             else:
                 self._fit_to_known(bootstrap, **fit_kwargs)
 
+    def run_deferred_fit(self) -> None:
+        """Make the fit that ``teach(refit=False)`` has put off, if there is one."""
+        if self._deferred_fit is None:
+            return
+        try:
+            with rolled_back_on_error(self):
+                self._fit_to_known(**self._deferred_fit)
+        except Exception as error:
+            error.add_note(
+                "This is the fit that teach(refit=False) put off. All rows are kept: correct "
+                "learner.X_training or learner.y_training, and pass them to learner.fit."
+            )
+            raise
+
     def predict(self, X: Rows, **predict_kwargs: Any) -> Any:
         """Return the estimator's predictions."""
-        predicted = self._call(self._fitted_estimator().predict, X, predict_kwargs)
-        if (label_kind := self._lists_as_matrix()) is None:
+        predicted = self._predict_with(self._fitted_estimator().predict, X, predict_kwargs)
+        label_kind = self._kind_given_as_matrix()
+        if label_kind is None:
             return predicted
-        return label_kind.decode(np.reshape(predicted, (len(predicted), -1)), self._fitted_classes)
+        matrix = np.reshape(predicted, (len(predicted), -1))
+        return label_kind.decode(matrix, self._fitted_classes)
 
     def predict_proba(self, X: Rows, **predict_proba_kwargs: Any) -> Any:
         """Return the estimator's probabilities."""
-        return self._call(self._fitted_estimator().predict_proba, X, predict_proba_kwargs)
+        return self._predict_with(self._fitted_estimator().predict_proba, X, predict_proba_kwargs)
 
     def score(self, X: Rows, y: Any, **score_kwargs: Any) -> Any:
         """Return the estimator's score."""
         check_aligned(X, y)
         estimator = self._fitted_estimator()
-        if label_kind := self._lists_as_matrix():
-            return label_kind.accuracy(y, self.predict(X), **score_kwargs)
-        return estimator.score(self._checked(X), y, **score_kwargs)
+        label_kind = self._kind_given_as_matrix()
+        if label_kind is None:
+            return estimator.score(self._estimator_input(X), y, **score_kwargs)
+        return label_kind.accuracy(y, self.predict(X), **score_kwargs)
 
     @property
     def classes_(self) -> Any:
         """What the columns of ``predict_proba`` stand for."""
         estimator = self._fitted_estimator()
-        return self._fitted_classes if self._lists_as_matrix() else estimator.classes_
+        return self._fitted_classes if self._kind_given_as_matrix() else estimator.classes_
 
-    # modAL's Committee calls the next three on its members.
+    # These three replace modAL's, which its Committee calls on its members.
 
     def _add_training_data(self, X: Rows, y: Any, sample_weight: Any = None) -> None:
+        """Check the rows and labels, and store them after the earlier ones."""
         check_aligned(X, y)
         check_aligned(X, sample_weight, "sample_weight")
         model = self._model
+        declared_classes = model.adapted.declared_classes
         X = model.check_rows(X)
-        y, _ = with_named_columns(y, self._label_names or model.adapted.declared_classes)
+        y, _ = with_named_columns(y, self._label_names or declared_classes)
         _, names = with_named_columns(y, None)
-        in_lists, known = is_column_of_lists(y), self.y_training
-        label_kind = self.taught_label_kind or label_kind_for(y, model.label_kind)
-        if (
-            self._came_in_lists
-            and self.taught_label_kind
-            and label_kind.name == "class"
-            and form_of(y)
-        ):
-            # After lists of one label, [0, 1] is two labels and no row of a matrix.
-            label_kind = MultiLabel("sets" if form_of(y) == "sets" else "lists")
-            known = label_kind.check([[label] for label in known.tolist()], len(known))
+        came_in_lists = is_column_of_lists(y)
+        label_kind, known = self._kind_and_known_labels(y)
         with warnings.catch_warnings():
             if label_kind.is_numeric:  # modAL's own examples give numbers as a column.
                 warnings.simplefilter("ignore", DataConversionWarning)
             y = model.check_labels(X, y, label_kind)
-        if not (n_new := len(y)):
+        n_new = len(y)
+        if not n_new:
             return
-        check_not_blank(label_kind.flatten(y), model.adapted.declared_classes)
+        check_not_blank(label_kind.flatten(y), declared_classes)
+
         X = copied(X)
         if known is not None:
-            X, y = join(self.X_training, X), label_kind.join(known, y)
+            X = join(self.X_training, X)
+            y = label_kind.join(known, y)
+            came_in_lists = came_in_lists and self._came_in_lists
         self._weights = join_weights(self._weights, sample_weight, n_new, len(y))
-        self._came_in_lists = in_lists and (known is None or self._came_in_lists)
+        self._came_in_lists = came_in_lists
         self._label_names = self._label_names or names
-        self.X_training, self.y_training, self.taught_label_kind = X, y, label_kind
+        self.X_training = X
+        self.y_training = y
+        self.taught_label_kind = label_kind
 
     def _fit_to_known(self, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
+        """Fit on all stored rows, if the estimator can take their labels."""
         self._deferred_fit = None
+        model = self._model.adapted
         if self.y_training is None:
-            if not self._model.adapted.needs_labels:
+            if not model.needs_labels:
                 self.estimator.fit([], [])
             return self
-        came_fitted = self.has_trained is None and self._model.adapted.is_trained
-        if self._taught_or_own_kind.is_learnable(self.y_training):
-            if came_fitted:
-                logger.warning(
-                    "The estimator came fitted, and is now fitted anew on only the %d rows that "
-                    "this learner holds. To keep its earlier rows, pass them as X_training.",
-                    len(self.y_training),
-                )
-            self.has_trained = True
-        elif came_fitted:
+
+        came_fitted = self.has_trained is None and model.is_trained
+        is_learnable = self._label_kind.is_learnable(self.y_training)
+        if came_fitted and not is_learnable:
             return self
-        else:
-            self.has_trained = False
+        if came_fitted:
+            logger.warning(
+                "The estimator came fitted, and is now fitted anew on only the %d rows that "
+                "this learner holds. To keep its earlier rows, pass them as X_training.",
+                self._n_stored,
+            )
+        self.has_trained = bool(is_learnable)
         if self._can_predict():
-            estimator = final_step(self.estimator)
-            self._initial_weights = restart_module(estimator, self._initial_weights)
-            self._fit_on(np.arange(len(self.y_training)), bootstrap, fit_kwargs)
+            step = final_step(self.estimator)
+            self._initial_weights = restart_module(step, self._initial_weights)
+            self._fit_on_stored(np.arange(self._n_stored), bootstrap, fit_kwargs)
         return self
 
     def _fit_on_new(self, X: Rows, y: Labels, bootstrap: bool = False, **fit_kwargs: Any) -> Self:
-        X = self._model.check_rows(X)
-        y = self._model.check_labels(X, y, self._taught_or_own_kind)
+        """Fit on these rows alone, and don't store them."""
+        model = self._model
+        X = model.check_rows(X)
+        y = model.check_labels(X, y, self._label_kind)
         self._fit_estimator(X, y, None, bootstrap, fit_kwargs)
         return self
 
-    def _fit_on(self, rows: Positions, bootstrap: bool, fit_kwargs: dict[str, Any]) -> None:
-        X, y = take(self.X_training, rows), self.y_training[rows]
-        weights = None if self._weights is None else self._weights[rows]
+    # The stored labels.
+
+    @property
+    def _model(self) -> Model:
+        return Model(self.estimator, self.taught_label_kind)
+
+    @property
+    def _label_kind(self) -> LabelKind:
+        """The kind of the stored labels, or before the first the estimator's own."""
+        return self.taught_label_kind or self._model.label_kind
+
+    @property
+    def _n_stored(self) -> int:
+        return 0 if self.y_training is None else len(self.y_training)
+
+    def _kind_and_known_labels(self, y: Any) -> tuple[LabelKind, Labels | None]:
+        """Return the kind of label once ``y`` is stored too, and the stored labels as that kind."""
+        taught = self.taught_label_kind
+        known = self.y_training
+        if taught is None:
+            return label_kind_for(y, self._model.label_kind), known
+        may_be_multi_label = self._came_in_lists and taught.name == "class"
+        form = form_of(y) if may_be_multi_label else None
+        if form is None:
+            return taught, known
+        # After lists of one label, [0, 1] is two labels and no row of a matrix.
+        label_kind = MultiLabel("sets" if form == "sets" else "lists")
+        lists = [[label] for label in known.tolist()]
+        return label_kind, label_kind.check(lists, len(lists))
+
+    def _pop_weights(self, fit_kwargs: dict[str, Any]) -> Any:
+        """Take the sample weights out of the arguments, by their plain name or a Pipeline's."""
+        routed = fit_kwargs.pop(weight_argument(self.estimator), None)
+        return fit_kwargs.pop("sample_weight", routed)
+
+    # Fitting.
+
+    def _fit_on_stored(self, rows: Positions, bootstrap: bool, fit_kwargs: dict[str, Any]) -> None:
+        X, y, weights = _subset(self.X_training, self.y_training, self._weights, rows)
         self._fit_estimator(X, y, weights, bootstrap, fit_kwargs)
 
     def _fit_estimator(
@@ -284,79 +347,33 @@ class ActiveLearner(models.ActiveLearner, ExtendedLearner):
         bootstrap: bool,
         fit_kwargs: dict[str, Any],
     ) -> None:
+        model = self._model
+        label_kind = self._label_kind
         if bootstrap:
-            seed = peek_seed(self._model.random_state)
-            strata = self._taught_or_own_kind.strata(y)
-            sample = bootstrap_sample(strata, np.random.default_rng([seed, len(y)]))
-            X, y, weights = take(X, sample), y[sample], None if weights is None else weights[sample]
+            rng = np.random.default_rng([peek_seed(model.random_state), len(y)])
+            sample = bootstrap_sample(label_kind.strata(y), rng)
+            X, y, weights = _subset(X, y, weights, sample)
         if weights is not None:
             fit_kwargs = fit_kwargs | {weight_argument(self.estimator): weights}
-        label_kind = self._taught_or_own_kind
         self._fitted_classes = label_kind.classes(y if self.y_training is None else self.y_training)
-        if self._label_names and self._model.traits.takes_named_columns:
-            y = pd.DataFrame(
-                y, X.index if isinstance(X, pd.Series | pd.DataFrame) else None, self._label_names
-            )
-        with interruptible(final_step(self.estimator)):
-            self._model.fit(X, y, label_kind, self._fitted_classes, fit_kwargs)
+        if self._label_names and model.traits.takes_named_columns:
+            index = X.index if isinstance(X, pd.Series | pd.DataFrame) else None
+            y = pd.DataFrame(y, index, self._label_names)
+        with interruptible(model.final_step):
+            model.fit(X, y, label_kind, self._fitted_classes, fit_kwargs)
 
-    @property
-    def _label_kind(self) -> LabelKind | None:
-        return self.taught_label_kind
-
-    def run_deferred_fit(self) -> None:
-        """Make the fit that ``teach(refit=False)`` has put off, if there is one."""
-        if self._deferred_fit is not None:
-            try:
-                with rolled_back_on_error(self):
-                    self._fit_to_known(**self._deferred_fit)
-            except Exception as error:
-                error.add_note(
-                    "This is the fit that teach(refit=False) put off. All rows are kept: correct "
-                    "learner.X_training or learner.y_training, and pass them to learner.fit."
-                )
-                raise
-
-    @property
-    def _model(self) -> Model:
-        return Model(self.estimator, self.taught_label_kind)
-
-    @property
-    def _taught_or_own_kind(self) -> LabelKind:
-        return self.taught_label_kind or self._model.label_kind
-
-    def _lists_as_matrix(self) -> MultiLabel | None:
-        """Return the target, if the estimator was given a matrix in place of its lists."""
-        label_kind = self.taught_label_kind
-        if not isinstance(label_kind, MultiLabel) or label_kind.form == "matrix":
-            return None
-        return None if self._model.takes_lists or not self.has_trained else label_kind
-
-    def _checked(self, X: Rows) -> Rows:
-        model = self._model
-        return X if model.traits.checks_rows else model.check_rows(X)
-
-    def _call(self, predict: Callable[..., Any], X: Rows, options: dict[str, Any]) -> Any:
-        result = predict(self._checked(X), **options)
-        # A vectorizer deep inside would read a table's column names.
-        if isinstance(X, pd.DataFrame) and isinstance(result, np.ndarray):
-            check_vote_count(len(result), len(X))
-        return result
-
-    def _pop_weights(self, fit_kwargs: dict[str, Any]) -> Any:
-        routed = fit_kwargs.pop(weight_argument(self.estimator), None)
-        return fit_kwargs.pop("sample_weight", routed)
+    # Predicting.
 
     def _can_predict(self) -> bool:
-        """Our committees can be fitted on one class. Other estimators wait for a second."""
-        if self.has_trained is not False or not self._model.adapted.needs_labels:
+        """Tell whether the labels so far are enough. Most estimators wait for a second class."""
+        if self.has_trained is not False:
             return True
-        model, y = self._model, self.y_training
-        return (
-            model.traits.takes_one_class
-            and y is not None
-            and len(self._taught_or_own_kind.flatten(y)) > 0
-        )
+        model = self._model.adapted
+        if not model.needs_labels:
+            return True
+        if self.y_training is None or not model.traits.takes_one_class:
+            return False
+        return len(self._label_kind.flatten(self.y_training)) > 0
 
     def _fitted_estimator(self) -> Any:
         self.run_deferred_fit()
@@ -366,7 +383,37 @@ class ActiveLearner(models.ActiveLearner, ExtendedLearner):
             )
         return self.estimator
 
+    def _kind_given_as_matrix(self) -> MultiLabel | None:
+        """Return the kind of label, if the estimator was fitted on a matrix in place of lists."""
+        label_kind = self.taught_label_kind
+        if not isinstance(label_kind, MultiLabel) or label_kind.form == "matrix":
+            return None
+        if self._model.takes_lists or not self.has_trained:
+            return None
+        return label_kind
+
+    def _estimator_input(self, X: Rows) -> Rows:
+        """Return the rows checked, unless the estimator will check them itself."""
+        model = self._model
+        return X if model.traits.checks_rows else model.check_rows(X)
+
+    def _predict_with(self, method: Callable[..., Any], X: Rows, options: dict[str, Any]) -> Any:
+        result = method(self._estimator_input(X), **options)
+        # A vectorizer deep inside would read a table's column names.
+        if isinstance(X, pd.DataFrame) and isinstance(result, np.ndarray):
+            check_vote_count(len(result), len(X))
+        return result
+
 
 def _default_strategy(estimator: Any) -> Callable[..., Any]:
-    has_posterior = isinstance(final_step(estimator), FewShotModel)
-    return bemps_coremse if has_posterior or is_regressor(estimator) else bemps_cover
+    """Return CoreMSE for a regressor, and for a classifier that offers its posterior."""
+    model = Model(estimator)
+    offers_posterior = model.traits.has_posterior and not is_search(model.final_step)
+    return bemps_coremse if offers_posterior or model.label_kind.is_numeric else bemps_cover
+
+
+def _subset(
+    X: Rows, y: Labels, weights: Weights | None, rows: Positions
+) -> tuple[Rows, Labels, Weights | None]:
+    """Return some of the rows, with their labels and weights."""
+    return take(X, rows), y[rows], None if weights is None else weights[rows]

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from modal_bemps.adapters.modal import estimator_of
-from modal_bemps.adapters.model import Model
+from modal_bemps.adapters.model import model_of
 from modal_bemps.labels.metrics import TOLERANCE, WINDOW, window_start
 from modal_bemps.rows.containers import Rows, as_rows, count, not_empty
 from modal_bemps.runtime.arguments import check_count, check_positive
@@ -34,14 +33,17 @@ class StablePredictions:
         self.X = not_empty(as_rows(X), "X")
         self.tolerance = check_positive("tolerance", tolerance, maximum=1)
         self.window = check_count("window", window)
-        self._predictions: dict[int, Any] = {}
+        self._predictions: dict[int, Any] = {}  # By the number of labels that they were made with.
 
     def __call__(self, learner: Any) -> bool:
         """Tell whether to stop."""
-        if (model := Model(estimator_of(learner))).is_cold(learner):
+        model = model_of(learner)
+        if model.is_cold(learner):
             return False
-        latest = self._predictions[_n_labels(learner)] = learner.predict(self.X)
-        if (start := window_start(list(self._predictions), self.window)) is None:
+        latest = learner.predict(self.X)
+        self._predictions[_n_labels(learner)] = latest
+        start = window_start(list(self._predictions), self.window)
+        if start is None:
             return False
         before = list(self._predictions.values())[start]
         return model.label_kind.share_changed(before, latest) < self.tolerance
@@ -60,13 +62,14 @@ class SmallGain:
 
     def __call__(self, learner: Any) -> bool:
         """Tell whether to stop."""
-        if Model(estimator_of(learner)).is_cold(learner):
+        if model_of(learner).is_cold(learner):
             return False
         size = min(_N_BEST, count(self.X))
         _, scores = bemps_coremse(
             learner, self.X, size, diversify=False, random_state=0, return_scores=True
         )
-        self._largest = max(self._largest, gain := float(scores.mean()))
+        gain = float(scores.mean())
+        self._largest = max(self._largest, gain)
         return gain < self.share * self._largest
 
 

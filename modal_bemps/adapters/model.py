@@ -1,5 +1,6 @@
 """A user's model: which adapter it gets, and what can be said of it apart from any pool."""
 
+import warnings
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from modAL import models
 from sklearn.base import BaseEstimator
+from sklearn.exceptions import DataConversionWarning
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.utils import get_tags
@@ -104,11 +106,11 @@ class Model:
     ) -> None:
         """Fit on checked labels. A model that takes no lists gets a 0/1 matrix of ``classes``."""
         if label_kind.is_numeric:
-            y = as_fit_takes(self.estimator, y)
+            self.estimator.fit(X, as_fit_takes(self.estimator, y), **options)
         elif label_kind.is_multi_label and not self.takes_lists:
-            _check_takes_matrix(self.final_step)
-            y = label_kind.codes(y, classes)
-        self.estimator.fit(X, y, **options)
+            _fit_on_matrix(self.estimator, X, label_kind.codes(y, classes), options)
+        else:
+            self.estimator.fit(X, y, **options)
 
 
 def model_of(learner: Any) -> Model:
@@ -116,25 +118,6 @@ def model_of(learner: Any) -> Model:
     estimator = estimator_of(learner)
     taught = learner.taught_label_kind if isinstance(learner, ExtendedLearner) else None
     return Model(estimator, taught)
-
-
-def _check_takes_matrix(step: Any) -> None:
-    """Refuse a scikit-learn classifier that takes one label per row."""
-    if is_search(step):
-        step = final_step(step.estimator)
-    package, _, _ = type(step).__module__.partition(".")
-    if (
-        package != "sklearn"
-    ):  # Other libraries leave the tags at their defaults, whatever they take.
-        return
-    tags = get_tags(step)
-    is_multi_label = getattr(tags.classifier_tags, "multi_label", True)
-    if is_multi_label or tags.target_tags.multi_output or isinstance(step, OneVsRestClassifier):
-        return
-    raise ValueError(
-        f"These labels are multi-label, and a {type(step).__name__} takes one per row. "
-        "Wrap it in ClassifierCommittee(estimator)."
-    )
 
 
 def adapt(estimator: Any, taught: LabelKind | None = None) -> ModelProtocol:
@@ -295,6 +278,37 @@ class ModalRegressorAdapter(RegressorAdapter):
     def member_votes(self, rows: Rows) -> Floats:
         """Ask each member, since modAL's ``vote`` takes no sparse rows."""
         return predicted_numbers(_members_of(self.estimator), rows)
+
+
+def _fit_on_matrix(estimator: Any, X: Rows, matrix: Labels, options: dict[str, Any]) -> None:
+    """Fit on a 0/1 matrix, and say what to do if the classifier takes one label per row.
+
+    Only the fit can tell, since many that take a matrix leave their tags at the defaults.
+    """
+    step = final_step(estimator)
+    if is_search(step):
+        step = final_step(step.estimator)
+    if _declares_multi_label(step):
+        estimator.fit(X, matrix, **options)
+        return
+    try:
+        with warnings.catch_warnings():
+            # scikit-learn would read a matrix with one column as one label per row.
+            warnings.simplefilter("error", DataConversionWarning)
+            estimator.fit(X, matrix, **options)
+    except (ValueError, DataConversionWarning) as error:
+        raise ValueError(
+            f"These labels are multi-label, and a {type(step).__name__} seems to take one per row. "
+            f"Wrap it in ClassifierCommittee(estimator). Its fit said: {error}"
+        ) from error
+
+
+def _declares_multi_label(step: Any) -> bool:
+    if not isinstance(step, BaseEstimator):
+        return False
+    tags = get_tags(step)
+    is_multi_label = getattr(tags.classifier_tags, "multi_label", True)
+    return is_multi_label or tags.target_tags.multi_output or isinstance(step, OneVsRestClassifier)
 
 
 def _members_of(modal_committee: Any) -> list[Any]:

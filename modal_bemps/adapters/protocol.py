@@ -99,7 +99,10 @@ class ModelProtocol(ABC):
 
     @abstractmethod
     def check_rows(self, X: Rows, name: str = "X") -> Rows:
-        """Return the rows as the model takes them, or raise."""
+        """Return the rows as the model takes them, or raise.
+
+        They may be in any container that ``rows.containers`` can take from, such as a DataFrame.
+        """
 
     def row_keys(self, rows: Rows) -> Keys:
         """Return a number per row that only its copies share."""
@@ -142,7 +145,7 @@ class ModelProtocol(ABC):
         return None, self.features(rows)
 
     def posterior(self, rows: Rows) -> tuple[Any, Rows] | None:
-        """Return the posterior in closed form and the rows as it reads them, or None."""
+        """Return the posterior in closed form and an input of it for each item, or None."""
         return None
 
     def label_noise(self, rows: Rows, y: Labels | None) -> float | None:

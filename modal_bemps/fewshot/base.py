@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from modal_bemps.fewshot.multi_label import fit_label_sets
 from modal_bemps.fewshot.names import describe_classes, position_of_other
 from modal_bemps.fewshot.numbers import fit_numbers
 from modal_bemps.fewshot.posterior import FewShotState, Points, Posterior
-from modal_bemps.fewshot.unlabelled import Task, prepare, sample_size
+from modal_bemps.fewshot.unlabelled import Task, UnlabelledData, prepare, sample_size
 from modal_bemps.fewshot.views import (
     CHECKS,
     RowKind,
@@ -41,7 +41,7 @@ from modal_bemps.labels.arrays import Labels, check_aligned, check_classes, chec
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.multi_label import MultiLabel, label_kind_for
 from modal_bemps.labels.numbers import NumericLabel
-from modal_bemps.labels.weights import without_zero_weights
+from modal_bemps.labels.weights import Weights, without_zero_weights
 from modal_bemps.networks.backbone import concatenate
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.rows.containers import Positions, Rows, as_rows, count, not_empty, take
@@ -56,7 +56,19 @@ logger = logging.getLogger(__name__)
 
 _FITS = {"class": fit_classes, "multi_label": fit_label_sets, "number": fit_numbers}
 _MANY_COPIES = 3
+"""With more rows than this per distinct row, copies are not merged."""
 _LEARNED = ("state_", "_left_out", "n_features_in_", "feature_names_in_")
+
+
+class _Examples(NamedTuple):
+    """The distinct labelled rows, as the extractors take them."""
+
+    inputs: Rows
+    codes: Labels
+    weights: Weights
+    """The sum of the weights of each row's copies."""
+    places: Positions
+    """Where each row that was given, with a weight above 0, is among these."""
 
 
 class FewShotModel(BaseEstimator, ModelProtocol):
@@ -86,7 +98,8 @@ class FewShotModel(BaseEstimator, ModelProtocol):
         check_aligned(X, y)
         check_aligned(X, sample_weight, "sample_weight")
         draft = copy.copy(self)
-        draft.__dict__ = {k: v for k, v in vars(self).items() if k not in _LEARNED}
+        for name in _LEARNED:
+            draft.__dict__.pop(name, None)
         X = as_rows(X)
         if self.classes is None:
             not_empty(X, "X")
@@ -105,12 +118,8 @@ class FewShotModel(BaseEstimator, ModelProtocol):
         ``unlabelled`` is not written. An earlier save is replaced in one step, or not at all.
         """
         check_is_fitted(self)
-        fit = self.state_
-        if fit is None and self._has_unlabelled:
-            fit = copy.copy(self).fit([], []).state_
-        elif fit is None and self._names(check_classes(self.classes), self._row_kind([""])):
-            fit, _ = self._state_and_rows([""])
-        saving.save(self, fit, Path(folder).expanduser())
+        state = self.state_ or self._state_before_fit()
+        saving.save(self, state, Path(folder).expanduser())
 
     @classmethod
     def load(
@@ -185,7 +194,7 @@ class FewShotModel(BaseEstimator, ModelProtocol):
 
     def posterior(self, rows: Rows) -> tuple[Posterior, Rows]:
         """Return the posterior, and the rows as it reads them."""
-        state, inputs = self._state_and_rows(rows)
+        state, inputs = self._state_and_inputs(rows)
         return state.posterior, inputs
 
     def features(self, rows: Rows, items: Positions | None = None) -> Any:
@@ -211,10 +220,12 @@ class FewShotModel(BaseEstimator, ModelProtocol):
     def _row_kind(self, X: Rows) -> RowKind:
         return self.state_.row_kind if self.state_ else row_kind_of(self.encoders, X)
 
-    def _names(self, classes: Labels, row_kind: RowKind) -> list[str]:
+    def _class_descriptions(self, classes: Labels, row_kind: RowKind) -> list[str]:
+        """Return a text for each class to compare rows with, or none at all."""
         return describe_classes(self.classes, classes) if row_kind == "texts" else []
 
-    def _other(self, classes: Labels) -> int | None:
+    def _other_position(self, classes: Labels) -> int | None:
+        """Return the position of ``other_class``. Only the default may be missing."""
         position = position_of_other(self.other_class, classes)
         is_chosen = self.other_class not in (None, "other")
         if position is None and is_chosen and self.classes is not None and len(classes):
@@ -228,28 +239,43 @@ class FewShotModel(BaseEstimator, ModelProtocol):
         self, X: Rows, activity: str, value: Callable[[FewShotState, Points], Tensor]
     ) -> Any:
         """Return a value at every row, computed in blocks."""
-        fit, rows = self._state_and_rows(X)
-        parts = (value(fit, points).cpu() for points in fit.posterior.in_blocks(rows, activity))
-        return concatenate(parts, count(rows)).numpy()
+        state, inputs = self._state_and_inputs(X)
+        blocks = state.posterior.in_blocks(inputs, activity)
+        values = (value(state, points).cpu() for points in blocks)
+        return concatenate(values, count(inputs)).numpy()
 
-    def _state_and_rows(self, X: Rows) -> tuple[FewShotState, Rows]:
-        """Return the fit, before any a fit on no labels, and the rows as it reads them."""
+    def _state_and_inputs(self, X: Rows) -> tuple[FewShotState, Rows]:
+        """Return the state, before a fit one from no labels, and the rows as it reads them."""
         check_is_fitted(self)
         X = not_empty(as_rows(X), "X")
         if self.state_ is None:
             return self._fit_on_no_labels(X, self._first_label_kind)
         return self.state_, self._inputs(X, self.state_.row_kind, "X")
 
+    def _state_before_fit(self) -> FewShotState | None:
+        """Return what the unlabelled rows or the classes' names teach, if there are any."""
+        if self._has_unlabelled:
+            return copy.copy(self).fit([], []).state_
+        any_text = [""]
+        if not self._class_descriptions(check_classes(self.classes), self._row_kind(any_text)):
+            return None
+        state, _ = self._state_and_inputs(any_text)
+        return state
+
     def _fit_on_no_labels(self, X: Rows, label_kind: LabelKind) -> tuple[FewShotState, Rows]:
+        """Return a state for rows like ``X``, which is not kept, and ``X`` as it reads them."""
         draft = copy.copy(self)
-        fit = draft._train(take(X, np.arange(0)), np.zeros(0), label_kind, None, like=X)
-        return fit, draft._inputs(X, fit.row_kind, "X")
+        no_rows = take(X, np.arange(0))
+        state = draft._train(no_rows, np.zeros(0), label_kind, None, like=X)
+        return state, draft._inputs(X, state.row_kind, "X")
 
     def _inputs(self, X: Rows, row_kind: RowKind, name: str, *, reset: bool = False) -> Rows:
+        """Return the rows as the extractors take them. ``reset`` learns the columns of numbers."""
         rows = CHECKS[row_kind](X, name)
         if row_kind != "numbers":
             return rows
-        rows = rows.detach().cpu() if isinstance(rows, torch.Tensor) else rows
+        if isinstance(rows, Tensor):
+            rows = rows.detach().cpu()
         floats = [np.float64, np.float32]
         try:
             return validate_data(self, rows, reset=reset, accept_sparse="csr", dtype=floats)
@@ -269,78 +295,104 @@ class FewShotModel(BaseEstimator, ModelProtocol):
         sample_weight: Any,
         like: Rows | None = None,
     ) -> FewShotState:
-        """``like`` stands in for the unlabelled rows, where there are no rows at all."""
-        n_members, device = check_count("n_members", self.n_members), resolve_device(self.device)
+        """Return the state that checked labels give, and set the other learned attributes.
+
+        ``like`` stands in for the unlabelled rows, where there are no rows at all.
+        """
+        n_members = check_count("n_members", self.n_members)
+        device = resolve_device(self.device)
         seed = peek_seed(0 if self.random_state is None else self.random_state)
         classes = label_kind.classes(y, self.classes)
         if label_kind.is_multi_label and not len(classes):
             raise ValueError("No row has a label, so there is nothing to predict. Pass classes=.")
         pool = as_rows(self.unlabelled, "unlabelled") if self._has_unlabelled else None
-        row_kind = row_kind_of(
-            self.encoders, next(r for r in (X, pool, like) if r is not None and count(r))
-        )
-        names = self._names(classes, row_kind)
-        codes, weights, places = label_kind.codes(y, classes), np.ones(0), np.arange(0)
-        if len(y):
-            X = self._inputs(X, row_kind, "X", reset=True)
-            X, codes, weights = without_zero_weights(X, codes, sample_weight)
-            distinct, places = _merge_copies(keys_of(row_kind, X), codes)
-            weights = np.bincount(places, weights).astype(float)
-            X, codes = take(X, distinct), codes[distinct]
+        at_hand = [rows for rows in (X, pool, like) if rows is not None and count(rows)]
+        row_kind = row_kind_of(self.encoders, at_hand[0])
+        names = self._class_descriptions(classes, row_kind)
+        examples = self._examples(X, label_kind.codes(y, classes), sample_weight, row_kind)
+
+        # The rows that the features are learned from, without labels. The first part is sampled.
         if pool is not None:
-            parts = [self._inputs(pool, row_kind, "unlabelled", reset=not len(y)), X]
+            parts = [self._inputs(pool, row_kind, "unlabelled", reset=not len(y)), examples.inputs]
         elif names:
-            # Labels of a few classes would pull the features' centre to themselves.
-            are_few = label_kind.name == "class" and len(np.unique(codes)) <= len(classes) / 2
-            parts = [names, X] if are_few else [[*X, *names]]
+            parts = _with_names(examples, names, label_kind)
+        elif len(y):
+            parts = [examples.inputs]
         else:
-            parts = [X if len(y) else self._inputs(like, row_kind, "X", reset=True)]
-        sources = sources_of(
-            self.encoders, row_kind, self.cache_dir, device, list(filter(count, parts))
-        )
-        sample = self._sample(parts[0], row_kind, len(classes), len(y))
-        task = Task(len(classes), names, self._other(classes), has_pool=pool is not None)
-        prepared = prepare(sources, sample, keys_of(row_kind, sample), task, device)
-        if not len(y) and prepared.names is None and len(classes):
+            parts = [self._inputs(like, row_kind, "X", reset=True)]
+        task = Task(len(classes), names, self._other_position(classes), has_pool=pool is not None)
+        unlabelled = self._learn_features(parts, row_kind, task, len(y), device)
+        if not len(y) and unlabelled.names is None and len(classes):
             logger.info("There is no label, and no class name to go by: all classes are as likely.")
-        features = (
-            extract_features(prepared.extractors, X, device) if len(y) else prepared.features[:0]
-        )
-        weights_there = torch.from_numpy(weights).to(device, features.dtype)
-        data = LabelledData(
-            features, torch.from_numpy(codes).to(device), weights_there, len(classes)
-        )
-        posterior, left_out = _FITS[label_kind.name](prepared, data)
-        padded = pad(left_out.cpu(), (0, 0, 0, 1), value=torch.nan)
-        self._left_out = padded[places.clip(max=len(left_out))]
+
+        labelled = _labelled_data(examples, unlabelled, device)
+        posterior, left_out = _FITS[label_kind.name](unlabelled, labelled)
+        with_nan_row = pad(left_out.cpu(), (0, 0, 0, 1), value=torch.nan)
+        self._left_out = with_nan_row[examples.places.clip(max=len(left_out))]
         if isinstance(label_kind, MultiLabel):
             probabilities = left_out.sigmoid().cpu().numpy()
-            label_kind = label_kind.tuned(probabilities, codes[: len(probabilities)])
+            label_kind = label_kind.tuned(probabilities, examples.codes[: len(probabilities)])
         return FewShotState(
-            row_kind,
-            label_kind,
-            classes,
-            len(y),
-            label_kind.is_learnable(y),
-            posterior,
-            n_members,
-            seed,
+            row_kind=row_kind,
+            label_kind=label_kind,
+            classes=classes,
+            n_labels=len(y),
+            is_trained=label_kind.is_learnable(y),
+            posterior=posterior,
+            n_members=n_members,
+            seed=seed,
         )
 
-    def _sample(self, rows: Rows, row_kind: RowKind, n_classes: int, n_labels: int) -> Rows:
-        """Return the rows to learn from without labels, the same ones from round to round."""
-        size = sample_size(n_classes)
-        if (limit := self._max_rows_to_encode(row_kind, n_labels)) is not None:
-            return take(rows, stable_sample(rows, min(size, limit)))
-        return random_sample(rows, size, np.random.default_rng(0))
+    def _examples(self, X: Rows, codes: Labels, sample_weight: Any, row_kind: RowKind) -> _Examples:
+        """Return the rows that have a weight, with their copies merged."""
+        if not len(codes):
+            return _Examples(X, codes, weights=np.ones(0), places=np.arange(0))
+        inputs = self._inputs(X, row_kind, "X", reset=True)
+        inputs, codes, weights = without_zero_weights(inputs, codes, sample_weight)
+        distinct, places = _merge_copies(keys_of(row_kind, inputs), codes)
+        summed_weights = np.bincount(places, weights).astype(float)
+        return _Examples(take(inputs, distinct), codes[distinct], summed_weights, places)
+
+    def _learn_features(
+        self, parts: list[Rows], row_kind: RowKind, task: Task, n_labels: int, device: torch.device
+    ) -> UnlabelledData:
+        """Fit the extractors on a sample of the first part, the same one from round to round."""
+        non_empty = [part for part in parts if count(part)]
+        sources = sources_of(self.encoders, row_kind, self.cache_dir, device, non_empty)
+        rows = parts[0]
+        size = sample_size(task.n_classes)
+        limit = self._max_rows_to_encode(row_kind, n_labels)
+        if limit is None:
+            sample = random_sample(rows, size, np.random.default_rng(0))
+        else:
+            sample = take(rows, stable_sample(rows, min(size, limit)))
+        return prepare(sources, sample, keys_of(row_kind, sample), task, device)
 
     def _max_rows_to_encode(self, row_kind: RowKind, n_labels: int) -> int | None:
         on_gpu = resolve_device(self.device).type == "cuda"
-        return (
-            max_rows_to_encode(n_labels, on_gpu=on_gpu)
-            if uses_pretrained(self.encoders, row_kind)
-            else None
-        )
+        if not uses_pretrained(self.encoders, row_kind):
+            return None
+        return max_rows_to_encode(n_labels, on_gpu=on_gpu)
+
+
+def _with_names(examples: _Examples, names: list[str], label_kind: LabelKind) -> list[Rows]:
+    """Return the parts to learn features from, where the classes' names stand in for a pool."""
+    # Labels of a few classes would pull the features' centre to themselves.
+    if label_kind.name == "class" and len(np.unique(examples.codes)) <= len(names) / 2:
+        return [names, examples.inputs]
+    return [[*examples.inputs, *names]]
+
+
+def _labelled_data(
+    examples: _Examples, unlabelled: UnlabelledData, device: torch.device
+) -> LabelledData:
+    if len(examples.codes):
+        features = extract_features(unlabelled.extractors, examples.inputs, device)
+    else:
+        features = unlabelled.features[:0]
+    codes = torch.from_numpy(examples.codes).to(device)
+    weights = torch.from_numpy(examples.weights).to(device, features.dtype)
+    return LabelledData(features, codes, weights, unlabelled.task.n_classes)
 
 
 def _features(posterior: Posterior, rows: Rows) -> Any:

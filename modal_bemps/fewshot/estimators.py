@@ -97,32 +97,18 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
         With ``classes``, there may be none: ``fit([], [])``.
         """
         y, classes = with_named_columns(y, self.classes)
-        given = self._as_numbered(X, y) if are_numbered(y, classes) else {"classes": classes}
-        draft = FewShotModel.fit(copy.copy(self).set_params(**given), X, y, sample_weight)
+        draft = copy.copy(self)
+        if are_numbered(y, classes):
+            draft.classes, draft.other_class = self._as_numbered(X, y)
+        else:
+            draft.classes = classes
+        FewShotModel.fit(draft, X, y, sample_weight)
         self.__dict__ = draft.__dict__ | {"classes": self.classes, "other_class": self.other_class}
         return self
-
-    def _as_numbered(self, X: Rows, y: Labels) -> dict[str, Any]:
-        """Return the parameters for labels that are numbers in place of the declared classes."""
-        if not numbers_match(y, self.classes):
-            return {"classes": None, "other_class": None}
-        # scikit-learn numbers the sorted classes, and people those that they listed.
-        classes, listed = check_classes(self.classes), np.array(list(dict.fromkeys(self.classes)))
-        if classes.tolist() != listed.tolist():
-            by_name = copy.copy(self).fit([], []).predict(X)
-            classes = max(classes, listed, key=lambda order: (order[y] == by_name).sum())
-        descriptions = describe_classes(self.classes, classes)
-        return {
-            "classes": dict(enumerate(descriptions)) or np.arange(len(classes)),
-            "other_class": position_of_other(self.other_class, classes),
-        }
 
     def predict_proba(self, X: Rows) -> NDArray[np.float64]:
         """Return calibrated probabilities, with a column for each of ``classes_``."""
         return self._gather(X, "Predicting", lambda _, points: self._predictions(points.outputs))
-
-    def _predictions(self, outputs: Tensor) -> Tensor:
-        return objective_for(self.label_kind).probabilities(outputs.double())
 
     def predict(self, X: Rows) -> Any:
         """Return the likeliest class, or each row's labels in the form that they were given in."""
@@ -131,7 +117,7 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
 
     def vote_proba(self, X: Rows) -> NDArray[np.floating[Any]]:
         """Return each draw's probabilities, of shape (rows, members, classes)."""
-        return self._gather(X, "Voting", lambda fit, points: fit.draws.votes(points))
+        return self._gather(X, "Voting", _votes)
 
     def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows that are predicted exactly."""
@@ -156,6 +142,24 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
+
+    def _predictions(self, outputs: Tensor) -> Tensor:
+        return objective_for(self.label_kind).probabilities(outputs.double())
+
+    def _as_numbered(self, X: Rows, y: Labels) -> tuple[Any, int | None]:
+        """Return ``classes`` and ``other_class`` for labels that are numbers in place of names."""
+        if not numbers_match(y, self.classes):
+            return None, None
+        # scikit-learn numbers the sorted classes, and people those that they listed.
+        classes = check_classes(self.classes)
+        as_listed = np.array(list(dict.fromkeys(self.classes)))
+        if classes.tolist() != as_listed.tolist():
+            zero_shot = copy.copy(self).fit([], []).predict(X)
+            if (as_listed[y] == zero_shot).sum() > (classes[y] == zero_shot).sum():
+                classes = as_listed
+        descriptions = describe_classes(self.classes, classes)
+        numbered = dict(enumerate(descriptions)) if descriptions else np.arange(len(classes))
+        return numbered, position_of_other(self.other_class, classes)
 
 
 class FewShotRegressor(RegressorMixin, FewShotModel):
@@ -193,12 +197,13 @@ class FewShotRegressor(RegressorMixin, FewShotModel):
     def predict(self, X: Rows, return_std: bool = False) -> Any:
         """Return the mean, and if asked the standard deviation of a label there, noise included."""
         if return_std:
-            return tuple(self._gather(X, "Predicting", _mean_and_spread).T.copy())
+            mean, spread = self._gather(X, "Predicting", _mean_and_spread).T.copy()
+            return mean, spread
         return self._gather(X, "Predicting", lambda _, points: points.outputs[:, 0])
 
     def vote(self, X: Rows) -> NDArray[np.float64]:
         """Return each draw's predictions, of shape (rows, members)."""
-        return self._gather(X, "Voting", lambda fit, points: fit.draws.votes(points))
+        return self._gather(X, "Voting", _votes)
 
     def member_votes(self, rows: Rows) -> NDArray[np.float64]:
         """Return ``vote``."""
@@ -212,6 +217,11 @@ class FewShotRegressor(RegressorMixin, FewShotModel):
         return self.state_.posterior.temperature
 
 
-def _mean_and_spread(fit: FewShotState, points: Points) -> Tensor:
-    spread = fit.posterior.temperature * (points.variance.double() + fit.posterior.noise).sqrt()
+def _votes(state: FewShotState, points: Points) -> Tensor:
+    return state.draws.votes(points)
+
+
+def _mean_and_spread(state: FewShotState, points: Points) -> Tensor:
+    posterior = state.posterior
+    spread = posterior.temperature * (points.variance.double() + posterior.noise).sqrt()
     return torch.column_stack([points.outputs, spread])

@@ -43,8 +43,11 @@ def row_kind_of(encoders: Any, X: Rows) -> RowKind:
         return "texts" if holds_text(X) else "other"
     if looks_like_images(X):
         return "images"
+    if given:  # A model's name, and the rows are no images.
+        return "texts"
     is_column = getattr(X, "shape", ())[1:] == (1,)
-    return "texts" if given or holds_text(np.ravel(X) if is_column else X) else "numbers"
+    cells = np.ravel(X) if is_column else X
+    return "texts" if holds_text(cells) else "numbers"
 
 
 def keys_of(row_kind: RowKind, rows: Rows) -> Keys:
@@ -55,34 +58,36 @@ def keys_of(row_kind: RowKind, rows: Rows) -> Keys:
 def uses_pretrained(encoders: Any, row_kind: RowKind) -> bool:
     """Tell whether rows go through a pretrained model, which takes long the first time."""
     given = _listed(encoders)
-    is_model = (
-        isinstance(each, Encoder) or (_is_name(each) and each not in NGRAM_UNITS) for each in given
-    )
-    return any(is_model) if given else row_kind != "numbers"
+    if not given:
+        return row_kind != "numbers"
+    return any(isinstance(each, Encoder) or _is_model_name(each) for each in given)
 
 
 def sources_of(
     encoders: Any, row_kind: RowKind, cache_dir: CacheDir, device: Device, parts: list[Rows]
 ) -> list[Any]:
-    """Return the sources that ``posterior.unlabelled.prepare`` takes.
+    """Return the sources of features that ``unlabelled.prepare`` takes.
 
     Users' transformers are fitted on all ``parts``: a sample would miss rare categories.
     """
-    where: dict[str, Any] = {"cache_dir": cache_dir, "device": device}
-    if row_kind == "texts" and not _listed(encoders) and parts and are_not_english(parts[0]):
+    placement: dict[str, Any] = {"cache_dir": cache_dir, "device": device}
+    given = _listed(encoders)
+    if row_kind == "texts" and not given and parts and are_not_english(parts[0]):
         _notice_language()
-
-    def source(encoder: Any) -> Any:
-        if _is_name(encoder) and encoder not in NGRAM_UNITS:
-            encoder = (ImageEncoder if row_kind == "images" else TextEncoder)(encoder, **where)
-        if isinstance(encoder, Encoder):
-            return encoder.backbone()
-        if _is_transformer(encoder):
-            encoder = clone(encoder, safe=False)
-            encoder.fit(reduce(join, parts))
-        return encoder
-
-    return [source(encoder) for encoder in _listed(encoders) or _defaults(row_kind, where)]
+    encoder_type = ImageEncoder if row_kind == "images" else TextEncoder
+    sources: list[Any] = []
+    for encoder in given or _defaults(row_kind, placement):
+        if _is_model_name(encoder):
+            sources.append(encoder_type(encoder, **placement).backbone())
+        elif isinstance(encoder, Encoder):
+            sources.append(encoder.backbone())
+        elif _is_transformer(encoder):
+            transformer = clone(encoder, safe=False)
+            transformer.fit(reduce(join, parts))
+            sources.append(transformer)
+        else:
+            sources.append(encoder)
+    return sources
 
 
 @cache
@@ -94,11 +99,14 @@ def _notice_language() -> None:
     )
 
 
-def _defaults(row_kind: RowKind, where: dict[str, Any]) -> list[Any]:
+def _defaults(row_kind: RowKind, placement: dict[str, Any]) -> list[Any]:
+    """Return the encoders that "auto" means. None stands for rows of numbers as they are."""
     if row_kind == "texts":
-        e5 = TextEncoder("intfloat/e5-small-v2", layers=(7, 10), **where)
-        return [TextEncoder(**where), e5, "words"]
-    return [ImageEncoder(**where) if row_kind == "images" else None]
+        e5 = TextEncoder("intfloat/e5-small-v2", layers=(7, 10), **placement)
+        return [TextEncoder(**placement), e5, "words"]
+    if row_kind == "images":
+        return [ImageEncoder(**placement)]
+    return [None]
 
 
 def _listed(encoders: Any) -> list[Any]:
@@ -118,7 +126,10 @@ def _is_name(encoder: Any) -> bool:
     return isinstance(encoder, str | os.PathLike)
 
 
+def _is_model_name(encoder: Any) -> bool:
+    return _is_name(encoder) and encoder not in NGRAM_UNITS
+
+
 def _is_transformer(encoder: Any) -> bool:
-    return (
-        hasattr(encoder, "fit") and hasattr(encoder, "transform") and not isinstance(encoder, type)
-    )
+    is_instance = not isinstance(encoder, type)
+    return is_instance and hasattr(encoder, "fit") and hasattr(encoder, "transform")
