@@ -60,8 +60,9 @@ class Backbone(ABC):
     ) -> Self:
         """Find or download the model. Its weights are loaded when they are first needed."""
         where = resolve_device(device)
-        found = model if isinstance(model, Pretrained) else Pretrained.find(model, cls.modality)
-        return cls(found, cache_dir, where, allows_cpu_bf16=uses_bf16(where), **options)
+        if not isinstance(model, Pretrained):
+            model = Pretrained.find(model, cls.modality)
+        return cls(model, cache_dir, where, allows_cpu_bf16=uses_bf16(where), **options)
 
     @property
     @abstractmethod
@@ -128,6 +129,7 @@ class Backbone(ABC):
                 bar.update(part.stop - part.start)
 
     def _scaled_to_device(self, size: int) -> int:
+        """Return a chunk's size on this device, given its size on a CPU."""
         return size if self.device.type == "cpu" else 16 * size
 
     def _cached(
@@ -195,16 +197,25 @@ def _run(
     function: Callable[..., T], rows: Sequence[Tensor], device: torch.device
 ) -> tuple[list[T], Tensor]:
     """Return the outputs of length-sorted batches, and the rows' positions in that order."""
-    # An image counts as its patches of 16 x 16 pixels.
-    lengths = [row.shape[0] if row.ndim < 3 else 1 + row[0].numel() // 256 for row in rows]
+    lengths = list(map(_n_tokens, rows))
 
     @torch.no_grad()
     def attempt(max_tokens: int) -> tuple[list[T], Tensor]:
         batches = list(by_length(lengths, max_tokens))
-        outputs = [function(**pad([rows[at] for at in batch], device)) for batch in batches]
+        outputs = []
+        for batch in batches:
+            padded = pad([rows[at] for at in batch], device)
+            outputs.append(function(**padded))
         return outputs, torch.tensor([at for batch in batches for at in batch])
 
     return retry_on_oom(attempt, batch_tokens(device))
+
+
+def _n_tokens(row: Tensor) -> int:
+    """Return a row's length. An image counts as its patches of 16 x 16 pixels."""
+    if row.ndim < 3:
+        return row.shape[0]
+    return 1 + row[0].numel() // 256
 
 
 def by_length(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
@@ -225,11 +236,16 @@ def pad(rows: Sequence[Tensor], device: torch.device) -> dict[str, Tensor]:
     if len({row.device for row in rows}) > 1:
         rows = [row.to(device) for row in rows]
     sizes = [row.shape[0] for row in rows]
-    is_even = min(sizes) == max(sizes)
-    inputs = (torch.stack(list(rows)) if is_even else pad_sequence(list(rows), True)).to(device)
+    if min(sizes) == max(sizes):
+        inputs = torch.stack(list(rows))
+    else:
+        inputs = pad_sequence(list(rows), batch_first=True)
+    inputs = inputs.to(device)
+    if inputs.is_floating_point():
+        inputs = inputs.float()
     lengths = torch.tensor(sizes, device=device)
     mask = torch.arange(inputs.shape[1], device=device) < lengths[:, None]
-    return {"inputs": inputs.float() if inputs.is_floating_point() else inputs, "mask": mask}
+    return {"inputs": inputs, "mask": mask}
 
 
 def unpad(padded: Tensor, mask: Tensor) -> list[Tensor]:
@@ -239,7 +255,8 @@ def unpad(padded: Tensor, mask: Tensor) -> list[Tensor]:
 
 def concatenate(parts: Iterable[Tensor], length: int) -> Tensor:
     """Return ``torch.cat(parts)``, which has ``length`` rows, without holding the parts twice."""
-    result, start = torch.empty(0), 0
+    result = torch.empty(0)
+    start = 0
     for part in parts:
         if not start:
             result = part.new_empty(length, *part.shape[1:])

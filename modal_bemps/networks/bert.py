@@ -49,6 +49,9 @@ _LAYOUTS = {
     "distilbert": ("transformer.layer", _DISTILBERT),
 }
 
+_FEED_FORWARD_TOKENS = 1024
+"""Larger buffers are mapped anew for each product, and the page faults cost a tenth of the time."""
+
 
 def is_bert(config: Mapping[str, Any]) -> bool:
     """Tell whether ``Layer`` computes exactly what this model's own layers do."""
@@ -96,13 +99,15 @@ class Layer(nn.Module):
             blank = tokens.new_zeros(mask.numel(), tokens.shape[1])
             return blank.index_copy_(0, real, tokens).unflatten(0, mask.shape)
 
+        def by_head(tokens: Tensor) -> Tensor:
+            return padded(tokens).unflatten(2, (self.heads, -1)).transpose(1, 2)  # [n, h, t, k]
+
         tokens = states.flatten(0, 1).index_select(0, real)
-        query, key, value = (
-            padded(project(tokens)).unflatten(2, (self.heads, -1)).transpose(1, 2)  # [n, h, t, k]
-            for project in (self.query, self.key, self.value)
-        )
+        query = by_head(self.query(tokens))
+        key = by_head(self.key(tokens))
+        value = by_head(self.value(tokens))
         dropout = self.attention_dropout.p if self.training else 0.0
-        context = nn.functional.scaled_dot_product_attention(
+        context = functional.scaled_dot_product_attention(
             query, key, value, mask[:, None, None], dropout
         )
         context = context.transpose(1, 2).reshape(mask.numel(), -1).index_select(0, real)
@@ -114,14 +119,13 @@ class Layer(nn.Module):
         With one query q, ``q . (K x) = (K^T q) . x`` and ``sum_t a_t V x_t = V sum_t a_t x_t``,
         so keys and values are never made per token. The key bias shifts all logits alike.
         """
-        first, by_head = states[:, 0], (self.heads, -1)
+        first = states[:, 0]
+        by_head = (self.heads, -1)
         query = self.query(first).unflatten(1, by_head)  # [n, h, k]
         query = query * query.shape[-1] ** -0.5
         probe = torch.einsum("nhk,hkd->nhd", query, self.key.weight.unflatten(0, by_head))
         logits = (probe @ states.mT).masked_fill(~mask[:, None], -torch.inf)  # [n, h, t]
-        attention = nn.functional.dropout(
-            logits.softmax(-1), self.attention_dropout.p, self.training
-        )
+        attention = functional.dropout(logits.softmax(-1), self.attention_dropout.p, self.training)
         pooled = attention @ states  # [n, h, d]
         context = torch.einsum("nhd,hkd->nhk", pooled, self.value.weight.unflatten(0, by_head))
         # After dropout the attention no longer sums to one.
@@ -151,18 +155,13 @@ class FirstToken(nn.Module):
         return self.last.first_token(states, mask)
 
 
-_FEED_FORWARD_TOKENS = 1024
-"""Larger buffers are mapped anew for each product, and the page faults cost a tenth of the time."""
-
-
 def states_after(
     model: Any, inputs: Tensor, mask: Tensor, depths: Sequence[int], *, bf16: bool
 ) -> list[Tensor]:
     """Return the padded token states after each of so many layers, in float32."""
     run = _on_cpu if inputs.device.type == "cpu" else _on_gpu
-    states = run(model, model.embeddings(inputs), mask, set(depths), bf16)
-    found = dict(states)
-    return [found[depth].float() for depth in depths]
+    by_depth = dict(run(model, model.embeddings(inputs), mask, set(depths), bf16))
+    return [by_depth[depth].float() for depth in depths]
 
 
 def _on_gpu(
@@ -181,8 +180,9 @@ def _on_cpu(
 ) -> Iterator[tuple[int, Tensor]]:
     yield 0, states
     dtype = torch.bfloat16 if bf16 else torch.float32
-    lengths, counts = (x.tolist() for x in mask.sum(1).unique_consecutive(return_counts=True))
-    tokens, runs = states[mask].to(dtype), list(zip(counts, lengths, strict=True))
+    lengths, counts = mask.sum(1).unique_consecutive(return_counts=True)
+    runs = list(zip(counts.tolist(), lengths.tolist(), strict=True))
+    tokens = states[mask].to(dtype)
     for depth, layer in enumerate(_frozen_layers(model, dtype)[: max(depths)], 1):
         tokens = layer(tokens, runs)
         if depth in depths:
@@ -201,22 +201,30 @@ class _FrozenLayer:
         def weights(*parts: nn.Linear | nn.LayerNorm) -> tuple[Tensor, Tensor]:
             if len(parts) == 1:  # In float32, these are the model's own and take no memory.
                 return parts[0].weight.to(dtype), parts[0].bias.to(dtype)
-            weight, bias = torch.cat([p.weight for p in parts]), torch.cat([p.bias for p in parts])
+            weight = torch.cat([part.weight for part in parts])
+            bias = torch.cat([part.bias for part in parts])
             return weight.to(dtype), bias.to(dtype)
 
-        self._heads, self._activation, self._eps = layer.heads, layer.activation, layer.mix_norm.eps
+        self._heads = layer.heads
+        self._activation = layer.activation
+        self._eps = layer.mix_norm.eps
         self._attend = weights(layer.query, layer.key, layer.value)
-        self._mix, self._up, self._down = map(weights, (layer.mix, layer.up, layer.down))
-        self._mix_norm, self._down_norm = weights(layer.mix_norm), weights(layer.down_norm)
+        self._mix = weights(layer.mix)
+        self._mix_norm = weights(layer.mix_norm)
+        self._up = weights(layer.up)
+        self._down = weights(layer.down)
+        self._down_norm = weights(layer.down_norm)
 
     def __call__(self, tokens: Tensor, runs: list[tuple[int, int]]) -> Tensor:
-        """``tokens`` is [all tokens, width], and each run is a number of texts and their length."""
-        tokens = self._add_and_norm(tokens, self._context(tokens, runs), self._mix, self._mix_norm)
+        """Return the output, [all tokens, d]. A run is a number of texts and their length."""
+        context = self._context(tokens, runs)
+        tokens = self._add_and_norm(tokens, context, self._mix, self._mix_norm)
         return torch.cat([self._feed_forward(part) for part in tokens.split(_FEED_FORWARD_TOKENS)])
 
     def _context(self, tokens: Tensor, runs: list[tuple[int, int]]) -> Tensor:
         sizes = [count * length for count, length in runs]
-        projected, context = functional.linear(tokens, *self._attend), torch.empty_like(tokens)
+        projected = functional.linear(tokens, *self._attend)
+        context = torch.empty_like(tokens)
         for run, source, target in zip(
             runs, projected.split(sizes), context.split(sizes), strict=True
         ):

@@ -24,7 +24,7 @@ from modal_bemps.runtime.devices import Device, without_callers_modes
 
 
 class Encoder(TransformerMixin, BaseEstimator, ABC):
-    """It learns nothing from the rows, so ``transform`` needs no ``fit``."""
+    """A transformer from rows to embeddings. It learns nothing, so it needs no ``fit``."""
 
     def fit(self, X: Rows, y: Any = None) -> Self:
         """Check the rows and the parameters, and download the model if that is still to do."""
@@ -36,18 +36,22 @@ class Encoder(TransformerMixin, BaseEstimator, ABC):
     def transform(self, X: Rows) -> NDArray[np.float32]:
         """Return an embedding per row. The model reads each distinct row once, ever."""
         rows = self.check_rows(X)
-        return self._embed(rows or [self._example()])[: len(rows)]
+        if not rows:
+            return self._embed([self._example()])[:0]
+        return self._embed(rows)
 
     def get_feature_names_out(self, input_features: Any = None) -> NDArray[np.object_]:
         """Return the columns' names, such as ``textencoder0``."""
-        prefix, width = type(self).__name__.lower(), self._embed([self._example()]).shape[1]
+        prefix = type(self).__name__.lower()
+        width = self._embed([self._example()]).shape[1]
         return np.array([f"{prefix}{column}" for column in range(width)], dtype=object)
 
     def __sklearn_tags__(self) -> Tags:
-        """Rows are strings, or paths made of them."""
+        """Tell scikit-learn that rows are strings, or paths made of them."""
         tags = super().__sklearn_tags__()
         tags.requires_fit = False
-        tags.input_tags.string, tags.input_tags.two_d_array = True, False
+        tags.input_tags.string = True
+        tags.input_tags.two_d_array = False
         tags.transformer_tags.preserves_dtype = []
         return tags
 
@@ -121,12 +125,14 @@ class TextEncoder(Encoder):
             raise TypeError(f"prompt must be a string or None, got {self.prompt!r:.60}.")
         model = Pretrained.find(self.model)
         head = read_head(model)
+        if self.prompt is not None:
+            head = replace(head, prompt=self.prompt)
         return SentenceBackbone.load(
             model,
             self.cache_dir,
             self.device,
             max_length=self.max_length,
-            head=head if self.prompt is None else replace(head, prompt=self.prompt),
+            head=head,
             layers=self._checked_layers(model.config()),
         )
 

@@ -82,6 +82,8 @@ class ImageBackbone(Backbone):
         compute: Callable[[Tensor, Tensor], list[Tensor]],
         name: str,
     ) -> list[Tensor]:
+        """Return ``compute``'s result for each image, computed once per content."""
+
         def prepare(unseen: list[tuple[images.Picture, bytes]]) -> list[Tensor]:
             pixels = self._pixels([picture for picture, _ in unseen])
             for picture, digest in unseen:
@@ -98,8 +100,11 @@ class ImageBackbone(Backbone):
     def _pixels(self, pictures: Sequence[images.Picture]) -> list[Tensor]:
         """Return [channels, height, width] for each image, holding one at full size at a time."""
         process = self.model.preprocessor()
-        loaded = (images.load(each, scales_12_bits=self.scales_12_bits) for each in pictures)
-        rows = [process(image, return_tensors="pt")["pixel_values"][0].float() for image in loaded]
+        rows = []
+        for picture in pictures:
+            image = images.load(picture, scales_12_bits=self.scales_12_bits)
+            batch = process(image, return_tensors="pt")["pixel_values"]
+            rows.append(batch[0].float())
         if len({row.shape for row in rows}) > 1:
             raise ValueError(
                 f"model={self.model.name!r} does not bring all images to one size. Use a model "

@@ -39,15 +39,17 @@ IMAGES = Modality(
 
 def check_model(model: str | os.PathLike[str], modality: Modality = TEXT) -> None:
     """Raise unless this folder or hub name is such an encoder. Only its config is downloaded."""
-    name, folder = os.fspath(model), Path(model).expanduser()
-    if folder.is_dir():
-        check_complete(name, folder, modality)
-    elif found := cached_folder(name) or _download_config(name):
-        folder = found
+    name = os.fspath(model)
+    local = Path(model).expanduser()
+    if local.is_dir():
+        check_complete(name, local, modality)
+        folder: Path | None = local
     else:
-        return
-    check_config(name, read_config(folder), modality)
-    check_no_own_code(name, read_config(folder))
+        folder = cached_folder(name) or _download_config(name)
+    if folder:
+        config = read_config(folder)
+        check_config(name, config, modality)
+        check_no_own_code(name, config)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -72,7 +74,7 @@ def check_config(name: str, config: dict[str, Any], modality: Modality) -> None:
 
 
 def check_no_own_code(name: str, config: dict[str, Any]) -> None:
-    """Without its own code, such a model would load as a stock one and give other outputs."""
+    """Refuse a model with code of its own. It would load as a stock one, with other outputs."""
     if {"AutoModel", "AutoConfig"} & set(config.get("auto_map") or ()):
         raise ValueError(f"model={name!r} needs code of its own, which is never run. {WRAP_IT}")
 
@@ -93,7 +95,8 @@ def check_not_static(name: str, folder: Path | None = None) -> None:
 def check_complete(name: str, folder: Path, modality: Modality) -> None:
     """Refuse a folder that lacks part of a model."""
     check_not_static(name, folder)
-    if part := missing_part(folder, modality):
+    part = missing_part(folder, modality)
+    if part:
         raise OSError(
             f"model={name!r} has no {part} in {folder}. Write both a model for {modality.name} "
             f"and its {modality.preprocessor} there with save_pretrained."
@@ -113,7 +116,8 @@ def missing_part(folder: Path, modality: Modality) -> str | None:
     weights = _weight_files(folder)
     indexes = [file for file in weights if file.name.endswith(".index.json")]
     for index in indexes:
-        for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
+        weight_map = json.loads(index.read_bytes())["weight_map"]
+        for shard in sorted(set(weight_map.values())):
             if not (folder / shard).is_file():
                 return str(shard)
     return None
@@ -143,7 +147,8 @@ def model_files(folder: Path) -> list[Path]:
 def revision_of(folder: Path) -> str:
     """Digest a model's files. Saved committees record this, so the method must not change."""
     stats = {file: file.stat() for file in model_files(folder)}
-    return _digest(tuple((file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()))
+    stamped_files = tuple((file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items())
+    return _digest(stamped_files)
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -167,7 +172,8 @@ def _download_config(name: str) -> Path | None:
         return Path(hf_hub_download(name, "config.json")).parent
     except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
         # The client reports the hub's refusal and a broken connection with the same class.
-        is_refused = getattr(getattr(error.__cause__, "response", None), "status_code", 0) == 403
+        response = getattr(error.__cause__, "response", None)
+        is_refused = getattr(response, "status_code", 0) == 403
         if isinstance(error, errors.LocalEntryNotFoundError) and not is_refused:
             logger.warning("The Hugging Face hub can't be reached, so %r was not checked.", name)
             return None

@@ -68,9 +68,12 @@ class Mode(ABC):
 
     def training_inputs(self, rows: Sequence[Any]) -> tuple[list[Tensor], Spans]:
         """Return all the inputs of labelled rows, and where each one's items lie."""
-        chunks = list(self.input_chunks(rows, "Encoding"))
-        inputs = [each for chunk, _ in chunks for each in chunk]
-        return inputs, Spans(size for _, sizes in chunks for size in sizes)
+        inputs: list[Tensor] = []
+        sizes: list[int] = []
+        for chunk_inputs, chunk_sizes in self.input_chunks(rows, "Encoding"):
+            inputs += chunk_inputs
+            sizes += chunk_sizes
+        return inputs, Spans(sizes)
 
     def embeddings(self, rows: Sequence[Any]) -> Iterator[Tensor]:
         """Yield a vector per row that needs no labels, from features that later rounds reuse."""
@@ -93,7 +96,8 @@ class HeadsOnly(Mode):
 
     def training_inputs(self, rows: Sequence[Any]) -> tuple[list[Tensor], Spans]:
         """Return each item's vector apart, since a head needs no context."""
-        inputs = [vector for each in super().training_inputs(rows)[0] for vector in each.split(1)]
+        examples, _ = super().training_inputs(rows)
+        inputs = [vector for example in examples for vector in example.split(1)]
         return inputs, Spans([1] * len(inputs))
 
     def recipe(self, recipes: Recipes) -> Recipe:
@@ -104,13 +108,16 @@ class HeadsOnly(Mode):
         self, inputs: list[Tensor], training: list[Positions], n_outputs: int
     ) -> Factory:
         """Standardise the features on the items that any member trains on."""
-        used = torch.cat([inputs[item].cpu() for item in np.unique(np.concatenate(training))])
-        return partial(Heads, *Heads.standardisation(used), len(training), n_outputs)
+        used = np.unique(np.concatenate(training))
+        vectors = torch.cat([inputs[item].cpu() for item in used])
+        centre, scale = Heads.standardisation(vectors)
+        return partial(Heads, centre, scale, len(training), n_outputs)
 
     def saved_module(self, weights: dict[str, Tensor], n_outputs: int) -> Factory:
         """Return what builds a net that these weights fit."""
-        scaling = weights["centre"].clone(), weights["scale"].clone()
-        return partial(Heads, *scaling, len(weights["bias"]), n_outputs)
+        centre = weights["centre"].clone()
+        scale = weights["scale"].clone()
+        return partial(Heads, centre, scale, len(weights["bias"]), n_outputs)
 
 
 class FineTuning(Mode):
@@ -180,7 +187,8 @@ def choose_mode(encoder: Backbone, layers: object) -> Mode:
         )
     if layers == 0:
         return HeadsOnly(encoder, 0)
-    name, config = encoder.model.name, encoder.model.config()
+    name = encoder.model.name
+    config = encoder.model.config()
     if not encoder.can_train_top_layers:
         raise ValueError(
             f"trainable_layers={layers} needs {encoder.separable_models}, but model={name!r} is of "
@@ -219,7 +227,8 @@ class FineTuned(Member):
     def __init__(self, body: nn.Module, width: int, n_classes: int) -> None:
         super().__init__()
         self.body = body
-        hidden, self.output = nn.Linear(width, width), nn.Linear(width, n_classes)
+        hidden = nn.Linear(width, width)
+        self.output = nn.Linear(width, n_classes)
         self.head = nn.Sequential(hidden, nn.ReLU(), nn.Dropout(0.2))
         for linear in (hidden, self.output):
             nn.init.normal_(linear.weight, std=0.02)
@@ -260,7 +269,8 @@ class Heads(Member):
         """Return the centre and scale that let one learning rate suit any encoder."""
         variance, centre = torch.var_mean(rows.float(), 0, correction=0)
         # With few rows each variance is noisy, so shrink it towards the mean variance.
-        return centre, ((variance + variance.mean()) / 2 + 1e-8).rsqrt()
+        shrunk = (variance + variance.mean()) / 2
+        return centre, (shrunk + 1e-8).rsqrt()
 
     def features(self, inputs: Tensor, mask: Tensor) -> Tensor:
         """Return the last linear layer's input."""
@@ -269,7 +279,8 @@ class Heads(Member):
 
     def logits(self, features: Tensor) -> Tensor:
         """Return [items, members, classes]."""
-        return (features @ self.weight.flatten(0, 1).T).unflatten(1, self.bias.shape) + self.bias
+        products = features @ self.weight.flatten(0, 1).T
+        return products.unflatten(1, self.bias.shape) + self.bias
 
     @property
     def output_bias(self) -> Tensor:
@@ -303,7 +314,8 @@ def last_layer_input(net: NeuralNet, mode: Mode, rows: Sequence[Any], items: Pos
         start = 0
         for inputs, sizes in mode.input_chunks(rows, "Voting"):
             first, last = items.searchsorted([start, start + sum(sizes)])
-            yield stack_batches(module.features, inputs, device, sizes)[items[first:last] - start]
+            features = stack_batches(module.features, inputs, device, sizes)
+            yield features[items[first:last] - start]
             start += sum(sizes)
 
     with _on_device(net, device) as module:
@@ -336,11 +348,13 @@ def fixed_masks(module: nn.Module, seed: int | None) -> Iterator[None]:
     with ExitStack() as hooks:
         if seed is not None:
             for index, layer in enumerate(dropout_layers(module)):
-                hooks.enter_context(layer.register_forward_hook(partial(_mask, (seed, index))))
+                hook = layer.register_forward_hook(partial(_mask, (seed, index)))
+                hooks.enter_context(hook)
         yield
 
 
 def _mask(seed: tuple[int, int], layer: nn.Dropout, _: object, output: Tensor) -> Tensor:
+    """Return a dropout layer's output under the mask that ``seed`` names."""
     axis = output.ndim - 1 if isinstance(layer, nn.Dropout) else 1
     # The same seed gives the same first values, even if padding makes this axis longer.
     kept = np.random.default_rng(seed).random(output.shape[axis]) >= layer.p

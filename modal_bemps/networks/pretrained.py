@@ -58,7 +58,7 @@ class Pretrained:
 
     def config(self) -> dict[str, Any]:
         """Return the contents of config.json."""
-        return read_config(self._checked_folder())
+        return read_config(self.checked_folder())
 
     def preprocessor(self) -> Any:
         """Return the tokenizer or the image processor, loaded once per process."""
@@ -74,7 +74,7 @@ class Pretrained:
 
     def copy_to(self, target: Path) -> None:
         """Fill an empty folder with this model, its weights as safetensors."""
-        files = model_files(self._checked_folder())
+        files = model_files(self.checked_folder())
         pickled = [file for file in files if ".bin" in file.suffixes]
         for file in set(files) - set(pickled):
             shutil.copyfile(file, target / file.name)
@@ -82,15 +82,18 @@ class Pretrained:
             with _quiet():
                 self.encoder(torch.device("cpu")).save_pretrained(target)
 
-    def _checked_folder(self) -> Path:
-        # The folder is gone after a pickle has travelled to another machine.
-        folder = self.folder if self.folder.is_dir() else self.find(self.name, self.modality).folder
+    def checked_folder(self) -> Path:
+        """Return the model's folder, unless its files have changed."""
+        folder = self.folder
+        if not folder.is_dir():  # As after a pickle has travelled to another machine.
+            folder = self.find(self.name, self.modality).folder
         if revision_of(folder) != self.revision:
             raise OSError(f"model={self.name!r} has changed since the fit. Fit again.")
         return folder
 
 
 def _downloaded(name: str, modality: Modality) -> Path | None:
+    """Return the folder of a hub model whose download is complete."""
     folder = cached_folder(name)
     return folder if folder and not missing_part(folder, modality) else None
 
@@ -102,13 +105,15 @@ def _download(name: str, modality: Modality) -> Path:
         with _quiet(bars=True), torch_seed(0):
             _load_preprocessor(name, modality)
             AutoModel.from_pretrained(name, **_NO_REMOTE_CODE)
-        if folder := _downloaded(name, modality):
+        folder = _downloaded(name, modality)
+        if folder:
             return folder
         raise OSError(f"its weights or its {modality.preprocessor} are missing")
     except ImportError:
         raise
     except Exception as error:  # The hub client's network errors share no narrower base.
-        if folder := cached_folder(name):
+        folder = cached_folder(name)
+        if folder:
             check_not_static(name)
             check_config(name, read_config(folder), modality)
         raise OSError(
@@ -121,7 +126,7 @@ def _download(name: str, modality: Modality) -> Path:
 @lru_cache(maxsize=4)
 def _preprocessor(model: Pretrained) -> Any:
     with _quiet():
-        return _load_preprocessor(model._checked_folder(), model.modality)
+        return _load_preprocessor(model.checked_folder(), model.modality)
 
 
 def _load_preprocessor(source: str | Path, modality: Modality) -> Any:
@@ -150,7 +155,7 @@ def _weights(model: Pretrained, kind: str, device: torch.device) -> Any:
     with _quiet(), torch_seed(0), torch.inference_mode(False):
         try:
             network, report = getattr(transformers, kind).from_pretrained(
-                model._checked_folder(),
+                model.checked_folder(),
                 dtype=torch.float32,
                 output_loading_info=True,
                 **_NO_REMOTE_CODE,
@@ -158,7 +163,8 @@ def _weights(model: Pretrained, kind: str, device: torch.device) -> Any:
         except Exception as error:  # safetensors, torch and transformers each have their own.
             raise OSError(f"model={model.name!r} does not load as an {kind}: {error}") from error
         # transformers fills missing weights at random. Only the pooler, unused here, may be.
-        if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)
+        if missing:
             raise OSError(
                 f"model={model.name!r} lacks pretrained weights that an {kind} needs, such as "
                 f"{missing[0]}."

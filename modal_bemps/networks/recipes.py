@@ -98,7 +98,8 @@ class Recipes:
 
     def top_layers(self) -> Recipe:
         """Return a few dozen large steps, and more for many classes."""
-        steps, batch_size = 50, 64
+        steps = 50
+        batch_size = 64
         if self.n_classes > 10:  # With few rows, only small batches give enough steps.
             steps += round(1.5 * (self.n_classes - 10))
             batch_size = min(64, max(16, 20 * self.n_inputs // steps))
@@ -145,5 +146,6 @@ class WordRecipes(Recipes):
 
 
 def _epochs(steps: int, batches: float, fewest: int, most: int) -> int:
-    """Few rows make few steps per epoch, so they need more epochs."""
-    return min(most, max(fewest, math.ceil(steps / math.ceil(batches))))
+    """Return the epochs that take ``steps`` steps, within bounds: few rows need more epochs."""
+    epochs = math.ceil(steps / math.ceil(batches))
+    return min(most, max(fewest, epochs))

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,15 @@ from modal_bemps.networks.text import TextBackbone, text_bytes, without_surrogat
 _CHARACTERS_PER_TOKEN = 50
 """More than any real text has. The tokenizer is spared what lies far beyond the limit."""
 
-_OLDER_NAMES = {"cls": "cls_token", "max": "max_tokens", "mean": "mean_tokens"}
-_OLDER_NAMES |= {"weightedmean": "weightedmean_tokens"}
+_POOLING_FLAGS = {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+"""How older models' files name their poolings, in the order that the library joins them."""
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Identity": lambda x: x,
     "Tanh": torch.tanh,
@@ -38,12 +46,23 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "SiLU": functional.silu,
 }
 _SETTINGS_FILES = [
-    *("config.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
-    *("[0-9]*_*/config.json", "[0-9]*_Dense/*"),
+    "config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]*_*/config.json",
+    "[0-9]*_Dense/*",
 ]
 _HANDLED = {
-    *("max_seq_length", "do_lower_case", "prompts", "default_prompt_name", "truncate_dim"),
-    *("__version__", "similarity_fn_name", "unpad_inputs", "query_length", "document_length"),
+    "max_seq_length",
+    "do_lower_case",
+    "prompts",
+    "default_prompt_name",
+    "truncate_dim",
+    "__version__",
+    "similarity_fn_name",
+    "unpad_inputs",
+    "query_length",
+    "document_length",
 }
 """Settings that are followed, or that change no plain embedding."""
 _USUAL = {
@@ -76,7 +95,7 @@ class Step:
 
 @dataclass(frozen=True)
 class SentenceHead:
-    """The defaults are for a plain language model: the mean of its token states."""
+    """What a model does around its transformer. The defaults give the mean token state."""
 
     is_trained: bool = False
     """Whether the model was trained to embed sentences."""
@@ -138,21 +157,21 @@ class SentenceBackbone(TextBackbone):
         self.notices.check_vocabulary(rows, tokenizer, self.model.name)
         self.notices.check_lengths(rows, self.max_length, "encoder")
         windows = [self._windows(row or [0], n_before, n_after) for row in rows]
-        inputs = [torch.tensor(window) for own in windows for window in own]
+        inputs = [torch.tensor(window) for window in chain.from_iterable(windows)]
         n_skipped = n_before if self.head.prompt and not self.head.pools_prompt else 0
         pooled = stack_batches(partial(self._pool, n_skipped), inputs, self.device)
         if len(inputs) > len(texts):
             lengths = [max(1, len(window) - n_before - n_after) for window in inputs]
-            pooled = _means(pooled, lengths, [len(own) for own in windows])
+            pooled = _means(pooled, lengths, list(map(len, windows)))
         embeddings, *inner = pooled.split(self.widths(pooled.shape[1]), 1)
         for step in self.head.steps:
             embeddings = step(embeddings)
         return [row.clone() for row in torch.cat([embeddings, *inner], 1).split(1)]
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
-        texts = [
-            without_surrogates(text.lower() if self.head.lower_case else text) for text in texts
-        ]
+        if self.head.lower_case:
+            texts = [text.lower() for text in texts]
+        texts = list(map(without_surrogates, texts))
         encoded = self.model.preprocessor()(texts, truncation=True, max_length=self.max_length)
         return list(encoded["input_ids"])
 
@@ -163,24 +182,30 @@ class SentenceBackbone(TextBackbone):
         return len(self._tokenize([self.head.prompt])[0]) - n_after, n_after
 
     def _windows(self, row: list[int], n_before: int, n_after: int) -> list[list[int]]:
-        if len(row) <= (window := self._window):
+        """Cut a text's tokens into windows, each with the tokens before and after the text."""
+        if len(row) <= self._window:
             return [row]
-        if (size := window - n_before - n_after) < 1:
-            raise ValueError(f"The prompt fills all {window} tokens that the model reads at once.")
+        size = self._window - n_before - n_after
+        if size < 1:
+            raise ValueError(
+                f"The prompt fills all {self._window} tokens that the model reads at once."
+            )
         end = len(row) - n_after
-        starts = range(n_before, end, size)
-        return [row[:n_before] + row[at : min(at + size, end)] + row[end:] for at in starts]
+        before, text, after = row[:n_before], row[n_before:end], row[end:]
+        return [before + text[at : at + size] + after for at in range(0, len(text), size)]
 
     @cached_property
     def _window(self) -> int:
         return min(self.head.window, self._max_tokens())
 
     def _pool(self, n_skipped: int, inputs: Tensor, mask: Tensor) -> Tensor:
+        """Return each window's pooled states, without its first ``n_skipped`` tokens."""
         counted = mask.clone()
         counted[:, :n_skipped] = False
         *inner, last = self._states(inputs, mask)
         parts = [POOLINGS[name](last.float(), counted) for name in self.head.poolings]
-        return torch.cat(parts + [POOLINGS["mean"](x.float(), counted) for x in inner], 1)
+        parts += [_mean_pooling(states.float(), counted) for states in inner]
+        return torch.cat(parts, 1)
 
     def _states(self, inputs: Tensor, mask: Tensor) -> list[Tensor]:
         """Return the token states after each of ``layers``, and the model's output."""
@@ -201,6 +226,30 @@ def _means(values: Tensor, weights: list[int], sizes: list[int]) -> Tensor:
     return torch.stack([share / share.sum() @ rows for rows, share in runs])
 
 
+def _first_token_pooling(states: Tensor, mask: Tensor) -> Tensor:
+    return _token(states, mask.int().argmax(1))
+
+
+def _max_pooling(states: Tensor, mask: Tensor) -> Tensor:
+    return states.masked_fill(~mask[..., None], -1e9).amax(1)
+
+
+def _mean_pooling(states: Tensor, mask: Tensor) -> Tensor:
+    return _weighted_mean(states, mask.float())
+
+
+def _sqrt_length_pooling(states: Tensor, mask: Tensor) -> Tensor:
+    return _mean_pooling(states, mask) * mask.sum(1, keepdim=True).sqrt()
+
+
+def _position_weighted_pooling(states: Tensor, mask: Tensor) -> Tensor:
+    return _weighted_mean(states, _positions(mask))
+
+
+def _last_token_pooling(states: Tensor, mask: Tensor) -> Tensor:
+    return _token(states, _positions(mask).argmax(1))
+
+
 def _weighted_mean(states: Tensor, weights: Tensor) -> Tensor:
     return (weights[:, None] @ states)[:, 0] / weights.sum(1, keepdim=True).clamp(min=1)
 
@@ -214,16 +263,14 @@ def _token(states: Tensor, position: Tensor) -> Tensor:
 
 
 POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "cls": lambda x, mask: _token(x, mask.int().argmax(1)),
-    "max": lambda x, mask: x.masked_fill(~mask[..., None], -1e9).amax(1),
-    "mean": lambda x, mask: _weighted_mean(x, mask.float()),
-    "mean_sqrt_len_tokens": lambda x, mask: (
-        _weighted_mean(x, mask.float()) * mask.sum(1, keepdim=True).sqrt()
-    ),
-    "weightedmean": lambda x, mask: _weighted_mean(x, _positions(mask)),
-    "lasttoken": lambda x, mask: _token(x, _positions(mask).argmax(1)),
+    "cls": _first_token_pooling,
+    "max": _max_pooling,
+    "mean": _mean_pooling,
+    "mean_sqrt_len_tokens": _sqrt_length_pooling,
+    "weightedmean": _position_weighted_pooling,
+    "lasttoken": _last_token_pooling,
 }
-"""From token states and their mask to [rows, width], in the order that the library joins them."""
+"""From token states and their mask to [rows, width]."""
 
 
 def read_head(model: Pretrained) -> SentenceHead:
@@ -238,8 +285,10 @@ def read_head(model: Pretrained) -> SentenceHead:
             f"model={model.name!r} has sentence-transformers settings that can't be followed: "
             f"{error}. {WRAP_IT}"
         ) from error
-    # E5 was trained with a prompt, which only its model card tells.
-    return replace(head, prompt=head.prompt or "query: ") if _E5.fullmatch(model.name) else head
+    if _E5.fullmatch(model.name) and not head.prompt:
+        # E5 was trained with a prompt, which only its model card tells.
+        return replace(head, prompt="query: ")
+    return head
 
 
 def _read_head(folder: Path) -> SentenceHead:
@@ -260,11 +309,14 @@ def _read_head(folder: Path) -> SentenceHead:
             raise ValueError(f"its module {module['type']!r} is code of its own")
         if kind == "Pooling":
             head = _with_pooling(head, folder / module["path"])
-        elif kind in ("Dense", "Normalize"):
-            head.steps.append(_dense(folder / module["path"]) if kind == "Dense" else Step())
+        elif kind == "Dense":
+            head.steps.append(_dense(folder / module["path"]))
+        elif kind == "Normalize":
+            head.steps.append(Step())
         elif kind not in ("Transformer", "Dropout"):
             raise ValueError(f"it has a {kind!r} module")
-    if width := prompts.get("truncate_dim"):
+    width = prompts.get("truncate_dim")
+    if width:
         head.steps.append(Step(width=int(width)))
     return head
 
@@ -276,7 +328,7 @@ def _modules(folder: Path) -> list[dict[str, str]]:
 
 def _with_pooling(head: SentenceHead, folder: Path) -> SentenceHead:
     config = json.loads((folder / "config.json").read_bytes())
-    flagged = [n for n in POOLINGS if config.get(f"pooling_mode_{_OLDER_NAMES.get(n, n)}")]
+    flagged = [name for name, flag in _POOLING_FLAGS.items() if config.get(flag)]
     names = config.get("pooling_mode") or flagged or "mean"
     poolings = [names] if isinstance(names, str) else list(names)
     if not set(poolings) <= POOLINGS.keys():

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from modal_bemps.networks import bert
 from modal_bemps.networks.backbone import CPU, Backbone, unpad
-from modal_bemps.networks.bert import states_after
 from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL, MULTILINGUAL_MODEL, TEXT
 from modal_bemps.runtime.arguments import check_count
 from modal_bemps.runtime.devices import block_size
@@ -32,26 +31,34 @@ class TextNotices:
         """Give a notice if, in a tenth of the rows, a third of the tokens are unknown."""
         unknown = tokenizer.unk_token_id
         added = set(tokenizer.all_special_ids) - {unknown}
-        n_unreadable = sum(
-            3 * row.count(unknown) >= sum(token not in added for token in row)
-            for row in rows
-            if unknown in row
-        )
+        n_unreadable = 0
+        for row in rows:
+            if unknown not in row:
+                continue
+            n_tokens = sum(token not in added for token in row)
+            if 3 * row.count(unknown) >= n_tokens:
+                n_unreadable += 1
         if n_unreadable > len(rows) / 10:
             self._give(
                 "In %.0f%% of a batch of %s, much is unknown to the tokenizer of %s, so the model "
                 "can't tell them apart. For other languages use a multilingual model, such as "
                 "%s.",
-                *(100 * n_unreadable / len(rows), unit, model, MULTILINGUAL_MODEL),
+                100 * n_unreadable / len(rows),
+                unit,
+                model,
+                MULTILINGUAL_MODEL,
             )
 
     def check_lengths(self, rows: Sequence[list[int]], limit: int, owner: str) -> None:
         """Give a notice if a quarter of the rows reach the limit."""
-        if (n_cut := sum(len(row) >= limit for row in rows)) > len(rows) / 4:
+        n_cut = sum(len(row) >= limit for row in rows)
+        if n_cut > len(rows) / 4:
             self._give(
                 "%.0f%% of a batch of texts are cut off after %d tokens, and the model never sees "
                 "the rest. Put what matters first, or raise the %s's max_length.",
-                *(100 * n_cut / len(rows), limit, owner),
+                100 * n_cut / len(rows),
+                limit,
+                owner,
             )
 
     def _give(self, message: str, *values: object) -> None:
@@ -84,7 +91,8 @@ class TextBackbone(Backbone):
 
         def compute(inputs: Tensor, mask: Tensor) -> list[Tensor]:
             # Layer norm keeps states far inside float16's range. bfloat16 rounds 8 times worse.
-            return unpad(self._token_states(inputs, mask, n_top).half(), mask)
+            states = self._token_states(inputs, mask, n_top).half()
+            return unpad(states, mask)
 
         return self.cached(examples, compute, f"below {n_top}")
 
@@ -92,7 +100,8 @@ class TextBackbone(Backbone):
         """Return each text's mean token state."""
 
         def compute(inputs: Tensor, mask: Tensor) -> list[Tensor]:
-            return [row.clone() for row in _mean(self._token_states(inputs, mask), mask).split(1)]
+            means = _mean(self._token_states(inputs, mask), mask)
+            return [row.clone() for row in means.split(1)]
 
         return self.cached(examples, compute, "mean")
 
@@ -125,18 +134,20 @@ class TextBackbone(Backbone):
         return self._cached(texts, text_bytes, self.inputs, function, name, int(self.max_length))
 
     def _max_tokens(self) -> int:
+        """Return ``max_length``, or the most that the tokenizer and the model allow."""
         config = self.model.config()
         positions = config.get("max_position_embeddings") or config.get("n_positions") or 2**30
-        # These models' position ids start at 2.
-        offset = config.get("model_type") in ("roberta", "xlm-roberta", "camembert", "mpnet")
-        most = self.model.preprocessor().model_max_length
-        return int(min(self.max_length, most, positions - 2 * offset))
+        if config.get("model_type") in ("roberta", "xlm-roberta", "camembert", "mpnet"):
+            positions -= 2  # These models' position ids start at 2.
+        tokenizer_limit = self.model.preprocessor().model_max_length
+        return int(min(self.max_length, tokenizer_limit, positions))
 
     def _token_states(self, inputs: Tensor, mask: Tensor, n_top: int = 0) -> Tensor:
+        """Return the padded token states below the top ``n_top`` layers."""
         model = self.model.encoder(self.device)
         if self.can_train_top_layers:
             depth = model.config.num_hidden_layers - n_top
-            return states_after(model, inputs, mask, [depth], bf16=self.bf16)[0]
+            return bert.states_after(model, inputs, mask, [depth], bf16=self.bf16)[0]
         with self.autocast():
             return last_states(model, inputs, mask)
 
@@ -179,15 +190,19 @@ def _surprisals(encoder: TextBackbone, inputs: Tensor, mask: Tensor) -> list[Ten
     tokenizer = encoder.model.preprocessor()
     special = list(set(tokenizer.all_special_ids) - {tokenizer.unk_token_id})
     ordinary = mask & ~torch.isin(inputs, torch.tensor(special, device=inputs.device))
-    # A few architectures use the decoder's weights without calling it.
-    states, decode = (captured[0], decoder) if captured else (logits, nn.Identity())
-    states, targets = states[ordinary].float(), inputs[ordinary]
+    if captured:
+        states, decode = captured[0], decoder
+    else:  # A few architectures use the decoder's weights without calling it.
+        states, decode = logits, nn.Identity()
+    states = states[ordinary].float()
+    targets = inputs[ordinary]
     losses = torch.zeros(len(targets), device=inputs.device)
     for rows in blocks(len(targets), logits.shape[-1], 14 * block_size(encoder.device)):
         losses[rows] = nn.functional.cross_entropy(
             decode(states[rows]), targets[rows], reduction="none"
         )
-    return unpad(losses.new_zeros(inputs.shape).masked_scatter(ordinary, losses), mask)
+    padded = losses.new_zeros(inputs.shape).masked_scatter(ordinary, losses)
+    return unpad(padded, mask)
 
 
 def text_bytes(text: str) -> bytes:

@@ -70,20 +70,24 @@ class TokenBackbone(TextBackbone):
 
     def example_chunks(self, rows: Sequence[Any], activity: str) -> Iterator[list[Window]]:
         """Yield the windows of a bounded number of tokens at a time, however long a sentence is."""
+        max_tokens = self._scaled_to_device(_CHUNK_TOKENS)
         for chunk in self.row_chunks(rows, activity):
             group: list[Window] = []
             n_tokens = 0
             for window in chain.from_iterable(self.windows(chunk)):
                 group.append(window)
-                if (n_tokens := n_tokens + len(window)) >= self._scaled_to_device(_CHUNK_TOKENS):
+                n_tokens += len(window)
+                if n_tokens >= max_tokens:
                     yield group
-                    group, n_tokens = [], 0
+                    group = []
+                    n_tokens = 0
             if group:
                 yield group
 
     def windows(self, sentences: Sequence[Sequence[str]]) -> Iterator[list[Window]]:
         """Yield each sentence's windows, which tag each of its words once, in order."""
         tokenizer = self.model.preprocessor()
+        # "a" is there to show which tokens the tokenizer adds around a text.
         words = list(dict.fromkeys(chain(["a"], *sentences)))
         # After a space, as in running text: byte-level vocabularies spell that differently.
         spelled = [f" {without_surrogates(word)}" for word in words]
@@ -91,13 +95,8 @@ class TokenBackbone(TextBackbone):
         self.notices.check_vocabulary(spellings[1:], tokenizer, self.model.name, "words")
         sample = tokenizer(spelled[0], return_special_tokens_mask=True)
         first = sample["special_tokens_mask"].index(0)
-        opening, closing = (
-            np.array([(token, 0) for token in tokens], dtype=np.int64).reshape(-1, 2)
-            for tokens in (
-                sample["input_ids"][:first],
-                sample["input_ids"][first + len(spellings[0]) :],
-            )
-        )
+        opening = _unmarked(sample["input_ids"][:first])
+        closing = _unmarked(sample["input_ids"][first + len(spellings[0]) :])
         room = max(1, self._max_tokens() - len(opening) - len(closing))
         # Tokenizers drop blanks and control characters, but such a word still has a tag.
         unknown = [tokenizer.unk_token_id or 0]
@@ -107,15 +106,24 @@ class TokenBackbone(TextBackbone):
             yield [np.concatenate([opening, part, closing]) for part in parts]
 
 
+def _unmarked(token_ids: list[int]) -> Window:
+    """Return the tokens as a window that tags no word."""
+    window = np.zeros((len(token_ids), 2), dtype=np.int64)
+    window[:, 0] = token_ids
+    return window
+
+
 def _into_windows(words: list[list[int]], room: int) -> Iterator[Window]:
     """Yield windows of at most ``room`` tokens. Where several are needed, half is context."""
-    tokens = np.zeros((sum(map(len, words)), 2), dtype=np.int64)
-    tokens[:, 0] = list(chain.from_iterable(words))
+    tokens = _unmarked(list(chain.from_iterable(words)))
     starts = np.cumsum([0, *map(len, words)])[:-1]
+    context = room // 4  # On each side.
     done = 0
     while done < len(starts):
-        left = max(0, min(starts[done] - room // 4, len(tokens) - room))
-        end = left + room if left + room >= len(tokens) else left + room - room // 4
+        left = max(0, min(starts[done] - context, len(tokens) - room))
+        end = left + room
+        if end < len(tokens):
+            end -= context
         stop = np.searchsorted(starts, end)
         window = tokens[left : left + room].copy()
         window[starts[done:stop] - left, 1] = 1

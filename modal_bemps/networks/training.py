@@ -26,19 +26,122 @@ from modal_bemps.rows.texts import Spans
 from modal_bemps.runtime.devices import offload_to_cpu, retry_on_oom
 from modal_bemps.runtime.seeds import torch_seed
 
+Batch = tuple[dict[str, Tensor], Tensor]
 
-class FiniteLoss(Callback):
-    """Raise on a NaN or infinite loss, which skorch would train on in silence."""
 
-    def on_epoch_end(self, net: NeuralNet, **_: Any) -> None:
-        """Check the epoch's batches."""
-        for loss in net.history[-1, "batches", :, "train_loss"]:
-            if not math.isfinite(loss):
-                raise ValueError(
-                    f"The training loss is {loss} in epoch {len(net.history)}. Lower the learning "
-                    "rate and check the inputs. A skorch module of your own that returns logits "
-                    "needs criterion=torch.nn.CrossEntropyLoss."
-                )
+@dataclass
+class Examples(Dataset[Batch]):
+    """The members' inputs, and the targets of their items."""
+
+    rows: Sequence[Tensor]
+    spans: Spans
+    targets: Tensor
+
+    def for_members(self, shares: Sequence[Positions]) -> "Examples":
+        """Return the inputs that any member uses, weighted by how often each one does."""
+        per_member = [np.bincount(share, minlength=self.spans.total) for share in shares]
+        counts = np.stack(per_member, axis=1)  # [items, members]
+        is_used = np.add.reduceat(counts, self.spans.starts).any(1)
+        rows = np.flatnonzero(is_used)
+        used = self.spans.items(rows)
+        totals = counts.sum(0).clip(min=1)
+        weights = torch.from_numpy(counts[used] * len(used) / totals).float()
+        return Examples(
+            [self.rows[position] for position in rows.tolist()],
+            Spans(self.spans.sizes[rows]),
+            weights[..., None] * self.targets[used],
+        )
+
+    def __len__(self) -> int:
+        """Return the number of rows."""
+        return len(self.rows)
+
+
+def train(
+    module: Callable[[], nn.Module],
+    training: Examples,
+    validation: Examples,
+    objective: CrossEntropy,
+    recipe: Recipe,
+    device: torch.device,
+    seed: int,
+) -> NeuralNet:
+    """Return a trained net. With validation rows, each member keeps its best epoch's weights."""
+
+    def attempt(batch_size: int) -> NeuralNet:
+        net = new_net(
+            module,
+            objective,
+            device,
+            optimizer=torch.optim.AdamW,
+            optimizer__fused=True,
+            optimizer__weight_decay=recipe.weight_decay,
+            optimizer__param_groups=_parameter_groups(recipe),
+            lr=recipe.learning_rate,
+            max_epochs=recipe.max_epochs,
+            batch_size=batch_size,
+            iterator_train=_Batches,
+            iterator_train__shuffle=True,
+            iterator_train__device=device,
+            iterator_valid=_Batches,
+            iterator_valid__device=device,
+            iterator_valid__batch_size=4 * batch_size,
+            train_split=predefined_split(validation) if len(validation) else None,
+            callbacks=_callbacks(recipe, training, validation, batch_size),
+        )
+        with torch_seed(seed, device), torch.inference_mode(False), interruptible(net):
+            net.fit(training)
+        free_training_state(net)
+        offload_to_cpu(net.module_, device)
+        return net
+
+    return retry_on_oom(attempt, min(recipe.batch_size, len(training)))
+
+
+def new_net(
+    module: Callable[[], nn.Module], objective: CrossEntropy, device: torch.device, **settings: Any
+) -> NeuralNet:
+    """Return a net that builds its module afresh: given an instance, skorch would train it on."""
+    return _Net(
+        module,
+        criterion=_Loss,
+        criterion__objective=objective,
+        device=device,
+        verbose=0,
+        **settings,
+    )
+
+
+def _parameter_groups(recipe: Recipe) -> list[tuple[str, dict[str, float]]]:
+    """Return the optimiser's settings for the parameters that learn faster, by their names."""
+    boosted = {"lr": recipe.learning_rate * recipe.attention_boost}
+    groups = [("body.last.query.*", boosted), ("body.last.key.*", boosted)]
+    if recipe.bias_boost:
+        groups.append(("bias", {"lr": recipe.learning_rate * recipe.bias_boost, "weight_decay": 0}))
+    return groups
+
+
+def _callbacks(
+    recipe: Recipe, training: Examples, validation: Examples, batch_size: int
+) -> list[Callback]:
+    steps = recipe.max_epochs * math.ceil(len(training) / batch_size)
+    decay = LRScheduler(
+        LinearLR,
+        step_every="batch",
+        event_name=None,
+        start_factor=1,
+        end_factor=0,
+        total_iters=steps,
+    )
+    callbacks = [FiniteLoss(), decay]
+    counts = training.targets.sum((0, 1))
+    if counts.max() > recipe.prior_above * counts.sum():
+        callbacks.append(_StartAtPrior())
+    if recipe.clip:
+        callbacks.append(GradientNormClipping(recipe.clip))
+    if len(validation):
+        callbacks.append(_KeepBest(recipe.patience))
+    return callbacks
 
 
 @contextmanager
@@ -50,7 +153,8 @@ def interruptible(estimator: object) -> Iterator[None]:
     if not isinstance(estimator, NeuralNet):
         yield
         return
-    fit_loop, interrupts = estimator.fit_loop, []
+    fit_loop = estimator.fit_loop
+    interrupts = []
 
     def watched(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -69,6 +173,11 @@ def interruptible(estimator: object) -> Iterator[None]:
         raise interrupts[0]
 
 
+def _has_stopped(callback: Any) -> bool:
+    """Tell whether this is an early-stopping callback that has run out of patience."""
+    return hasattr(callback, "misses_") and callback.misses_ >= callback.patience
+
+
 def free_training_state(net: NeuralNet) -> None:
     """Drop what only training needed, which is four times the size of the weights."""
     net.optimizer_.state.clear()
@@ -81,120 +190,9 @@ def free_training_state(net: NeuralNet) -> None:
             setattr(callback, name, None)
 
 
-def _has_stopped(callback: Any) -> bool:
-    return hasattr(callback, "misses_") and callback.misses_ >= callback.patience
-
-
-Batch = tuple[dict[str, Tensor], Tensor]
-
-
-@dataclass
-class Examples(Dataset[Batch]):
-    """The members' inputs, and the targets of their items."""
-
-    rows: Sequence[Tensor]
-    spans: Spans
-    targets: Tensor
-
-    def for_members(self, shares: Sequence[Positions]) -> "Examples":
-        """Return the inputs that any member uses, weighted by how often each one does."""
-        counts = np.stack([np.bincount(s, minlength=self.spans.total) for s in shares], axis=1)
-        rows = np.flatnonzero(np.add.reduceat(counts, self.spans.starts).any(1))
-        used = self.spans.items(rows)
-        weights = torch.from_numpy(counts[used] * len(used) / counts.sum(0).clip(min=1)).float()
-        return Examples(
-            [self.rows[position] for position in rows.tolist()],
-            Spans(self.spans.sizes[rows]),
-            weights[..., None] * self.targets[used],
-        )
-
-    def __len__(self) -> int:
-        """Return the number of rows."""
-        return len(self.rows)
-
-
-def new_net(
-    module: Callable[[], nn.Module], objective: CrossEntropy, device: torch.device, **settings: Any
-) -> NeuralNet:
-    """Return a net that builds its module afresh: given an instance, skorch would train it on."""
-    return _Net(
-        module,
-        criterion=_Loss,
-        criterion__objective=objective,
-        device=device,
-        verbose=0,
-        **settings,
-    )
-
-
-def train(
-    module: Callable[[], nn.Module],
-    training: Examples,
-    validation: Examples,
-    objective: CrossEntropy,
-    recipe: Recipe,
-    device: torch.device,
-    seed: int,
-) -> NeuralNet:
-    """Return a trained net. With validation rows, each member keeps its best epoch's weights."""
-    boosted = {"lr": recipe.learning_rate * recipe.attention_boost}
-    groups = [(f"body.last.{part}.*", boosted) for part in ("query", "key")]
-    if recipe.bias_boost:
-        groups.append(("bias", {"lr": recipe.learning_rate * recipe.bias_boost, "weight_decay": 0}))
-
-    counts = training.targets.sum((0, 1))
-
-    def attempt(batch_size: int) -> NeuralNet:
-        steps = recipe.max_epochs * math.ceil(len(training) / batch_size)
-        callbacks = [
-            FiniteLoss(),
-            LRScheduler(
-                LinearLR,
-                step_every="batch",
-                event_name=None,
-                start_factor=1,
-                end_factor=0,
-                total_iters=steps,
-            ),
-        ]
-        if counts.max() > recipe.prior_above * counts.sum():
-            callbacks.append(_StartAtPrior())
-        if recipe.clip:
-            callbacks.append(GradientNormClipping(recipe.clip))
-        if len(validation):
-            callbacks.append(_KeepBest(recipe.patience))
-        net = new_net(
-            module,
-            objective,
-            device,
-            optimizer=torch.optim.AdamW,
-            optimizer__fused=True,
-            optimizer__weight_decay=recipe.weight_decay,
-            optimizer__param_groups=groups,
-            lr=recipe.learning_rate,
-            max_epochs=recipe.max_epochs,
-            batch_size=batch_size,
-            iterator_train=_Batches,
-            iterator_train__shuffle=True,
-            iterator_train__device=device,
-            iterator_valid=_Batches,
-            iterator_valid__device=device,
-            iterator_valid__batch_size=4 * batch_size,
-            train_split=predefined_split(validation) if len(validation) else None,
-            callbacks=callbacks,
-        )
-        with torch_seed(seed, device), torch.inference_mode(False), interruptible(net):
-            net.fit(training)
-        free_training_state(net)
-        offload_to_cpu(net.module_, device)
-        return net
-
-    return retry_on_oom(attempt, min(recipe.batch_size, len(training)))
-
-
 class _Net(NeuralNet):
     def get_default_callbacks(self) -> list[Any]:
-        """None: skorch's would time and print each epoch, which is slower than the heads' epoch."""
+        """Return none: skorch's time and print each epoch, which takes longer than heads train."""
         return []
 
 
@@ -213,8 +211,13 @@ class _Batches:
     def __init__(
         self, examples: Examples, batch_size: int, device: torch.device, shuffle: bool = False
     ) -> None:
-        self.examples, self.size, self.device, self.shuffle = examples, batch_size, device, shuffle
-        self.whole = self._batch(list(range(len(examples)))) if self.size >= len(examples) else None
+        self.examples = examples
+        self.size = batch_size
+        self.device = device
+        self.shuffle = shuffle
+        self.whole: Batch | None = None
+        if batch_size >= len(examples):
+            self.whole = self._batch(list(range(len(examples))))
 
     def __iter__(self) -> Iterator[Batch]:
         if self.whole:
@@ -235,11 +238,26 @@ class _Batches:
         return pad(rows, self.device), targets.to(self.device)
 
 
+class FiniteLoss(Callback):
+    """Raise on a NaN or infinite loss, which skorch would train on in silence."""
+
+    def on_epoch_end(self, net: NeuralNet, **_: Any) -> None:
+        """Check the epoch's batches."""
+        for loss in net.history[-1, "batches", :, "train_loss"]:
+            if not math.isfinite(loss):
+                raise ValueError(
+                    f"The training loss is {loss} in epoch {len(net.history)}. Lower the learning "
+                    "rate and check the inputs. A skorch module of your own that returns logits "
+                    "needs criterion=torch.nn.CrossEntropyLoss."
+                )
+
+
 class _StartAtPrior(Callback):
     """Make the untrained net predict each class's share of the training labels."""
 
     def on_train_begin(self, net: NeuralNet, X: Any = None, **_: Any) -> None:
-        net.module_.output_bias.detach().copy_(net.criterion_.objective.prior_logits(X.targets))
+        prior = net.criterion_.objective.prior_logits(X.targets)
+        net.module_.output_bias.detach().copy_(prior)
 
 
 class _KeepBest(Callback):
@@ -286,5 +304,7 @@ class _KeepBest(Callback):
     def on_train_end(self, net: NeuralNet, **_: Any) -> None:
         for best, weight in zip(self._best, net.module_.parameters(), strict=True):
             weight.detach().copy_(best)
-        self._best, self._losses, self._lowest = [], [], None
+        self._best = []
+        self._losses = []
+        self._lowest = None
         del self._waited

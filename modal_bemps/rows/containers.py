@@ -24,10 +24,10 @@ def as_rows(X: Rows, name: str = "X") -> Rows:
     if sparse.issparse(X):
         return X.tocsr()
     if isinstance(X, Sequence):
-        X = X if isinstance(X, list) else list(X)
-    elif not hasattr(X, "shape") and hasattr(X, "__array__"):
+        return X if isinstance(X, list) else list(X)
+    if not hasattr(X, "shape") and hasattr(X, "__array__"):
         X = np.asarray(X)
-    if isinstance(X, Mapping) or not (isinstance(X, list) or len(getattr(X, "shape", ()))):
+    if isinstance(X, Mapping) or len(getattr(X, "shape", ())) == 0:
         raise TypeError(
             f"{name} must hold rows in order, as a list, array, Series, DataFrame, sparse matrix "
             f"or tensor does; got {type(X).__name__}."
@@ -110,15 +110,7 @@ def join(known: Rows, new: Rows) -> Rows:
         _check_same_width(known, new)
         return sparse.vstack([sparse.csr_matrix(known), sparse.csr_matrix(new)], format="csr")
     if isinstance(known, pd.DataFrame):
-        _check_same_width(known, new)
-        if not isinstance(new, pd.DataFrame):
-            new = pd.DataFrame(new, columns=known.columns)
-        if set(new.columns) != set(known.columns):
-            raise ValueError(
-                f"The new rows have columns {list(new.columns)}, but the labelled rows have "
-                f"{list(known.columns)}."
-            )
-        return _with_types_of(known, pd.concat([known, new]))
+        return _join_frames(known, new)
     if isinstance(known, pd.Series) and isinstance(new, pd.Series):
         return pd.concat([known, new])
     if holds_text(known):
@@ -126,7 +118,9 @@ def join(known: Rows, new: Rows) -> Rows:
     if isinstance(known, list):
         if _is_table(known):
             _check_same_width(known, new)
-        return [*known, *(new.to_numpy() if isinstance(new, pd.DataFrame) else new)]
+        if isinstance(new, pd.DataFrame):
+            new = new.to_numpy()
+        return [*known, *new]
     if len(known.shape) == 1 and np.asarray(known[:0]).dtype.kind in "OUT":
         # An array of objects, since one of strings pads every text to the longest.
         return np.fromiter([*known, *new], dtype=object)
@@ -136,16 +130,29 @@ def join(known: Rows, new: Rows) -> Rows:
     return _keeping_precision(np.concatenate([known, new]), known.dtype)
 
 
+def _join_frames(known: pd.DataFrame, new: Rows) -> pd.DataFrame:
+    _check_same_width(known, new)
+    if not isinstance(new, pd.DataFrame):
+        new = pd.DataFrame(new, columns=known.columns)
+    if set(new.columns) != set(known.columns):
+        raise ValueError(
+            f"The new rows have columns {list(new.columns)}, but the labelled rows have "
+            f"{list(known.columns)}."
+        )
+    return _with_types_of(known, pd.concat([known, new]))
+
+
 def _join_tensors(known: Any, new: Rows) -> Any:
     import torch
 
     if not is_tensor(new):
         new = torch.tensor(np.asarray(new))
-    return torch.cat([known, new.to(known if known.is_floating_point() else known.device)])
+    dtype = known.dtype if known.is_floating_point() else new.dtype
+    return torch.cat([known, new.to(known.device, dtype)])
 
 
 def _keeping_precision(joined: Any, dtype: Any) -> Any:
-    """A float32 model must go on getting float32 when new rows come as Python floats."""
+    """Return floats in ``dtype``, so that new Python floats don't widen a model's float32."""
     both_floats = dtype.kind == "f" and joined.dtype.kind == "f"
     return joined.astype(dtype) if both_floats and joined.dtype != dtype else joined
 

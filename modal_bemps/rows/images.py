@@ -50,7 +50,8 @@ _ROTATIONS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_LARGE_PIXELS, _ONE_LARGE_IMAGE = 16_000_000, threading.Lock()
+_LARGE_PIXELS = 16_000_000
+_ONE_LARGE_IMAGE = threading.Lock()
 _WHITE_OF_12_BITS = 4095
 
 
@@ -93,10 +94,13 @@ def looks_like_images(X: Rows) -> bool:
             return row.lower().endswith(endings)
         return isinstance(row, os.PathLike | Image.Image) or getattr(row, "ndim", 0) > 1
 
-    return all(map(is_image, np.ravel(X) if len(shape) == 2 and not sparse.issparse(X) else X))
+    is_column = len(shape) == 2 and not sparse.issparse(X)
+    rows = np.ravel(X) if is_column else X
+    return all(map(is_image, rows))
 
 
 def _picture(row: object) -> Picture:
+    """Return a row as an absolute path, a PIL image or an array with its channels last."""
     if isinstance(row, str | os.PathLike):
         return Path(os.path.expanduser(row)).absolute()  # noqa: PTH111 (Path's fails on "~$a.jpg".)
     if isinstance(row, Image.Image):
@@ -106,10 +110,11 @@ def _picture(row: object) -> Picture:
     if array.dtype.kind not in "biuf" or array.ndim not in (2, 3) or isinstance(row, pd.DataFrame):
         raise ValueError(f"{row!r:.60} is no path, PIL image or array of pixels.")
     if array.ndim == 3:
-        first, last = array.shape[0] in _CHANNELS, array.shape[2] in _CHANNELS
-        if not (first or last):
+        channels_first = array.shape[0] in _CHANNELS
+        channels_last = array.shape[2] in _CHANNELS
+        if not (channels_first or channels_last):
             raise ValueError(f"an array of shape {array.shape} has no axis of 1, 3 or 4 channels.")
-        if first and (is_tensor(row) or not last):
+        if channels_first and (is_tensor(row) or not channels_last):
             array = np.moveaxis(array, 0, -1)
     _check_size(array.shape[1], array.shape[0])
     _white_level(array)
@@ -142,13 +147,17 @@ def digest(picture: Picture) -> bytes:
         about = _checked_stat(picture)
         times = about.st_mtime_ns, about.st_ctime_ns
         # A file that was just written can change again without its times changing.
-        settled = time.time_ns() - max(times) > _CLOCK_TICK_NS
-        read = _file_digest if settled else _file_digest.__wrapped__
-        return read(str(picture), (about.st_ino, about.st_size, *times))
+        if time.time_ns() - max(times) <= _CLOCK_TICK_NS:
+            return _file_digest(str(picture))
+        return _remembered_file_digest(str(picture), (about.st_ino, about.st_size, *times))
 
 
 @lru_cache(maxsize=1 << 20)
-def _file_digest(file: str, _stamp: tuple[int, ...]) -> bytes:
+def _remembered_file_digest(file: str, _stamp: tuple[int, ...]) -> bytes:
+    return _file_digest(file)
+
+
+def _file_digest(file: str) -> bytes:
     with Path(file).open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").digest()
 
@@ -168,7 +177,8 @@ def thumbnail(file: Path, longest: int) -> Image.Image:
     """Return a small copy with nothing but pixels. Threads take turns with large images."""
     with _errors_with_name(file), _opened(file) as image:
         image.draft(None, (longest, longest))  # A JPEG decodes straight to a smaller size.
-        with _ONE_LARGE_IMAGE if image.width * image.height > _LARGE_PIXELS else nullcontext():
+        is_large = image.width * image.height > _LARGE_PIXELS
+        with _ONE_LARGE_IMAGE if is_large else nullcontext():
             small = _rgb(image, longest=longest).copy()
             image.close()
     small.info.clear()
@@ -210,6 +220,7 @@ def _opened(file: Path) -> Iterator[Image.Image]:
 def _rgb(
     image: Image.Image, scales_12_bits: bool = True, longest: int | None = None
 ) -> Image.Image:
+    """Return the image upright and in RGB, shrunk to ``longest`` if that is given."""
     image.load()  # First, because Pillow rotates a TIFF as it loads.
     rotation = None
     with suppress(Exception):  # Broken EXIF data is common, and the pixels are still usable.
@@ -235,10 +246,11 @@ def _rgb(
 
 def _from_array(array: NDArray[Any]) -> Image.Image:
     if array.dtype != np.uint8:
-        array = (
-            (array * np.float32(255 / _white_level(array))).round().clip(0, 255).astype(np.uint8)
-        )
-    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+        scaled = array * np.float32(255 / _white_level(array))
+        array = scaled.round().clip(0, 255).astype(np.uint8)
+    if array.shape[2:] == (1,):
+        array = array[..., 0]
+    return Image.fromarray(array)
 
 
 def _check_size(width: int, height: int) -> None:
@@ -255,7 +267,7 @@ def _check_size(width: int, height: int) -> None:
 
 
 def _checked_stat(file: Path) -> os.stat_result:
-    """Refuse what is no file, or is too large."""
+    """Return a file's status, unless it is no regular file or is too large."""
     about = file.stat()
     if not stat.S_ISREG(about.st_mode):
         raise ValueError("it is a folder or a device, not a file.")
@@ -266,8 +278,12 @@ def _checked_stat(file: Path) -> os.stat_result:
 
 def _white_level(array: NDArray[Any]) -> int:
     """Return the brightest value, by type. Guessing it from the values would brighten the dark."""
-    wide = array.dtype.kind == "u" and array.dtype.itemsize == 2
-    white = 1 if array.dtype.kind in "bf" else 65535 if wide else 255
+    if array.dtype.kind in "bf":
+        white = 1
+    elif array.dtype.kind == "u" and array.dtype.itemsize == 2:
+        white = 65535
+    else:
+        white = 255
     # Resampling leaves floats a little out of range.
     if array.dtype != np.uint8 and not -0.01 <= array.min() <= array.max() <= white + 0.01:
         raise ValueError(

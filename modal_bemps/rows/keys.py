@@ -18,19 +18,21 @@ Keys = NDArray[np.uint64]
 
 def content_keys(X: Rows) -> Keys:
     """Return a 64-bit hash per row. Copies of a row, and in practice only they, share one."""
+    n_rows = count(X)
     if sparse.issparse(X):
         weights = _column_weights(X.shape[1])
-        return np.concatenate(
-            [_sparse_keys(X[rows], weights) for rows in blocks(count(X), X.nnz // count(X))]
-        )
-    sliceable = X.iloc if isinstance(X, pd.Series | pd.DataFrame) else X
-    width = int(np.prod(X.shape[1:])) if hasattr(X, "shape") else _size(X[0])
-    return np.concatenate([_dense_keys(sliceable[rows]) for rows in blocks(count(X), 8 * width)])
+        parts = [_sparse_keys(X[rows], weights) for rows in blocks(n_rows, X.nnz // n_rows)]
+    else:
+        sliceable = X.iloc if isinstance(X, pd.Series | pd.DataFrame) else X
+        width = int(np.prod(X.shape[1:])) if hasattr(X, "shape") else _size(X[0])
+        parts = [_dense_keys(sliceable[rows]) for rows in blocks(n_rows, 8 * width)]
+    return np.concatenate(parts)
 
 
 def hash_keys(keys: Keys) -> Keys:
     """Return a hash of each key, 0 for 0."""
-    return np.asarray(pd.util.hash_array(keys.ravel(), categorize=False)).reshape(keys.shape)
+    hashes = pd.util.hash_array(keys.ravel(), categorize=False)
+    return np.asarray(hashes).reshape(keys.shape)
 
 
 def _size(row: object) -> int:
@@ -66,18 +68,21 @@ def _dense_keys(X: Rows) -> Keys:
 
 
 def _is_numeric_table(rows: list[object]) -> bool:
-    def width(row: object) -> object:
-        if isinstance(row, np.ndarray):
-            return row.shape if row.dtype.kind in "biuf" else None
-        if isinstance(row, list | tuple):
-            return (len(row),) if all(isinstance(cell, Number) for cell in row) else None
-        return () if isinstance(row, Number) else None
+    shapes = set(map(_numeric_shape, rows))
+    return len(shapes) == 1 and None not in shapes
 
-    widths = set(map(width, rows))
-    return len(widths) == 1 and None not in widths
+
+def _numeric_shape(row: object) -> tuple[int, ...] | None:
+    """Return a row's shape, or None unless it holds only numbers."""
+    if isinstance(row, np.ndarray):
+        return row.shape if row.dtype.kind in "biuf" else None
+    if isinstance(row, list | tuple):
+        return (len(row),) if all(isinstance(cell, Number) for cell in row) else None
+    return () if isinstance(row, Number) else None
 
 
 def _content(value: Any) -> bytes:
+    """Return the bytes that identify a value, whatever container it came in."""
     if isinstance(value, str):
         return value.encode(errors="surrogatepass")
     if isinstance(value, np.ndarray) and value.ndim > 1 and value.dtype.kind in "biuf":

@@ -10,7 +10,8 @@ from modal_bemps.rows.containers import Positions, Rows, count, take
 from modal_bemps.rows.images import image_keys
 from modal_bemps.runtime.arguments import count_from_environment
 
-_FIRST_ROWS_ON_CPU, _FIRST_ROWS_ON_GPU = 1800, 30_000
+_FIRST_ROWS_ON_CPU = 1800
+_FIRST_ROWS_ON_GPU = 30_000
 _LABELS_PER_STEP = 40
 
 

@@ -12,8 +12,10 @@ from scipy import sparse
 
 from modal_bemps.rows.containers import Positions, Rows, as_rows, is_tensor
 
-_N_SAMPLED, _N_CHARACTERS = 100, 300
-_SURE_ENOUGH, _MANY = 0.25, 0.25
+_N_SAMPLED = 100
+_N_CHARACTERS = 300
+_MIN_CONFIDENCE = 0.25
+_FOREIGN_SHARE = 0.25
 _PLAINLY_ENGLISH = re.compile(r"\b(the|and|you|my|what|how|this|that|with|it)\b", re.IGNORECASE)
 
 
@@ -86,14 +88,19 @@ class Spans:
 
 def are_not_english(texts: Sequence[str]) -> bool:
     """Tell whether a quarter or more of the texts are in other languages."""
-    sample = [text[:_N_CHARACTERS] for text in texts[:: max(1, len(texts) // _N_SAMPLED)]]
-    enough = max(1, _MANY * len(sample))
+    step = max(1, len(texts) // _N_SAMPLED)
+    sample = [text[:_N_CHARACTERS] for text in texts[::step]]
+    enough = max(1, _FOREIGN_SHARE * len(sample))
     # Loading the identifier takes half a second, which English texts can do without.
     unclear = [text for text in sample if not _PLAINLY_ENGLISH.search(text)]
     if len(unclear) < enough:
         return False
-    found = map(_identifier().classify, unclear)
-    return sum(language != "en" and sure > _SURE_ENOUGH for language, sure in found) >= enough
+    n_foreign = 0
+    for text in unclear:
+        language, confidence = _identifier().classify(text)
+        if language != "en" and confidence > _MIN_CONFIDENCE:
+            n_foreign += 1
+    return n_foreign >= enough
 
 
 @cache

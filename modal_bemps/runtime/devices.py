@@ -40,14 +40,17 @@ def resolve_device(device: Device) -> torch.device:
 
 
 def _has_kernels() -> bool:
-    """torch sees a GPU that is too old or too new for its build, and fails at the first step."""
-    major, minor = torch.cuda.get_device_capability()
-    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-    # Machine code runs within its major version, and intermediate code on any later one.
-    return not built or any(
-        (int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major)
-        for kind, a, b in built
-    )
+    """Tell whether this build of torch can run on the GPU. It also sees GPUs that it can't."""
+    capability = torch.cuda.get_device_capability()
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not builds:
+        return True
+    for kind, major, minor in builds:
+        # Machine code runs within its major version, and intermediate code on any later one.
+        is_compatible = kind == "compute" or int(major) == capability[0]
+        if is_compatible and (int(major), int(minor)) <= capability:
+            return True
+    return False
 
 
 def streaming(n_jobs: int | None, order: Literal["generator", "generator_unordered"]) -> Parallel:
@@ -60,7 +63,10 @@ def streaming(n_jobs: int | None, order: Literal["generator", "generator_unorder
 def use_own_gpu() -> None:
     """In one of joblib's numbered worker processes, make ``"auto"`` mean a GPU of its own."""
     number = re.search(r"-(\d+)$", multiprocessing.current_process().name)
-    if number and (n_gpus := torch.cuda.device_count()) > 1:
+    if not number:
+        return
+    n_gpus = torch.cuda.device_count()
+    if n_gpus > 1:
         torch.cuda.set_device(int(number[1]) % n_gpus)
 
 

@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tqdm.auto import tqdm
 
@@ -27,12 +27,14 @@ def blocks(n_rows: int, row_size: int, budget: int = BLOCK) -> Iterator[slice]:
 
 def progress(description: str, total: int, unit: str) -> tqdm:
     """Return a bar on standard error. ``TQDM_DISABLE=1`` turns all of them off."""
-    if listener := _LISTENER.get():
+    listener = _LISTENER.get()
+    if listener:
         return _Reported(listener, description, total)
-    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    pause = 0.2 if watched else 10  # Redraw rarely when the output goes to a log file.
-    options: dict[str, Any] = {"delay": _DELAY, "mininterval": pause, "leave": False}
-    return tqdm(desc=description, total=total, unit=unit, **options)
+    is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    pause = 0.2 if is_watched else 10  # Redraw rarely when the output goes to a log file.
+    return tqdm(
+        desc=description, total=total, unit=unit, delay=_DELAY, mininterval=pause, leave=False
+    )
 
 
 def report_progress_to(listener: Listener) -> None:
@@ -41,9 +43,13 @@ def report_progress_to(listener: Listener) -> None:
 
 
 class _Reported(tqdm):
+    """A bar that draws nothing, and tells a listener."""
+
     def __init__(self, listener: Listener, description: str, total: int) -> None:
         super().__init__(total=total, disable=True)
-        self._listener, self._activity, self._began = listener, description, time.monotonic()
+        self._listener = listener
+        self._activity = description
+        self._began = time.monotonic()
 
     def update(self, n: float | None = 1) -> None:
         self.n += n or 0

@@ -5,6 +5,7 @@ in the classes and ranks rows nearly alike. So where exact scores would take lon
 shortlist, and only the shortlist is scored exactly.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial, reduce
 from typing import Any
@@ -30,7 +31,8 @@ from modal_bemps.scoring.votes import check_votes, normalised
 
 MAX_EXACT_WORK = 2_000_000_000
 """Up to this many rows x estimation rows x classes squared, every row is scored exactly."""
-SHORTLIST_WORK, MIN_SHORTLIST = 300_000_000, 50
+SHORTLIST_WORK = 300_000_000
+MIN_SHORTLIST = 50
 
 
 def expected_gain(
@@ -59,7 +61,8 @@ def expected_gain(
     >>> expected_gain([[[0.9, 0.1], [0.1, 0.9]], [[0.5, 0.5], [0.5, 0.5]]]).round(4).tolist()
     [0.1024, 0.0]
     """
-    gain, where = resolve_rule(rule), resolve_device(device)
+    gain = resolve_rule(rule)
+    where = resolve_device(device)
     P = check_votes(votes)
     R = P if estimation_votes is None else check_votes(estimation_votes, "estimation_votes")
     if R.shape[1:] != P.shape[1:]:
@@ -82,7 +85,8 @@ def resolve_rule(rule: str | Convex) -> Rule:
 def gain_scores(rule: Rule, P: Tensor, R: Tensor, device: torch.device) -> Tensor:
     """Return ``mean_j gain[n, j]``, in float64."""
     if P.ndim == 4:
-        return reduce(torch.add, (gain_scores(rule, p, r, device) for p, r in _by_label(P, R)))
+        per_label = (gain_scores(rule, p, r, device) for p, r in _by_label(P, R))
+        return reduce(torch.add, per_label)
     if rule in QUADRATIC:
         return quadratic_scores(QUADRATIC[rule], P, R, device)
     totals = torch.zeros(len(P), dtype=torch.float64, device=device)
@@ -94,7 +98,8 @@ def gain_scores(rule: Rule, P: Tensor, R: Tensor, device: torch.device) -> Tenso
 def gain_vectors(rule: Rule, R: Tensor, device: torch.device, P: Tensor) -> Tensor:
     """Return ``gain[n, j]`` whole, in float32."""
     if P.ndim == 4:
-        return reduce(Tensor.add_, (gain_vectors(rule, r, device, p) for p, r in _by_label(P, R)))
+        per_label = (gain_vectors(rule, r, device, p) for p, r in _by_label(P, R))
+        return reduce(Tensor.add_, per_label)
     vectors = torch.empty(len(P), len(R), device=device)
     for rows, columns, gain in _gain_blocks(rule, P, R, device):
         vectors[rows, columns] = gain
@@ -117,11 +122,12 @@ def shortlist_scores(P: Tensor, R: Tensor, device: torch.device) -> Tensor:
     Where even that is too much work, the second-order scores are corrected by their ratio to the
     exact ones at evenly spaced estimation rows.
     """
-    step = -(-len(P) * _work_per_row(R) // SHORTLIST_WORK)
+    step = math.ceil(len(P) * _work_per_row(R) / SHORTLIST_WORK)
     exact = gain_scores(log_gain, P, R[::step], device)
     if step == 1:
         return exact
-    whole, part = (gain_scores(second_order_log_gain, P, rows, device) for rows in (R, R[::step]))
+    whole = gain_scores(second_order_log_gain, P, R, device)
+    part = gain_scores(second_order_log_gain, P, R[::step], device)
     return torch.where(part > 0, whole * exact / part, whole)
 
 
@@ -132,6 +138,7 @@ def _by_label(P: Tensor, R: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 def _gain_blocks(
     rule: Rule, P: Tensor, R: Tensor, device: torch.device
 ) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Yield ``gain[rows, columns]`` block by block, after its rows and its columns."""
     _, members, classes = P.shape
     budget = block_size(device)
     with progress("Scoring", len(P) * len(R), "pair") as bar:

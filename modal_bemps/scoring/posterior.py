@@ -28,15 +28,20 @@ def brier_trace(p: Tensor, r: Tensor) -> Tensor:
     """Return ``tr(S_j S_n S_j) = sum_y p[y] |S_j e_y|^2 - |S_j p|^2``."""
     r2 = r.square()
     norms = r2.sum(1)
-    pr, pr2 = p @ r.T, p @ r2.T
-    trace = (p @ (r2 * (1 - 2 * r + norms[:, None])).T).addmm_(p.square(), r2.T, alpha=-1)
-    return trace.addcmul_(pr, pr2.mul_(2).sub_(pr * norms)).clamp_(min=0)
+    pr = p @ r.T
+    pr2 = p @ r2.T
+    trace = p @ (r2 * (1 - 2 * r + norms[:, None])).T
+    trace.addmm_(p.square(), r2.T, alpha=-1)
+    trace.addcmul_(pr, pr2.mul_(2).sub_(pr * norms))
+    return trace.clamp_(min=0)
 
 
 def log_trace(p: Tensor, r: Tensor) -> Tensor:
     """Return ``tr(S_j S_n) / 2``."""
     pr = p @ r.T
-    trace = (pr * (1 + pr)).addmm_(p, r.square().T, alpha=-1).addmm_(p.square(), r.T, alpha=-1)
+    trace = pr * (1 + pr)
+    trace.addmm_(p, r.square().T, alpha=-1)
+    trace.addmm_(p.square(), r.T, alpha=-1)
     return trace.clamp_(min=0) / 2
 
 
@@ -68,7 +73,9 @@ def greedy_picks(
     The covariance after a label does not depend on which label it is. ``covariance`` and ``traces``
     are [n, j], and ``among`` is the covariance among the n rows.
     """
-    covariance, among, picks = covariance.clone(), among.clone(), []
+    covariance = covariance.clone()
+    among = among.clone()
+    picks = []
     is_taken = torch.zeros(len(among), dtype=torch.bool, device=among.device)
     for _ in range(size):
         label_variance = among.diagonal().clamp(min=0) + noise

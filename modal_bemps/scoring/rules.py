@@ -41,14 +41,17 @@ def log_gain(P: Tensor, R: Tensor) -> Tensor:
 
         gain[n, j] = sum_{y, c} m[n, y] r[j, c] ((1 + rho) log1p(rho) - rho)
     """
-    (m, D), (r, V) = centred(P), centred(R)
+    m, D = centred(P)
+    r, V = centred(R)
     left = _to_float32(D * reciprocal(m) / P.shape[1]).mT  # [n, y, e]
     right = _columns(V * reciprocal(r))  # [e, c j]
-    mass, weight = _to_float32(m), _to_float32(r[:, 0].T)  # [n, 1, y], [c, j]
+    mass = _to_float32(m)  # [n, 1, y]
+    weight = _to_float32(r[:, 0].T)  # [c, j]
     # For small rho the closed form cancels to rho^2 / 2, and its series is exact in float32.
-    small = left.norm(dim=-1).max() * right.norm(dim=0).max() < 0.02
-    if not small:  # One more member, all ones, makes the product 1 + rho.
-        left, right = pad(left, (0, 1), value=1), pad(right, (0, 0, 0, 1), value=1)
+    is_small = left.norm(dim=-1).max() * right.norm(dim=0).max() < 0.02
+    if not is_small:  # One more member, all ones, makes the product 1 + rho.
+        left = pad(left, (0, 1), value=1)
+        right = pad(right, (0, 0, 0, 1), value=1)
 
     def series(rho: Tensor) -> Tensor:
         return (rho / 12).sub_(1 / 6).mul_(rho).add_(1 / 2).mul_(rho).mul_(rho)
@@ -59,12 +62,14 @@ def log_gain(P: Tensor, R: Tensor) -> Tensor:
         logarithm = ratio.clamp_(min=1e-30).log()
         return (1 - ratio).addcmul_(ratio, logarithm)
 
+    divergence = series if is_small else closed_form
+
     def tile(left: Tensor, mass: Tensor) -> Tensor:
-        terms = (series if small else closed_form)(left @ right)  # [n, y, c j]
+        terms = divergence(left @ right)  # [n, y, c j]
         return _by_class((mass @ terms)[:, 0], R).mul_(weight).sum(1)
 
     gain = _tiled(tile, R, left, mass)
-    return torch.threshold_(gain, 0 if small else 16 * _EPSILON**2, 0)
+    return torch.threshold_(gain, 0 if is_small else 16 * _EPSILON**2, 0)
 
 
 def brier_gain(P: Tensor, R: Tensor) -> Tensor:
@@ -108,7 +113,8 @@ def quadratic_scores(deviations: Deviations, P: Tensor, R: Tensor, device: torch
     scores = []
     for block in _blocks(P, members * classes, device):
         U = _scaled(block).mT.flatten(0, 1)  # [n y, e]
-        scores.append((U @ mean_B).mul_(U).view(len(block), -1).sum(1))
+        terms = (U @ mean_B).mul_(U)
+        scores.append(terms.view(len(block), -1).sum(1))
     return torch.cat(scores).clamp_(min=0)
 
 
@@ -132,7 +138,8 @@ def short_vector_map(
     weights = (1 + (upper != lower).double()).sqrt()
 
     def flat_outer(x: Tensor) -> Tensor:
-        return (x @ x.mT).flatten(1).index_select(1, upper * members + lower) * weights
+        outer = (x @ x.mT).flatten(1)
+        return outer.index_select(1, upper * members + lower) * weights
 
     gram = weights.new_zeros(len(weights), len(weights))
     for block in _blocks(R, row_size, device):
@@ -141,19 +148,32 @@ def short_vector_map(
     values, directions = torch.linalg.eigh(gram)  # Singular, so no Cholesky factor.
     kept = values >= 1e-12 * values[-1]
     L = directions[:, kept] * values[kept].sqrt()
-    return lambda P: torch.cat([flat_outer(_scaled(x)) @ L for x in _blocks(P, row_size, device)])
+
+    def short_vectors(P: Tensor) -> Tensor:
+        return torch.cat([flat_outer(_scaled(x)) @ L for x in _blocks(P, row_size, device)])
+
+    return short_vectors
 
 
 def _quadratic_gain(deviations: Deviations, P: Tensor, R: Tensor) -> Tensor:
+    """Return the gain from the members' outer products, or by class where that is cheaper."""
     m, D = centred(P)
     _, members, classes = P.shape
-    U, V = _to_float32(D * reciprocal(m).sqrt() / members), _to_float32(deviations(R))
+    U = _to_float32(D * reciprocal(m).sqrt() / members)
+    V = _to_float32(deviations(R))
     if members <= classes**2 and members**2 * len(R) <= 64 * block_size(P.device):
-        B = (V @ V.mT).flatten(1).T
-        tiles = blocks(len(U), members**2, 16 * block_size(P.device))
-        return torch.cat([(U[rows] @ U[rows].mT).flatten(1) @ B for rows in tiles]).clamp_(min=0)
+        B = (V @ V.mT).flatten(1).T  # [e e, j]
+        gains = []
+        for rows in blocks(len(U), members**2, 16 * block_size(P.device)):
+            A = (U[rows] @ U[rows].mT).flatten(1)  # [n, e e]
+            gains.append(A @ B)
+        return torch.cat(gains).clamp_(min=0)
     right = _columns(V)
-    return _tiled(lambda left: _by_class(left @ right, R).square_().sum((1, 2)), R, U.mT)
+
+    def tile(left: Tensor) -> Tensor:
+        return _by_class(left @ right, R).square_().sum((1, 2))
+
+    return _tiled(tile, R, U.mT)
 
 
 def _scaled(P: Tensor) -> Tensor:
@@ -176,7 +196,7 @@ def _at_contested_rows(rule: Rule) -> Rule:
 
     @wraps(rule)
     def gain(P: Tensor, R: Tensor) -> Tensor:
-        predicted = R.mean(1, keepdim=True).argmax(-1, keepdim=True)
+        predicted = _predicted_class(R)
         lead = (R - R.take_along_dim(predicted, -1)).amax(1)  # [j, c]
         n_rivals = (lead > 0).sum(1)
         order = lead.scatter_(1, predicted[:, 0], torch.inf).argsort(dim=1, descending=True)
@@ -184,7 +204,8 @@ def _at_contested_rows(rule: Rule) -> Rule:
         result = torch.zeros(len(P), len(R), device=P.device)
         for width in widths[n_rivals > 0].unique().tolist():
             rows = ((widths == width) & (n_rivals > 0)).nonzero()[:, 0]
-            result[:, rows] = rule(P, R[rows].take_along_dim(order[rows, None, :width], -1))
+            contested = R[rows].take_along_dim(order[rows, None, :width], -1)
+            result[:, rows] = rule(P, contested)
         return result
 
     return gain
@@ -197,13 +218,16 @@ def mocu_gain(P: Tensor, R: Tensor) -> Tensor:
     With b the class now predicted at j, a label that would not change the prediction adds
     exactly zero to ``gain[n, j] = sum_y max_c mean_e P[n, e, y] (R[j, e, c] - R[j, e, b])``.
     """
-    predicted = R.mean(1, keepdim=True).argmax(-1, keepdim=True)
+    predicted = _predicted_class(R)
     right = _columns(R - R.take_along_dim(predicted, -1))
-    gain = _tiled(
-        lambda left: _by_class(left @ right, R).amax(2).sum(1), R, _to_float32(P / P.shape[1]).mT
-    )
+
+    def tile(left: Tensor) -> Tensor:
+        return _by_class(left @ right, R).amax(2).sum(1)
+
+    gain = _tiled(tile, R, _to_float32(P / P.shape[1]).mT)
     # Two classes that tie at j leave rounding error where the gain is zero.
-    return gain.masked_fill_(gain <= 2 * _EPSILON * _by_class(right, R).abs().amax((0, 1)), 0)
+    rounding_error = 2 * _EPSILON * _by_class(right, R).abs().amax((0, 1))
+    return gain.masked_fill_(gain <= rounding_error, 0)
 
 
 @_at_contested_rows
@@ -215,27 +239,37 @@ def weighted_mocu_gain(P: Tensor, R: Tensor) -> Tensor:
     ``saving`` if b switches. So ``gain = sum_y m ((drift - saving)^2 + (1 - 2 K) saving)``.
     """
     m, D = centred(P)
-    predicted = R.take_along_dim(R.mean(1, keepdim=True).argmax(-1, keepdim=True), -1)  # [j, e, 1]
+    predicted = R.take_along_dim(_predicted_class(R), -1)  # [j, e, 1]
     regret, regret_deviation = centred(R.amax(-1, keepdim=True) - predicted)
     lead, lead_deviation = map(_columns, centred(R - predicted))  # [1, c j], [e, c j]
-    slope, regret_deviation = _to_float32(1 - 2 * regret.flatten()), _columns(regret_deviation)
+    slope = _to_float32(1 - 2 * regret.flatten())  # [j]
+    regret_deviation = _columns(regret_deviation)  # [e, j]
 
     def tile(left: Tensor, mass: Tensor) -> Tensor:
         saving = _by_class((left @ lead_deviation).add_(lead), R).amax(2)  # [n, y, j]
         drift = left @ regret_deviation
-        return (mass @ drift.sub_(saving).square_().addcmul_(saving, slope))[:, 0]
+        terms = drift.sub_(saving).square_().addcmul_(saving, slope)
+        return (mass @ terms)[:, 0]
 
-    return _tiled(tile, R, _to_float32(D * reciprocal(m) / P.shape[1]).mT, _to_float32(m))
+    left = _to_float32(D * reciprocal(m) / P.shape[1]).mT  # [n, y, e]
+    return _tiled(tile, R, left, _to_float32(m))
+
+
+def _predicted_class(R: Tensor) -> Tensor:
+    """Return the class with the largest mean vote, [j, 1, 1]."""
+    return R.mean(1, keepdim=True).argmax(-1, keepdim=True)
 
 
 def convex_gain(G: Convex, P: Tensor, R: Tensor) -> Tensor:
-    """The definition itself, in float64, for any convex G."""
-    (m, D), (r, V) = centred(P), centred(R)
+    """Return the gain by its definition, in float64, for any convex G."""
+    m, D = centred(P)
+    r, V = centred(R)
     before = _evaluate(G, r[:, 0])  # [j]
     right = V.transpose(0, 1).flatten(1)  # [e, j c]
 
     def tile(left: Tensor, mass: Tensor) -> Tensor:
-        q = (left @ right).unflatten(-1, (len(R), -1)).add_(r[:, 0]).clamp_(0, 1)  # [n, y, j, c]
+        shift = (left @ right).unflatten(-1, (len(R), -1))  # [n, y, j, c]
+        q = shift.add_(r[:, 0]).clamp_(0, 1)
         after = _evaluate(G, q)
         gain = (mass @ (after - before))[:, 0]
         scale = torch.maximum(after.abs().amax(1), before.abs())
@@ -246,10 +280,12 @@ def convex_gain(G: Convex, P: Tensor, R: Tensor) -> Tensor:
             )
         return gain.masked_fill_(gain <= 8 * torch.finfo(gain.dtype).eps * scale, 0)
 
-    return _tiled(tile, R, (D * reciprocal(m) / P.shape[1]).mT, m)
+    left = (D * reciprocal(m) / P.shape[1]).mT  # [n, y, e]
+    return _tiled(tile, R, left, m)
 
 
 def _evaluate(G: Convex, p: Tensor) -> Tensor:
+    """Return ``G(p)``, or raise if a user's G breaks its contract."""
     contract = "rule must map a torch tensor of probabilities, (..., classes), to (...)"
     try:
         values = torch.as_tensor(G(p), dtype=p.dtype, device=p.device)
@@ -271,11 +307,12 @@ def _to_float32(x: Tensor) -> Tensor:
 
 
 def _columns(x: Tensor) -> Tensor:
-    """[j, e, c] as float32 [e, c j]. With j innermost, reductions over classes vectorise."""
+    """Return [j, e, c] as float32 [e, c j]. With j innermost, sums over classes vectorise."""
     return _to_float32(x.permute(1, 2, 0).flatten(1))
 
 
 def _by_class(x: Tensor, R: Tensor) -> Tensor:
+    """Return [..., c j] as [..., c, j]."""
     return x.unflatten(-1, (-1, len(R)))
 
 
@@ -283,6 +320,7 @@ def _tiled(tile: Callable[..., Tensor], R: Tensor, *per_row: Tensor) -> Tensor:
     """Apply ``tile`` to as many rows at a time as keep an [n, y, c, j] array in one block."""
     per_row = tuple(x.contiguous() for x in per_row)
     gain = per_row[0].new_empty(len(per_row[0]), len(R))
-    for rows in blocks(len(gain), per_row[0].shape[1] * len(R) * R.shape[-1], block_size(R.device)):
+    row_size = per_row[0].shape[1] * len(R) * R.shape[-1]
+    for rows in blocks(len(gain), row_size, block_size(R.device)):
         gain[rows] = tile(*(x[rows] for x in per_row))
     return gain

@@ -43,19 +43,16 @@ def nearest_to_centres(
     order = np.argsort(ranked)
     n_fit = max(MAX_FIT_ROWS, 4 * size)
     if len(ranked) > n_fit:
-        centres = _k_means(
-            _unit_length(
-                vectors(ranked[order[np.sort(rng.choice(len(order), n_fit, replace=False))]])
-            ),
-            size,
-            rng,
-        )
+        sample = np.sort(rng.choice(len(order), n_fit, replace=False))
+        centres = _k_means(_unit_length(vectors(ranked[order[sample]])), size, rng)
         taken = _nearest(centres, lambda rows: _unit_length(vectors(ranked[rows])), len(ranked))
     else:
         points = _unit_length(vectors(ranked[order]))
-        centres, rank_to_row = _k_means(points, size, rng), np.argsort(order)
+        centres = _k_means(points, size, rng)
+        rank_to_row = np.argsort(order)
         taken = _nearest(centres, lambda rows: points[rank_to_row[rows]], len(ranked))
-    taken[np.flatnonzero(~taken)[: size - len(centres)]] = True
+    next_best = np.flatnonzero(~taken)[: size - len(centres)]
+    taken[next_best] = True
     return ranked[taken]
 
 
@@ -72,7 +69,8 @@ def k_means_plus_plus(
     distance from the nearest pick. ``products(i)`` gives row i's products with all rows.
     """
     norms = squared_norms[candidates]
-    distances, free = np.full(len(norms), np.inf), np.ones(len(norms), dtype=bool)
+    distances = np.full(len(norms), np.inf)
+    free = np.ones(len(norms), dtype=bool)
     picks = [int(norms.argmax())]
     while len(picks) < min(size, len(norms)):
         last = picks[-1]
@@ -99,11 +97,13 @@ def greedy_cover(gains: NDArray[np.float64], costs: Scores, size: int) -> tuple[
         if bounds and (-added, row) > bounds[0]:
             heapq.heappush(bounds, (-added, row))
         else:
-            picks[row], covered = added, np.maximum(covered, gains[row])
+            picks[row] = added
+            covered = np.maximum(covered, gains[row])
     return np.array(list(picks)), np.array(list(picks.values()))
 
 
 def _draw(weights: NDArray[np.generic], size: int, rng: np.random.Generator) -> Positions:
+    """Draw positions with replacement, in proportion to their weights."""
     totals = np.cumsum(weights, dtype=np.float64)
     return np.searchsorted(totals, rng.random(size) * totals[-1], side="right")
 
@@ -119,15 +119,17 @@ def _unit_length(vectors: Tensor) -> Tensor:
 def _squared_distances(centres: Tensor, points: Tensor, point_norms: Tensor) -> Tensor:
     """Return [centres, points]. Between unit vectors, what is below rounding error is zero."""
     distances = torch.addmm(point_norms, centres, points.T, alpha=-2)
-    return torch.threshold_(distances.add_(centres.square().sum(1, keepdim=True)), 4e-6, 0)
+    distances += centres.square().sum(1, keepdim=True)
+    return torch.threshold_(distances, 4e-6, 0)
 
 
 def _k_means(points: Tensor, k: int, rng: np.random.Generator) -> Tensor:
-    """Lloyd's algorithm, in torch so that it runs on any device and adds up in a fixed order."""
+    """Return Lloyd's centres. In torch, they come on any device and add up in a fixed order."""
     centres = _first_centres(points, k, rng)
     tolerance = 1e-4 * points.var(0).mean()  # scikit-learn's criterion
     for _ in range(_MAX_ITERATIONS):
-        sums, counts = torch.zeros_like(centres), centres.new_zeros(len(centres), 1)
+        sums = torch.zeros_like(centres)
+        counts = centres.new_zeros(len(centres), 1)
         offsets = centres.square().sum(1, keepdim=True) / -2
         for rows in blocks(len(points), len(centres)):
             nearness = torch.addmm(offsets, centres, points[rows].T)  # [centres, points]
@@ -135,14 +137,15 @@ def _k_means(points: Tensor, k: int, rng: np.random.Generator) -> Tensor:
             belongs = nearness.eq_(nearness.amax(0))
             sums += belongs @ points[rows]
             counts += belongs.sum(1, keepdim=True)
-        previous, centres = centres, torch.where(counts > 0, sums / counts, centres)
+        previous = centres
+        centres = torch.where(counts > 0, sums / counts, centres)
         if (centres - previous).square().sum() <= tolerance:
             break
     return centres
 
 
 def _first_centres(points: Tensor, k: int, rng: np.random.Generator) -> Tensor:
-    """Greedy k-means++. Returns fewer than k centres if there are fewer distinct points."""
+    """Return k centres by greedy k-means++, or fewer if there are fewer distinct points."""
     norms = points.square().sum(1)
     chosen = [int(rng.integers(len(points)))]
     distances = _squared_distances(points[chosen], points, norms)[0]

@@ -45,18 +45,28 @@ def cosine_similarity(vectors: Any, rows: NDArray[np.intp]) -> NDArray[np.floati
 
 def scale_by_range(features: Any) -> Any:
     """Divide each column by its range. What is not finite becomes the column's mean."""
-    if not sparse.issparse(features):
-        result = np.empty(features.shape, dtype=np.float32)
-        for columns in blocks(features.shape[1], len(features)):
-            values = np.ma.masked_invalid(features[:, columns])
-            values -= values.min(0)
-            values /= values.max(0)  # This masks the constant columns.
-            result[:, columns] = (values - values.mean(0)).filled(0)
-        return result
+    if sparse.issparse(features):
+        return _scale_sparse(features)
+    return _scale_dense(features)
+
+
+def _scale_dense(features: NDArray[Any]) -> NDArray[np.float32]:
+    result = np.empty(features.shape, dtype=np.float32)
+    for columns in blocks(features.shape[1], len(features)):
+        values = np.ma.masked_invalid(features[:, columns])
+        values -= values.min(0)
+        values /= values.max(0)  # This masks the constant columns.
+        result[:, columns] = (values - values.mean(0)).filled(0)
+    return result
+
+
+def _scale_sparse(features: Any) -> Any:
+    """Scale the columns whose range includes 0 without centring them, so that they stay sparse."""
     X = sparse.csc_array(features, dtype=np.float64)
-    low, high = X.min(0).toarray().ravel(), X.max(0).toarray().ravel()
+    low = X.min(0).toarray().ravel()
+    high = X.max(0).toarray().ravel()
     around_zero = np.isfinite(low) & np.isfinite(high) & (low <= 0) & (high >= 0)
     used = around_zero & (low < high)
     scaled = X[:, used].multiply(1 / (high[used] - low[used]))
-    others = sparse.csr_array(scale_by_range(X[:, ~around_zero].toarray()))
+    others = sparse.csr_array(_scale_dense(X[:, ~around_zero].toarray()))
     return sparse.hstack([scaled, others], format="csr")

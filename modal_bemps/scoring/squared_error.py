@@ -15,8 +15,10 @@ _LEAST_NOISE = 0.1
 
 def number_scores(P: Tensor, R: Tensor, noise: float) -> Tensor:
     """Return ``mean_j gain[n, j]``, with no n x j array."""
-    U, V = _scaled(P, noise), _deviations(R)
-    return (U @ (V.T @ V / len(R))).mul_(U).sum(1).clamp_(min=0)
+    U = _scaled(P, noise)
+    V = _deviations(R)
+    mean_outer = V.T @ V / len(R)  # [e, e]
+    return (U @ mean_outer).mul_(U).sum(1).clamp_(min=0)
 
 
 def number_vectors(P: Tensor, R: Tensor, noise: float) -> Tensor:
@@ -36,9 +38,13 @@ def out_of_bag_mean(votes: NDArray[np.float64], is_held: NDArray[np.bool_]) -> n
 def out_of_bag_noise(votes: NDArray[np.float64], is_held: NDArray[np.bool_], y: NDArray) -> float:
     """Return the labels' noise: the out-of-bag squared error, less the members' variance."""
     errors = np.square(out_of_bag_mean(votes, is_held) - y).compressed()
-    if not errors.size or votes.shape[1] < 2:
-        return float(errors.mean() if errors.size else y.var())
-    return float(max(errors.mean() - votes.var(1, ddof=1).mean(), _LEAST_NOISE * errors.mean()))
+    if not errors.size:
+        return float(y.var())
+    error = errors.mean()
+    if votes.shape[1] < 2:
+        return float(error)
+    variance = votes.var(1, ddof=1).mean()
+    return float(max(error - variance, _LEAST_NOISE * error))
 
 
 def _deviations(P: Tensor) -> Tensor:
@@ -48,4 +54,5 @@ def _deviations(P: Tensor) -> Tensor:
 
 def _scaled(P: Tensor, noise: float) -> Tensor:
     D = _deviations(P)
-    return D / (D.square().sum(1, keepdim=True) + noise).sqrt_().clamp_(min=1e-300)
+    label_variance = D.square().sum(1, keepdim=True) + noise
+    return D / label_variance.sqrt_().clamp_(min=1e-300)

@@ -13,7 +13,7 @@ from modal_bemps.runtime.loops import blocks
 
 def check_votes(votes: Any, name: str = "votes") -> Tensor:
     """Return ``votes`` as a tensor of probabilities, [rows, members, classes], sharing memory."""
-    P = votes.detach() if isinstance(votes, Tensor) else _as_tensor(votes, name)
+    P = _as_tensor(votes, name)
     if P.ndim != 3 or not P.numel():
         raise ValueError(
             f"{name} must have shape (rows, members, classes), none of them 0; "
@@ -40,7 +40,7 @@ def check_votes(votes: Any, name: str = "votes") -> Tensor:
 
 def check_label_votes(votes: Any, name: str) -> Tensor:
     """Return each label's chances of yes, [rows, members, labels], as [..., (no, yes)]."""
-    yes = votes.detach() if isinstance(votes, Tensor) else _as_tensor(votes, name)
+    yes = _as_tensor(votes, name)
     if yes.ndim != 3 or not yes.numel() or not ((yes >= 0) & (yes <= 1)).all():
         raise ValueError(
             f"{name} must be probabilities from 0 to 1, not logits or NaN, of shape (rows, "
@@ -61,6 +61,8 @@ def check_number_votes(votes: Any, name: str) -> Tensor:
 
 
 def _as_tensor(votes: Any, name: str) -> Tensor:
+    if isinstance(votes, Tensor):
+        return votes.detach()
     try:
         array = np.asarray(votes)
         if array.dtype.kind not in "biufO":
@@ -74,9 +76,8 @@ def _as_tensor(votes: Any, name: str) -> Tensor:
     if any(stride < 0 for stride in array.strides):
         array = array.copy()
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "The given NumPy array is not writable"
-        )  # We only read it.
+        # We only read it.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(array)
 
 
@@ -105,24 +106,31 @@ def reciprocal(x: Tensor) -> Tensor:
 
 
 def row_scores(score: Callable[[Tensor], Tensor], P: Tensor) -> Tensor:
-    """Apply one of the above in blocks, where the votes are, and sum over a row's labels."""
-    parts = (score(normalised(P[rows], P.device)) for rows in blocks(len(P), 2 * P[0].numel()))
-    return torch.cat([part.view(len(part), -1).sum(1) for part in parts])
+    """Return each row's ``score``, summed over its labels. It runs in blocks, on P's device.
+
+    ``score`` looks at one row's votes alone, and maps P [n, e, c] to [n].
+    """
+    totals = []
+    for rows in blocks(len(P), 2 * P[0].numel()):
+        scores = score(normalised(P[rows], P.device))
+        totals.append(scores.view(len(scores), -1).sum(1))
+    return torch.cat(totals)
 
 
 def entropy(P: Tensor) -> Tensor:
-    """The entropy of the mean vote."""
+    """Return the entropy of the mean vote."""
     return torch.special.entr(P.mean(1)).sum(-1)
 
 
 def one_minus_margin(P: Tensor) -> Tensor:
-    """One minus the margin between the two likeliest classes, so that larger is better."""
+    """Return one minus the margin between the two likeliest classes: larger is better."""
     first, second = P.mean(1).topk(2).values.unbind(-1)
     return 1 - (first - second)
 
 
 def mutual_information(P: Tensor) -> Tensor:
-    """BALD, ``H(m) - mean_e H(P)``, as a mean divergence from m: exactly 0 where members agree."""
+    """Return BALD, ``H(m) - mean_e H(P)``, as a mean divergence: exactly 0 where members agree."""
     m, D = centred(P)
     rho = (D * reciprocal(m)).clamp_(min=-1)
-    return (m * (torch.special.xlog1py(1 + rho, rho) - rho)).sum(-1).mean(1).clamp_(min=0)
+    terms = m * (torch.special.xlog1py(1 + rho, rho) - rho)  # [n, e, c]
+    return terms.sum(-1).mean(1).clamp_(min=0)
