@@ -87,7 +87,7 @@ def load(
 
 
 def _upgraded(manifest: folders.Manifest) -> folders.Manifest:
-    """Add the encoder settings that release 0.1 didn't write, with the values that it ran by."""
+    """Add the encoder settings that releases 0.1 and 0.2 left out, with the values they ran by."""
     return {"allows_cpu_bf16": False, "scales_12_bits": False} | manifest
 
 

@@ -209,6 +209,7 @@ def test_a_model_saved_while_12_bit_images_were_dark_reads_them_so(
     expected = model.fit(deep, [0, 1] * 4).predict_proba(deep)  # Arrays go by their type alone.
     model.save(folder := tmp_path / "saved")
     (manifest,) = folder.glob("*.json")
-    manifest.write_text(re.sub(r',\s*"scales_12_bits": true', "", manifest.read_text()))
+    as_released = re.sub(r',\s*"scales_12_bits": true', "", manifest.read_text())
+    manifest.write_text(as_released.replace('"format_version": 2', '"format_version": 1'))
     assert type(model).load(folder).predict_proba(files) == pytest.approx(expected, abs=1e-2)
     assert model.predict_proba(files) != pytest.approx(expected, abs=1e-4)
