@@ -149,11 +149,12 @@ def test_every_public_name_is_in_the_reference():
 
 _A_CAMPAIGN = """
 import pandas, modal_bemps
-from modal_bemps.web import app, guard, worker
+from modal_bemps.web import server, worker
 campaign = modal_bemps.Campaign.create("c", pandas.DataFrame({"text": pool}), classes=labels[1:3])
 campaign.label(campaign.next().id[0], "good")
 assert "Estimated accuracy" in campaign.report().read_text()
-site = app.create_app(campaign, worker.Worker("c", "cpu"), guard.Guard("t", 80, "localhost", False))
+guard = server.Guard("t", 80, "localhost", False)
+site = server.create_app(campaign, worker.Worker("c", "cpu"), guard)
 assert "Estimated accuracy" in site.test_client().get("/progress?token=t").text
 print(modal_bemps.__file__)
 """

@@ -1,6 +1,5 @@
 """What a request's handler works with."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from modal_bemps.campaign.answers import checked_name
 from modal_bemps.campaign.campaign import Campaign
 from modal_bemps.campaign.session import Session, UndoEntry
 from modal_bemps.tables.cells import folded
-from modal_bemps.web.worker import Worker
+from modal_bemps.web.worker import Job, Worker
 
 NAME_COOKIE = "name"
 
@@ -75,7 +74,8 @@ def this_page(**more: str) -> str:
     """Return the request's own address, without the token, and with these arguments."""
     kept = {name: value for name, value in request.args.items() if name not in _FOR_ONE_VISIT}
     query = urlencode(kept | more)
-    return quote(request.script_root + request.path) + f"?{query}" * bool(query)
+    path = quote(request.script_root + request.path)
+    return f"{path}?{query}" if query else path
 
 
 def go_to(path: str) -> Response:
@@ -83,7 +83,7 @@ def go_to(path: str) -> Response:
     return redirect(path, 303)
 
 
-def from_model(name: str, job: Callable[[], Any]) -> Any:
+def from_model(name: str, job: Job) -> Any:
     """Return the result of a job in the model's process, or None if it is not there yet.
 
     It is never older than the request that first asked, whose version a waiting page passes on.

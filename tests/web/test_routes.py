@@ -1,16 +1,15 @@
-"""The routes, without a browser. The model's process is never started."""
+"""The routes, without a browser. No model is fitted in the background."""
 
-import contextvars
 import html
 import io
-import logging
-import multiprocessing
+import os
 import queue
 import re
 import socket
 import time
 import webbrowser
-from concurrent.futures import BrokenExecutor, Future
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from urllib.request import url2pathname
 
@@ -22,11 +21,9 @@ from modal_bemps.campaign.browsing import outline
 from modal_bemps.campaign.store import Offer, Row, open_store
 from modal_bemps.campaign.suspects import Suspect
 from modal_bemps.cli.main import main
-from modal_bemps.runtime import loops
-from modal_bemps.web.app import create_app
-from modal_bemps.web.guard import Guard
-from modal_bemps.web.server import Server, _listen
-from modal_bemps.web.worker import Worker, _Reporter
+from modal_bemps.labels.kinds import KINDS
+from modal_bemps.web.server import Guard, Server, _listen, create_app
+from modal_bemps.web.worker import JobProcess, Worker
 
 
 def app_of(campaign):
@@ -139,8 +136,8 @@ def test_undo_keeps_what_another_has_corrected(start):
 
 def test_a_result_that_nobody_waited_for_is_not_served_later(start, monkeypatch):
     jobs = []
-    monkeypatch.setattr("modal_bemps.web.worker._PATIENCE", 0)
-    monkeypatch.setattr(Worker, "_submit", lambda *_: jobs.append(Future()) or jobs[-1])
+    monkeypatch.setattr("modal_bemps.web.worker.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(JobProcess, "submit", lambda *_: jobs.append(Future()) or jobs[-1])
     client = enter(app_of(start()))
     waiting = client.get("/download/predictions.csv").text
     answer(client, "a")
@@ -157,8 +154,9 @@ def followed(client, page):
 
 
 def test_a_killed_model_is_explained_in_plain_words(start, monkeypatch):
-    (job := Future()).set_exception(BrokenExecutor("A process in the process pool"))
-    monkeypatch.setattr(Worker, "_submit", lambda *_: job)
+    monkeypatch.setattr("modal_bemps.web.worker.PATIENCE_SECONDS", 120)
+    submit = JobProcess.submit
+    monkeypatch.setattr(JobProcess, "submit", lambda self, _: submit(self, partial(os._exit, 1)))
     page = enter(app_of(start())).get("/rows/doubted")
     assert (page.status_code, "The model was stopped" in page.text) == (503, True)
 
@@ -167,7 +165,7 @@ def test_a_doubted_row_shows_the_lists_suggestion_and_skipping_keeps_it(start, m
     campaign = start()
     campaign.label(1, "a", name="Bob")
     (job := Future()).set_result([Suspect(Row(0, "1", "refund 0"), "a", "c", 3.0, True)])
-    monkeypatch.setattr(Worker, "_submit", lambda *_: job)
+    monkeypatch.setattr(JobProcess, "submit", lambda *_: job)
     client = enter(app_of(campaign))
     listed = client.get("/rows/doubted").text
     page = client.get(html.unescape(re.search('class="row" href="(.*?)"', listed)[1]))
@@ -309,23 +307,35 @@ def test_no_description_is_lost(start):
     ]
 
 
-def test_progress_and_notices_reach_the_page(start, monkeypatch):
-    monkeypatch.setattr(loops, "_DELAY", 0)
+def test_progress_and_notices_reach_the_page(start):
     app = app_of(start())
     assert "Loading the model" in enter(app).get("/activity").text
-    reader, writer = multiprocessing.Pipe(duplex=False)
-
-    def work(reporter):
-        loops.report_progress_to(reporter.progress)
-        loops.progress("Encoding", 20, "row").update(9)
-        reporter.emit(logging.makeLogRecord({"msg": "Much is <unknown>."}))
-
-    with writer:
-        contextvars.copy_context().run(work, _Reporter(writer))
-    app.extensions["site"].worker._listen(reader)
+    process = app.extensions["site"].worker.process
+    process.progress = "Encoding: 45%"
+    process.notices = ["Much is <unknown>."]
     page = enter(app).get("/").text
     assert "Encoding: 45%" in page
     assert "Much is &lt;unknown&gt;." in page
+
+
+@pytest.mark.parametrize(
+    ("options", "label", "shown"),
+    [
+        ({"numeric": True}, 2.5, 'name="label" value="2.5"'),
+        ({"multi_label": True}, ["b"], 'value="b" checked'),
+    ],
+)
+def test_a_widget_starts_from_the_rows_label(start, options, label, shown):
+    campaign = start(**options)
+    campaign.label(1, label)
+    client = enter(app_of(campaign))
+    assert shown in client.get("/row?row=0").text
+    assert shown not in client.get("/row?row=1").text
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_label_has_a_widget(start, kind):
+    assert f"widget_{kind}.html" in app_of(start()).jinja_env.list_templates()
 
 
 def test_the_browser_gets_the_token_through_a_private_file(start, monkeypatch):
@@ -353,17 +363,6 @@ def test_a_port_in_use_and_an_open_host_are_explained(start, capsys, caplog):
     assert "another --port" in capsys.readouterr().err
     Server(campaign, "0.0.0.0", 0, "cpu").__exit__()
     assert "no TLS" in caplog.text
-
-
-def test_stopping_leaves_the_programs_other_processes_running(start):
-    other = multiprocessing.get_context("spawn").Process(target=time.sleep, args=(60,))
-    other.start()
-    try:
-        Worker(start().folder, "cpu").stop()
-        other.join(0.2)
-        assert other.is_alive()
-    finally:
-        other.kill()
 
 
 @pytest.fixture
