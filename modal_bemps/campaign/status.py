@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from modal_bemps.campaign.engines import Engine, engine_for
 from modal_bemps.campaign.figures import Figures
 from modal_bemps.campaign.recall import Finding, finding_in
 from modal_bemps.campaign.store import Hold, Store
@@ -52,6 +53,11 @@ class Status(Figures):
     holds: list[Hold] = field(default_factory=list)
     """Who holds pending rows, how many, and until when."""
     check_share: float = 0.0
+
+    @property
+    def engine(self) -> Engine:
+        """The kind of model that the campaign has."""
+        return engine_for(self.fine_tune, self.model, self.has_images)
 
     @property
     def n_open(self) -> int:

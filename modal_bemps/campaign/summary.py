@@ -1,4 +1,4 @@
-"""A status in words, for the terminal and for pages. It imports nothing, so --help is quick."""
+"""A status in words, for the terminal and for pages. Its imports are light, for --help."""
 
 from __future__ import annotations
 
@@ -28,16 +28,13 @@ def progress(status: Status) -> str:
 
 def settings(status: Status) -> str:
     """Say how batches are chosen."""
-    model = "few-shot" + (f", on {status.model}" if status.model else "")
-    if status.fine_tune:
-        default = DEFAULT_IMAGE_MODEL if status.has_images else DEFAULT_TEXT_MODEL
-        model = f"{status.model or default}, fine-tuned"
-    chosen = f"chosen by the strategy {status.strategy}"
     if status.finding:
         chosen = f"that are likeliest to be {status.finding.name}"
-    elif status.strategy == ("cover" if status.fine_tune else "coremse"):
+    elif status.strategy == status.engine.default_strategy:
         chosen = "that should teach it most"
-    return f"Model: {model}. Each batch has {rows(status.batch_size)} {chosen}."
+    else:
+        chosen = f"chosen by the strategy {status.strategy}"
+    return f"Model: {_model(status)}. Each batch has {rows(status.batch_size)} {chosen}."
 
 
 def figure(value: float, metric: str) -> str:
@@ -124,6 +121,14 @@ def agreement(status: Status) -> str:
     kappa = "" if found.kappa is None else f" Cohen's kappa is {found.kappa:.2f}."
     left = f" Still disputed: {rows(status.n_disputed)}." if status.n_disputed else ""
     return f"Two people agree on {found.n_agreed:,} of {rows(found.n_rows)}.{kappa}{left}"
+
+
+def _model(status: Status) -> str:
+    name = status.engine.name
+    if status.fine_tune:
+        default = DEFAULT_IMAGE_MODEL if status.has_images else DEFAULT_TEXT_MODEL
+        return f"{status.model or default}, {name}"
+    return f"{name}, on {status.model}" if status.model else name
 
 
 def _scope(status: Status, found: Accuracy) -> str:
