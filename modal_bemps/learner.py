@@ -23,11 +23,11 @@ from modal_bemps.adapters.refits import (
 from modal_bemps.committees.splits import bootstrap_sample
 from modal_bemps.labels.arrays import Labels, check_aligned, check_not_blank
 from modal_bemps.labels.base import LabelKind
+from modal_bemps.labels.kinds import label_kind_for
 from modal_bemps.labels.multi_label import (
     MultiLabel,
     form_of,
     is_column_of_lists,
-    label_kind_for,
     with_named_columns,
 )
 from modal_bemps.labels.weights import Weights, join_weights

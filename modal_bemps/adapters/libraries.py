@@ -34,7 +34,7 @@ from modal_bemps.adapters.estimators import (
 from modal_bemps.adapters.protocol import ModelProtocol, Traits
 from modal_bemps.labels.arrays import Labels
 from modal_bemps.labels.base import LabelKind
-from modal_bemps.labels.classes import SingleLabel
+from modal_bemps.labels.classes import ClassLabel
 from modal_bemps.labels.multi_label import MultiLabel
 from modal_bemps.labels.numbers import NumericLabel
 from modal_bemps.rows.containers import (
@@ -72,7 +72,7 @@ class Adapter(ModelProtocol):
     def label_kind(self) -> LabelKind:
         """One class per row, unless it was taught several labels or shows a fit on them."""
         was_taught_several = self.taught is not None and self.taught.is_multi_label
-        return MultiLabel() if was_taught_several or self._shows_several_labels() else SingleLabel()
+        return MultiLabel() if was_taught_several or self._shows_several_labels() else ClassLabel()
 
     @property
     def is_trained(self) -> bool:

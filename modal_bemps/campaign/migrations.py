@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from modal_bemps.campaign.keys import new_keys
-from modal_bemps.labels.classes import SingleLabel
+from modal_bemps.labels.classes import ClassLabel
 from modal_bemps.labels.numbers import NumericLabel
 from modal_bemps.tables.cells import folded
 
@@ -229,7 +229,7 @@ def _describe_the_offers(db: sqlite3.Connection) -> None:
 
 def _fill_the_rounds(db: sqlite3.Connection) -> None:
     settings = _settings(db)
-    kind = NumericLabel() if settings.get("kind") == "number" else SingleLabel()
+    kind = NumericLabel() if settings.get("kind") == "number" else ClassLabel()
     classes = dict(db.execute("SELECT name, number FROM classes WHERE removed_after IS NULL"))
     (log_version,) = db.execute("SELECT coalesce(max(number), 0) FROM log").fetchone()
     query = (

@@ -21,7 +21,7 @@ from modal_bemps.campaign import database
 from modal_bemps.campaign.keys import new_keys
 from modal_bemps.campaign.log import Dispute, Entry, RowState, replay
 from modal_bemps.campaign.settings import Settings
-from modal_bemps.labels.classes import SingleLabel
+from modal_bemps.labels.classes import ClassLabel
 from modal_bemps.labels.kinds import LabelParser
 from modal_bemps.runtime.loops import progress
 from modal_bemps.tables.cells import folded
@@ -307,7 +307,7 @@ class Store:
         kind = self.settings().label_kind
 
         def read(logged: str | None) -> tuple[str | None, int | None]:
-            if logged is None or not isinstance(kind, SingleLabel):
+            if logged is None or not isinstance(kind, ClassLabel):
                 return logged, None
             given = [successor(classes, number) for number in json.loads(logged)]
             kept = [each for each in given if not each.is_removed]

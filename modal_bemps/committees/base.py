@@ -28,8 +28,9 @@ from modal_bemps.labels.arrays import (
     encode,
     numbers_match,
 )
-from modal_bemps.labels.classes import SingleLabel
-from modal_bemps.labels.multi_label import MultiLabel, label_kind_for, with_named_columns
+from modal_bemps.labels.classes import ClassLabel
+from modal_bemps.labels.kinds import label_kind_for
+from modal_bemps.labels.multi_label import MultiLabel, with_named_columns
 from modal_bemps.labels.weights import ClassWeight, Weights, class_weights, without_zero_weights
 from modal_bemps.networks.recipes import objective_for
 from modal_bemps.rows.containers import Positions, Rows, count, join, not_empty
@@ -66,7 +67,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ModelProtocol):
     random_state: Seed
     n_jobs: int | None
 
-    _label_kind: SingleLabel = SingleLabel()
+    _label_kind: ClassLabel = ClassLabel()
     _seen: Positions
     """The positions in ``classes_`` of the classes that had an example."""
     _mask_seeds: list[list[int | None]]
@@ -124,7 +125,7 @@ class BaseCommittee(ClassifierMixin, BaseEstimator, ModelProtocol):
     # The model protocol.
 
     @property
-    def label_kind(self) -> SingleLabel:
+    def label_kind(self) -> ClassLabel:
         """The kind of label."""
         return self._label_kind
 

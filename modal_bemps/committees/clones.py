@@ -1,7 +1,7 @@
 """Committees of clones of any scikit-learn classifier or regressor."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, Self
 
 import numpy as np
@@ -165,7 +165,8 @@ class ClassifierCommittee(BaseCommittee):
         return isinstance(net, NeuralNet) and not isinstance(net.module, nn.Module)
 
     def _fit_members(self, data: TrainingSet) -> list[Any]:
-        fit: Callable[..., Any] = partial(fit_member, classes=self.classes_)
+        # Under its own name, which a cluster's dashboard shows.
+        fit: Callable[..., Any] = wraps(fit_member)(partial(fit_member, classes=self.classes_))
         if self.label_kind.is_multi_label:
             fit = fit_multi_label
         shares = zip(data.splits, data.seeds, strict=True)

@@ -15,7 +15,7 @@ from skorch import NeuralNet
 from torch import Tensor
 
 from modal_bemps.labels.arrays import Labels, check_labels
-from modal_bemps.labels.classes import SingleLabel
+from modal_bemps.labels.classes import ClassLabel
 from modal_bemps.labels.multi_label import MultiLabel
 from modal_bemps.networks import folders
 from modal_bemps.networks.backbone import Backbone
@@ -37,7 +37,7 @@ class NeuralState:
     """Everything that a fit gives a neural committee."""
 
     mode: Mode
-    label_kind: SingleLabel
+    label_kind: ClassLabel
     classes: Labels
     seen: Positions
     """The classes that had an example, which are all that the nets have outputs for."""
@@ -148,7 +148,7 @@ def _read_state(
     manifest: folders.Manifest,
     tensors: dict[str, Tensor],
     encoder: Backbone,
-    label_kind: SingleLabel,
+    label_kind: ClassLabel,
 ) -> NeuralState:
     """Return the state. ``label_kind`` holds unless the manifest has several labels per row."""
     if "label_sets" in manifest:
@@ -172,7 +172,7 @@ def _weights_of(member: int, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _read_net(
-    weights: dict[str, Tensor], mode: Mode, label_kind: SingleLabel, n_outputs: int
+    weights: dict[str, Tensor], mode: Mode, label_kind: ClassLabel, n_outputs: int
 ) -> NeuralNet:
     """Return the net, on the CPU: a GPU's errors then come at the first vote, and not as damage."""
     module = mode.saved_module(weights, n_outputs)

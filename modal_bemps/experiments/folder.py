@@ -25,7 +25,7 @@ from modal_bemps.adapters.model import Model
 from modal_bemps.adapters.pool import Pool
 from modal_bemps.experiments.datasets import Dataset
 from modal_bemps.labels.arrays import Labels
-from modal_bemps.labels.multi_label import label_kind_for
+from modal_bemps.labels.kinds import label_kind_for
 from modal_bemps.rows.keys import Keys, content_keys
 from modal_bemps.runtime.files import atomic_write, sync
 from modal_bemps.scoring.gain import expected_gain

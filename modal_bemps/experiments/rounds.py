@@ -22,7 +22,7 @@ from modal_bemps.experiments.folder import RoundRecord, Run
 from modal_bemps.fewshot.base import FewShotModel
 from modal_bemps.labels.arrays import Labels
 from modal_bemps.labels.base import LabelKind
-from modal_bemps.labels.multi_label import label_kind_for
+from modal_bemps.labels.kinds import label_kind_for
 from modal_bemps.learner import ActiveLearner
 from modal_bemps.rows.containers import Positions, take
 from modal_bemps.runtime.devices import use_own_gpu

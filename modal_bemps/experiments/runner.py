@@ -32,7 +32,7 @@ from modal_bemps.experiments.folder import (
 from modal_bemps.experiments.rounds import Schedule, SimulatedRound
 from modal_bemps.labels.arrays import Labels
 from modal_bemps.labels.base import LabelKind
-from modal_bemps.labels.multi_label import label_kind_for
+from modal_bemps.labels.kinds import label_kind_for
 from modal_bemps.networks.recipes import RECIPES_VERSION
 from modal_bemps.runtime.arguments import check_choice, check_count
 from modal_bemps.runtime.devices import streaming

@@ -39,7 +39,8 @@ from modal_bemps.fewshot.views import (
 )
 from modal_bemps.labels.arrays import Labels, check_aligned, check_classes, check_not_blank
 from modal_bemps.labels.base import LabelKind
-from modal_bemps.labels.multi_label import MultiLabel, label_kind_for
+from modal_bemps.labels.kinds import label_kind_for
+from modal_bemps.labels.multi_label import MultiLabel
 from modal_bemps.labels.numbers import NumericLabel
 from modal_bemps.labels.weights import Weights, without_zero_weights
 from modal_bemps.networks.backbone import concatenate

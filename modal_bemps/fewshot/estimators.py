@@ -16,7 +16,7 @@ from modal_bemps.fewshot.base import FewShotModel
 from modal_bemps.fewshot.names import describe_classes, position_of_other
 from modal_bemps.fewshot.posterior import FewShotState, Points
 from modal_bemps.labels.arrays import Labels, are_numbered, check_classes, numbers_match
-from modal_bemps.labels.classes import SingleLabel
+from modal_bemps.labels.classes import ClassLabel
 from modal_bemps.labels.multi_label import with_named_columns
 from modal_bemps.labels.numbers import NumericLabel
 from modal_bemps.networks.cache import CacheDir
@@ -67,8 +67,8 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
     """
 
     saved_as = "FewShotCommittee"
-    _first_label_kind = SingleLabel()
-    label_kind: SingleLabel
+    _first_label_kind = ClassLabel()
+    label_kind: ClassLabel
 
     def __init__(
         self,

@@ -30,7 +30,7 @@ from modal_bemps.fewshot.names import NamePrior
 from modal_bemps.fewshot.numbers import NumberReadout
 from modal_bemps.fewshot.posterior import FewShotState, Posterior
 from modal_bemps.labels.arrays import check_labels
-from modal_bemps.labels.classes import SingleLabel
+from modal_bemps.labels.classes import ClassLabel
 from modal_bemps.labels.multi_label import MultiLabel
 from modal_bemps.labels.numbers import NumericLabel
 from modal_bemps.networks import folders
@@ -73,7 +73,7 @@ _PARTS = {
     ),
     "features": _Part(Features, ["views"], placement=["device"]),
     # Each kind of label, with its readout and that readout's parts.
-    "classes": _Part(SingleLabel, []),
+    "classes": _Part(ClassLabel, []),
     "class readout": _Part(
         ClassReadout,
         [

@@ -29,7 +29,7 @@ _VECTOR = re.compile(
 )
 
 
-class SingleLabel(LabelKind):
+class ClassLabel(LabelKind):
     """One class per row. In ``y``, classes are strings, booleans or whole numbers."""
 
     name = "class"

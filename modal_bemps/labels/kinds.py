@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import pandas as pd
 
 from modal_bemps.labels.base import EmptyLists, LabelColumn, LabelKind
 from modal_bemps.labels.cells import notice_missing, plain_label
-from modal_bemps.labels.classes import SingleLabel
-from modal_bemps.labels.multi_label import MultiLabel
+from modal_bemps.labels.classes import ClassLabel
+from modal_bemps.labels.multi_label import MultiLabel, form_of
 from modal_bemps.labels.names import ClassNames, check_class_names
 from modal_bemps.labels.numbers import NumericLabel
 from modal_bemps.tables.cells import CLASS_NAMES, Problems
 
-KINDS = {kind.name: kind for kind in (SingleLabel(), MultiLabel(), NumericLabel())}
+KINDS = {kind.name: kind for kind in (ClassLabel(), MultiLabel(), NumericLabel())}
 """The kinds that a table can hold, by their stored names."""
 
 
@@ -25,7 +26,18 @@ def kind_from_options(multi_label: bool, numeric: bool, classes: object) -> Labe
         )
     if numeric:
         return NumericLabel()
-    return MultiLabel() if multi_label else SingleLabel()
+    return MultiLabel() if multi_label else ClassLabel()
+
+
+def label_kind_for(y: Any, otherwise: LabelKind) -> LabelKind:
+    """Return the kind of label that ``y`` holds, for a model that takes ``otherwise``.
+
+    Only the form of ``y`` tells one class per row from several.
+    """
+    if otherwise.is_numeric or otherwise.item != "row":
+        return otherwise
+    form = form_of(y)
+    return MultiLabel(form) if form else ClassLabel()
 
 
 def listed_classes(table: pd.DataFrame, column: str | None) -> list[str]:

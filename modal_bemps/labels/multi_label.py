@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, Literal, Self, TypeAlias, TypeVar
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -21,9 +21,9 @@ from modal_bemps.labels.arrays import (
     encode,
     join_labels,
 )
-from modal_bemps.labels.base import LabelColumn, LabelKind, Outputs, Predictions
+from modal_bemps.labels.base import LabelColumn, Outputs, Predictions
 from modal_bemps.labels.cells import SEPARATORS, is_empty_list, respelled, split_labels
-from modal_bemps.labels.classes import SingleLabel, named_cells, rarest_class
+from modal_bemps.labels.classes import ClassLabel, named_cells, rarest_class
 from modal_bemps.labels.estimates import Interval, SampleWeights
 from modal_bemps.labels.names import ClassNames, names_among
 from modal_bemps.rows.containers import Positions, Rows
@@ -32,7 +32,6 @@ from modal_bemps.tables.cells import Problems, folded, unguarded
 
 Form: TypeAlias = Literal["matrix", "lists", "sets"]
 
-T = TypeVar("T", bound=LabelKind)
 NONE = "(none)"
 """The label of a row to which no class applies."""
 _NONE_SPELLINGS = (NONE, "none", "none apply")
@@ -43,7 +42,7 @@ _CONTAINERS = (list, tuple, np.ndarray, *_SETS)
 
 
 @dataclass(frozen=True)
-class MultiLabel(SingleLabel):
+class MultiLabel(ClassLabel):
     """Checked labels are a 0/1 matrix, or an array of lists or of sets. A vote is a chance."""
 
     form: Form = "matrix"
@@ -302,14 +301,6 @@ def with_named_columns(y: Any, classes: Any) -> tuple[Any, Any]:
     if classes is None:
         return y, y.columns.tolist()
     return y[list(classes)] if set(classes) == set(y.columns) else y, classes
-
-
-def label_kind_for(y: Any, otherwise: T) -> T | SingleLabel:
-    """Return the kind of label that ``y`` holds, for a model that takes ``otherwise``."""
-    if otherwise.name == "number" or otherwise.item != "row":
-        return otherwise
-    form = form_of(y)
-    return MultiLabel(form) if form else SingleLabel()
 
 
 def check_matrix(y: Any, n_rows: int, name: str, classes: Any) -> Labels:

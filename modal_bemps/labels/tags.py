@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modal_bemps.labels.arrays import Labels, check_classes, check_labels, encode, join_labels
-from modal_bemps.labels.classes import SingleLabel, rarest_class
+from modal_bemps.labels.classes import ClassLabel, rarest_class
 from modal_bemps.rows.containers import Rows
 from modal_bemps.rows.texts import Spans, as_lists
 
@@ -48,7 +48,7 @@ def _parts(tag: str) -> tuple[str, str]:
     return (match[1], match[2]) if match else ("I", tag)
 
 
-class WordTags(SingleLabel):
+class WordTags(ClassLabel):
     """Checked tags are an array of lists, and each word is an item with a class."""
 
     item = "word"

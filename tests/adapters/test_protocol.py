@@ -10,7 +10,7 @@ from sklearn.neighbors import KNeighborsClassifier
 import modal_bemps as mb
 from modal_bemps.adapters.model import adapt
 from modal_bemps.adapters.protocol import ModelProtocol, Traits
-from modal_bemps.labels.classes import SingleLabel
+from modal_bemps.labels.classes import ClassLabel
 
 X = np.random.default_rng(0).normal(size=(30, 3))
 
@@ -19,7 +19,7 @@ class Guesses(ModelProtocol):
     """Its members are a table's columns, and it has none of scikit-learn's methods."""
 
     traits = Traits(is_committee=True)
-    label_kind = SingleLabel()
+    label_kind = ClassLabel()
     is_trained = True
 
     def check_rows(self, X, name="X"):

@@ -13,7 +13,7 @@ from openpyxl.styles import PatternFill
 
 from modal_bemps import Campaign
 from modal_bemps.campaign import outputs, rounds, sheets
-from modal_bemps.labels.classes import SingleLabel
+from modal_bemps.labels.classes import ClassLabel
 from modal_bemps.tables.reading import read_table
 from modal_bemps.tables.writing import write_table
 
@@ -30,7 +30,7 @@ def in_a_new_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def fixed_predictions(monkeypatch):
     committee = SimpleNamespace(
-        label_kind=SingleLabel(),
+        label_kind=ClassLabel(),
         classes_=np.array(["a", "b"]),
         predict_proba=lambda X: np.tile([0.875, 0.125], (len(X), 1)),
     )

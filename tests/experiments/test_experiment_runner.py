@@ -392,6 +392,5 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_serial_picks(tmp_path, ser
             results = deadly_experiment(tmp_path)
         assert len(first_workers - set(client.nthreads())) == 1
     assert not (tmp_path / "marker").exists()
-    is_round = {"compute" in str(task["key"]) for task in stream.data}
-    assert is_round == {True, False}  # Members are tasks of their own.
+    assert any("fit_member" in str(task["key"]) for task in stream.data)
     pd.testing.assert_frame_equal(untimed(results), serial)
