@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
 from modal_bemps.labels.base import LabelKind
+from modal_bemps.networks.model_files import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
 
 Classes: TypeAlias = Mapping[str, str | None]
 """Each class's name, with its description if it has one. Numbers have no classes."""
@@ -35,9 +36,13 @@ class Engine(ABC):
     """
 
     @property
-    def description(self) -> str:
-        """The engine and its pretrained model. Rounds that share it had the same kind of model."""
+    def identity(self) -> str:
+        """What rounds store, and share if they had the same kind of model."""
         return f"{self.name} {self.model or ''}"
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Say which model this is."""
 
     @abstractmethod
     def check_label_kind(self, kind: LabelKind) -> None:
@@ -76,6 +81,10 @@ class FewShotEngine(Engine):
     max_candidates = 5000
     can_refit = True
 
+    def describe(self) -> str:
+        """Name the encoder only if it was chosen: there are several default ones."""
+        return f"{self.name}, on {self.model}" if self.model else self.name
+
     def check_label_kind(self, kind: LabelKind) -> None:
         """Accept every kind."""
 
@@ -110,6 +119,11 @@ class FineTunedEngine(Engine):
     default_strategy = "cover"
     max_candidates = 20_000
     can_refit = False
+
+    def describe(self) -> str:
+        """Name the pretrained model."""
+        default = DEFAULT_IMAGE_MODEL if self.has_images else DEFAULT_TEXT_MODEL
+        return f"{self.model or default}, {self.name}"
 
     def check_label_kind(self, kind: LabelKind) -> None:
         """Refuse numbers."""

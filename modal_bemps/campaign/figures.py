@@ -255,7 +255,7 @@ def _spread_out(history: list[RoundHeader]) -> list[RoundHeader]:
 def _outdated_by(store: Store, latest: RoundHeader, n_labels_now: int) -> str:
     """Say what has changed so much that the latest round no longer speaks for today's model."""
     settings = store.settings()
-    if latest.model not in ("", settings.engine.description):
+    if latest.model not in ("", settings.engine.identity):
         return "The model has changed"
     if latest.classes_digest not in (None, store.classes_digest()):
         return "The classes have changed"

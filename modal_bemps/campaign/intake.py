@@ -86,7 +86,7 @@ def read_like(settings: Settings, source: Source, **options: Any) -> Intake:
     intake = read_rows(
         source,
         wanted,
-        has_images=settings.image_folder is not None,
+        has_images=settings.has_images,
         campaign_columns=settings.columns,
         campaign_label=settings.label_column,
         **options,
@@ -105,7 +105,7 @@ def parts_to_predict(
     path = path_of(source)
     # With no header, names find nothing, and the column with the most text is taken.
     wanted = {"text": list(names) if header or text_column else [], "label": ""}
-    if settings.image_folder is not None or (path and path.is_dir()):
+    if settings.has_images or (path and path.is_dir()):
         intake = read_rows(source, wanted, has_images=True, **options)
         _check_kind(settings, intake)
         images = intake.table[intake.columns.text]
@@ -185,9 +185,7 @@ def _known_by_id(
     settings = store.settings()
 
     def comparable(text: str) -> str:
-        return (
-            text if settings.image_folder is None else os.path.normpath(settings.model_input(text))
-        )
+        return os.path.normpath(settings.model_input(text)) if settings.has_images else text
 
     for number, id, text in zip(table.index, ids, texts, strict=True):
         if id in found and comparable(found[id].text) != comparable(text):
@@ -259,7 +257,7 @@ def _text_columns(settings: Settings) -> list[str]:
 
 
 def _check_kind(settings: Settings, intake: Intake) -> None:
-    if settings.image_folder is None and intake.image_folder is not None:
+    if not settings.has_images and intake.image_folder is not None:
         raise ValueError(f"{intake.name} holds images, and this campaign's rows are texts.")
 
 

@@ -64,7 +64,7 @@ class Snapshot:
 
         header = RoundHeader(
             digest=training_digest(store, checks.answers),
-            model=settings.engine.description,
+            model=settings.engine.identity,
             classes_digest=store.classes_digest(),
             n_labels=n_labels,
             n_rows=settings.n_rows,

@@ -111,7 +111,7 @@ def counts_in(store: Store) -> Status:
         strategy=settings.strategy,
         batch_size=settings.batch_size,
         fine_tune=settings.fine_tune,
-        has_images=settings.image_folder is not None,
+        has_images=settings.has_images,
         holds=store.holds(time.time()),
         check_share=settings.check_share,
         finding=finding_in(store, settings.find) if settings.find else None,

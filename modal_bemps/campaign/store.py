@@ -117,7 +117,7 @@ class RoundHeader(NamedTuple):
     digest: str
     """Of all that the model was trained on."""
     model: str
-    """The engine's description. Empty in a migrated round, which held no check rows out."""
+    """The engine's identity. Empty in a migrated round, which held no check rows out."""
     classes_digest: str | None
     """Of the classes and their descriptions, without their names, if it is known."""
     n_labels: int

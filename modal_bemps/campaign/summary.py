@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from modal_bemps.networks.model_files import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
-
 if TYPE_CHECKING:
     from modal_bemps.campaign.figures import Accuracy
     from modal_bemps.campaign.status import Status
@@ -34,7 +32,8 @@ def settings(status: Status) -> str:
         chosen = "that should teach it most"
     else:
         chosen = f"chosen by the strategy {status.strategy}"
-    return f"Model: {_model(status)}. Each batch has {rows(status.batch_size)} {chosen}."
+    model = status.engine.describe()
+    return f"Model: {model}. Each batch has {rows(status.batch_size)} {chosen}."
 
 
 def figure(value: float, metric: str) -> str:
@@ -121,14 +120,6 @@ def agreement(status: Status) -> str:
     kappa = "" if found.kappa is None else f" Cohen's kappa is {found.kappa:.2f}."
     left = f" Still disputed: {rows(status.n_disputed)}." if status.n_disputed else ""
     return f"Two people agree on {found.n_agreed:,} of {rows(found.n_rows)}.{kappa}{left}"
-
-
-def _model(status: Status) -> str:
-    name = status.engine.name
-    if status.fine_tune:
-        default = DEFAULT_IMAGE_MODEL if status.has_images else DEFAULT_TEXT_MODEL
-        return f"{status.model or default}, {name}"
-    return f"{name}, on {status.model}" if status.model else name
 
 
 def _scope(status: Status, found: Accuracy) -> str:

@@ -121,5 +121,5 @@ def training_digest(store: Store, answers: dict[int, str | None]) -> str:
     """Return what two states of a campaign share if they give the same model."""
     settings = store.settings()
     labels = sorted((position, label) for position, label in answers.items() if label)
-    content = [settings.engine.description, settings.n_rows, store.descriptions(), labels]
+    content = [settings.engine.identity, settings.n_rows, store.descriptions(), labels]
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()

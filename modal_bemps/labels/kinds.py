@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 
@@ -17,6 +17,8 @@ from modal_bemps.tables.cells import CLASS_NAMES, Problems
 KINDS = {kind.name: kind for kind in (ClassLabel(), MultiLabel(), NumericLabel())}
 """The kinds that a table can hold, by their stored names."""
 
+Kind = TypeVar("Kind", bound=LabelKind)
+
 
 def kind_from_options(multi_label: bool, numeric: bool, classes: object) -> LabelKind:
     """Return the kind of label that a campaign's or a data set's options ask for."""
@@ -29,7 +31,7 @@ def kind_from_options(multi_label: bool, numeric: bool, classes: object) -> Labe
     return MultiLabel() if multi_label else ClassLabel()
 
 
-def label_kind_for(y: Any, otherwise: LabelKind) -> LabelKind:
+def label_kind_for(y: Any, otherwise: Kind) -> Kind | ClassLabel:
     """Return the kind of label that ``y`` holds, for a model that takes ``otherwise``.
 
     Only the form of ``y`` tells one class per row from several.
