@@ -199,13 +199,14 @@ def _run(
     """Return the outputs of length-sorted batches, and the rows' positions in that order."""
     lengths = list(map(_n_tokens, rows))
 
+    def run_batch(positions: list[int]) -> T:
+        padded = pad([rows[at] for at in positions], device)
+        return function(**padded)
+
     @torch.no_grad()
     def attempt(max_tokens: int) -> tuple[list[T], Tensor]:
         batches = list(by_length(lengths, max_tokens))
-        outputs = []
-        for batch in batches:
-            padded = pad([rows[at] for at in batch], device)
-            outputs.append(function(**padded))
+        outputs = [run_batch(batch) for batch in batches]
         return outputs, torch.tensor([at for batch in batches for at in batch])
 
     return retry_on_oom(attempt, batch_tokens(device))
