@@ -65,11 +65,6 @@ class Model:
         return self.traits.is_committee
 
     @property
-    def is_gaussian_process(self) -> bool:
-        """Whether it has a posterior, or will once its parameter search is fitted."""
-        return self.traits.has_posterior
-
-    @property
     def takes_lists(self) -> bool:
         """Whether it can be fitted on lists of labels."""
         return self.traits.takes_lists

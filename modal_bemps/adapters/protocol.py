@@ -76,6 +76,11 @@ class ModelProtocol(ABC):
         """The kind of label."""
 
     @property
+    def target(self) -> LabelKind:
+        """The kind of label, by its name in the manual: users read ``target.threshold``."""
+        return self.label_kind
+
+    @property
     @abstractmethod
     def is_trained(self) -> bool:
         """Whether it has been fitted on labels that it could learn from."""

@@ -84,6 +84,7 @@ class Figures:
         is_current = history[-1].digest == training_digest(store, sample.answers)
         cause = "" if is_current else _outdated_by(store, history[-1], n_labels)
         if cause:
+            cause = cause if sample.of_file else ""  # With no check row there was no figure.
             return cls(outdated_by=cause, n_checks_needed=sample.n_needed, changes=changes)
         *earlier, latest = (_Judge(store, sample, each) for each in _spread_out(history))
         on_new_rows = latest.accuracy(of_open=False)

@@ -198,10 +198,9 @@ def _role_columns(
     id_column = either(settings.id_column or "id", "id")
     text_column = either(settings.text_column or "text", "text")
     own_label = settings.label_column or "label"
+    # In a table that is no export, "label" may have another role.
     if "label" in map(folded, settings.columns) and not find_column(table, "label_original"):
-        label_column = either(
-            own_label, "label"
-        )  # Not an export, so "label" may have another role.
+        label_column = either(own_label, "label")
     else:
         label_column = either("label", own_label)
     if text_column == label_column:  # The user's texts were in a column named "label".
@@ -304,7 +303,8 @@ def new_answers(
     store: Store, sheet: Sheet, given: list[SheetAnswer], person: str
 ) -> tuple[list[Answer], list[Row]]:
     """Return what this person says in the sheet, and the rows at which it is out of date."""
-    states, handed_out = dict(store.states(e.row.position for e in given)), store.given_to(person)
+    states = dict(store.states(answer.row.position for answer in given))
+    handed_out = store.given_to(person)
     is_for_review = sheet.is_for_review
     answers, outdated = [], []
     untouched = RowState()
@@ -312,9 +312,10 @@ def new_answers(
         if row.position not in states:
             answers.append(Answer(row, untouched, label))
             continue
-        state, is_handed_out = states[row.position], row.position in handed_out
-        has_seen = bool(labelled_by) or is_for_review
-        has_seen = has_seen or _means_to_correct(state, person, is_handed_out)
+        state = states[row.position]
+        is_handed_out = row.position in handed_out
+        shows_label = bool(labelled_by) or is_for_review
+        has_seen = shows_label or _means_to_correct(state, person, is_handed_out)
         before = state.answer_to_replace(person, has_seen=has_seen)
         is_same = before is not None and before.label == label
         # The file that gave the label has been edited, or the row was asked for anew.

@@ -185,10 +185,10 @@ class SimulatedRound:
         parameters = inspect.signature(strategy).parameters
         arguments = [learner, take(self.data.X_pool, unlabelled)]
         keywords = labelled_argument(strategy, X_labelled)
-        if "n_instances" in parameters:  # Not always the third, as in modAL's max_EI.
-            keywords["n_instances"] = self.schedule.batch_size
-        else:
+        if "n_instances" not in parameters and _takes_third_argument(strategy):
             arguments.append(self.schedule.batch_size)
+        else:  # By name, since it is not always the third, as in modAL's max_EI.
+            keywords["n_instances"] = self.schedule.batch_size
         if "random_state" in parameters:  # modAL's hand unknown keywords to predict_proba.
             keywords["random_state"] = draw_seed(self._rng(_QUERY, self.number))
         try:
@@ -199,6 +199,14 @@ class SimulatedRound:
                 "strategy(learner, X, n_instances)."
             )
             raise
+
+
+def _takes_third_argument(strategy: Strategy) -> bool:
+    try:
+        inspect.signature(strategy).bind_partial("learner", "X", "size")
+    except TypeError:
+        return False
+    return True
 
 
 class _RoundLearner(ActiveLearner):

@@ -246,17 +246,10 @@ class _File:
                 logger.warning("The feature cache in %s can't grow: %s.", self._folder, error)
             self._has_warned = True
 
-    def delete(self) -> None:
-        """Delete the cache's files, of every format. Other files in the folder stay."""
-        self._delete_database()
-        self._delete_shards()
-
     def _create(self) -> None:
         # Private, since features reveal their rows.
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._file.touch(mode=0o600)
-        with suppress(OSError):
-            self._delete_shards()  # They would take room beyond the limit, and are never read.
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
@@ -277,20 +270,13 @@ class _File:
                 self._was_locked = True
             if not isinstance(error, OSError) and _error_code(error) not in _UNAVAILABLE:
                 logger.info("Deleting the feature cache %s: it is damaged.", self._file)
-                self._delete_database()
+                self.delete()
             raise
 
-    def _delete_database(self) -> None:
+    def delete(self) -> None:
+        """Delete the cache's files. Other files in the folder stay."""
         self._file.unlink(missing_ok=True)
         self._file.with_name(f"{FILE_NAME}-journal").unlink(missing_ok=True)
-
-    def _delete_shards(self) -> None:
-        """Delete the cache of release 0.2 and earlier, and the subfolders that it leaves empty."""
-        for pattern in ("*/*.v1.features", "*/*.v1.features-partial"):
-            for shard in list(self._folder.glob(pattern)):
-                shard.unlink(missing_ok=True)
-                with suppress(OSError):
-                    shard.parent.rmdir()
 
 
 def _select(

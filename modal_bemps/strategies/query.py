@@ -201,7 +201,7 @@ def _check_regressor(model: Model, needs: Needs) -> None:
             f"This strategy needs classes, and a {model.name} predicts numbers. Use bemps_coremse, "
             "random_sampling or, where predict takes return_std, modAL's max_std_sampling."
         )
-    if not (model.is_committee or model.is_gaussian_process):
+    if not (model.is_committee or model.traits.has_posterior):
         raise TypeError(
             f"This strategy needs a committee, whose members can disagree, and got one "
             f"{model.name}. Make one with RegressorCommittee(estimator), or pass a forest, "

@@ -44,7 +44,13 @@ _UNCOMPUTED = re.compile(rb'fullCalcOnLoad="(?:1|true)"')
 _ANNOTATIONS = {
     "omments": re.compile(rb"[<:](?:comment|threadedComment) "),
     "drawings/": re.compile(rb"Anchor\b"),
-    "styles.xml": re.compile(rb'patternType="solid"'),
+    "worksheets/": re.compile(rb"[<:](?:hyperlink |rPr>)"),
+    "sharedStrings": re.compile(rb"[<:]rPr>"),  # Part of a cell has a style of its own.
+    # A filled cell, or text that is struck through or not black.
+    "styles.xml": re.compile(
+        rb'patternType="solid"|[<:]strike(?! val="(?:0|false)")'
+        rb'|[<:]color (?:rgb="(?!..000000")|theme="(?!1"))'
+    ),
 }
 _XLSX_COLUMN = re.compile(rb' r="([A-Z]{1,3})[0-9]+"[^>/]*>')  # Of a cell that has content.
 _XLSX_ROW = re.compile(rb' r="([0-9]+)"[^>/]*>')
@@ -79,7 +85,7 @@ def read_workbook(path: Path, options: ReadOptions) -> pd.DataFrame:
 
 
 def holds_only_one_table(path: Path) -> bool:
-    """Tell whether a workbook is xlsx with one sheet, and no comment, drawing or coloured cell."""
+    """Tell whether a workbook is xlsx with one sheet, and no comment, drawing, link or colour."""
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:

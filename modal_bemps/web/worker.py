@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -35,6 +36,7 @@ _PAUSE_SECONDS = 0.2
 _PAUSE_AFTER_ERROR_SECONDS = 10
 _MAX_RESULTS = 4
 _MAX_NOTICES = 3
+_NOTICE_SECONDS = 30
 _LOADING = "Loading the model, which is downloaded the first time"
 _STOPPED = "The model was stopped, perhaps because memory ran out. It starts again by itself."
 
@@ -114,6 +116,7 @@ class JobProcess:
         self.progress = ""
         """How far the running job is, if it takes long."""
         self.notices: list[str] = []
+        self._noticed_at = 0.0
         """The jobs' latest warnings."""
         self._thread = ThreadPoolExecutor(1)
         self._child: tuple[BaseProcess, Connection] | None = None
@@ -132,6 +135,9 @@ class JobProcess:
         self._thread.shutdown(cancel_futures=True)
 
     def _run(self, job: Job) -> Any:
+        # A notice that still holds comes again, and one that came once has had time to be read.
+        if time.monotonic() - self._noticed_at > _NOTICE_SECONDS:
+            self.notices = []
         connection = self._connection()
         try:
             connection.send(job)
@@ -167,6 +173,7 @@ class JobProcess:
                 self.progress = content
             elif content not in self.notices:
                 self.notices = [*self.notices, content][-_MAX_NOTICES:]
+                self._noticed_at = time.monotonic()
                 logger.warning("%s", content)
 
     def _kill(self) -> None:

@@ -9,7 +9,7 @@ import openpyxl
 import pandas as pd
 import pytest
 from openpyxl.comments import Comment
-from openpyxl.styles import PatternFill
+from openpyxl.styles import Font, PatternFill
 
 from modal_bemps import Campaign
 from modal_bemps.campaign import outputs, rounds, sheets
@@ -134,7 +134,9 @@ def test_what_a_person_wrote_beside_the_labels_is_kept_after_add(content):
     assert_kept(campaign, "b.csv", "more than add took")
 
 
-@pytest.mark.parametrize("edit", ["sheet", "hidden sheet", "comment", "colour", "label"])
+@pytest.mark.parametrize(
+    "edit", ["sheet", "hidden sheet", "comment", "colour", "red", "struck", "link", "label"]
+)
 def test_work_in_a_workbook(edit):
     campaign = start()
     campaign.next("b.xlsx")
@@ -144,6 +146,10 @@ def test_work_in_a_workbook(edit):
         book.active["B2"].comment = Comment("Unsure", "Ann")
     elif edit == "colour":
         book.active["B2"].fill = PatternFill("solid", fgColor="FFFF00")
+    elif edit in ("red", "struck"):
+        book.active["B2"].font = Font(color="FF0000") if edit == "red" else Font(strike=True)
+    elif edit == "link":
+        book.active["B2"].hyperlink = "notes.txt"
     elif edit != "label":
         book.create_sheet("Notes")["A1"] = "Ask about refunds"
         book["Notes"].sheet_state = "hidden" if edit == "hidden sheet" else "visible"

@@ -45,6 +45,10 @@ def far_from_the_first_class(learner, X, *, n_instances):
     return np.argsort(-np.linalg.norm(X - centre, axis=1))[:n_instances]
 
 
+def first_rows(learner, X, **options):
+    return np.arange(options["n_instances"])
+
+
 def asks_a_copy(learner, X, n_instances=1):
     return margin_sampling(copy.deepcopy(learner), X, n_instances, return_scores=True)
 
@@ -55,6 +59,7 @@ def asks_a_copy(learner, X, n_instances=1):
     [
         (GaussianNB, CLASSES, least_sure),
         (GaussianNB, CLASSES, far_from_the_first_class),
+        (GaussianNB, CLASSES, first_rows),
         (GaussianNB, CLASSES, asks_a_copy),
         (GaussianNB, CLASSES, uncertainty_sampling),
         (GaussianNB, CLASSES, uncertainty_batch_sampling),

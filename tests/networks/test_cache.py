@@ -259,10 +259,8 @@ def test_no_text_is_stored(tmp_path):
     assert b"3_1_4_1_5" not in (tmp_path / FILE_NAME).read_bytes()
 
 
-@pytest.mark.parametrize("action", [clear_cache, scan])
-def test_shards_of_the_first_format_are_deleted(tmp_path, action):
-    for name in ("a/1.v1.features", "a/2.v1.features-partial", "b/3.v1.features", "b/notes.txt"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    action(tmp_path)
-    assert {file.name for file in tmp_path.rglob("*")} - {FILE_NAME} == {"b", "notes.txt"}
+def test_clearing_leaves_other_files(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    scan(tmp_path)
+    clear_cache(tmp_path)
+    assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]

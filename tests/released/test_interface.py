@@ -12,7 +12,7 @@ INTERFACES = {
 }
 # The files list every member without an underscore. These were in no release's reference, and
 # are no part of scikit-learn's or modAL's interface.
-INTERNAL = {"backbone", "check_rows", "is_trained", "needs_labels", "outputs", "target"}
+INTERNAL = {"backbone", "check_rows", "is_trained", "needs_labels", "outputs"}
 CALLS = [
     (release, name)
     for release, released in INTERFACES.items()

@@ -1,5 +1,6 @@
 """The process that runs the model's jobs."""
 
+import logging
 import multiprocessing
 import os
 import time
@@ -58,3 +59,12 @@ def test_a_running_job_reports_and_stopping_ends_it_but_no_other_process(process
         assert other.is_alive()
     finally:
         other.kill()
+
+
+def test_an_old_notice_goes_with_the_next_job(process, monkeypatch):
+    process.submit(partial(logging.getLogger("modal_bemps").warning, "Cold start.")).result()
+    process.submit(os.getpid).result()
+    assert process.notices == ["Cold start."]
+    monkeypatch.setattr("modal_bemps.web.worker._NOTICE_SECONDS", 0)
+    process.submit(os.getpid).result()
+    assert process.notices == []
