@@ -55,7 +55,9 @@ class Pool:
         if limit is None:
             return None
         size = max(limit, _MIN_ROWS_PER_PICK * batch_size)
-        return stable_sample(self.X, size) if len(self) > size else None
+        if len(self) <= size:
+            return None
+        return stable_sample(self.model.adapted.encoded_part(self.X), size)
 
     @cached_property
     def votes(self) -> Tensor:

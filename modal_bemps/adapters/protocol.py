@@ -117,6 +117,10 @@ class ModelProtocol(ABC):
         """Return the most rows that a query should encode, or None if there is no limit."""
         return None
 
+    def encoded_part(self, rows: Rows) -> Rows:
+        """Return the texts, sentences or images in the rows, by which a large pool is sampled."""
+        return rows
+
     def unwrap(self, rows: Rows) -> tuple["ModelProtocol", Rows]:
         """Return the final step, and the rows as they reach it. A bare model is its own."""
         return self, rows

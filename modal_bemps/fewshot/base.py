@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from scipy import sparse
@@ -25,18 +26,14 @@ from modal_bemps.fewshot.classes import fit_classes
 from modal_bemps.fewshot.features import Features, extract_features
 from modal_bemps.fewshot.gaussian_process import LabelledData
 from modal_bemps.fewshot.multi_label import fit_label_sets
-from modal_bemps.fewshot.names import describe_classes, position_of_other
+from modal_bemps.fewshot.names import class_vectors, describe_classes, position_of_other
 from modal_bemps.fewshot.numbers import fit_numbers
 from modal_bemps.fewshot.posterior import FewShotState, Points, Posterior
+from modal_bemps.fewshot.stacking import Pool, PoolGuesses
+from modal_bemps.fewshot.tables import Table, listed_columns, main_part
 from modal_bemps.fewshot.unlabelled import Task, UnlabelledData, prepare, sample_size
-from modal_bemps.fewshot.views import (
-    CHECKS,
-    RowKind,
-    keys_of,
-    row_kind_of,
-    sources_of,
-    uses_pretrained,
-)
+from modal_bemps.fewshot.views import RowFormat, RowKind, keys_of, sources_of, uses_pretrained
+from modal_bemps.fewshot.weak_labels import GuessReader
 from modal_bemps.labels.arrays import Labels, check_aligned, check_classes, check_not_blank
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.kinds import label_kind_for
@@ -51,6 +48,7 @@ from modal_bemps.rows.sampling import max_rows_to_encode, random_sample, stable_
 from modal_bemps.runtime.arguments import check_count
 from modal_bemps.runtime.devices import Device, resolve_device, without_callers_modes
 from modal_bemps.runtime.seeds import Seed, peek_seed
+from modal_bemps.tables.cells import as_text
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +77,8 @@ class FewShotModel(BaseEstimator, ModelProtocol):
     classes: Any = None
     other_class: Any = None
     unlabelled: Rows | None
+    text_column: Any
+    weak_label_columns: Any
     n_members: int
     cache_dir: CacheDir
     device: Device
@@ -102,7 +102,7 @@ class FewShotModel(BaseEstimator, ModelProtocol):
         for name in _LEARNED:
             draft.__dict__.pop(name, None)
         X = as_rows(X)
-        if self.classes is None:
+        if not self._predicts_without_labels:
             not_empty(X, "X")
         label_kind = label_kind_for(y, self._first_label_kind)
         y = label_kind.check(y, count(X), "y", self.classes)
@@ -142,8 +142,8 @@ class FewShotModel(BaseEstimator, ModelProtocol):
         return self._predictions(self._left_out).numpy()
 
     def __sklearn_is_fitted__(self) -> bool:
-        """Declared classes are enough to predict."""
-        return self.state_ is not None or self.classes is not None
+        """Declared classes are enough to predict, and for numbers weak labels are."""
+        return self.state_ is not None or self._predicts_without_labels
 
     def __sklearn_tags__(self) -> Tags:
         """Rows of numbers may be sparse."""
@@ -166,7 +166,9 @@ class FewShotModel(BaseEstimator, ModelProtocol):
     @property
     def needs_labels(self) -> bool:
         """Whether it must be fitted before it can vote. Two declared classes are enough."""
-        return self.classes is None or len(check_classes(self.classes)) < 2
+        if self.classes is None:
+            return not self._predicts_without_labels
+        return len(check_classes(self.classes)) < 2
 
     @property
     def declared_classes(self) -> Any:
@@ -181,17 +183,26 @@ class FewShotModel(BaseEstimator, ModelProtocol):
         return self.state_.posterior.inducing.device
 
     def check_rows(self, X: Rows, name: str = "X") -> Rows:
-        """Return the rows as the encoders take them, or raise."""
-        return CHECKS[self._row_kind(as_rows(X, name))](X, name)
+        """Return the rows as the encoders take them, or a table as it is, or raise."""
+        X = as_rows(X, name)
+        row_format = self._row_format(X)
+        checked = row_format.check(X, name)
+        return checked if row_format.layout is None else X
 
     def row_keys(self, rows: Rows) -> Keys:
         """Return a number per row that only its copies share."""
-        return keys_of(self._row_kind(rows), rows)
+        row_format = self._row_format(rows)
+        return keys_of(row_format.kind, row_format.check(rows, "X") if row_format.layout else rows)
 
     def encoding_limit(self, rows: Rows, *, is_cold: bool) -> int | None:
         """Limit the rows that go through a pretrained model."""
         n_labels = self.state_.n_labels if self.state_ else 0
-        return self._max_rows_to_encode(self._row_kind(rows), n_labels)
+        return self._max_rows_to_encode(self._row_format(rows).kind, n_labels)
+
+    def encoded_part(self, rows: Rows) -> Rows:
+        """Return the rows, or a table's texts or images."""
+        row_format = self._row_format(rows)
+        return row_format.check(rows, "X").main if row_format.layout else rows
 
     def posterior(self, rows: Rows) -> tuple[Posterior, Rows]:
         """Return the posterior, and the rows as it reads them."""
@@ -218,12 +229,42 @@ class FewShotModel(BaseEstimator, ModelProtocol):
     def _has_unlabelled(self) -> bool:
         return self.unlabelled is not None and count(as_rows(self.unlabelled, "unlabelled")) > 0
 
-    def _row_kind(self, X: Rows) -> RowKind:
-        return self.state_.row_kind if self.state_ else row_kind_of(self.encoders, X)
+    @property
+    def _predicts_without_labels(self) -> bool:
+        """Whether it has declared classes or, for numbers, weak labels."""
+        if self._first_label_kind.is_numeric:
+            return bool(listed_columns(self.weak_label_columns))
+        return self.classes is not None
 
-    def _class_descriptions(self, classes: Labels, row_kind: RowKind) -> list[str]:
-        """Return a text for each class to compare rows with, or none at all."""
-        return describe_classes(self.classes, classes) if row_kind == "texts" else []
+    def _row_format(self, X: Rows) -> RowFormat:
+        """Return the format that was fitted, or else the one that a fit on ``X`` would find."""
+        if self.state_ is not None:
+            return RowFormat(self.state_.row_kind, self.state_.layout)
+        # A table of unlabelled rows has every column. Other rows may lack the weak labels.
+        is_pool_a_table = self._has_unlabelled and isinstance(self.unlabelled, pd.DataFrame)
+        for rows in [self.unlabelled, X] if is_pool_a_table else [X]:
+            found = RowFormat.of(rows, self.encoders, self.text_column, self.weak_label_columns)
+            if found.layout is not None:
+                break
+        return found
+
+    def _class_names(self, classes: Labels, row_kind: RowKind, rows: Rows) -> list[Any]:
+        """Return a text or a vector for each class to compare these rows with, or none at all."""
+        vectors = class_vectors(self.classes, classes)
+        if not vectors:
+            return describe_classes(self.classes, classes) if row_kind == "texts" else []
+        if row_kind in ("texts", "images"):
+            raise TypeError(
+                f"The classes have vectors, but the rows are {row_kind}. Pass the rows' "
+                "embeddings, or describe each class by a string."
+            )
+        width = np.shape(take(main_part(rows), np.arange(1)))[-1]
+        if width != len(vectors[0]):
+            raise ValueError(
+                f"Each class's vector has {len(vectors[0])} numbers, but each row has {width}. "
+                "Embed the classes' names with the model that embedded the rows."
+            )
+        return vectors
 
     def _other_position(self, classes: Labels) -> int | None:
         """Return the position of ``other_class``. Only the default may be missing."""
@@ -251,14 +292,19 @@ class FewShotModel(BaseEstimator, ModelProtocol):
         X = not_empty(as_rows(X), "X")
         if self.state_ is None:
             return self._fit_on_no_labels(X, self._first_label_kind)
-        return self.state_, self._inputs(X, self.state_.row_kind, "X")
+        return self.state_, self._inputs(X, self._row_format(X), "X")
 
     def _state_before_fit(self) -> FewShotState | None:
         """Return what the unlabelled rows or the classes' names teach, if there are any."""
         if self._has_unlabelled:
             return copy.copy(self).fit([], []).state_
+        if self.text_column is not None or listed_columns(self.weak_label_columns):
+            return None
         any_text = [""]
-        if not self._class_descriptions(check_classes(self.classes), self._row_kind(any_text)):
+        classes = check_classes(self.classes)
+        if class_vectors(self.classes, classes):
+            return None
+        if not self._class_names(classes, self._row_format(any_text).kind, any_text):
             return None
         state, _ = self._state_and_inputs(any_text)
         return state
@@ -266,14 +312,15 @@ class FewShotModel(BaseEstimator, ModelProtocol):
     def _fit_on_no_labels(self, X: Rows, label_kind: LabelKind) -> tuple[FewShotState, Rows]:
         """Return a state for rows like ``X``, which is not kept, and ``X`` as it reads them."""
         draft = copy.copy(self)
+        draft.state_ = None
         no_rows = take(X, np.arange(0))
         state = draft._train(no_rows, np.zeros(0), label_kind, None, like=X)
-        return state, draft._inputs(X, state.row_kind, "X")
+        return state, draft._inputs(X, RowFormat(state.row_kind, state.layout), "X")
 
-    def _inputs(self, X: Rows, row_kind: RowKind, name: str, *, reset: bool = False) -> Rows:
+    def _inputs(self, X: Rows, row_format: RowFormat, name: str, *, reset: bool = False) -> Rows:
         """Return the rows as the extractors take them. ``reset`` learns the columns of numbers."""
-        rows = CHECKS[row_kind](X, name)
-        if row_kind != "numbers":
+        rows = row_format.check(X, name)
+        if row_format.kind != "numbers":
             return rows
         if isinstance(rows, Tensor):
             rows = rows.detach().cpu()
@@ -282,9 +329,9 @@ class FewShotModel(BaseEstimator, ModelProtocol):
             return validate_data(self, rows, reset=reset, accept_sparse="csr", dtype=floats)
         except ValueError as error:
             error.add_note(
-                f"{name} is read as rows of numbers. If it is a table with texts, categories or "
-                "gaps, pass encoders=[a ColumnTransformer]. In a Pipeline, unlabelled must be "
-                "rows as the earlier steps give them."
+                f"{name} is read as rows of numbers. Pass a table with texts or categories as a "
+                "DataFrame, and fill the gaps in one of numbers alone. In a Pipeline, unlabelled "
+                "must be rows as the earlier steps give them."
             )
             raise
 
@@ -308,26 +355,42 @@ class FewShotModel(BaseEstimator, ModelProtocol):
             raise ValueError("No row has a label, so there is nothing to predict. Pass classes=.")
         pool = as_rows(self.unlabelled, "unlabelled") if self._has_unlabelled else None
         at_hand = [rows for rows in (X, pool, like) if rows is not None and count(rows)]
-        row_kind = row_kind_of(self.encoders, at_hand[0])
-        names = self._class_descriptions(classes, row_kind)
-        examples = self._examples(X, label_kind.codes(y, classes), sample_weight, row_kind)
+        row_format = self._row_format(at_hand[0])
+        row_kind = row_format.kind
+        examples = self._examples(X, label_kind.codes(y, classes), sample_weight, row_format)
 
-        # The rows that the features are learned from, without labels. The first part is sampled.
+        # What is learned without labels comes from the pool, or else from the rows at hand.
         if pool is not None:
-            parts = [self._inputs(pool, row_kind, "unlabelled", reset=not len(y)), examples.inputs]
-        elif names:
-            parts = _with_names(examples, names, label_kind)
+            rows = self._inputs(pool, row_format, "unlabelled", reset=not len(y))
         elif len(y):
-            parts = [examples.inputs]
+            rows = examples.inputs
         else:
-            parts = [self._inputs(like, row_kind, "X", reset=True)]
+            rows = self._inputs(like, row_format, "X", reset=True)
+        names = self._class_names(classes, row_kind, rows)
         task = Task(len(classes), names, self._other_position(classes), has_pool=pool is not None)
-        unlabelled = self._learn_features(parts, row_kind, task, len(y), device)
-        if not len(y) and unlabelled.names is None and len(classes):
-            logger.info("There is no label, and no class name to go by: all classes are as likely.")
+        parts = _parts_to_learn_from(rows, examples, task, label_kind)
+        unlabelled, sampled = self._learn_features(parts, row_kind, task, len(y), device)
+
+        table = None
+        if isinstance(rows, Table):
+            table = rows[sampled] if task.has_pool else rows
+            unlabelled = _with_feature_columns(unlabelled, table)
 
         labelled = _labelled_data(examples, unlabelled, device)
-        posterior, left_out = _FITS[label_kind.name](unlabelled, labelled)
+        fit = _FITS[label_kind.name](unlabelled, labelled)
+        # Embeddings for a cold start come from a fit with no classes, which can read no guess.
+        can_read_guesses = len(classes) or self._first_label_kind.is_numeric
+        if table is not None and table.guesses.shape[1] and can_read_guesses:
+            reader = GuessReader(label_kind, [as_text(name) for name in classes])
+            guesses = _pool_guesses(unlabelled, table, row_kind, reader, labelled.first(0))
+            fit = guesses.stack(fit, labelled, examples.inputs)
+        elif len(classes) and not len(y) and unlabelled.names is None:
+            logger.warning(
+                "The model has nothing to go by: no label, no weak label, and no class name that "
+                "it can compare with these rows. So all classes are as likely."
+            )
+
+        posterior, left_out, _ = fit
         with_nan_row = pad(left_out.cpu(), (0, 0, 0, 1), value=torch.nan)
         self._left_out = with_nan_row[examples.places.clip(max=len(left_out))]
         if isinstance(label_kind, MultiLabel):
@@ -342,32 +405,47 @@ class FewShotModel(BaseEstimator, ModelProtocol):
             posterior=posterior,
             n_members=n_members,
             seed=seed,
+            layout=row_format.layout,
         )
 
-    def _examples(self, X: Rows, codes: Labels, sample_weight: Any, row_kind: RowKind) -> _Examples:
+    def _examples(
+        self, X: Rows, codes: Labels, sample_weight: Any, row_format: RowFormat
+    ) -> _Examples:
         """Return the rows that have a weight, with their copies merged."""
         if not len(codes):
             return _Examples(X, codes, weights=np.ones(0), places=np.arange(0))
-        inputs = self._inputs(X, row_kind, "X", reset=True)
+        inputs = self._inputs(X, row_format, "X", reset=True)
         inputs, codes, weights = without_zero_weights(inputs, codes, sample_weight)
-        distinct, places = _merge_copies(keys_of(row_kind, inputs), codes)
+        distinct, places = _merge_copies(keys_of(row_format.kind, inputs), codes)
         summed_weights = np.bincount(places, weights).astype(float)
         return _Examples(take(inputs, distinct), codes[distinct], summed_weights, places)
 
     def _learn_features(
         self, parts: list[Rows], row_kind: RowKind, task: Task, n_labels: int, device: torch.device
-    ) -> UnlabelledData:
-        """Fit the extractors on a sample of the first part, the same one from round to round."""
+    ) -> tuple[UnlabelledData, Positions]:
+        """Fit the extractors on a sample of the first part, the same one from round to round.
+
+        Return the sample's positions too.
+        """
         non_empty = [part for part in parts if count(part)]
-        sources = sources_of(self.encoders, row_kind, self.cache_dir, device, non_empty)
+        are_embeddings = bool(task.names) and not isinstance(task.names[0], str)
+        sources = sources_of(
+            self.encoders,
+            row_kind,
+            self.cache_dir,
+            device,
+            non_empty,
+            are_embeddings=are_embeddings,
+        )
         rows = parts[0]
         size = sample_size(task.n_classes)
         limit = self._max_rows_to_encode(row_kind, n_labels)
         if limit is None:
-            sample = random_sample(rows, size, np.random.default_rng(0))
+            positions = random_sample(np.arange(count(rows)), size, np.random.default_rng(0))
         else:
-            sample = take(rows, stable_sample(rows, min(size, limit)))
-        return prepare(sources, sample, keys_of(row_kind, sample), task, device)
+            positions = stable_sample(rows, min(size, limit))
+        sample = take(rows, positions)
+        return prepare(sources, sample, keys_of(row_kind, sample), task, device), positions
 
     def _max_rows_to_encode(self, row_kind: RowKind, n_labels: int) -> int | None:
         on_gpu = resolve_device(self.device).type == "cuda"
@@ -376,12 +454,50 @@ class FewShotModel(BaseEstimator, ModelProtocol):
         return max_rows_to_encode(n_labels, on_gpu=on_gpu)
 
 
-def _with_names(examples: _Examples, names: list[str], label_kind: LabelKind) -> list[Rows]:
-    """Return the parts to learn features from, where the classes' names stand in for a pool."""
+def _parts_to_learn_from(
+    rows: Rows, examples: _Examples, task: Task, label_kind: LabelKind
+) -> list[Rows]:
+    """Return the rows to fit the extractors on. With no pool, the classes' names stand in."""
+    labelled = main_part(examples.inputs)
+    if task.has_pool:
+        return [main_part(rows), labelled]
+    if not task.names:
+        return [main_part(rows)]
+    are_texts = isinstance(task.names[0], str)
+    names = task.names if are_texts else np.array(task.names)
     # Labels of a few classes would pull the features' centre to themselves.
-    if label_kind.name == "class" and len(np.unique(examples.codes)) <= len(names) / 2:
-        return [names, examples.inputs]
-    return [[*examples.inputs, *names]]
+    are_few = label_kind.name == "class" and len(np.unique(examples.codes)) <= len(names) / 2
+    if are_few or not count(labelled):
+        return [names, labelled]
+    return [[*labelled, *names] if are_texts else np.vstack([labelled, names])]
+
+
+def _with_feature_columns(unlabelled: UnlabelledData, table: Table) -> UnlabelledData:
+    if not table.features.shape[1]:
+        return unlabelled
+    key = "features", content_keys(table.features).tobytes(), repr(table.features.dtypes.tolist())
+    return unlabelled.derived(key, lambda: unlabelled.with_columns(table.features))
+
+
+def _pool_guesses(
+    unlabelled: UnlabelledData,
+    table: Table,
+    row_kind: RowKind,
+    reader: GuessReader,
+    no_labels: LabelledData,
+) -> PoolGuesses:
+    """Learn from the weak labels alone. A later round with the same pool reuses that."""
+
+    def compute() -> PoolGuesses:
+        if not unlabelled.task.has_pool:
+            return PoolGuesses.without_pool(reader, table, row_kind, unlabelled.features.device)
+        fit = _FITS[reader.label_kind.name](unlabelled, no_labels)
+        outputs = Points(fit.posterior, table, unlabelled.features).outputs
+        pool = Pool(table, unlabelled.features, outputs, unlabelled.name_confidence)
+        return PoolGuesses.fit(reader, pool, row_kind)
+
+    cells = content_keys(table.guesses).tobytes()
+    return unlabelled.derived((reader.label_kind.name, tuple(reader.classes), cells), compute)
 
 
 def _labelled_data(

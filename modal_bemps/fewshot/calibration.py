@@ -43,9 +43,14 @@ class Calibration(NamedTuple):
         return scores @ self.model_weights @ self.mixing + self.bias
 
 
+def default_temperature(n_classes: int) -> float:
+    """Return the usual factor from a regression on one-hot labels to logits."""
+    return 2 + 2.4 * math.log(n_classes)
+
+
 def fit_temperature(scores: Tensor, labels: Tensor, row_weights: Tensor) -> float:
     """Return the t for which ``softmax(t scores)`` has the least log loss. Scores are [h, c]."""
-    default = 2 + 2.4 * math.log(scores.shape[1])
+    default = default_temperature(scores.shape[1])
 
     def loss(log_scale: Tensor) -> Tensor:
         losses = cross_entropy(default * log_scale.exp() * scores, labels, reduction="none")

@@ -27,9 +27,8 @@ from modal_bemps.fewshot.calibration import (
     probability_of_hard_picks,
 )
 from modal_bemps.fewshot.features import Features
-from modal_bemps.fewshot.gaussian_process import GaussianProcess, LabelledData, PriorMean
+from modal_bemps.fewshot.gaussian_process import Fit, GaussianProcess, LabelledData, PriorMean
 from modal_bemps.fewshot.names import NamePrior, sinkhorn_bias, update_shares
-from modal_bemps.fewshot.posterior import Posterior
 from modal_bemps.fewshot.unlabelled import UnlabelledData
 
 
@@ -93,7 +92,7 @@ _SVM_SCALE = 0.5
 """The machine's scores span twice the range of the process's means."""
 
 
-def fit_classes(pool: UnlabelledData, data: LabelledData) -> tuple[Posterior, Tensor]:
+def fit_classes(pool: UnlabelledData, data: LabelledData) -> Fit:
     """Return the posterior after any number of labels, and the left-out logits, [h, c]."""
     # 1. The Gaussian process.
     process = _ClassProcess(pool, data)
@@ -116,11 +115,12 @@ def fit_classes(pool: UnlabelledData, data: LabelledData) -> tuple[Posterior, Te
         default_weights = scores.new_tensor(_WEIGHTS_WITH_SVM)
 
     # 3. Calibration weighs the models by their left-out scores.
+    row_weights = process.calibration_weights()
     calibration = calibrate(
         scores,
         process.confidence() * default_weights,
         data.codes[data.held_out],
-        process.calibration_weights(),
+        row_weights,
         pool.other,
     )
     readout = _readout(calibration, process, self_trained, svm)
@@ -132,7 +132,8 @@ def fit_classes(pool: UnlabelledData, data: LabelledData) -> tuple[Posterior, Te
         bias = process.balancing_bias(pool_logits)
         readout = replace(readout, bias=readout.bias + bias)
         left_out_logits = left_out_logits + bias
-    return process.gp.posterior(pool.extractors, process.temperature, readout), left_out_logits
+    posterior = process.gp.posterior(pool.extractors, process.temperature, readout)
+    return Fit(posterior, left_out_logits, row_weights * process.tuning_weights[data.held_out])
 
 
 _FEW_LABELS = 3
@@ -167,8 +168,8 @@ class _ClassProcess:
         has_few_labels = _FEW_LABELS / (_FEW_LABELS + Y.sum(0))  # [c], from 0 to 1
         share_with_few_labels = (self.shares @ has_few_labels).item()
         self._uncovered_share = min(1, 2 * share_with_few_labels)  # Half the pool counts in full.
-        self._tuning_weights = _tuning_weights(Y, data.weights)
-        self.gp = GaussianProcess.fit(data, Y - self.shares, self._prior(), self._tuning_weights)
+        self.tuning_weights = _tuning_weights(Y, data.weights)
+        self.gp = GaussianProcess.fit(data, Y - self.shares, self._prior(), self.tuning_weights)
 
         prior_means = self._prior_means(self._prior_probabilities(data.held_out_features))
         self.left_out_means = self.gp.regression.leave_one_out(data.held_out) + prior_means
@@ -195,7 +196,7 @@ class _ClassProcess:
 
     def confidence(self) -> float:
         """Return the logits' default scale, up to 1. Vague names start low, and labels raise it."""
-        n_labels = self._tuning_weights.sum().item()  # Labels of a single class count for nothing.
+        n_labels = self.tuning_weights.sum().item()  # Labels of a single class count for nothing.
         if self.name_prior is None:
             return min(1, n_labels)
         worth = _LABELS_THAT_NAMES_ARE_WORTH

@@ -1,6 +1,7 @@
 """The few-shot models: a Gaussian process on frozen features, as scikit-learn estimators."""
 
 import copy
+from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from modal_bemps.fewshot.base import FewShotModel
-from modal_bemps.fewshot.names import describe_classes, position_of_other
+from modal_bemps.fewshot.names import class_vectors, describe_classes, position_of_other
 from modal_bemps.fewshot.posterior import FewShotState, Points
 from modal_bemps.labels.arrays import Labels, are_numbered, check_classes, numbers_match
 from modal_bemps.labels.classes import ClassLabel
@@ -41,12 +42,18 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
         transformers. ``"auto"`` suits the rows: English texts, images or numbers.
     classes : list, or dict of class to description, optional
         Every class. Then the committee predicts before any label, texts by what the names or
-        descriptions mean.
+        descriptions mean. For rows that are embeddings, give each class's embedding.
     other_class : str or None
         If a class has this name, in any letter case, it means "none of the others": it gets the
         rows that fit no name.
     unlabelled : rows, optional
         The pool, or any rows like those to be predicted. A sample of 3,000 is used.
+    text_column : str, optional
+        Where the rows are a DataFrame: its column of texts or images, by default ``text``. Its
+        other columns are features: numbers, dates or categories.
+    weak_label_columns : list of str
+        Columns of guesses, from an LLM, a rule or an older model. The committee follows them at
+        first, and learns from the labels how far to trust each. A row may lack a guess.
     n_members : int
         The draws that ``vote_proba`` gives.
     cache_dir, device
@@ -77,6 +84,8 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
         classes: Any = None,
         other_class: Any = "other",
         unlabelled: Rows | None = None,
+        text_column: Hashable | None = None,
+        weak_label_columns: Sequence[Hashable] = (),
         n_members: int = 10,
         cache_dir: CacheDir = None,
         device: Device = "auto",
@@ -86,6 +95,8 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
         self.classes = classes
         self.other_class = other_class
         self.unlabelled = unlabelled
+        self.text_column = text_column
+        self.weak_label_columns = weak_label_columns
         self.n_members = n_members
         self.cache_dir = cache_dir
         self.device = device
@@ -157,7 +168,9 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
             zero_shot = copy.copy(self).fit([], []).predict(X)
             if (as_listed[y] == zero_shot).sum() > (classes[y] == zero_shot).sum():
                 classes = as_listed
-        descriptions = describe_classes(self.classes, classes)
+        descriptions = class_vectors(self.classes, classes) or describe_classes(
+            self.classes, classes
+        )
         numbered = dict(enumerate(descriptions)) if descriptions else np.arange(len(classes))
         return numbered, position_of_other(self.other_class, classes)
 
@@ -182,6 +195,8 @@ class FewShotRegressor(RegressorMixin, FewShotModel):
         encoders: Any = "auto",
         *,
         unlabelled: Rows | None = None,
+        text_column: Hashable | None = None,
+        weak_label_columns: Sequence[Hashable] = (),
         n_members: int = 10,
         cache_dir: CacheDir = None,
         device: Device = "auto",
@@ -189,6 +204,8 @@ class FewShotRegressor(RegressorMixin, FewShotModel):
     ) -> None:
         self.encoders = encoders
         self.unlabelled = unlabelled
+        self.text_column = text_column
+        self.weak_label_columns = weak_label_columns
         self.n_members = n_members
         self.cache_dir = cache_dir
         self.device = device
@@ -222,6 +239,4 @@ def _votes(state: FewShotState, points: Points) -> Tensor:
 
 
 def _mean_and_spread(state: FewShotState, points: Points) -> Tensor:
-    posterior = state.posterior
-    spread = posterior.temperature * (points.variance.double() + posterior.noise).sqrt()
-    return torch.column_stack([points.outputs, spread])
+    return torch.column_stack([points.outputs, points.spread])

@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import Any, Self, TypeAlias
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from scipy import sparse
@@ -24,6 +25,7 @@ from sklearn.utils.extmath import safe_sparse_dot
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
+from modal_bemps.fewshot.tables import ColumnEncoder, main_part
 from modal_bemps.networks.backbone import Backbone
 from modal_bemps.networks.sentence import SentenceBackbone
 from modal_bemps.rows.containers import Rows
@@ -144,17 +146,26 @@ def _cosine_kernel(x: sparse.csr_matrix, z: sparse.csr_matrix) -> Tensor:
 
 
 @dataclass(frozen=True)
+class GivenEmbeddings:
+    """Stands in for a pretrained model, where the rows are embeddings already."""
+
+    def matrix(self, rows: Rows) -> Tensor:
+        """Return a copy of the rows, [n, d]."""
+        return torch.from_numpy(check_array(rows, dtype=np.float32, order="C", copy=True))
+
+
+@dataclass(frozen=True)
 class EmbeddingExtractor:
     """A pretrained model's output and each inner layer, centred and of unit length."""
 
-    backbone: Backbone
+    backbone: Backbone | GivenEmbeddings
     widths: list[int]
     """Each view's number of columns."""
     mean: Tensor
     scale: Tensor
 
     @classmethod
-    def fit(cls, backbone: Backbone, rows: list[Any]) -> Self:
+    def fit(cls, backbone: Backbone | GivenEmbeddings, rows: list[Any]) -> Self:
         """Standardise all but a trained embedding, whose columns already weigh as they should."""
         values = backbone.matrix(rows)  # [u, d]
         widths = [values.shape[1]]
@@ -183,6 +194,7 @@ class EmbeddingExtractor:
     def centred(self, rows: list[Any], device: torch.device) -> tuple[Tensor, ...]:
         """Return the views before they are scaled to unit length."""
         values = self.backbone.matrix(rows)
+        values = values.to(self.mean.device)
         values -= self.mean
         values *= self.scale
         return values.to(device).split(self.widths, 1)
@@ -304,7 +316,7 @@ class NumberExtractor:
             if not is_table:
                 return cls(transformer, mean=None, scale=None, limits=None, ranks=None)
             values = values.toarray()
-        limits = _outlier_limits(values)
+        limits = outlier_limits(values)
         mean, scale = _mean_and_scale(values.clip(*limits))
         ranks = RankScaler.fit(values) if is_table else None
         return cls(transformer, mean, scale, limits, ranks)
@@ -326,6 +338,35 @@ class NumberExtractor:
         return [torch.from_numpy(view).to(device) for view in views]
 
 
+_COLUMN_LENGTH_SCALE = 1.5
+
+
+@dataclass(frozen=True)
+class ColumnExtractor:
+    """A table's feature columns beside its texts. They are one view, so noise costs little."""
+
+    encoder: ColumnEncoder
+    limits: np.ndarray
+    """[2, d]: outliers are clipped to these."""
+    mean: np.ndarray
+    scale: np.ndarray
+
+    @classmethod
+    def fit(cls, frame: pd.DataFrame) -> Self:
+        """Find each column's type, limits and scale."""
+        encoder = ColumnEncoder.fit(frame)
+        values = encoder.transform(frame)
+        limits = outlier_limits(values)
+        mean, scale = _mean_and_scale(values.clip(*limits))
+        return cls(encoder, limits, mean, scale / _COLUMN_LENGTH_SCALE)
+
+    def __call__(self, frame: pd.DataFrame, device: torch.device) -> Tensor:
+        """Return the view of the standardised columns."""
+        values = self.encoder.transform(frame).clip(*self.limits)
+        standardised = (values - self.mean) * self.scale
+        return torch.from_numpy(standardised).to(device, torch.float32)
+
+
 def _numbers_of(transformer: Any, rows: Rows) -> Any:
     """Return the rows, or the transformer's output, as a dense or sparse float64 matrix."""
     if transformer is None:
@@ -340,7 +381,7 @@ def _quantile_transformer(quantiles: np.ndarray) -> QuantileTransformer:
     return transformer.set_output(transform="default").fit(quantiles)
 
 
-def _outlier_limits(values: np.ndarray) -> np.ndarray:
+def outlier_limits(values: np.ndarray) -> np.ndarray:
     """Return limits well outside most of each column's values, [2, d]."""
     low, quarter, three_quarters, high = np.percentile(values, [2, 25, 75, 98], 0, method="nearest")
     for at in np.flatnonzero(quarter == three_quarters):  # Mostly zeros, say: judge the rest.
@@ -413,7 +454,7 @@ def neighbours_mean(rows: Tensor, pool: Tensor) -> Tensor:
 
 
 FeatureExtractor: TypeAlias = (
-    EmbeddingExtractor | NGramExtractor | NumberExtractor | NeighbourSmoother
+    EmbeddingExtractor | NGramExtractor | NumberExtractor | ColumnExtractor | NeighbourSmoother
 )
 
 
@@ -425,6 +466,8 @@ def extract_features(
     for extractor in extractors:
         if isinstance(extractor, NeighbourSmoother):
             views += extractor(Features(views, device))
+        elif isinstance(extractor, ColumnExtractor):
+            views.append(extractor(rows.features, device))
         else:
-            views += extractor(rows, device)
+            views += extractor(main_part(rows), device)
     return Features(views, device)

@@ -34,6 +34,13 @@ class LabelledData:
     """[l]"""
     n_classes: int
 
+    def first(self, n_rows: int) -> "LabelledData":
+        """Return only so many of the rows."""
+        rows = slice(n_rows)
+        return LabelledData(
+            self.features[rows], self.codes[rows], self.weights[rows], self.n_classes
+        )
+
     @property
     def held_out(self) -> Tensor:
         """The positions of the rows that calibration leaves out one at a time, [h]."""
@@ -48,6 +55,16 @@ class LabelledData:
     def held_out_weights(self) -> Tensor:
         """The weights of the held-out rows, [h], as multiples of the mean weight."""
         return self.weights[self.held_out] / self.weights.mean()
+
+
+class Fit(NamedTuple):
+    """What fitting any kind of label gives."""
+
+    posterior: Posterior
+    left_out: Tensor
+    """[h, c]: the outputs at each held-out row, had it been left out."""
+    weights: Tensor
+    """[h]: how much each of those says about the pool. Rows that were searched for say less."""
 
 
 class PriorMean(NamedTuple):
@@ -175,6 +192,7 @@ class GaussianProcess:
         targets: Tensor,
         prior: PriorMean | None = None,
         tuning_weights: Tensor | None = None,
+        max_inducing: int | None = None,
     ) -> Self:
         """Regress centred ``targets``, [l, c], less the trusted part of a ``prior`` mean.
 
@@ -204,10 +222,10 @@ class GaussianProcess:
         elif prior is not None:
             residuals -= prior.uncovered_share * residuals.mean(0)
 
-        inducing = rows[:MAX_INDUCING]
+        inducing = rows[: max_inducing or MAX_INDUCING]
         K_lm = rows.kernel(inducing, hyperparameters.view_weights)
         precision = row_weights / hyperparameters.noise
-        regression = Regression(K_lm[:MAX_INDUCING], K_lm, residuals, precision)
+        regression = Regression(K_lm[: len(inducing)], K_lm, residuals, precision)
         return cls(inducing, hyperparameters, regression)
 
     def kernel(self, rows: Features) -> Tensor:

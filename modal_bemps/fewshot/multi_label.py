@@ -15,9 +15,14 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from modal_bemps.fewshot.features import Features
-from modal_bemps.fewshot.gaussian_process import GaussianProcess, LabelledData, PriorMean, minimise
+from modal_bemps.fewshot.gaussian_process import (
+    Fit,
+    GaussianProcess,
+    LabelledData,
+    PriorMean,
+    minimise,
+)
 from modal_bemps.fewshot.names import ClassNames
-from modal_bemps.fewshot.posterior import Posterior
 from modal_bemps.fewshot.unlabelled import UnlabelledData
 
 # The mean and the standard deviation of each score's weight, before any label.
@@ -138,7 +143,7 @@ class MultiLabelReadout:
         return logits.sigmoid()
 
 
-def fit_label_sets(pool: UnlabelledData, data: LabelledData) -> tuple[Posterior, Tensor]:
+def fit_label_sets(pool: UnlabelledData, data: LabelledData) -> Fit:
     """Return the posterior after any number of labels, and the left-out logits, [h, c]."""
     Y = data.codes.to(data.features.dtype)  # [l, c]
     held_out = data.held_out
@@ -177,7 +182,8 @@ def fit_label_sets(pool: UnlabelledData, data: LabelledData) -> tuple[Posterior,
         left_out_logits = left_out_logits + balancing_bias
 
     temperature = max(1.0, weights[:2].sum().item())  # The first two scores hold the mean.
-    return gp.posterior(pool.extractors, temperature, readout), left_out_logits
+    posterior = gp.posterior(pool.extractors, temperature, readout)
+    return Fit(posterior, left_out_logits, data.held_out_weights)
 
 
 def _stack_scores(

@@ -9,12 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from modal_bemps.fewshot.features import Features, neighbours_mean
-from modal_bemps.labels.arrays import Labels
+from modal_bemps.labels.arrays import Labels, densified
 
 _NEGATED_CLASS_TEXT = "not, other"
 
@@ -37,6 +38,22 @@ def describe_classes(declared: Any, classes: Labels) -> list[str]:
         texts = [_NEGATED_CLASS_TEXT if _negates(text, other) else text for text, other in pairs]
     has_letters = any(re.search(r"[^\W\d]", text) for text in texts)
     return texts if has_letters else []
+
+
+def class_vectors(declared: Any, classes: Labels) -> list[list[float]]:
+    """Return each class's embedding, or nothing if the classes have descriptions or names."""
+    given = declared if isinstance(declared, Mapping) else {}
+    if not len(classes) or not any(np.ndim(value) for value in given.values()):
+        return []
+    vectors = [np.asarray(densified(given[name])) for name in classes.tolist()]
+    for name, vector in zip(classes.tolist(), vectors, strict=True):
+        is_vector = vector.ndim == 1 and vector.dtype.kind in "iuf" and np.isfinite(vector).all()
+        if not is_vector or vector.shape != vectors[0].shape:
+            raise ValueError(
+                "If one class has a vector, each needs one, with as many finite numbers, but "
+                f"{name!r} has {given[name]!r:.60}."
+            )
+    return np.stack(vectors).astype(float).tolist()
 
 
 def _name_in_words(name: Any) -> str:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from modal_bemps.fewshot.features import Features
-from modal_bemps.fewshot.gaussian_process import GaussianProcess, LabelledData
-from modal_bemps.fewshot.posterior import Posterior
+from modal_bemps.fewshot.gaussian_process import Fit, GaussianProcess, LabelledData
 from modal_bemps.fewshot.unlabelled import UnlabelledData
 
 _PRIOR_ROWS = 2
@@ -36,7 +35,7 @@ class NumberReadout:
         return outputs + scaled - scaled.mean(1, keepdim=True)
 
 
-def fit_numbers(pool: UnlabelledData, data: LabelledData) -> tuple[Posterior, Tensor]:
+def fit_numbers(pool: UnlabelledData, data: LabelledData) -> Fit:
     """Return the posterior after any number of labels, and the left-out predictions, [h, 1]."""
     y = data.codes[:, None]  # [l, 1]
     weights = data.weights.double() / data.weights.double().sum()  # [l]
@@ -54,4 +53,5 @@ def fit_numbers(pool: UnlabelledData, data: LabelledData) -> tuple[Posterior, Te
     residuals = gp.regression.standardised_residuals(data.held_out)  # [h, 1]
     variance = (residuals.square().sum().item() + _PRIOR_ROWS) / (len(residuals) + _PRIOR_ROWS)
     temperature = std * variance**0.5
-    return gp.posterior(pool.extractors, temperature, readout), left_out
+    posterior = gp.posterior(pool.extractors, temperature, readout)
+    return Fit(posterior, left_out, data.held_out_weights)

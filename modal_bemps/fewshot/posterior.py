@@ -20,7 +20,9 @@ from modal_bemps.fewshot.features import (
     View,
     extract_features,
 )
+from modal_bemps.fewshot.tables import TableLayout
 from modal_bemps.fewshot.views import RowKind
+from modal_bemps.fewshot.weak_labels import Evidence, WeakLabelModel
 from modal_bemps.labels.arrays import Labels
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.rows.containers import Rows, count, take
@@ -59,17 +61,20 @@ class Posterior:
     temperature: float
     """The factor from the process's values to the outputs."""
     readout: Readout
+    weak_labels: WeakLabelModel | None = None
 
     def at(self, rows: Rows) -> "Points":
         """Return the posterior at a few thousand rows at most."""
-        return Points(self, extract_features(self.extractors, rows, self.inducing.device))
+        return Points(self, rows, extract_features(self.extractors, rows, self.inducing.device))
 
     def without_kernel(self) -> "Posterior":
         """Return a model of far cheaper, rougher logits, if they have a linear part to go by."""
         if not self.readout.works_without_kernel:
             return self
         extractors = [_without_kernel(extractor) for extractor in self.extractors]
-        return replace(self, extractors=extractors, inducing=self.inducing[:0])
+        weak_labels = self.weak_labels.without_kernel() if self.weak_labels else None
+        inducing = self.inducing[:0]
+        return replace(self, extractors=extractors, inducing=inducing, weak_labels=weak_labels)
 
     def in_blocks(self, rows: Rows, activity: str) -> Iterator["Points"]:
         """Yield the posterior at any number of rows, in bounded memory."""
@@ -86,6 +91,7 @@ class Points:
     """The posterior at some rows. Each part is computed when it is first needed."""
 
     posterior: Posterior
+    rows: Rows
     features: Features
 
     @cached_property
@@ -96,7 +102,19 @@ class Points:
     @cached_property
     def outputs(self) -> Tensor:
         """The calibrated logits, [n, c], or the predicted number, [n, 1]."""
-        return self.posterior.readout(self.features, self.kernel)
+        weak_labels = self.posterior.weak_labels
+        if weak_labels is None:
+            return self._readout
+        return weak_labels.outputs(self._evidence).to(self._readout.dtype)
+
+    @cached_property
+    def spread(self) -> Tensor:
+        """The standard deviation of a numeric label, noise included, [n]."""
+        posterior = self.posterior
+        spread = posterior.temperature * (self.variance.double() + posterior.noise).sqrt()
+        if posterior.weak_labels is None:
+            return spread
+        return spread * posterior.weak_labels.error_ratios(self._evidence)
 
     @cached_property
     def variance(self) -> Tensor:
@@ -109,6 +127,15 @@ class Points:
         """Return the process's covariance with other rows, [n, other rows]."""
         prior = self.features.kernel(other.features, self.posterior.view_weights)
         return prior.addmm_(self._explained, other.kernel.T, alpha=-1)
+
+    @cached_property
+    def _readout(self) -> Tensor:
+        return self.posterior.readout(self.features, self.kernel)
+
+    @cached_property
+    def _evidence(self) -> Evidence:
+        assert self.posterior.weak_labels is not None
+        return self.posterior.weak_labels.evidence(self._readout, self.features, self.rows)
 
     @cached_property
     def _explained(self) -> Tensor:
@@ -209,6 +236,8 @@ class FewShotState:
     posterior: Posterior
     n_members: int
     seed: int
+    layout: TableLayout | None
+    """The roles of the columns, if the rows are a table with more than texts or numbers."""
 
     @cached_property
     def draws(self) -> Draws:

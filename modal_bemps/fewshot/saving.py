@@ -18,8 +18,10 @@ from torch import Tensor
 
 from modal_bemps.fewshot.classes import ClassReadout, NGramSVM
 from modal_bemps.fewshot.features import (
+    ColumnExtractor,
     EmbeddingExtractor,
     Features,
+    GivenEmbeddings,
     NeighbourSmoother,
     NGramExtractor,
     NumberExtractor,
@@ -29,6 +31,14 @@ from modal_bemps.fewshot.multi_label import Keywords, MultiLabelReadout, NameSco
 from modal_bemps.fewshot.names import NamePrior
 from modal_bemps.fewshot.numbers import NumberReadout
 from modal_bemps.fewshot.posterior import FewShotState, Posterior
+from modal_bemps.fewshot.tables import (
+    CategoryColumn,
+    ColumnEncoder,
+    NumberColumn,
+    TableLayout,
+    listed_columns,
+)
+from modal_bemps.fewshot.weak_labels import Combination, GuessReader, GuessSmoother, WeakLabelModel
 from modal_bemps.labels.arrays import check_labels
 from modal_bemps.labels.classes import ClassLabel
 from modal_bemps.labels.multi_label import MultiLabel
@@ -63,12 +73,31 @@ class _Part:
 _PARTS = {
     "fit": _Part(
         FewShotState,
-        ["kind", "target", "classes", "n_labels", "is_trained", "posterior", "n_members", "seed"],
+        [
+            "kind",
+            "target",
+            "classes",
+            "n_labels",
+            "is_trained",
+            "posterior",
+            "n_members",
+            "seed",
+            "layout",
+        ],
         renamed={"kind": "row_kind", "target": "label_kind"},
     ),
     "posterior": _Part(
         Posterior,
-        ["readers", "inducing", "view_weights", "noise", "explained", "temperature", "readout"],
+        [
+            "readers",
+            "inducing",
+            "view_weights",
+            "noise",
+            "explained",
+            "temperature",
+            "readout",
+            "weak_labels",
+        ],
         renamed={"readers": "extractors"},
     ),
     "features": _Part(Features, ["views"], placement=["device"]),
@@ -113,6 +142,25 @@ _PARTS = {
     "neighbourhood": _Part(
         NeighbourSmoother, ["views", "axes", "rows"], renamed={"axes": "components", "rows": "pool"}
     ),
+    "given embeddings": _Part(GivenEmbeddings, []),
+    # Tables.
+    "table layout": _Part(TableLayout, ["text_column", "feature_columns", "weak_label_columns"]),
+    "feature columns": _Part(ColumnExtractor, ["encoder", "limits", "mean", "scale"]),
+    "column encoder": _Part(ColumnEncoder, ["columns"]),
+    "number column": _Part(NumberColumn, ["decimal_mark", "median", "has_gaps"]),
+    "category column": _Part(CategoryColumn, ["categories"]),
+    # Weak labels.
+    "weak label model": _Part(
+        WeakLabelModel, ["row_kind", "reader", "smoother", "with_guesses", "without_guesses"]
+    ),
+    "guess reader": _Part(GuessReader, ["label_kind", "classes", "centre", "limits"]),
+    "guess smoother": _Part(
+        GuessSmoother, ["inducing", "view_weights", "coefficients", "pool_keys", "left_out"]
+    ),
+    "combination": _Part(
+        Combination,
+        ["model_weight", "guess_weights", "smoothed_weights", "bias", "confusions", "error_ratio"],
+    ),
     # Pretrained models.
     "text model": _Part(
         SentenceBackbone,
@@ -138,6 +186,8 @@ _PARTS = {
 _KINDS = {part.cls: kind for kind, part in _PARTS.items()}
 
 _ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
+    "fit": {"layout": None},
+    "posterior": {"weak_labels": None},
     "class readout": {"words": None, "word_weights": None},
     "numbers": {"limits": None, "ranks": None},
     "step": {"width": None},
@@ -190,6 +240,10 @@ def _parameters(committee: Any) -> dict[str, Any]:
         "n_members": committee.n_members,
         "random_state": folders.plain_seed(committee.random_state),
     }
+    weak_label_columns = listed_columns(committee.weak_label_columns)
+    if committee.text_column is not None or weak_label_columns:
+        parameters["text_column"] = committee.text_column
+        parameters["weak_label_columns"] = weak_label_columns
     if "other_class" in committee.get_params(deep=False):
         parameters["other_class"] = committee.other_class
     classes = committee.classes
@@ -290,7 +344,7 @@ class _Reader:
         [(kind, content)] = data.items()
         match kind:
             case "pairs":
-                return dict(content)
+                return dict(self._value(content))
             case "tensor":
                 return self.tensors[content].to(self.placement["device"], copy=True)
             case "array":

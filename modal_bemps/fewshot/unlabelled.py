@@ -3,15 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from modal_bemps.fewshot.features import (
+    ColumnExtractor,
     EmbeddingExtractor,
     FeatureExtractor,
     Features,
+    GivenEmbeddings,
     NeighbourSmoother,
     NGramExtractor,
     NumberExtractor,
@@ -19,6 +23,7 @@ from modal_bemps.fewshot.features import (
     extract_features,
 )
 from modal_bemps.fewshot.names import ClassNames, NamePrior
+from modal_bemps.fewshot.tables import ColumnEncoder
 from modal_bemps.networks.backbone import Backbone
 from modal_bemps.rows.containers import Rows, count
 from modal_bemps.rows.keys import Keys
@@ -36,6 +41,8 @@ _MIN_CLASSES_TO_SMOOTH = 10
 
 _ROWS_PER_RIDGE_PENALTY = 2500
 
+T = TypeVar("T")
+
 
 def sample_size(n_classes: int) -> int:
     """Return how many unlabelled rows to learn from."""
@@ -46,7 +53,8 @@ class Task(NamedTuple):
     """The classes to tell apart, and whether the rows at hand are a sample of those to come."""
 
     n_classes: int
-    names: list[str]
+    names: list[Any]
+    """A text for each class, or a vector, to compare rows with. There may be none."""
     other: int | None
     """The position of the catch-all class."""
     has_pool: bool
@@ -60,6 +68,26 @@ class UnlabelledData:
     features: Features
     names: ClassNames | None
     task: Task
+    _derived: dict[object, Any] = field(default_factory=dict, init=False, compare=False)
+
+    def derived(self, key: object, compute: Callable[[], T]) -> T:
+        """Return something that depends only on these rows and on ``key``. The last one is kept."""
+        derived = self._derived.get(key)
+        if derived is None:
+            derived = compute()
+            self._derived.clear()
+            self._derived[key] = derived
+        return derived
+
+    def with_columns(self, frame: pd.DataFrame) -> "UnlabelledData":
+        """Add a view of feature columns: the pool's own, or else those of any rows at hand."""
+        extractor = ColumnExtractor.fit(frame)
+        device = self.features.device
+        view = extractor(frame, device)
+        if not self.task.has_pool:  # These rows are then names, which have no such columns.
+            view = view.new_zeros(len(self.features), view.shape[1])
+        features = Features([*self.features.views, view], device)
+        return replace(self, extractors=[*self.extractors, extractor], features=features)
 
     @property
     def ngram_view(self) -> int | None:
@@ -130,7 +158,10 @@ def prepare(
     A source is a backbone, a unit of n-grams, a fitted transformer, or None for rows of numbers.
     """
     compute = partial(_prepare, sources, rows, task, device)
-    if not all(isinstance(source, Backbone | str | None) for source in sources):
+    if not all(
+        isinstance(source, Backbone | GivenEmbeddings | ColumnEncoder | str | None)
+        for source in sources
+    ):
         return compute()  # There is no telling whether a user's transformer has changed.
     identities = [each.identity() if isinstance(each, Backbone) else each for each in sources]
     layout = type(rows), getattr(rows, "shape", None)  # Equal keys don't imply an equal width.
@@ -185,7 +216,7 @@ def _prepare(sources: list[Any], rows: Rows, task: Task, device: torch.device) -
 def _fit_extractor(
     source: Any, rows: Rows
 ) -> EmbeddingExtractor | NGramExtractor | NumberExtractor:
-    if isinstance(source, Backbone):
+    if isinstance(source, Backbone | GivenEmbeddings):
         return EmbeddingExtractor.fit(source, rows)
     if isinstance(source, str):
         return NGramExtractor.fit(source, rows)
@@ -196,7 +227,9 @@ def _encode_names(
     pool: UnlabelledData, semantic: dict[int, EmbeddingExtractor | NumberExtractor], rows: Rows
 ) -> ClassNames:
     """Return the names' features, and their embeddings in units of a typical row's length."""
-    names = pool.task.names
+    names: Rows = pool.task.names
+    if not isinstance(names[0], str):
+        names = np.array(names)
     device = pool.features.device
     features = extract_features(pool.extractors, names, device)
     blocks = []

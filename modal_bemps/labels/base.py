@@ -83,6 +83,10 @@ class LabelKind(ABC):
     def parse(self, cell: str, classes: ClassNames) -> str | None:
         """Return the label that a cell means, or None if there is not exactly one."""
 
+    def parse_guess(self, cell: str, names: ClassNames, classes: Sequence[str]) -> str | None:
+        """Return the label that a weak label means, or as much of it as is plain."""
+        return self.parse(cell, names)
+
     @abstractmethod
     def why_not(self, cell: str, classes: ClassNames) -> str:
         """Say what is wrong with a cell that means no label."""
@@ -98,6 +102,10 @@ class LabelKind(ABC):
     @abstractmethod
     def value(self, label: str) -> Any:
         """Return a label as an entry of ``y``."""
+
+    def vector(self, label: str, classes: Sequence[str]) -> NDArray[np.float64]:
+        """Return a label as a model's outputs would be if it were sure of it."""
+        return np.isin(classes, self.classes_in(label)).astype(np.float64)
 
     def values(self, labels: Sequence[str], n_classes: int) -> Any:
         """Return labels as ``y``."""

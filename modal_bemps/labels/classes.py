@@ -53,6 +53,13 @@ class ClassLabel(LabelKind):
         """Return the class that a cell means."""
         return classes.find(cell)
 
+    def parse_guess(self, cell: str, names: ClassNames, classes: Sequence[str]) -> str | None:
+        """Also read a 0 or 1 for each class."""
+        marks = _marks(cell) if _VECTOR.fullmatch(cell.strip()) else []
+        if len(marks) == len(classes) and not _list_classes_0_and_1([marks], classes, False):
+            cell = json.dumps(list(compress(classes, marks)))
+        return self.parse(cell, names)
+
     def why_not(self, cell: str, classes: ClassNames) -> str:
         """Say that the cell is no class, and which may be meant."""
         return classes.why_not(cell)

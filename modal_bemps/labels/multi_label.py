@@ -100,6 +100,14 @@ class MultiLabel(ClassLabel):
                 return self.format(found)
         return None
 
+    def parse_guess(self, cell: str, names: ClassNames, classes: Sequence[str]) -> str | None:
+        """Keep the classes in a list that also has something else."""
+        label = super().parse_guess(cell, names, classes)
+        if label is not None:
+            return label
+        known = [name for name in map(names.find, split_labels(cell)) if name]
+        return self.format(known) if known else None
+
     def why_not(self, cell: str, classes: ClassNames) -> str:
         """Say what is wrong with the first part that is no class."""
         unknown = [part for part in split_labels(cell) if not classes.find(part)]

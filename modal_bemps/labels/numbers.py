@@ -98,6 +98,10 @@ class NumericLabel(LabelKind):
         """Return the number."""
         return float(label)
 
+    def vector(self, label: str, classes: Sequence[str]) -> NDArray[np.float64]:
+        """Return the number as one output."""
+        return np.array([float(label)])
+
     def exported(self, labels: pd.Series) -> pd.Series:
         """Return a column of floats."""
         return labels.astype(float)
