@@ -3,7 +3,8 @@
     python benchmarks/weak_labels.py DATA accuracy | noise | kinds | time [--seeds N]
 
 DATA holds weak/NAME.csv.gz with the columns text, label and llm_label, and NAME/train.csv.gz.
-The first 1,500 rows are the pool and the next 500 the test set.
+The first 1,500 rows are the pool and the next 500 the test set. CoreMSE picks the same rows
+under any seed here, so every seed but the first splits those 2,000 rows anew.
 """
 
 import argparse
@@ -22,9 +23,11 @@ POOL, TEST, BATCH = 1500, 500, 50
 NAMES = ("stance", "politeness", "banking77")
 
 
-def read(file: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
-    table = pd.read_csv(file, keep_default_na=False)
-    return table[:POOL], table[POOL : POOL + TEST]
+def read(file: Path, seed: int = 0) -> tuple[pd.DataFrame, pd.DataFrame]:
+    table = pd.read_csv(file, keep_default_na=False)[: POOL + TEST]
+    if seed:
+        table = table.sample(frac=1, random_state=seed)
+    return table[:POOL], table[POOL:]
 
 
 def rounds(model: Any, X: Any, y: Any, n_labels: int) -> Iterator[tuple[int, ActiveLearner]]:
@@ -49,10 +52,10 @@ def committee(pool: pd.DataFrame, X: Any, seed: int, weak: list[str]) -> FewShot
 def accuracy(folder: Path, seeds: range) -> pd.DataFrame:
     results = []
     for name in NAMES:
-        pool, test = read(folder / "weak" / f"{name}.csv.gz")
-        y = pool.label.to_numpy(object)
-        X = pool[["text", "llm_label"]]
         for seed in seeds:
+            pool, test = read(folder / "weak" / f"{name}.csv.gz", seed)
+            y = pool.label.to_numpy(object)
+            X = pool[["text", "llm_label"]]
             for n, learner in rounds(committee(pool, pool.text, seed, []), pool.text, y, 300):
                 results.append((name, "the LLM", n, (test.llm_label == test.label).mean()))
                 results.append((name, "without", n, learner.score(test.text, test.label)))
@@ -67,10 +70,10 @@ def noise(folder: Path, seeds: range) -> pd.DataFrame:
     """What useless columns cost, and what a useful feature gives."""
     results = []
     for name in NAMES:
-        pool, test = read(folder / "weak" / f"{name}.csv.gz")
-        both = pd.concat([pool, test])
-        classes, codes = np.unique(both.label, return_inverse=True)
         for seed in seeds:
+            pool, test = read(folder / "weak" / f"{name}.csv.gz", seed)
+            both = pd.concat([pool, test])
+            classes, codes = np.unique(both.label, return_inverse=True)
             rng = np.random.default_rng(seed)
             teams = np.where(rng.random(len(both)) < 0.8, codes, rng.permutation(codes)) % 8
             variants = {
@@ -101,14 +104,19 @@ def kinds(folder: Path, seeds: range) -> pd.DataFrame:
         for variant, weak in {"without": [], "with": ["guess"]}.items():
             rows = X[["text", *weak]]
             model = FewShotCommittee(
-                classes=list(truth), unlabelled=rows[pool], weak_label_columns=weak, random_state=seed
+                classes=list(truth),
+                unlabelled=rows[pool],
+                weak_label_columns=weak,
+                random_state=seed,
             )
             learner_rounds = rounds(model, rows[pool], Y[pool], 200)
             for n, _ in learner_rounds:
                 predictions = {variant: model.predict(rows[test]), "the guesses": guessed[test]}
                 predictions[f"{variant}, no guess"] = model.predict(X.text[test])
                 for key, P in predictions.items():
-                    results.append(("nlupp, micro F1", key, n, f1_score(Y[test], P, average="micro")))
+                    results.append(
+                        ("nlupp, micro F1", key, n, f1_score(Y[test], P, average="micro"))
+                    )
 
         both = pd.concat(read(folder / "emobank" / "train.csv.gz"))
         y = both.label.to_numpy()
@@ -116,14 +124,18 @@ def kinds(folder: Path, seeds: range) -> pd.DataFrame:
         pool, test = slice(POOL), slice(POOL, None)
         for variant, weak in {"without": [], "with": ["guess"]}.items():
             rows = X[["text", *weak]]
-            model = FewShotRegressor(unlabelled=rows[pool], weak_label_columns=weak, random_state=seed)
+            model = FewShotRegressor(
+                unlabelled=rows[pool], weak_label_columns=weak, random_state=seed
+            )
             order = rng.permutation(POOL)
             for n in range(0 if weak else BATCH, 201, BATCH):
                 model.fit(rows.iloc[order[:n]], y[order[:n]])
                 predictions = {variant: model.predict(rows[test]), "the guesses": X.guess[test]}
                 predictions[f"{variant}, no guess"] = model.predict(X.text[test])
                 for key, P in predictions.items():
-                    results.append(("emobank, RMSE x 100", key, n, root_mean_squared_error(y[test], P)))
+                    results.append(
+                        ("emobank, RMSE x 100", key, n, root_mean_squared_error(y[test], P))
+                    )
     return by_budget(results).drop(index="without, no guess", level=1)
 
 
@@ -137,7 +149,9 @@ def times(folder: Path, seeds: range) -> pd.DataFrame:
             for variant, weak in {"without": [], "with": ["llm_label"]}.items():
                 X = pool[["text", *weak]]
                 start = time.perf_counter()
-                for n, _ in rounds(committee(pool, X, seed, weak), X, pool.label.to_numpy(object), 300):
+                for n, _ in rounds(
+                    committee(pool, X, seed, weak), X, pool.label.to_numpy(object), 300
+                ):
                     step = "first fit" if n == 0 else "round"
                     if n or not seed:
                         results.append((name, step, variant, time.perf_counter() - start))
@@ -149,7 +163,9 @@ def times(folder: Path, seeds: range) -> pd.DataFrame:
 
 def by_budget(results: list[tuple[str, str, int, float]]) -> pd.DataFrame:
     table = pd.DataFrame(results, columns=["data", "variant", "labels", "score"])
-    return 100 * table.pivot_table("score", ["data", "variant"], "labels", sort=False).sort_index(axis=1)
+    return 100 * table.pivot_table("score", ["data", "variant"], "labels", sort=False).sort_index(
+        axis=1
+    )
 
 
 if __name__ == "__main__":

@@ -28,8 +28,8 @@ from modal_bemps.fewshot.gaussian_process import LabelledData
 from modal_bemps.fewshot.multi_label import fit_label_sets
 from modal_bemps.fewshot.names import class_vectors, describe_classes, position_of_other
 from modal_bemps.fewshot.numbers import fit_numbers
+from modal_bemps.fewshot.pool_guesses import PoolGuesses
 from modal_bemps.fewshot.posterior import FewShotState, Points, Posterior
-from modal_bemps.fewshot.stacking import Pool, PoolGuesses
 from modal_bemps.fewshot.tables import Table, listed_columns, main_part
 from modal_bemps.fewshot.unlabelled import Task, UnlabelledData, prepare, sample_size
 from modal_bemps.fewshot.views import RowFormat, RowKind, keys_of, sources_of, uses_pretrained
@@ -492,9 +492,7 @@ def _pool_guesses(
         if not unlabelled.task.has_pool:
             return PoolGuesses.without_pool(reader, table, row_kind, unlabelled.features.device)
         fit = _FITS[reader.label_kind.name](unlabelled, no_labels)
-        outputs = Points(fit.posterior, table, unlabelled.features).outputs
-        pool = Pool(table, unlabelled.features, outputs, unlabelled.name_confidence)
-        return PoolGuesses.fit(reader, pool, row_kind)
+        return PoolGuesses.fit(reader, table, row_kind, unlabelled, fit.posterior)
 
     cells = content_keys(table.guesses).tobytes()
     return unlabelled.derived((reader.label_kind.name, tuple(reader.classes), cells), compute)

@@ -133,7 +133,8 @@ def fit_classes(pool: UnlabelledData, data: LabelledData) -> Fit:
         readout = replace(readout, bias=readout.bias + bias)
         left_out_logits = left_out_logits + bias
     posterior = process.gp.posterior(pool.extractors, process.temperature, readout)
-    return Fit(posterior, left_out_logits, row_weights * process.tuning_weights[data.held_out])
+    # Labels that are nearly all of one class can't show what tells the classes apart.
+    return Fit(posterior, left_out_logits, row_weights * process.tuning_weights.mean())
 
 
 _FEW_LABELS = 3

@@ -105,7 +105,7 @@ class Points:
         weak_labels = self.posterior.weak_labels
         if weak_labels is None:
             return self._readout
-        return weak_labels.outputs(self._evidence).to(self._readout.dtype)
+        return weak_labels.weights.outputs(self._evidence).to(self._readout.dtype)
 
     @cached_property
     def spread(self) -> Tensor:
@@ -114,7 +114,7 @@ class Points:
         spread = posterior.temperature * (self.variance.double() + posterior.noise).sqrt()
         if posterior.weak_labels is None:
             return spread
-        return spread * posterior.weak_labels.error_ratios(self._evidence)
+        return spread * posterior.weak_labels.weights.error_ratios(self._evidence)
 
     @cached_property
     def variance(self) -> Tensor:

@@ -38,7 +38,13 @@ from modal_bemps.fewshot.tables import (
     TableLayout,
     listed_columns,
 )
-from modal_bemps.fewshot.weak_labels import Combination, GuessReader, GuessSmoother, WeakLabelModel
+from modal_bemps.fewshot.weak_labels import (
+    Combination,
+    GuessReader,
+    GuessSmoother,
+    WeakLabelModel,
+    Weights,
+)
 from modal_bemps.labels.arrays import check_labels
 from modal_bemps.labels.classes import ClassLabel
 from modal_bemps.labels.multi_label import MultiLabel
@@ -51,7 +57,7 @@ from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.networks.sentence import SentenceBackbone, SentenceHead, Step
 from modal_bemps.runtime.devices import resolve_device
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -150,9 +156,8 @@ _PARTS = {
     "number column": _Part(NumberColumn, ["decimal_mark", "median", "has_gaps"]),
     "category column": _Part(CategoryColumn, ["categories"]),
     # Weak labels.
-    "weak label model": _Part(
-        WeakLabelModel, ["row_kind", "reader", "smoother", "with_guesses", "without_guesses"]
-    ),
+    "weak label model": _Part(WeakLabelModel, ["row_kind", "reader", "smoother", "weights"]),
+    "weights": _Part(Weights, ["with_guesses", "without_guesses"]),
     "guess reader": _Part(GuessReader, ["label_kind", "classes", "centre", "limits"]),
     "guess smoother": _Part(
         GuessSmoother, ["inducing", "view_weights", "coefficients", "pool_keys", "left_out"]
@@ -185,15 +190,16 @@ _PARTS = {
 }
 _KINDS = {part.cls: kind for kind, part in _PARTS.items()}
 
-_ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
-    "fit": {"layout": None},
-    "posterior": {"weak_labels": None},
-    "class readout": {"words": None, "word_weights": None},
-    "numbers": {"limits": None, "ranks": None},
-    "step": {"width": None},
-    "image model": {"scales_12_bits": False},
+_ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
+    2: {
+        "class readout": {"words": None, "word_weights": None},
+        "numbers": {"limits": None, "ranks": None},
+        "step": {"width": None},
+        "image model": {"scales_12_bits": False},
+    },
+    3: {"fit": {"layout": None}, "posterior": {"weak_labels": None}},
 }
-"""The keys that version 1 lacks, with the values under which its models predict as they did."""
+"""The keys that each version added, with values under which older models predict as they did."""
 
 _STATE_KEY = "_fit"
 _INPUT_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
@@ -220,8 +226,8 @@ def restore(committee: Any, folder: Path) -> None:
     placement = {"device": resolve_device(committee.device), "cache_dir": committee.cache_dir}
 
     def from_content(manifest: folders.Manifest, tensors: dict[str, Tensor]) -> None:
-        if manifest["format_version"] == 1:
-            manifest = _migrate_1_to_2(manifest)
+        for version in range(manifest["format_version"] + 1, FORMAT_VERSION + 1):
+            manifest = _with_keys(manifest, _ADDED_KEYS[version])
         reader = _Reader(folder, tensors, placement)
         committee.set_params(**reader.fields(manifest["parameters"]))
         attributes = reader.fields(manifest["attributes"])
@@ -252,16 +258,15 @@ def _parameters(committee: Any) -> dict[str, Any]:
     return parameters
 
 
-def _migrate_1_to_2(data: Any) -> Any:
-    """Return version 1's JSON data with the keys that version 2 added, at any depth."""
+def _with_keys(data: Any, added: dict[str, dict[str, Any]]) -> Any:
+    """Return JSON data with the keys that a later version added to each kind, at any depth."""
     if isinstance(data, list):
-        return [_migrate_1_to_2(item) for item in data]
+        return [_with_keys(item, added) for item in data]
     if not isinstance(data, dict):
         return data
-    migrated = {key: _migrate_1_to_2(value) for key, value in data.items()}
-    for kind, added in _ADDED_IN_VERSION_2.items():
-        if kind in migrated:
-            migrated[kind] = added | migrated[kind]
+    migrated = {key: _with_keys(value, added) for key, value in data.items()}
+    for kind in added.keys() & migrated.keys():
+        migrated[kind] = added[kind] | migrated[kind]
     return migrated
 
 

@@ -6,52 +6,39 @@ moves from those to weights that suit a *trained* model, and left-out outputs co
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
 
 from modal_bemps.fewshot.calibration import default_temperature
-from modal_bemps.fewshot.features import Features, outlier_limits
-from modal_bemps.fewshot.gaussian_process import Fit, GaussianProcess, LabelledData, minimise
+from modal_bemps.fewshot.features import outlier_limits
+from modal_bemps.fewshot.gaussian_process import minimise
 from modal_bemps.fewshot.names import ramp
-from modal_bemps.fewshot.tables import Table
-from modal_bemps.fewshot.views import RowKind, keys_of
-from modal_bemps.fewshot.weak_labels import (
-    Combination,
-    Evidence,
-    GuessReader,
-    GuessSmoother,
-    WeakLabelModel,
-    signed_keys,
-)
+from modal_bemps.fewshot.weak_labels import Combination, Evidence, GuessReader, Weights
 
-_MIN_ROWS_TO_SMOOTH = 10
-_MAX_INDUCING = 1500
-_PREDICTABLE_Z = (2.0, 5.0)
-"""Smoothed guesses whose correlation with the guesses has such a z-score are better than chance."""
 _LABELS_TO_TRAINED = 15
 """With so many labels, the prior is halfway from the initial weights to the trained ones."""
 _MIN_FREEDOM = 0.3
 """Labels move the weights of a column that looks random less than those of others."""
+_POOL_WEIGHT = 200
+"""How many labels the pool's corrected guesses are worth together."""
 
 
-class Pool(NamedTuple):
-    """The rows that weak labels are learned from, without people's labels."""
+class LabelledEvidence(NamedTuple):
+    """Rows to fit a combination on."""
 
-    rows: Table
-    features: Features
-    outputs: Tensor
-    """[u, c], of the model before any label."""
-    name_confidence: float
+    evidence: Evidence
+    targets: Tensor
+    weights: Tensor
 
-
-class _Weights(NamedTuple):
-    with_guesses: Combination
-    without_guesses: Combination
+    def at(self, rows: Tensor) -> "LabelledEvidence":
+        """Return some of the rows."""
+        return LabelledEvidence(self.evidence.at(rows), self.targets[rows], self.weights[rows])
 
 
 class _Spreads(NamedTuple):
@@ -66,59 +53,9 @@ class _Spreads(NamedTuple):
     confusion: Tensor | None = None
 
 
-@dataclass(frozen=True)
-class PoolGuesses:
-    """All that weak labels give before any label. It is the same in every round."""
+class ColumnStatistics(NamedTuple):
+    """What the pool shows of each column of guesses."""
 
-    row_kind: RowKind
-    reader: GuessReader
-    smoother: GuessSmoother | None
-    stacker: "_Stacker"
-
-    @classmethod
-    def without_pool(
-        cls, reader: GuessReader, rows: Table, row_kind: RowKind, device: torch.device
-    ) -> Self:
-        """Follow the guesses. The rows at hand show only the scale of guessed numbers."""
-        reader, columns = _read_columns(reader, rows, device)
-        return cls(row_kind, reader, None, _STACKERS[reader.label_kind.name](columns, None))
-
-    @classmethod
-    def fit(cls, reader: GuessReader, pool: Pool, row_kind: RowKind) -> Self:
-        """Smooth the pool's guesses, and find the initial weights."""
-        device = pool.features.device
-        reader, columns = _read_columns(reader, pool.rows, device)
-        keys = keys_of(row_kind, pool.rows)
-        smoother = None
-        smoothed = None
-        if len(np.unique(keys)) >= _MIN_ROWS_TO_SMOOTH:
-            if reader.label_kind.is_numeric:
-                targets = (columns.values - columns.means).nan_to_num(0)
-            else:  # Where a rule is silent, its class is unlikely.
-                targets = columns.values.nan_to_num(0) - columns.marginals
-            smoother = _fit_smoother(pool.features, signed_keys(keys, device), targets)
-            smoothed = smoother(pool.features, keys)
-            columns = columns._replace(predictability=_predictability(smoothed, targets))
-        evidence = reader.evidence(pool.outputs, columns.values, smoothed)
-        stacker = _STACKERS[reader.label_kind.name](columns, evidence, pool.name_confidence)
-        return cls(row_kind, reader, smoother, stacker)
-
-    def stack(self, fit: Fit, data: LabelledData, labelled: Table) -> Fit:
-        """Return a fit on people's labels, with the weak labels combined into it."""
-        model = WeakLabelModel(self.row_kind, self.reader, self.smoother, *self.stacker.initial)
-        left_out = fit.left_out
-        if len(left_out):
-            held_out = labelled[np.arange(len(left_out))]
-            evidence = model.evidence(left_out, data.held_out_features, held_out)
-            weights = self.stacker.fit(evidence, data.codes[data.held_out], fit.weights.double())
-            model = replace(model, **weights._asdict())
-            left_out = model.outputs(evidence).to(left_out.dtype)
-        temperature = self.stacker.temperature(fit.posterior.temperature, data.codes)
-        posterior = replace(fit.posterior, weak_labels=model, temperature=temperature)
-        return Fit(posterior, left_out, fit.weights)
-
-
-class _ColumnStatistics(NamedTuple):
     values: Tensor
     """[u, k, c], NaN where blank."""
     means: Tensor
@@ -131,7 +68,8 @@ class _ColumnStatistics(NamedTuple):
     """[k], from 0 to 1: how surely the guesses depend on what the rows say."""
 
     @classmethod
-    def of(cls, values: Tensor) -> "_ColumnStatistics":
+    def of(cls, values: Tensor) -> "ColumnStatistics":
+        """Describe the guesses. They count as unpredictable until a smoother shows otherwise."""
         means = values.nanmean(0).nan_to_num(0)
         stds = (values - means).square().nanmean((0, 2)).sqrt().nan_to_num(0)
         coverage = (~values[..., 0].isnan()).double().mean(0).nan_to_num(0)
@@ -143,59 +81,24 @@ class _ColumnStatistics(NamedTuple):
         return self.means * self.coverage[:, None]
 
 
-def _read_columns(
-    reader: GuessReader, rows: Table, device: torch.device
-) -> tuple[GuessReader, _ColumnStatistics]:
-    """Return the reader as it suits these guesses, and what it finds in them."""
-    for _, column in rows.guesses.items():
-        reader.parser.notice_unmatched(column)
-    values = reader.values(rows.guesses, device)
-    reader = _STACKERS[reader.label_kind.name].adapt_reader(reader, values)
-    return reader, _ColumnStatistics.of(reader.values(rows.guesses, device))
-
-
-def _fit_smoother(features: Features, keys: Tensor, targets: Tensor) -> GuessSmoother:
-    """Regress centred guesses, [u, k, c], on the pool's features."""
-    # A copy would give a row's guess away when that is left out, so copies are averaged.
-    distinct, groups, counts = keys.unique(return_inverse=True, return_counts=True)
-    sums = targets.new_zeros(len(distinct), *targets.shape[1:]).index_add(0, groups, targets)
-    means = sums / counts[:, None, None]
-    _, first_rows = np.unique(groups.cpu().numpy(), return_index=True)
-    rows = features[first_rows]  # In the order of their hashes, which is random.
-
-    scales = targets.square().sum(2).mean(0).sqrt().clamp(min=1e-12)[:, None]  # [k, 1]
-    scaled = (means / scales).flatten(1).to(rows.dtype) / len(scales) ** 0.5
-    data = LabelledData(rows, scaled, scaled.new_ones(len(rows)), scaled.shape[1])
-    gp = GaussianProcess.fit(data, scaled, max_inducing=_MAX_INDUCING)
-
-    def unscaled(values: Tensor) -> Tensor:
-        factors = scales.to(values.dtype) * len(scales) ** 0.5
-        return values.unflatten(1, targets.shape[1:]) * factors
-
-    left_out = gp.regression.leave_one_out(torch.arange(len(rows), device=rows.device))
-    view_weights = gp.hyperparameters.view_weights
-    coefficients = unscaled(gp.regression.coefficients())
-    return GuessSmoother(gp.inducing, view_weights, coefficients, distinct, unscaled(left_out))
-
-
-def _predictability(smoothed: Tensor, targets: Tensor) -> Tensor:
-    by_column = [each.double().transpose(0, 1).flatten(1) for each in (smoothed, targets)]
-    correlations = torch.cosine_similarity(*by_column)  # [k]
-    return ramp(correlations * len(targets) ** 0.5, *_PREDICTABLE_Z)
-
-
-class _Stacker(ABC):
+class Stacker(ABC):
     """The priors and the loss for one kind of label."""
 
     def __init__(
-        self, columns: _ColumnStatistics, pool: Evidence | None, name_confidence: float = 0
+        self, columns: ColumnStatistics, pool: Evidence | None, name_confidence: float = 0
     ) -> None:
         self._columns = columns
+        self._pool = pool
         self._name_confidence = name_confidence
         self._freedom = columns.predictability.clamp(min=_MIN_FREEDOM)  # [k]
+        self._n_useful = columns.predictability.sum().clamp(min=1).item()
         self._overlap = (columns.predictability * columns.coverage).max().item()
         """From 0 to 1: how much of what people's labels teach is in the smoothed guesses too."""
-        self.initial = self._initial_weights(pool)
+
+    @cached_property
+    def initial(self) -> Weights:
+        """The weights before any label."""
+        return self._initial_weights(self._pool)
 
     @classmethod
     def adapt_reader(cls, reader: GuessReader, values: Tensor) -> GuessReader:
@@ -206,46 +109,64 @@ class _Stacker(ABC):
         """Return the factor from the process's values to the outputs."""
         return of_labels
 
-    def fit(self, evidence: Evidence, codes: Tensor, row_weights: Tensor) -> _Weights:
-        """Return the weights that the held-out rows' labels give."""
-        n_labels = row_weights.sum().item()
+    def fit(self, labelled: LabelledEvidence, pool: Evidence | None) -> Weights:
+        """Return the weights that held-out rows give. ``pool`` has the trained model's outputs."""
+        n_labels = labelled.weights.sum().item()
         share = n_labels / (n_labels + _LABELS_TO_TRAINED)
-        trained, spreads = self._trained_prior(evidence, codes)
-        priors = [
-            start.toward(end, share) for start, end in zip(self.initial, trained, strict=True)
-        ]
+        labelled = labelled._replace(targets=self._targets(labelled.targets))
+        trained, spreads = self._trained_prior(labelled)
+        guessed_prior = self.initial.with_guesses.toward(trained.with_guesses, share)
+        unguessed_prior = self.initial.without_guesses.toward(trained.without_guesses, share)
 
-        rows = evidence.has_guess.any(1)
-        guessed = self._fit(priors[0], spreads, evidence.at(rows), codes[rows], row_weights[rows])
-        # Every labelled row can show what to do without a guess.
-        hidden = evidence._replace(guesses=torch.zeros_like(evidence.guesses))
-        unguessed = self._fit(
-            priors[1], spreads._replace(confusion=None), hidden, codes, row_weights
+        has_guess = labelled.evidence.has_guess.any(1)
+        guessed = self._fit(guessed_prior, spreads, labelled.at(has_guess))
+        examples = self._unguessed_examples(labelled, pool, Weights(guessed, unguessed_prior))
+        hidden = examples._replace(evidence=examples.evidence.without_guesses())
+        unguessed = self._fit(unguessed_prior, spreads._replace(confusion=None), hidden)
+        return Weights(guessed, unguessed)
+
+    def _unguessed_examples(
+        self, labelled: LabelledEvidence, pool: Evidence | None, weights: Weights
+    ) -> LabelledEvidence:
+        """Return the rows that show what to predict without a guess.
+
+        A strategy picks rows by their guesses, so with those hidden the labelled rows mislead.
+        The pool's corrected guesses take their place.
+        """
+        if pool is None:
+            return labelled
+        corrected = self._probabilities(weights.outputs(pool))
+        row_weights = corrected.new_full((len(corrected),), _POOL_WEIGHT / len(corrected))
+        own = labelled.at(~labelled.evidence.has_guess.any(1))
+        return LabelledEvidence(
+            Evidence(*map(torch.cat, zip(pool, own.evidence, strict=True))),
+            torch.cat([corrected, own.targets]),
+            torch.cat([row_weights, own.weights]),
         )
-        return _Weights(guessed, unguessed)
+
+    def _targets(self, codes: Tensor) -> Tensor:
+        """Return labels as the probabilities or the numbers that are right, [h, c]."""
+        return codes.double().reshape(len(codes), -1)
+
+    def _probabilities(self, outputs: Tensor) -> Tensor:
+        """Return what the outputs stand for."""
+        return outputs
 
     @abstractmethod
-    def _initial_weights(self, pool: Evidence | None) -> _Weights:
+    def _initial_weights(self, pool: Evidence | None) -> Weights:
         """Return the weights before any label."""
 
     @abstractmethod
-    def _trained_prior(self, evidence: Evidence, codes: Tensor) -> tuple[_Weights, _Spreads]:
+    def _trained_prior(self, labelled: LabelledEvidence) -> tuple[Weights, _Spreads]:
         """Return the prior for a model that has some dozens of labels."""
 
     @abstractmethod
-    def _loss(self, outputs: Tensor, codes: Tensor, row_weights: Tensor) -> Tensor:
+    def _loss(self, outputs: Tensor, targets: Tensor, row_weights: Tensor) -> Tensor:
         """Return minus the log likelihood of the labels."""
 
-    def _fit(
-        self,
-        prior: Combination,
-        spreads: _Spreads,
-        evidence: Evidence,
-        codes: Tensor,
-        row_weights: Tensor,
-    ) -> Combination:
+    def _fit(self, prior: Combination, spreads: _Spreads, rows: LabelledEvidence) -> Combination:
         """Return the combination with the largest posterior density."""
-        if not len(codes):
+        if not len(rows.targets):
             return prior
         k, c = prior.guess_weights.shape
         sizes = [1, k, k * c, k, 1, c, 0 if spreads.confusion is None else k * c * c]
@@ -267,8 +188,8 @@ class _Stacker(ABC):
             )
 
         def loss(point: Tensor) -> Tensor:
-            outputs = unpack(point)(evidence)
-            return self._loss(outputs, codes, row_weights) + point.square().sum() / 2
+            outputs = unpack(point)(rows.evidence)
+            return self._loss(outputs, rows.targets, rows.weights) + point.square().sum() / 2
 
         return unpack(minimise(loss, prior.bias.new_zeros(sum(sizes)), max_steps=40))
 
@@ -294,90 +215,102 @@ _NAMES_TO_SHOW_NOISE = (0.3, 0.6)
 _MAX_CONFUSED_CLASSES = 200
 
 
-class _ClassStacker(_Stacker):
+class _ClassStacker(Stacker):
     """For one class per row. A guess's weight is its log likelihood ratio."""
 
-    def _initial_weights(self, pool: Evidence | None) -> _Weights:
-        """Fit Dawid and Skene's model of noisy annotators, with a prior that reads the row.
+    @property
+    def _n_classes(self) -> int:
+        return self._columns.means.shape[1]
 
-        If the guesses stray from even the surest predictions, they are noisy and may be overruled.
-        """
+    @property
+    def _expected_weight(self) -> float:
+        return math.log(_EXPECTED_ODDS * max(1, self._n_classes - 1))
+
+    @cached_property
+    def _trust(self) -> Tensor:
+        """[k]: 1, or 0 for a column that is surely random: nothing predicts it, yet names fit."""
         columns = self._columns
-        n_columns, n_classes = columns.means.shape
-        self._expected_weight = math.log(_EXPECTED_ODDS * max(1, n_classes - 1))
-        self._temperature = default_temperature(n_classes)
-        self._guess_weights = self._expected_weight * (1 - self._noise_probability())  # [k]
-        if pool is None or n_classes < 2:
-            following = self._combination(model=0.05, guess=self._guess_weights)
-            return _Weights(following, self._combination(model=1))
+        n_guessed = columns.coverage * len(columns.values)
+        names_fit = ramp(n_guessed.new_tensor(self._name_confidence), *_NAMES_TO_SHOW_NOISE)
+        return 1 - (1 - columns.predictability) * ramp(n_guessed, *_ROWS_TO_SHOW_NOISE) * names_fit
 
-        marginals = columns.marginals
-        is_trusted = self._guess_weights / self._expected_weight  # [k], from 0 to 1
-        default_model_weight = 1 - 0.7 * is_trusted.max()
-        default_smoothed = 0.5 * self._temperature * columns.predictability / n_columns
+    @cached_property
+    def _annotator_model(self) -> tuple[Combination, Tensor]:
+        """Dawid and Skene's model of noisy annotators: a prior that reads the row, and weights [k].
+
+        Guesses that stray from even the surest predictions are noisy, and get little weight.
+        """
+        pool = self._pool
+        columns = self._columns
+        n_columns = len(self._trust)
+        default_weights = self._expected_weight * self._trust
+        if pool is None or self._n_classes < 2:
+            return self._combination(model=0.05), default_weights
+        trust = self._trust.max()
+        temperature = default_temperature(self._n_classes)
+        default_smoothed = 0.5 * temperature * columns.predictability / n_columns
 
         def unpack(point: Tensor) -> tuple[Combination, Tensor]:
-            """Return the rows' prior and the guesses' weights at log offsets from the defaults."""
+            """Return both at a point: log offsets from the defaults, in prior deviations."""
             model, smoothed, guess = point.split([1, n_columns, n_columns])
+            model_weight = (1 - 0.7 * trust) * (0.7 * trust * model).exp()
             smoothed_weights = default_smoothed * (0.7 * smoothed).exp()
-            model_weight = default_model_weight * (0.7 * is_trusted.max() * model).exp()
-            prior = self._combination(
-                model_weight, 0, smoothed_weights, smoothed_weights @ marginals
-            )
-            return prior, self._guess_weights * (0.5 * guess).exp()
+            bias = smoothed_weights @ columns.marginals
+            prior = self._combination(model_weight, smoothed=smoothed_weights, bias=bias)
+            return prior, default_weights * (0.5 * guess).exp()
 
         def loss(point: Tensor) -> Tensor:
             prior, weights = unpack(point)
             votes = (pool.guesses * weights[:, None]).sum(1)  # [u, c]
             log_joint = prior(pool).log_softmax(1) + votes
-            log_totals = (weights.exp() + n_classes - 1).log()  # [k]
+            log_totals = (weights.exp() + self._n_classes - 1).log()  # [k]
             log_likelihood = log_joint.logsumexp(1).sum() - (pool.has_guess * log_totals).sum()
             return point.square().sum() / 2 - log_likelihood
 
-        best = minimise(loss, marginals.new_zeros(1 + 2 * n_columns), max_steps=40)
-        prior, weights = unpack(best)
-        self._guess_weights = weights.clamp(max=self._expected_weight)
+        return unpack(minimise(loss, trust.new_zeros(1 + 2 * n_columns), max_steps=40))
 
-        # The pool can't show errors that the guesses make consistently. So keep the decisions, but
-        # be no more confident than a guess is expected to deserve.
-        excess = (weights.sum() / self._expected_weight).clamp(min=1).item()
+    def _initial_weights(self, pool: Evidence | None) -> Weights:
+        prior, weights = self._annotator_model
         guessed = replace(prior, guess_weights=prior.guess_weights + weights[:, None])
-        guessed = self._combination(model=0).toward(guessed, 1 / excess)
+        # The pool can't show the errors that guesses make consistently. So keep the decisions, but
+        # be no more confident than a guess is expected to deserve.
+        excess = (weights.max() / self._expected_weight).clamp(min=1).item()
+        guessed = self._combination(model=0).toward(guessed, 1 / (excess * self._n_useful**0.5))
         # A rule that seldom fires says little of the other rows.
-        return _Weights(guessed, self._combination(model=1).toward(prior, self._overlap))
+        return Weights(guessed, self._combination(model=1).toward(prior, self._overlap))
 
-    def _noise_probability(self) -> Tensor:
-        """Return how surely each column is random, [k]: nothing predicts it, though names fit."""
+    def _trained_prior(self, labelled: LabelledEvidence) -> tuple[Weights, _Spreads]:
         columns = self._columns
-        n_guessed = columns.coverage * len(columns.values)
-        names_fit = ramp(n_guessed.new_tensor(self._name_confidence), *_NAMES_TO_SHOW_NOISE)
-        return (1 - columns.predictability) * ramp(n_guessed, *_ROWS_TO_SHOW_NOISE) * names_fit
-
-    def _trained_prior(self, evidence: Evidence, codes: Tensor) -> tuple[_Weights, _Spreads]:
-        n_classes = self._columns.means.shape[1]
-        predictability = self._columns.predictability
-        n_useful = predictability.sum().clamp(min=1)
-        smoothed = self._temperature * predictability * self._columns.coverage / n_useful
+        temperature = default_temperature(self._n_classes)
+        smoothed = temperature * columns.predictability * columns.coverage / self._n_useful
         # Columns tend to make the same errors, so two count for less than twice one.
-        guess = self._guess_weights / n_useful.sqrt()
-        weights = _Weights(
-            self._combination(1 - 0.5 * self._overlap, guess, 0.3 * smoothed),
+        _, guess = self._annotator_model
+        guess = guess.clamp(max=self._expected_weight) / self._n_useful**0.5
+        weights = Weights(
+            self._combination(1 - 0.5 * self._overlap, guess, 0.4 * smoothed),
             self._combination(1 - 0.4 * self._overlap, 0, 0.5 * smoothed),
         )
-        freedom = self._freedom / n_useful.sqrt()
+        freedom = self._freedom / self._n_useful**0.5
+        confusion = 0.2 * self._expected_weight * freedom
         spreads = _Spreads(
             model=0.25 * self._freedom.max().item(),
             guess=torch.full_like(freedom, 0.3 * self._expected_weight),
             guess_per_output=0.3 * freedom,
-            smoothed=0.25 * self._temperature * freedom,
+            smoothed=0.25 * temperature * freedom,
             shared_bias=0,
             bias=0.3 * self._freedom.max().item(),
-            confusion=0.4 * freedom if n_classes <= _MAX_CONFUSED_CLASSES else None,
+            confusion=confusion if self._n_classes <= _MAX_CONFUSED_CLASSES else None,
         )
         return weights, spreads
 
-    def _loss(self, outputs: Tensor, codes: Tensor, row_weights: Tensor) -> Tensor:
-        return cross_entropy(outputs, codes, reduction="none") @ row_weights
+    def _targets(self, codes: Tensor) -> Tensor:
+        return one_hot(codes, self._n_classes).double()
+
+    def _probabilities(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(1)
+
+    def _loss(self, outputs: Tensor, targets: Tensor, row_weights: Tensor) -> Tensor:
+        return cross_entropy(outputs, targets, reduction="none") @ row_weights
 
 
 _YES_OVER_NO = 4.5
@@ -385,46 +318,43 @@ _YES_OVER_NO = 4.5
 _SMOOTHED_TO_LOGITS = 7.0
 
 
-class _MultiLabelStacker(_Stacker):
-    """For several labels per row. A guess is a half for each label that it has, and else minus."""
+class _MultiLabelStacker(Stacker):
+    """For several labels per row. A guess is 0.5 for each label that it has, and else -0.5."""
 
     @classmethod
     def adapt_reader(cls, reader: GuessReader, values: Tensor) -> GuessReader:
         return replace(reader, centre=0.5)
 
-    def _initial_weights(self, pool: Evidence | None) -> _Weights:
+    def _initial_weights(self, pool: Evidence | None) -> Weights:
         """Follow a row's guesses, and where it has none, a logistic regression on the pool's."""
         predicted = self._combination(model=1)
-        if pool is not None and pool.has_guess.any():
-            rows = pool.has_guess.any(1)
-            shares = self._columns.values[rows].nanmean(1)  # [u, c]
-            hidden = pool._replace(guesses=torch.zeros_like(pool.guesses)).at(rows)
-            prior = self._combination(0.5, 0, self._smoothed_weights())
-            fitted = self._fit(
-                prior, self._spreads(), hidden, shares, torch.ones_like(shares[:, 0])
-            )
+        if pool is not None:
+            shares = self._columns.values.nanmean(1)  # [u, c]
+            rows = LabelledEvidence(pool.without_guesses(), shares, torch.ones_like(shares[:, 0]))
+            prior = self._combination(0.5, smoothed=self._smoothed_weights)
+            fitted = self._fit(prior, self._spreads, rows.at(pool.has_guess.any(1)))
             predicted = predicted.toward(fitted, self._overlap)
         faint = self._combination(model=0).toward(predicted, 0.15)
-        return _Weights(replace(faint, guess_weights=faint.guess_weights + _YES_OVER_NO), predicted)
+        return Weights(replace(faint, guess_weights=faint.guess_weights + _YES_OVER_NO), predicted)
 
-    def _trained_prior(self, evidence: Evidence, codes: Tensor) -> tuple[_Weights, _Spreads]:
-        n_useful = self._columns.predictability.sum().clamp(min=1)
-        guess = _YES_OVER_NO * self._freedom / n_useful.sqrt()
+    def _trained_prior(self, labelled: LabelledEvidence) -> tuple[Weights, _Spreads]:
+        guess = _YES_OVER_NO * self._freedom / self._n_useful**0.5
         # Most labels don't apply, so a guess says more by naming one than by leaving it out.
         bias = (guess * self._columns.coverage).sum() / 4
         model = 1 - 0.3 * self._overlap
-        smoothed = self._smoothed_weights() * self._columns.coverage
-        base_logit = (1 - model) * evidence.outputs.mean()
-        weights = _Weights(
+        smoothed = self._smoothed_weights * self._columns.coverage
+        base_logit = (1 - model) * labelled.evidence.outputs.mean()
+        weights = Weights(
             self._combination(model, guess, 0.2 * smoothed, base_logit + bias),
             self._combination(model, 0, 0.6 * smoothed, base_logit),
         )
-        return weights, self._spreads()
+        return weights, self._spreads
 
+    @property
     def _smoothed_weights(self) -> Tensor:
-        predictability = self._columns.predictability
-        return _SMOOTHED_TO_LOGITS * predictability / predictability.sum().clamp(min=1)
+        return _SMOOTHED_TO_LOGITS * self._columns.predictability / self._n_useful
 
+    @property
     def _spreads(self) -> _Spreads:
         return _Spreads(
             model=0.25,
@@ -435,16 +365,20 @@ class _MultiLabelStacker(_Stacker):
             bias=0.5 * self._freedom.max().item(),
         )
 
-    def _loss(self, outputs: Tensor, codes: Tensor, row_weights: Tensor) -> Tensor:
-        losses = binary_cross_entropy_with_logits(outputs, codes.double(), reduction="none")
+    def _probabilities(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
+
+    def _loss(self, outputs: Tensor, targets: Tensor, row_weights: Tensor) -> Tensor:
+        losses = binary_cross_entropy_with_logits(outputs, targets, reduction="none")
         return losses.sum(1) @ row_weights
 
 
+_MIN_ROWS_TO_CLIP = 50
 _PRIOR_ROWS = 2
 _EXPECTED_ERROR_RATIO = 0.7
 
 
-class _NumberStacker(_Stacker):
+class _NumberStacker(Stacker):
     """For a number per row: a linear regression. The guesses may be in another unit."""
 
     @classmethod
@@ -452,7 +386,7 @@ class _NumberStacker(_Stacker):
         limits = []
         for column in values.unbind(1):  # [u, 1]
             known = column[~column[:, 0].isnan()].cpu().numpy()
-            is_enough = len(known) >= _MIN_ROWS_TO_SMOOTH
+            is_enough = len(known) >= _MIN_ROWS_TO_CLIP
             limits.append(outlier_limits(known) if is_enough else np.array([[-np.inf], [np.inf]]))
         bounds = values.new_tensor(np.stack(limits, 1))
         return replace(reader, centre=_centre(values.clamp(*bounds)), limits=bounds)
@@ -463,65 +397,73 @@ class _NumberStacker(_Stacker):
             return of_labels
         return self._columns.stds.max().item() or of_labels
 
-    def _initial_weights(self, pool: Evidence | None) -> _Weights:
-        columns = self._columns
-        centre = _centre(columns.values)
+    def _initial_weights(self, pool: Evidence | None) -> Weights:
+        centre = _centre(self._columns.values)
         guessed = self._combination(model=0, guess=1, bias=centre)
         if pool is None or not pool.has_guess.any():
-            return _Weights(guessed, self._combination(model=1))
-        smoothed = columns.predictability / columns.predictability.sum().clamp(min=1)
-        return _Weights(guessed, self._combination(model=0, smoothed=smoothed, bias=centre))
+            return Weights(guessed, self._combination(model=1))
+        smoothed = self._columns.predictability / self._n_useful
+        return Weights(guessed, self._combination(model=0, smoothed=smoothed, bias=centre))
 
-    def _trained_prior(self, evidence: Evidence, codes: Tensor) -> tuple[_Weights, _Spreads]:
+    def _trained_prior(self, labelled: LabelledEvidence) -> tuple[Weights, _Spreads]:
         columns = self._columns
-        self._label_std = codes.std(correction=0).item() or columns.stds.max().item() or 1.0
-        units = self._label_std / columns.stds.clamp(min=1e-3 * self._label_std)  # [k]
-        smoothed = units * columns.predictability / columns.predictability.sum().clamp(min=1)
-        hidden = evidence._replace(guesses=torch.zeros_like(evidence.guesses))
+        evidence, numbers, _ = labelled
+        label_std = self._scale_of(numbers)
+        # Labels per unit of each column's guesses. Guesses that never vary keep their own unit.
+        units = torch.where(columns.stds > 0, label_std / columns.stds, 1)  # [k]
+        smoothed = units * columns.predictability / self._n_useful
 
         def unbiased(weights: Combination, rows: Evidence) -> Combination:
-            return replace(weights, bias=(codes[:, None] - weights(rows)).mean(0))
+            return replace(weights, bias=(numbers - weights(rows)).mean(0))
 
         model = 1 - 0.5 * self._overlap
         guessed = self._combination(model, 0.5 * units * self._freedom, 0.1 * smoothed)
         unguessed = self._combination(model, 0, 0.5 * smoothed)
-        gap = abs(codes.mean().item() - _centre(columns.values))
+        # Where the units differ, the initial weights are far off, and labels must move them fast.
+        guess_spread = 0.4 * units + (1 - units).abs() / 2
         spreads = _Spreads(
             model=0.25,
-            guess=0.4 * units + (1 - units).abs() / 2,
+            guess=guess_spread,
             guess_per_output=torch.zeros_like(units),
-            smoothed=(0.4 * units + (1 - units).abs() / 2) * self._freedom,
-            shared_bias=self._label_std + gap,
+            smoothed=guess_spread * self._freedom,
+            shared_bias=label_std + abs(numbers.mean().item() - _centre(columns.values)),
             bias=0,
         )
-        return _Weights(unbiased(guessed, evidence), unbiased(unguessed, hidden)), spreads
+        weights = Weights(
+            unbiased(guessed, evidence), unbiased(unguessed, evidence.without_guesses())
+        )
+        return weights, spreads
 
-    def _loss(self, outputs: Tensor, codes: Tensor, row_weights: Tensor) -> Tensor:
+    def _unguessed_examples(
+        self, labelled: LabelledEvidence, pool: Evidence | None, weights: Weights
+    ) -> LabelledEvidence:
+        """Return all labelled rows, since picks for numbers don't depend on the guesses."""
+        return labelled
+
+    def _loss(self, outputs: Tensor, targets: Tensor, row_weights: Tensor) -> Tensor:
         """Integrate out the unknown variance of the errors."""
-        errors = (outputs[:, 0] - codes).square() @ row_weights / self._label_std**2
+        errors = ((outputs - targets)[:, 0] / self._scale_of(targets)).square() @ row_weights
         prior_errors = _PRIOR_ROWS * _EXPECTED_ERROR_RATIO**2
         return (row_weights.sum() + _PRIOR_ROWS) / 2 * (errors + prior_errors).log()
 
-    def _fit(
-        self,
-        prior: Combination,
-        spreads: _Spreads,
-        evidence: Evidence,
-        codes: Tensor,
-        row_weights: Tensor,
-    ) -> Combination:
-        fitted = super()._fit(prior, spreads, evidence, codes, row_weights)
-        prior_errors = _PRIOR_ROWS * self._label_std**2
-        combined = (fitted(evidence)[:, 0] - codes).square().sum().item() + prior_errors
-        alone = (evidence.outputs[:, 0] - codes).square().sum().item() + prior_errors
+    def _fit(self, prior: Combination, spreads: _Spreads, rows: LabelledEvidence) -> Combination:
+        if not len(rows.targets):
+            return prior
+        fitted = super()._fit(prior, spreads, rows)
+        prior_errors = _PRIOR_ROWS * self._scale_of(rows.targets) ** 2
+        combined = (fitted(rows.evidence) - rows.targets).square().sum().item() + prior_errors
+        alone = (rows.evidence.outputs - rows.targets).square().sum().item() + prior_errors
         return replace(fitted, error_ratio=math.sqrt(combined / alone))
+
+    def _scale_of(self, numbers: Tensor) -> float:
+        return numbers.std(correction=0).item() or self._columns.stds.max().item() or 1.0
 
 
 def _centre(values: Tensor) -> float:
     return values.nanmean().nan_to_num(0).item()
 
 
-_STACKERS: dict[str, type[_Stacker]] = {
+STACKERS: dict[str, type[Stacker]] = {
     "class": _ClassStacker,
     "multi_label": _MultiLabelStacker,
     "number": _NumberStacker,

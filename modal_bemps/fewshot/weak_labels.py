@@ -4,7 +4,8 @@ A row's outputs are a linear combination of three things: the outputs of the mod
 labels, the row's own guesses, and its *smoothed* guesses, from a regression on the pool's guesses.
 Those serve rows that have no guess, and even out the errors of rows that have one.
 
-Axes: n rows, u rows of the pool, k columns of guesses, and c outputs. ``stacking`` has the fit.
+Axes: n rows, u rows of the pool, k columns of guesses, and c outputs.
+``pool_guesses`` and ``stacking`` have the fit.
 """
 
 from dataclasses import dataclass, replace
@@ -39,6 +40,10 @@ class Evidence(NamedTuple):
     def at(self, rows: Tensor) -> "Evidence":
         """Return the evidence for some of the rows."""
         return Evidence(*(part[rows] for part in self))
+
+    def without_guesses(self) -> "Evidence":
+        """Return the evidence with the rows' own guesses hidden."""
+        return self._replace(guesses=torch.zeros_like(self.guesses))
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,24 @@ class Combination:
             self.smoothed_weights.lerp(other.smoothed_weights, share),
             self.bias.lerp(other.bias, share),
         )
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The combination for rows that have a guess, and the one for the others."""
+
+    with_guesses: Combination
+    without_guesses: Combination
+
+    def outputs(self, evidence: Evidence) -> Tensor:
+        """Return the logits, [n, c], or the numbers, [n, 1]."""
+        is_guessed = evidence.has_guess.any(1, keepdim=True)
+        return torch.where(is_guessed, self.with_guesses(evidence), self.without_guesses(evidence))
+
+    def error_ratios(self, evidence: Evidence) -> Tensor:
+        """Return how much smaller each row's error is than without weak labels, [n]."""
+        ratios = [self.without_guesses.error_ratio, self.with_guesses.error_ratio]
+        return evidence.outputs.new_tensor(ratios)[evidence.has_guess.any(1).long()]
 
 
 @dataclass(frozen=True)
@@ -149,8 +172,7 @@ class WeakLabelModel:
     reader: GuessReader
     smoother: GuessSmoother | None
     """None if there was no pool."""
-    with_guesses: Combination
-    without_guesses: Combination
+    weights: Weights
 
     def evidence(self, outputs: Tensor, features: Features, rows: Table) -> Evidence:
         """Return what is known of these rows, given the other model's outputs there."""
@@ -159,16 +181,6 @@ class WeakLabelModel:
         if self.smoother is not None:
             smoothed = self.smoother(features, keys_of(self.row_kind, rows))
         return self.reader.evidence(outputs, values, smoothed)
-
-    def outputs(self, evidence: Evidence) -> Tensor:
-        """Return the logits, [n, c], or the numbers, [n, 1]."""
-        is_guessed = evidence.has_guess.any(1, keepdim=True)
-        return torch.where(is_guessed, self.with_guesses(evidence), self.without_guesses(evidence))
-
-    def error_ratios(self, evidence: Evidence) -> Tensor:
-        """Return how much smaller each row's error is than without weak labels, [n]."""
-        ratios = [self.without_guesses.error_ratio, self.with_guesses.error_ratio]
-        return evidence.outputs.new_tensor(ratios)[evidence.has_guess.any(1).long()]
 
     def without_kernel(self) -> Self:
         """Return a far cheaper model, which smooths the guesses of the pool's own rows alone."""
