@@ -133,11 +133,12 @@ class Pool:
 
     def text_encoder(self, name: str | os.PathLike[str] | None) -> tuple[TextBackbone | None, Rows]:
         """Return the model's own text encoder, or the named one in its place, and its input."""
+        texts = self.model.adapted.encoded_part(self.X)
         if not self._reaches_encoder():
-            return None, self.X
+            return None, texts
         step, rows = self._unwrapped
         encoder = step.text_encoder(name)
-        return encoder, self.X if encoder is None else rows
+        return encoder, texts if encoder is None else rows
 
     @cached_property
     def _unwrapped(self) -> tuple[ModelProtocol, Rows]:

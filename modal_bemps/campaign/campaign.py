@@ -21,6 +21,7 @@ from modal_bemps.campaign import (
 )
 from modal_bemps.campaign.answers import Report, find_row
 from modal_bemps.campaign.class_changes import class_named
+from modal_bemps.campaign.columns import Names, listed_names, set_columns
 from modal_bemps.campaign.engines import check_device
 from modal_bemps.campaign.intake import Appended
 from modal_bemps.campaign.outputs import Output
@@ -37,6 +38,7 @@ from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
 from modal_bemps.rows.texts import are_not_english
 from modal_bemps.runtime.arguments import check_count
 from modal_bemps.tables import formats
+from modal_bemps.tables.cells import folded
 from modal_bemps.tables.columns import texts_in
 from modal_bemps.tables.reading import Source, path_of
 
@@ -78,6 +80,9 @@ class Campaign:
         image_column: str | None = None,
         id_column: str | None = None,
         label_column: str | None = None,
+        weak_label_columns: Names = (),
+        weak_label_file: Source | None = None,
+        feature_columns: Names = (),
         multi_label: bool = False,
         numeric: bool = False,
         find: str | None = None,
@@ -110,6 +115,13 @@ class Campaign:
             text columns is read together, as title and abstract are by default.
         image_column : str, optional
             A column of image files, in place of texts. Paths start from the table's folder.
+        weak_label_columns : list of str
+            Columns of guesses, from an LLM, a rule or an older model. The model starts from them.
+            They never become labels.
+        weak_label_file : path or DataFrame, optional
+            Another table that has those columns, and the rows' ids.
+        feature_columns : list of str
+            Columns of numbers, dates or categories, which the model reads beside the text.
         multi_label, numeric : bool
             A row has any number of classes, or a number.
         find : str, optional
@@ -145,6 +157,9 @@ class Campaign:
         described = {} if classes is None else check_descriptions(classes)
         if image_column and text_column:
             raise ValueError("A row is a text or an image: name only one of the two columns.")
+        guess_columns = listed_names(weak_label_columns) if weak_label_file is None else []
+        if label_column is None and "label" in map(folded, guess_columns):
+            label_column = ""
         wanted = {"id": id_column, "text": image_column or text_column, "label": label_column}
         reading = {
             "encoding": encoding,
@@ -157,7 +172,7 @@ class Campaign:
             table, wanted, has_images=bool(image_column), **reading
         )
         if label_column is None:
-            rows.notice_unread_labels(cells, columns)
+            rows.notice_unread_labels(cells, columns, guess_columns + listed_names(feature_columns))
         declared = None if classes is None else list(described)
         ids, labels, names = rows.checked_rows(cells, columns, declared, kind, name, empty_lists)
         texts = texts_in(cells, columns)
@@ -192,6 +207,8 @@ class Campaign:
             store.add_classes({name: described.get(name) for name in names})
             rows.store_rows(store, cells, ids, texts, settings)
             store.add_first_labels(labels)
+            set_columns(store, weak_label_columns, feature_columns, weak_label_file)
+            store.set_settings(store.settings().changed())
         return cls(home)
 
     @property
@@ -347,12 +364,19 @@ class Campaign:
         reopen_skipped: bool = False,
         find: str | None = None,
         image_folder: str | os.PathLike[str] | None = None,
+        weak_label_columns: Names = None,
+        weak_label_file: Source | None = None,
+        feature_columns: Names = None,
         model: str | os.PathLike[str] | None = None,
         fine_tune: bool | None = None,
         strategy: str | None = None,
         batch_size: int | None = None,
         check_share: float | None = None,
         double_share: float | None = None,
+        encoding: str | None = None,
+        sheet_name: str | None = None,
+        header: bool = True,
+        quotes: bool | None = None,
     ) -> None:
         """Change the classes, or the settings of later rounds. Replaced labels stay in the history.
 
@@ -361,6 +385,9 @@ class Campaign:
         ``skipped_as`` gives all skipped rows a class, which may be new, and ``reopen_skipped``
         offers them again. ``find=""`` stops finding a class. ``image_folder`` is where the
         images have been moved to.
+
+        ``weak_label_columns`` and ``feature_columns`` replace those of today, but the columns of a
+        ``weak_label_file`` are added. The last four options say how to read that, as in ``create``.
         """
         if skipped_as is not None and reopen_skipped:
             raise ValueError("Skipped rows can get a class or be opened again, but not both.")
@@ -372,14 +399,21 @@ class Campaign:
             "check_share": check_share,
             "double_share": double_share,
         }
+        reading = {
+            "encoding": encoding,
+            "sheet_name": sheet_name,
+            "header": header,
+            "quotes": quotes,
+        }
         if model is not None:
-            self._settings().changed(**changes)  # Ask the hub before the file is locked.
+            self._settings().changed(model=model)  # Ask the hub before the file is locked.
         with open_store(self.folder, writes=True) as store:
             class_changes.change_classes(store, add_classes, rename_classes or {}, remove_classes)
             if skipped_as is not None:
                 class_changes.label_skipped(store, skipped_as)
             if reopen_skipped:
                 class_changes.reopen_skipped(store)
+            set_columns(store, weak_label_columns, feature_columns, weak_label_file, **reading)
             settings = store.settings().changed(**changes)
             if find is not None:
                 settings = replace(settings, find=_class_to_find(store.classes(), find))
@@ -435,7 +469,7 @@ class Campaign:
         if example:
             found = search.most_alike(found, example, self._settings(), device)
         if name:
-            found = search.most_helpful(found, self.model(device=device), name, self._settings())
+            found = search.most_helpful(self.folder, found, self.model(device=device), name)
         cells = [(row.id, row.text, "") for row in found[: check_count("n", n)]]
         return pd.DataFrame(cells, columns=["id", "text", "label"], dtype=object)
 
@@ -473,9 +507,10 @@ class Campaign:
         The texts are in columns named as the campaign's, unless ``text_column`` says otherwise.
         The other options are those of ``create``.
         """
+        settings = self._settings()
         parts = list(
             intake.parts_to_predict(
-                self._settings(),
+                settings,
                 table,
                 text_column,
                 encoding=encoding,
@@ -484,7 +519,7 @@ class Campaign:
                 quotes=quotes,
             )
         )
-        predicted = predictions.with_predictions(self.model(device=device), parts)
+        predicted = predictions.with_predictions(self.model(device=device), settings, parts)
         result = pd.concat(predicted)
         if isinstance(table, pd.DataFrame) and table.index.names == [None]:
             return result.set_axis(table.index[result.index - 1])  # Empty rows are left out.
@@ -515,9 +550,11 @@ class Campaign:
                 positions = sorted(at for at, label in store.answers().items() if label)
             added = settings.predicted_columns if predict else []
             table, texts = rows.labelled_table(store, settings, added, positions)
+            reads_cells = predict and settings.engine.columns.beside_text
+            cells = rows.original_table(store, settings, positions) if reads_cells else table
         table["label"] = settings.label_kind.exported(table["label"])
         if predict and texts:
-            found = predictions.predictions_for(self.model(device=device), texts, settings)
+            found = predictions.predictions_for(self.model(device=device), cells, texts, settings)
             table = table.assign(**found)
         if file:
             file.write(table)

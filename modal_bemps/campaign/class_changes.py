@@ -1,10 +1,11 @@
 """Adding, describing, renaming, merging and removing classes, and finding one for skipped rows."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 
 from modal_bemps.campaign.log import Entry
+from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Store
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.names import ClassNames, check_class_names, check_descriptions
@@ -43,8 +44,9 @@ def change_classes(
     if any(old != new for old, new in new_names.items()):
         _rename_predictions(store, kind, new_names)
         store.derive()
-    if settings.find:
-        store.set_settings(replace(settings, find=new_names[settings.find]))
+    find = settings.find and new_names[settings.find]
+    former = _former_names(settings, new_names, added=descriptions.keys() - stored.keys())
+    store.set_settings(replace(settings, find=find, former_class_names=former))
 
 
 def label_skipped(store: Store, name: str) -> None:
@@ -66,6 +68,18 @@ def class_named(classes: Iterable[str], name: str) -> str:
     if found is None:
         raise ValueError(names.why_not(as_text(name)).replace("the label", "The name", 1))
     return found
+
+
+def _former_names(
+    settings: Settings, new_names: dict[str, str | None], added: Collection[str]
+) -> dict[str, str]:
+    """Return today's name for each name that stored weak labels may have for a class."""
+    if not settings.hidden_columns:
+        return {}
+    earlier = {old: now for old, now in settings.former_class_names.items() if old not in added}
+    before = {name: name for name in new_names} | earlier
+    after = {old: new_names.get(name) for old, name in before.items()}
+    return {old: name for old, name in after.items() if name and name != old}
 
 
 def _skipped(store: Store) -> list[int]:

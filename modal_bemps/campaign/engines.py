@@ -6,13 +6,30 @@ Methods import what needs torch as they run: it takes seconds, and most commands
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.networks.model_files import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
+from modal_bemps.rows.containers import Rows
 
 Classes: TypeAlias = Mapping[str, str | None]
 """Each class's name, with its description if it has one. Numbers have no classes."""
+
+
+class ModelColumns(NamedTuple):
+    """The columns of the DataFrame that a model takes, if it reads more than the text."""
+
+    text: str = "text"
+    weak_labels: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
+
+    @property
+    def beside_text(self) -> tuple[str, ...]:
+        """The weak-label and feature columns."""
+        return self.weak_labels + self.features
+
+
+TEXT_ALONE = ModelColumns()
 
 
 @dataclass(frozen=True)
@@ -23,6 +40,7 @@ class Engine(ABC):
     """A pretrained model's name or folder. None is the default for the kind of row."""
     has_images: bool
     random_state: int
+    columns: ModelColumns
 
     name: ClassVar[str]
     default_strategy: ClassVar[str]
@@ -38,22 +56,23 @@ class Engine(ABC):
     @property
     def identity(self) -> str:
         """What rounds store, and share if they had the same kind of model."""
-        return f"{self.name} {self.model or ''}"
+        columns = f" {self.columns!r}" if self.columns.beside_text else ""
+        return f"{self.name} {self.model or ''}{columns}"
 
     @abstractmethod
     def describe(self) -> str:
         """Say which model this is."""
 
     @abstractmethod
-    def check_label_kind(self, kind: LabelKind) -> None:
-        """Raise if this engine can't learn that kind of label."""
+    def check(self, kind: LabelKind) -> None:
+        """Raise if this engine can't learn that kind of label, or read its columns."""
 
     @abstractmethod
     def can_predict(self, labels: Sequence[str], classes: Classes) -> bool:
         """Tell whether a model would have anything to go by."""
 
     @abstractmethod
-    def new_model(self, classes: Classes, unlabelled: list[str], device: str) -> Any:
+    def new_model(self, classes: Classes, unlabelled: Rows, device: str) -> Any:
         """Return an estimator that is not fitted yet."""
 
     def new_encoder(self, device: str) -> Any:
@@ -67,7 +86,7 @@ class Engine(ABC):
         """Return an engine for the same rows whose models can be refitted."""
         if self.can_refit:
             return self
-        return FewShotEngine(self.model, self.has_images, self.random_state)
+        return FewShotEngine(self.model, self.has_images, self.random_state, self.columns)
 
     def _with_model(self, estimator: Any) -> Any:
         return estimator.set_params(model=self.model) if self.model else estimator
@@ -85,18 +104,21 @@ class FewShotEngine(Engine):
         """Name the encoder only if it was chosen: there are several default ones."""
         return f"{self.name}, on {self.model}" if self.model else self.name
 
-    def check_label_kind(self, kind: LabelKind) -> None:
-        """Accept every kind."""
+    def check(self, kind: LabelKind) -> None:
+        """Accept every kind of label, and any columns."""
 
     def can_predict(self, labels: Sequence[str], classes: Classes) -> bool:
-        """Tell whether there is a label, or else the classes' names."""
-        return bool(labels or classes)
+        """Tell whether there is a label, or else the classes' names or weak labels."""
+        return bool(labels or classes or self.columns.weak_labels)
 
-    def new_model(self, classes: Classes, unlabelled: list[str], device: str) -> Any:
+    def new_model(self, classes: Classes, unlabelled: Rows, device: str) -> Any:
         """Return a few-shot classifier, or a regressor if there are no classes."""
         from modal_bemps.fewshot.estimators import FewShotCommittee, FewShotRegressor
 
         model = FewShotCommittee(classes=dict(classes)) if classes else FewShotRegressor()
+        if self.columns.beside_text:
+            weak_label_columns = list(self.columns.weak_labels)
+            model.set_params(text_column=self.columns.text, weak_label_columns=weak_label_columns)
         return model.set_params(
             encoders=self._encoders(device),
             unlabelled=unlabelled,
@@ -125,8 +147,13 @@ class FineTunedEngine(Engine):
         default = DEFAULT_IMAGE_MODEL if self.has_images else DEFAULT_TEXT_MODEL
         return f"{self.model or default}, {self.name}"
 
-    def check_label_kind(self, kind: LabelKind) -> None:
-        """Refuse numbers."""
+    def check(self, kind: LabelKind) -> None:
+        """Refuse numbers, and columns beside the text."""
+        if self.columns.beside_text:
+            raise ValueError(
+                "A fine-tuned model reads neither weak labels nor feature columns. Use "
+                "--no-fine-tune, or take those columns away by giving their option an empty name."
+            )
         if kind.is_numeric:
             raise ValueError("Numbers take no fine-tuning. Leave that option out.")
 
@@ -134,7 +161,7 @@ class FineTunedEngine(Engine):
         """Tell whether two labels differ."""
         return len(set(labels)) > 1
 
-    def new_model(self, classes: Classes, unlabelled: list[str], device: str) -> Any:
+    def new_model(self, classes: Classes, unlabelled: Rows, device: str) -> Any:
         """Return a text or an image committee."""
         from modal_bemps.committees.huggingface import ImageCommittee, TextCommittee
 
@@ -143,11 +170,15 @@ class FineTunedEngine(Engine):
 
 
 def engine_for(
-    fine_tune: bool, model: str | None, has_images: bool, random_state: int = 0
+    fine_tune: bool,
+    model: str | None,
+    has_images: bool,
+    random_state: int = 0,
+    columns: ModelColumns = TEXT_ALONE,
 ) -> Engine:
     """Return the engine that a campaign's options ask for."""
     engine_type = FineTunedEngine if fine_tune else FewShotEngine
-    return engine_type(model, has_images, random_state)
+    return engine_type(model, has_images, random_state, columns)
 
 
 def check_device(device: str) -> None:

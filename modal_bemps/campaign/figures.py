@@ -7,6 +7,8 @@ from typing import Self
 import numpy as np
 
 from modal_bemps.campaign.checks import CheckSample, Guess
+from modal_bemps.campaign.columns import guess_parser
+from modal_bemps.campaign.rows import original_table
 from modal_bemps.campaign.store import RoundHeader, RoundPredictions, Store
 from modal_bemps.campaign.training import training_digest
 from modal_bemps.labels import estimates
@@ -103,6 +105,51 @@ class Figures:
             changes=changes,
             recent_change=_recent_change(store, history, latest.predictions),
         )
+
+
+def weak_label_accuracies(store: Store) -> dict[str, Accuracy | None]:
+    """Judge each weak-label column on the check rows that stand for the whole file."""
+    settings = store.settings()
+    if not settings.weak_label_columns:
+        return {}
+    sample = CheckSample(store)
+    checked = sample.of_file
+    table = original_table(store, settings, checked)
+    parser = guess_parser(settings, store.classes())
+    accuracies = {}
+    for name in settings.weak_label_columns:
+        guesses = dict(zip(checked, parser.parse_column(table[name]), strict=True))
+        accuracies[name] = _accuracy_of_guesses(guesses, sample, settings.label_kind)
+    return accuracies
+
+
+def _accuracy_of_guesses(
+    guesses: dict[int, str | None], sample: CheckSample, kind: LabelKind
+) -> Accuracy | None:
+    """Count skips as the model's figure does. A blank is wrong, where the kind can say how."""
+    counted = [at for at in guesses if kind.skip_is_wrong or sample.answers[at]]
+    n_blank = sum(guesses[at] is None for at in counted)
+    checked = [at for at in counted if guesses[at] or kind.no_guess is not None]
+    if not checked:
+        return None
+    unweighed = dict.fromkeys(checked, Guess("", confidence=0, has_copy=False))
+    weights = sample.weights(checked, unweighed, len(sample.is_open), of_open=False)
+    labels = [sample.answers[at] or "" for at in checked]
+    predicted = [guesses[at] or kind.no_guess or "" for at in checked]
+    method = f"It comes from {len(checked):,} check row{'s' * (len(checked) > 1)}."
+    if n_blank and kind.no_guess is None:
+        method += f" It says nothing of rows like the {n_blank:,} more that have no guess."
+    elif n_blank:
+        method += f" {n_blank:,} of them had no guess, which counts as a miss."
+    return Accuracy(
+        *kind.estimate(labels, predicted, weights),
+        n_rows=len(checked),
+        method=method,
+        metric=kind.metric,
+        describes="new rows",
+        n_skipped=sum(sample.answers[at] is None for at in guesses),
+        unknown=weights.unknown,
+    )
 
 
 def share_changed_between(

@@ -12,6 +12,7 @@ import pandas as pd
 
 from modal_bemps.campaign import rows
 from modal_bemps.campaign.answers import Answer, record
+from modal_bemps.campaign.columns import check_has_features, notice_unmatched
 from modal_bemps.campaign.log import RowState
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Row, Store
@@ -80,6 +81,8 @@ def read_rows(
 def read_like(settings: Settings, source: Source, **options: Any) -> Intake:
     """Read further rows, whose columns have the names that the campaign's have."""
     wanted = {"id": settings.id_column or "", "text": _text_columns(settings), "label": None}
+    if "label" in map(folded, settings.hidden_columns):  # Those are guesses.
+        wanted["label"] = ""
     path = path_of(source)
     if path and path.is_dir():
         wanted["label"] = settings.label_column if settings.label_column == _FOLDER else ""
@@ -92,13 +95,14 @@ def read_like(settings: Settings, source: Source, **options: Any) -> Intake:
         **options,
     )
     _check_kind(settings, intake)
+    check_has_features(intake.table, intake.name, settings)
     return intake
 
 
 def parts_to_predict(
     settings: Settings, source: Source, text_column: str | Sequence[str] | None, **options: Any
 ) -> Iterator[tuple[pd.DataFrame, list[str]]]:
-    """Yield a table in parts, each with its rows as the model takes them."""
+    """Yield a table in parts, each with its texts or its images' whole paths."""
     names = [text_column] if isinstance(text_column, str) else text_column
     names = names or _text_columns(settings)
     header = options.get("header", True)
@@ -108,6 +112,7 @@ def parts_to_predict(
     if settings.has_images or (path and path.is_dir()):
         intake = read_rows(source, wanted, has_images=True, **options)
         _check_kind(settings, intake)
+        check_has_features(intake.table, intake.name, settings)
         images = intake.table[intake.columns.text]
         yield intake.table, [str(Path(intake.image_folder or "", image)) for image in images]
         return
@@ -117,6 +122,7 @@ def parts_to_predict(
         named, columns = with_roles(table, name_of(source), wanted, header)
         if not wanted["text"]:  # Later parts go by the first one's column.
             wanted["text"] = [table.columns[list(named).index(columns.text)]]
+        check_has_features(named, name_of(source), settings)
         yield named, texts_in(named, columns)
 
 
@@ -160,6 +166,7 @@ def append(store: Store, intake: Intake, empty_lists: EmptyLists) -> Appended:
     given = [(start + n, labels[at]) for n, at in enumerate(new) if labels[at]]
     store.add_first_labels(given)
     store.set_settings(settings)
+    notice_unmatched(store, table.iloc[new])
     first = {row.text: row.id for row in owners}
     copies = [id for id, text in zip(ids, texts, strict=True) if first.setdefault(text, id) != id]
     return Appended(len(new), len(given) + n_taken, repeats, copies)

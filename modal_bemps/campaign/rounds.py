@@ -12,11 +12,12 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from modal_bemps.campaign.checks import check_turns, random_order
+from modal_bemps.campaign.columns import model_rows
 from modal_bemps.campaign.recall import finding_in
 from modal_bemps.campaign.snapshot import Snapshot
 from modal_bemps.campaign.store import Offer, Reason, Row, Store, open_store
 from modal_bemps.campaign.training import TrainingSet
-from modal_bemps.rows.containers import Positions
+from modal_bemps.rows.containers import Positions, Rows, take
 from modal_bemps.rows.sampling import max_rows_to_encode
 from modal_bemps.strategies.table import labelled_argument, strategy_named
 
@@ -33,6 +34,14 @@ class _BatchPlan(NamedTuple):
     """For each place in the batch."""
     check_rows: list[int]
     other_free_rows: Positions
+
+
+class _Candidates(NamedTuple):
+    """The rows that a batch is picked from."""
+
+    rows: list[Row]
+    inputs: Rows
+    """The same rows as the model takes them."""
 
 
 def offer_batch(folder: Path, device: str, person: str = "", *, renew: int = 0) -> None:
@@ -71,7 +80,7 @@ def offer_batch(folder: Path, device: str, person: str = "", *, renew: int = 0) 
             # Again, since people may have taken check rows while the model was fitted.
             plan = _plan_batch(store, snapshot.order, size, replaced=[])
             store.add_offers(_with_check_rows(picks, plan, settings.n_rows))
-            if not candidates:  # Images that are lost must still be offered, to be skipped.
+            if not candidates.rows:  # Images that are lost must still be offered, to be skipped.
                 offer_at_random(store, size - len(plan.check_rows))
             snapshot.save(store, predictions)
 
@@ -168,7 +177,7 @@ def _rows_to_rank(store: Store, free: Positions) -> tuple[Positions, str | None]
     return free, store.class_identity(name)
 
 
-def _candidates(store: Store, free: Positions, labelled: TrainingSet, size: int) -> list[Row]:
+def _candidates(store: Store, free: Positions, labelled: TrainingSet, size: int) -> _Candidates:
     """Return the first free rows, whose features stay cached.
 
     Copies of answered rows only fill up a batch, unless they have the class that is being found.
@@ -191,24 +200,27 @@ def _candidates(store: Store, free: Positions, labelled: TrainingSet, size: int)
     answered = {each.row.text for each in store.answered() if not is_found(each.label)}
     new_rows = (row for row in readable_rows() if row.text not in answered)
     copies = (row for row in readable_rows() if row.text in answered)
-    candidates = list(islice(new_rows, limit))
-    n_lacking = max(size - len(candidates), 0)
-    return candidates + list(islice(copies, n_lacking))
+    rows = list(islice(new_rows, limit))
+    rows += islice(copies, max(size - len(rows), 0))
+    return _Candidates(rows, model_rows(store, rows))
 
 
-def _picked_offers(model: Any, snapshot: Snapshot, candidates: list[Row], size: int) -> list[Offer]:
+def _picked_offers(
+    model: Any, snapshot: Snapshot, candidates: _Candidates, size: int
+) -> list[Offer]:
     """Return the strategy's picks, each with the model's suggestion."""
-    size = min(size, len(candidates))
+    size = min(size, len(candidates.rows))
     if not size:
         return []
     settings = snapshot.labelled.settings
     strategy = strategy_named(settings.strategy)
-    pool = [settings.model_input(row.text) for row in candidates]
-    picks = strategy(model, pool, size, **labelled_argument(strategy, snapshot.labelled.rows))
-    batch = [candidates[at] for at in picks]
+    labelled = labelled_argument(strategy, snapshot.labelled.rows)
+    picks = strategy(model, candidates.inputs, size, **labelled)
+    batch = take(candidates.rows, picks)
     suggestions: list[str | None] = [None] * size
     if snapshot.training.can_predict:
-        suggestions = model.label_kind.predictions(model, snapshot.outputs(model, batch)).labels
+        outputs = model.label_kind.outputs(model, take(candidates.inputs, picks))
+        suggestions = model.label_kind.predictions(model, outputs).labels
     return [
         Offer(row.position, suggestion, "pick", settings.n_rows)
         for row, suggestion in zip(batch, suggestions, strict=True)
@@ -216,16 +228,16 @@ def _picked_offers(model: Any, snapshot: Snapshot, candidates: list[Row], size: 
 
 
 def _likeliest_offers(
-    labelled: TrainingSet, candidates: list[Row], size: int, ranked_for: str | None, device: str
+    labelled: TrainingSet, candidates: _Candidates, size: int, ranked_for: str | None, device: str
 ) -> list[Offer]:
     """Return the candidates that most likely have the class to find."""
     from modal_bemps.campaign.screening import likeliest  # scikit-learn is slow to import.
 
-    if not candidates:
+    if not candidates.rows:
         return []
-    settings = labelled.settings
-    pool = [settings.model_input(row.text) for row in candidates]
-    picks = likeliest(labelled, pool, min(size, len(pool)), device)
+    picks = likeliest(labelled, candidates.inputs, min(size, len(candidates.rows)), device)
+    n_rows = labelled.settings.n_rows
     return [
-        Offer(candidates[at].position, None, "find", settings.n_rows, ranked_for) for at in picks
+        Offer(row.position, None, "find", n_rows, ranked_for)
+        for row in take(candidates.rows, picks)
     ]

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections.abc import Iterator
 from itertools import repeat
 
 import pandas as pd
@@ -80,14 +81,21 @@ def checked_ids(table: pd.DataFrame, column: str | None, problems: Problems) -> 
     return ids
 
 
-def notice_unread_labels(table: pd.DataFrame, columns: Columns) -> None:
-    """Point out a column such as "labels" that has no role, in a table with no labels."""
+def notice_unread_labels(table: pd.DataFrame, columns: Columns, named: list[str]) -> None:
+    """Point out a column such as "labels" that has no role, in a table with no labels.
+
+    ``named`` are the weak-label and feature columns.
+    """
     if columns.label and any(map(str.strip, table[columns.label].tolist())):
         return
-    for name in (name for name in table.columns if name not in columns):
+    taken = {*columns, *(find_column(table, name) for name in named)}
+    for name in (name for name in table.columns if name not in taken):
         if _LIKE_LABEL.fullmatch(folded(name)) and any(map(str.strip, table[name].tolist())):
-            notice = "The column %r is not read as labels. If it should be, pass --label-column."
-            logger.warning(notice, name)
+            logger.warning(
+                "The column %r is not read as labels. If it should be, pass --label-column, or for "
+                "a model's guesses --weak-label-column.",
+                name,
+            )
             return
 
 
@@ -131,12 +139,22 @@ def store_rows(
 ) -> None:
     """Store every cell of the table, at the positions from ``start`` on."""
     numbers = map(_number_if_different, ids)
+    others = _other_cells(table, settings)
+    rows = zip(range(start, start + len(ids)), ids, numbers, texts, others, strict=True)
+    store.add_rows(rows, len(ids))
+
+
+def store_other_cells(store: Store, table: pd.DataFrame, settings: Settings) -> None:
+    """Store the campaign's whole table again, after it has gained columns or cells."""
+    store.set_other_cells(_other_cells(table, settings), len(table))
+
+
+def _other_cells(table: pd.DataFrame, settings: Settings) -> Iterator[str]:
+    """Return each row's cells other than its id and its text, as a JSON list."""
     columns = [table[name].tolist() for name in settings.other_columns]
     encode = json.JSONEncoder(ensure_ascii=False).encode
     cells = zip(*(map(encode, column) for column in columns), strict=True)
-    others = (f"[{','.join(row)}]" for row in cells) if columns else repeat("[]", len(ids))
-    rows = zip(range(start, start + len(ids)), ids, numbers, texts, others, strict=True)
-    store.add_rows(rows, len(ids))
+    return (f"[{','.join(row)}]" for row in cells) if columns else repeat("[]", len(table))
 
 
 def _number_if_different(id: str) -> str | None:

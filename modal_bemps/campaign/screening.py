@@ -14,7 +14,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.svm import LinearSVC
 
 from modal_bemps.campaign.training import TrainingSet
-from modal_bemps.rows.containers import Positions
+from modal_bemps.rows.containers import Positions, Rows
 
 LONG_TEXT_WORDS = 60
 
@@ -36,10 +36,11 @@ class _WordFeatures(NamedTuple):
         return self.matrix[[self.row_numbers[text] for text in texts]]
 
 
-def likeliest(labelled: TrainingSet, pool: list[str], size: int, device: str) -> Positions:
+def likeliest(labelled: TrainingSet, pool: Rows, size: int, device: str) -> Positions:
     """Return the positions of the ``size`` rows that most likely have the class, best first."""
     settings = labelled.settings
-    if not settings.has_images and median(len(text.split()) for text in pool) >= LONG_TEXT_WORDS:
+    are_texts_alone = not (settings.has_images or labelled.engine.columns.beside_text)
+    if are_texts_alone and median(len(text.split()) for text in pool) >= LONG_TEXT_WORDS:
         return np.argsort(-_word_scores(labelled, pool), kind="stable")[:size]
     from modal_bemps.strategies.baselines import relevance_sampling  # It imports torch.
 

@@ -5,13 +5,15 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from modal_bemps.campaign.checks import random_order
+from modal_bemps.campaign.columns import model_rows
 from modal_bemps.campaign.settings import Settings
-from modal_bemps.campaign.store import Row, Store
+from modal_bemps.campaign.store import Row, Store, open_store
 from modal_bemps.tables.cells import folded
 
 MAX_COMPARED = 50_000
@@ -79,14 +81,16 @@ def _plain(text: str) -> str:
     return folded(_ACCENTS.sub("", unicodedata.normalize("NFD", text)).translate(_PLAIN_QUOTES))
 
 
-def most_helpful(rows: list[Row], model: Any, name: str, settings: Settings) -> list[Row]:
+def most_helpful(folder: Path, rows: list[Row], model: Any, name: str) -> list[Row]:
     """Return the rows by how unsure the model is whether they have a class, most unsure first."""
-    rows = [row for row in rows[:_MAX_PREDICTED] if settings.can_read(row.text)]
+    with open_store(folder) as store:
+        settings = store.settings()
+        rows = [row for row in rows[:_MAX_PREDICTED] if settings.can_read(row.text)]
+        inputs = model_rows(store, rows)
     classes = model.classes_.tolist()
     if not rows or name not in classes:
         return []
-    texts = [settings.model_input(row.text) for row in rows]
-    chances = model.predict_proba(texts)[:, classes.index(name)]
+    chances = model.predict_proba(inputs)[:, classes.index(name)]
     return [rows[at] for at in np.argsort(abs(chances - 0.5), kind="stable")]
 
 

@@ -309,17 +309,20 @@ def _has_rows_to_offer(store: Store) -> bool:
 
 
 def _tasks(store: Store, rows: list[Row], show: Iterable[str] | None) -> list[Task]:
-    """Return the rows with their other columns and their suggestions."""
+    """Return the rows with their other columns and suggestions. A check row shows no guess."""
     settings = store.settings()
     positions = [row.position for row in rows]
     columns = _columns_to_show(settings, show)
-    table = original_table(store, settings, positions)[columns]
+    table = original_table(store, settings, positions)[columns].set_axis(positions)
+    guess_columns = [column for column in columns if column in settings.hidden_columns]
 
     suggestions = {}
     for offer in store.offers(positions):
         is_decoy = settings.check_share and (offer.position + 1) % _UNSUGGESTED_EVERY == 0
         if offer.reason != "check" and not is_decoy:
             suggestions[offer.position] = offer.prediction
+        elif guess_columns:
+            table.loc[offer.position, guess_columns] = ""
 
     return [
         Task(row, dict(zip(columns, cells, strict=True)), suggestions.get(row.position))
@@ -330,7 +333,7 @@ def _tasks(store: Store, rows: list[Row], show: Iterable[str] | None) -> list[Ta
 def _columns_to_show(settings: Settings, show: Iterable[str] | None) -> list[str]:
     """Return the columns that ``show`` names, or with None all that give no label away."""
     if show is None:
-        hidden = [settings.label_column, *settings.joined_columns]
+        hidden = [settings.label_column, *settings.joined_columns, *settings.hidden_columns]
         return [column for column in settings.other_columns if column not in hidden]
     names = [show] if isinstance(show, str) else show
     columns = [_column_named(settings.columns, name) for name in names]

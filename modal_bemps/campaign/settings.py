@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from modal_bemps.campaign.engines import Engine, engine_for
+from modal_bemps.campaign.engines import Engine, ModelColumns, engine_for
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.kinds import KINDS
 from modal_bemps.networks.model_files import IMAGES, TEXT, check_model
@@ -43,9 +43,18 @@ class Settings:
     images_checked_at: float = 0.0
     """An image that is older than this could be read then."""
     appended: list[str] = field(default_factory=list)
+    """The files that rows or columns came from later."""
     check_share: float = 0.2
     double_share: float = 0.0
     find: str | None = None
+    weak_label_columns: list[str] = field(default_factory=list)
+    feature_columns: list[str] = field(default_factory=list)
+    hidden_columns: list[str] = field(default_factory=list)
+    """Every column that has held weak labels. Those would sway the people who label."""
+    former_class_names: dict[str, str] = field(default_factory=dict)
+    """Today's name for each name that the weak labels may still have for a class."""
+    n_joins: int = 0
+    """How many files of weak labels were joined. Each may have changed the stored cells."""
 
     @property
     def label_kind(self) -> LabelKind:
@@ -55,7 +64,10 @@ class Settings:
     @property
     def engine(self) -> Engine:
         """What builds the model."""
-        return engine_for(self.fine_tune, self.model, self.has_images, self.random_state)
+        columns = ModelColumns(
+            self.text_column or "text", tuple(self.weak_label_columns), tuple(self.feature_columns)
+        )
+        return engine_for(self.fine_tune, self.model, self.has_images, self.random_state, columns)
 
     @property
     def has_images(self) -> bool:
@@ -97,7 +109,7 @@ class Settings:
         new = replace(self, **given)
         if "strategy" not in given and self.strategy == self.engine.default_strategy:
             new = replace(new, strategy=new.engine.default_strategy)
-        new.engine.check_label_kind(new.label_kind)
+        new.engine.check(new.label_kind)
         self._check_strategy(new.strategy)
         return replace(
             new,

@@ -161,6 +161,12 @@ class Sheet(NamedTuple):
         if not options.get("header", True) and "id" not in table:
             table = _with_batch_header(table, name)
         id_column, text_column, label_column = _role_columns(table, settings)
+        is_original = path and str(path.resolve()) in (settings.source, *settings.appended)
+        if path and is_original and label_column and _held_guesses(label_column, path, settings):
+            raise ValueError(
+                f"The column {label_column!r} of {name} holds weak labels, which never become "
+                "labels. Get a sheet to fill in with next."
+            )
         labels = None
         if label_column:
             accepted = with_accepted_labels(table, label_column, settings.columns)
@@ -185,6 +191,17 @@ class Sheet(NamedTuple):
             path=str(path.resolve()) if path else None,
             digest=digest,
         )
+
+
+def _held_guesses(column: str, file: Path, settings: Settings) -> bool:
+    """Tell whether the campaign took this column of this file as weak labels."""
+    names = {folded(column), folded(joined_name(file, column))}
+    return not names.isdisjoint(map(folded, settings.hidden_columns))
+
+
+def joined_name(file: Path | None, column: str) -> str:
+    """Return the name for another file's column, where its own is taken."""
+    return f"{file.stem if file else 'joined'}_{column}"
 
 
 def _role_columns(

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modal_bemps.campaign.checks import N_SAMPLED, CheckSample
+from modal_bemps.campaign.columns import model_rows
 from modal_bemps.campaign.figures import share_changed_between
 from modal_bemps.campaign.store import RoundHeader, RoundPredictions, Row, Store
 from modal_bemps.campaign.training import TrainingSet, training_digest
 from modal_bemps.labels.base import Outputs
-from modal_bemps.rows.containers import Positions
+from modal_bemps.rows.containers import Positions, Rows
 from modal_bemps.rows.sampling import max_rows_to_encode
 
 _MIN_STEP = 10
@@ -41,6 +42,8 @@ class Snapshot:
     """All positions, in the campaign's random order."""
     sample: list[Row]
     """The rows whose predictions are stored."""
+    sample_inputs: Rows
+    """The same rows as the model takes them."""
     is_open: NDArray[np.bool_]
     """For each of those."""
     header: RoundHeader
@@ -71,24 +74,21 @@ class Snapshot:
             log_version=store.log_version(),
         )
         is_open = checks.is_open[[row.position for row in sample]]
-        return cls(labelled, training, folds, order, sample, is_open, header, store.class_numbers())
+        inputs = model_rows(store, sample)
+        numbers = store.class_numbers()
+        return cls(labelled, training, folds, order, sample, inputs, is_open, header, numbers)
 
     def is_stored_in(self, store: Store) -> bool:
         """Tell whether the latest round had this model."""
         headers = store.round_headers()
         return bool(headers) and headers[-1].digest == self.header.digest
 
-    def outputs(self, model: Any, rows: list[Row]) -> Outputs:
-        """Return the model's outputs at stored rows."""
-        inputs = [self.labelled.settings.model_input(row.text) for row in rows]
-        return model.label_kind.outputs(model, inputs)
-
     def predict(self, model: Any, device: str) -> RoundPredictions | None:
         """Return what to store of the model that ``training`` gave, if it can predict."""
         if not self.training.can_predict:
             return None
         positions = [row.position for row in self.sample]
-        outputs = self.outputs(model, self.sample)
+        outputs = model.label_kind.outputs(model, self.sample_inputs)
         left_out = self._left_out_outputs(model, n_columns=outputs.shape[1])
 
         # At a row that the model learned from, only an output without that row's label counts.
@@ -144,18 +144,17 @@ class Snapshot:
 
     def _copies(self) -> list[int]:
         """Return the sampled rows whose text the model that predicted them had from another row."""
-        text_at = dict(zip(self.training.positions, self.training.rows, strict=True))
+        text_at = dict(zip(self.training.positions, self.training.texts, strict=True))
         n_labelled = Counter(text_at.values())
         # A training row was predicted without its own label, or without those of its whole fold.
         n_withheld = dict.fromkeys(text_at, 1)
         for fold in self.folds:
             in_fold = Counter(text_at[at] for at in fold)
             n_withheld |= {at: in_fold[text_at[at]] for at in fold}
-        model_input = self.labelled.settings.model_input
         return [
             row.position
             for row in self.sample
-            if n_labelled[model_input(row.text)] > n_withheld.get(row.position, 0)
+            if n_labelled[row.text] > n_withheld.get(row.position, 0)
         ]
 
     def _expected_misses(self, model: Any, at_open: Outputs, left_out: Outputs) -> dict[str, float]:

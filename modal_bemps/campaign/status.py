@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from modal_bemps.campaign.engines import Engine, engine_for
-from modal_bemps.campaign.figures import Figures
+from modal_bemps.campaign.figures import Accuracy, Figures, weak_label_accuracies
 from modal_bemps.campaign.recall import Finding, finding_in
 from modal_bemps.campaign.store import Hold, Store
 from modal_bemps.labels import estimates
@@ -53,6 +53,9 @@ class Status(Figures):
     holds: list[Hold] = field(default_factory=list)
     """Who holds pending rows, how many, and until when."""
     check_share: float = 0.0
+    weak_labels: dict[str, Accuracy | None] = field(default_factory=dict)
+    """Each weak-label column's figure on the rows of ``new_row_accuracy``, once there are any."""
+    feature_columns: list[str] = field(default_factory=list)
 
     @property
     def engine(self) -> Engine:
@@ -114,6 +117,8 @@ def counts_in(store: Store) -> Status:
         has_images=settings.has_images,
         holds=store.holds(time.time()),
         check_share=settings.check_share,
+        weak_labels=dict.fromkeys(settings.weak_label_columns),
+        feature_columns=settings.feature_columns,
         finding=finding_in(store, settings.find) if settings.find else None,
     )
 
@@ -123,6 +128,7 @@ def status_in(store: Store) -> Status:
     return replace(
         counts_in(store),
         **vars(Figures.read(store)),
+        weak_labels=weak_label_accuracies(store),
         people=store.person_counts(),
         agreement=_agreement(store),
         n_disputed=len(store.disputed()),

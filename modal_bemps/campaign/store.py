@@ -187,12 +187,17 @@ class Store:
         values = [(name, json.dumps(value)) for name, value in asdict(settings).items()]
         self._db.executemany("REPLACE INTO settings VALUES (?, ?)", values)
 
-    # Rows, which are only ever added
+    # Rows. They and their cells are only ever added.
 
     def add_rows(self, rows: Iterable[tuple[int, str, str | None, str, str]], total: int) -> None:
         """Store each row's position, id, id as a number, text, and other cells as JSON."""
         rows = with_progress(rows, "Storing", total)
         self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", rows)
+
+    def set_other_cells(self, cells: Iterable[str], total: int) -> None:
+        """Replace every row's other cells, as JSON in the file's order, after a join."""
+        values = with_progress(enumerate(cells), "Storing", total)
+        self._db.executemany("UPDATE rows SET others = ?2 WHERE position = ?1", values)
 
     def row(self, id: str) -> Row | None:
         """Return the row that has exactly this id."""

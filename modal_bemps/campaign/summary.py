@@ -33,7 +33,29 @@ def settings(status: Status) -> str:
     else:
         chosen = f"chosen by the strategy {status.strategy}"
     model = status.engine.describe()
-    return f"Model: {model}. Each batch has {rows(status.batch_size)} {chosen}."
+    sentences = f"Model: {model}.", columns(status), f"Each batch has {rows(status.batch_size)}"
+    return f"{' '.join(filter(None, sentences))} {chosen}."
+
+
+def columns(status: Status) -> str:
+    """Say which columns the model reads beside the text, if any."""
+    roles = {"Weak labels": status.weak_labels, "Features": status.feature_columns}
+    return " ".join(f"{role}: {', '.join(names)}." for role, names in roles.items() if names)
+
+
+def weak_labels(status: Status) -> tuple[str, list[tuple[str, str, str]]]:
+    """Return a heading, and a name, a figure and a remark for each column and for the model."""
+    judged = [found for found in status.weak_labels.values() if found]
+    metric = f": {judged[0].metric} on the whole file's check rows" if judged else ""
+    lines = [
+        (name, _with_interval(found), found.method) if found else (name, "no check row yet", "")
+        for name, found in status.weak_labels.items()
+    ]
+    model = status.new_row_accuracy
+    if judged and model:
+        remark = f"With {model.n_labels:,} labels, and the weak labels."
+        lines.append(("Our model", _with_interval(model), remark))
+    return f"Weak labels{metric}", lines
 
 
 def figure(value: float, metric: str) -> str:

@@ -7,11 +7,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
+from modal_bemps.campaign.columns import model_rows
 from modal_bemps.campaign.engines import Classes, Engine
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Store
 from modal_bemps.labels.base import Outputs
-from modal_bemps.rows.containers import Positions
+from modal_bemps.rows.containers import Positions, Rows, take
 from modal_bemps.rows.sampling import max_rows_to_encode
 from modal_bemps.runtime.loops import progress
 
@@ -37,9 +40,12 @@ class TrainingSet:
     classes: Classes
     positions: list[int]
     """Of the labelled rows, in the file's order, so that the order of labelling doesn't matter."""
-    rows: list[str]
+    texts: list[str]
+    """As they are stored. They tell which rows are copies."""
+    rows: Rows
+    """As the model takes them."""
     labels: list[str]
-    unlabelled: list[str]
+    unlabelled: Rows
 
     @classmethod
     def read(cls, store: Store, order: Positions) -> Self:
@@ -66,9 +72,10 @@ class TrainingSet:
             settings.engine,
             store.descriptions(),
             positions=[row.position for row in readable],
-            rows=[settings.model_input(row.text) for row in readable],
+            texts=[row.text for row in readable],
+            rows=model_rows(store, readable),
             labels=[labelled[row] for row in readable],
-            unlabelled=[settings.model_input(row.text) for row in drawn if row.text not in lost],
+            unlabelled=model_rows(store, [row for row in drawn if row.text not in lost]),
         )
 
     @property
@@ -92,7 +99,8 @@ class TrainingSet:
         return replace(
             self,
             positions=[self.positions[at] for at in kept],
-            rows=[self.rows[at] for at in kept],
+            texts=[self.texts[at] for at in kept],
+            rows=take(self.rows, np.array(kept, np.intp)),
             labels=[self.labels[at] for at in kept],
         )
 
@@ -121,5 +129,6 @@ def training_digest(store: Store, answers: dict[int, str | None]) -> str:
     """Return what two states of a campaign share if they give the same model."""
     settings = store.settings()
     labels = sorted((position, label) for position, label in answers.items() if label)
-    content = [settings.engine.identity, settings.n_rows, store.descriptions(), labels]
+    rows = settings.n_rows, settings.n_joins
+    content = [settings.engine.identity, rows, store.descriptions(), labels]
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()

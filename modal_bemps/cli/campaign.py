@@ -53,6 +53,25 @@ _batch_options = together(
     click.option("--suggest", is_flag=True, help="show the model's suggestions"),
     click.option("--show", type=comma_separated, metavar="A,B", help="other columns to show"),
 )
+_column_options = together(
+    click.option(
+        "--weak-label-column",
+        "weak_label_columns",
+        multiple=True,
+        metavar="NAME",
+        help='guesses from an LLM, a rule or an older model; repeat it for several; "" takes none',
+    ),
+    click.option(
+        "--weak-label-file", type=PATH, metavar="FILE", help="add such columns from here, by id"
+    ),
+    click.option(
+        "--feature-column",
+        "feature_columns",
+        multiple=True,
+        metavar="NAME",
+        help='numbers, dates or categories for the model; repeat it for several; "" takes none',
+    ),
+)
 _settings_options = together(
     click.option(
         "--describe", multiple=True, metavar="CLASS=TEXT", help="for people, and for the model"
@@ -123,6 +142,7 @@ def _output_options(*, required: bool) -> Callable[[Any], Any]:
     metavar="NAME",
     help='default: label; "" takes none; folder: subfolders\' names',
 )
+@_column_options
 @_settings_options
 @click.option("--seed", "random_state", type=int, metavar="N", help="default: 0")
 @_empty_lists_option
@@ -139,6 +159,8 @@ def init(folder: str, file: str, describe: Sequence[str], **options: Any) -> Non
     counts = _counts(campaign)
     say(summary.progress(counts))
     say(reports.classes(counts))
+    if summary.columns(counts):
+        say(one_line(summary.columns(counts)))
     quoted = shlex.quote(folder)
     say(f"Next: modal-bemps serve {quoted} (browser), or modal-bemps label {quoted} (terminal)")
 
@@ -350,7 +372,9 @@ def append(folder: str, file: str, **options: Any) -> None:
 )
 @click.option("--image-folder", type=PATH, metavar="DIR", help="where the images are, after a move")
 @click.option("--reopen-skipped", is_flag=True, help="offer all skipped rows again")
+@_column_options
 @_settings_options
+@reading_options
 def update(
     folder: str, describe: Sequence[str], rename_class: Sequence[str], **options: Any
 ) -> None:
@@ -362,7 +386,7 @@ def update(
     campaign.update(rename_classes=_pairs(rename_class, "--rename-class"), **typed(options))
     counts = _counts(campaign)
     say(reports.classes(counts))
-    say(summary.settings(counts))
+    say(one_line(summary.settings(counts)))
     say(summary.progress(counts))
 
 
@@ -431,7 +455,7 @@ def predict(
 
     def predicted_parts() -> Iterator["pd.DataFrame"]:
         nonlocal n_rows
-        for part in with_predictions(model, chain([first_part], parts)):
+        for part in with_predictions(model, settings, chain([first_part], parts)):
             n_rows += len(part)
             yield part
 

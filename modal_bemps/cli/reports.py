@@ -122,6 +122,7 @@ def full_status(status: Status) -> str:
         [summary.progress(status), *_wrapped(summary.settings(status))],
         holds(status),
         [*_wrapped(headline), *_wrapped(method, indent="  ")],
+        _weak_labels(status),
         _class_table(status),
         _titled("Commonest confusions:", confusions),
         _titled("Learning curve, on new rows:", _curve_points(status)),
@@ -140,6 +141,14 @@ def _ids(ids: list[str]) -> str:
     if len(ids) > _MAX_IDS:
         shown.append("...")
     return f"{len(ids):,} (id {', '.join(shown)})"
+
+
+def _weak_labels(status: Status) -> list[str]:
+    heading, columns = summary.weak_labels(status)
+    lines = []
+    for name, figure, remark in columns:
+        lines += [f"{name}: {figure}", *_wrapped(remark, indent="  ")]
+    return _titled(f"{heading}.", lines)
 
 
 def _class_table(status: Status) -> list[str]:

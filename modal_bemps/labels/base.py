@@ -63,6 +63,8 @@ class LabelKind(ABC):
     """What ``estimate`` measures, in words."""
     skip_is_wrong: ClassVar[bool] = False
     """Whether every prediction for a skipped row counts as an error."""
+    no_guess: ClassVar[str | None] = None
+    """What ``estimate`` takes for a row with no prediction, or None if it can't score one."""
     certainty_column: ClassVar[str]
     """The column that stands beside a prediction in an export."""
 

@@ -37,6 +37,7 @@ class ClassLabel(LabelKind):
     needed_to_learn = "two classes"
     metric = "accuracy"
     skip_is_wrong = True
+    no_guess = ""
     certainty_column = "confidence"
 
     # Cells and labels
@@ -186,7 +187,8 @@ class ClassLabel(LabelKind):
         self, labels: Sequence[str], predicted: Sequence[str], weights: SampleWeights
     ) -> Interval:
         """Return the accuracy."""
-        hits = [label == guess for label, guess in zip(labels, predicted, strict=True)]
+        pairs = zip(labels, predicted, strict=True)
+        hits = [bool(label) and label == guess for label, guess in pairs]
         return estimates.accuracy(hits, weights)
 
 

@@ -95,15 +95,15 @@ class _LooseNames(ClassNames):
         meanings: dict[str, set[str]] = {}
         for name in classes:
             meanings.setdefault(_words(name), set()).add(name)
-        for alias, name in aliases.items():
-            if name in classes:
-                meanings.setdefault(_words(alias), {name})
+        self._by_alias = {_words(alias): name for alias, name in aliases.items() if name in classes}
         self._by_words = {key: min(names) for key, names in meanings.items() if len(names) == 1}
 
     def find(self, cell: str) -> str | None:
-        if not plain_label(cell):
+        words = _words(plain_label(cell))
+        if not words:
             return super().find(cell)
-        return super().find(cell) or self._by_words.get(_words(plain_label(cell)))
+        # An alias comes first, since two classes may have swapped their names.
+        return self._by_alias.get(words) or super().find(cell) or self._by_words.get(words)
 
 
 def _cell_text(cell: object) -> str:

@@ -55,6 +55,7 @@ class MultiLabel(ClassLabel):
     needed_to_learn = "differing labels"
     metric = "micro F1"
     skip_is_wrong = False
+    no_guess = NONE
 
     # Cells and labels
 
