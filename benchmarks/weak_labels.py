@@ -96,7 +96,7 @@ def kinds(folder: Path, seeds: range) -> pd.DataFrame:
     for seed in seeds:
         rng = np.random.default_rng(seed)
         both = pd.read_csv(folder / "nlupp" / "train.csv.gz", keep_default_na=False)
-        truth = both.label.str.get_dummies("|")
+        truth = both.label.str.get_dummies("|").drop(columns="", errors="ignore")
         Y = truth.to_numpy()
         guessed = np.where(Y, rng.random(Y.shape) < 0.7, rng.random(Y.shape) < 0.01)
         X = both[["text"]].assign(guess=[list(truth.columns[row]) for row in guessed])

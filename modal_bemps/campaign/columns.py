@@ -69,6 +69,17 @@ def model_rows(store: Store, rows: list[Row]) -> Rows:
     return with_columns(inputs, table, settings, store.classes())
 
 
+def contents(store: Store, rows: list[Row]) -> list[str]:
+    """Return what only copies of a row share: its text, and its cells in any feature columns."""
+    settings = store.settings()
+    texts = [row.text for row in rows]
+    if not settings.feature_columns:
+        return texts
+    table = original_table(store, settings, [row.position for row in rows])
+    cells = table[settings.feature_columns].to_numpy().tolist()
+    return [repr(content) for content in zip(texts, cells, strict=True)]
+
+
 def with_columns(
     inputs: list[str], table: pd.DataFrame, settings: Settings, classes: list[str]
 ) -> Rows:

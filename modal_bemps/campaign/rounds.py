@@ -12,7 +12,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from modal_bemps.campaign.checks import check_turns, random_order
-from modal_bemps.campaign.columns import model_rows
+from modal_bemps.campaign.columns import contents, model_rows
 from modal_bemps.campaign.recall import finding_in
 from modal_bemps.campaign.snapshot import Snapshot
 from modal_bemps.campaign.store import Offer, Reason, Row, Store, open_store
@@ -192,16 +192,18 @@ def _candidates(store: Store, free: Positions, labelled: TrainingSet, size: int)
     def is_found(label: str | None) -> bool:
         return label is not None and settings.find in settings.label_kind.classes_in(label)
 
-    def readable_rows() -> Iterator[Row]:
+    answered_rows = [each.row for each in store.answered() if not is_found(each.label)]
+    answered = set(contents(store, answered_rows))
+
+    def free_rows(*, are_copies: bool) -> Iterator[Row]:
         for start in range(0, len(free), limit):
             part = store.rows_at(free[start : start + limit])
-            yield from (row for row in part if settings.can_read(row.text))
+            for row, content in zip(part, contents(store, part), strict=True):
+                if (content in answered) == are_copies and settings.can_read(row.text):
+                    yield row
 
-    answered = {each.row.text for each in store.answered() if not is_found(each.label)}
-    new_rows = (row for row in readable_rows() if row.text not in answered)
-    copies = (row for row in readable_rows() if row.text in answered)
-    rows = list(islice(new_rows, limit))
-    rows += islice(copies, max(size - len(rows), 0))
+    rows = list(islice(free_rows(are_copies=False), limit))
+    rows += islice(free_rows(are_copies=True), max(size - len(rows), 0))
     return _Candidates(rows, model_rows(store, rows))
 
 

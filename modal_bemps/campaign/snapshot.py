@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modal_bemps.campaign.checks import N_SAMPLED, CheckSample
-from modal_bemps.campaign.columns import model_rows
+from modal_bemps.campaign.columns import contents, model_rows
 from modal_bemps.campaign.figures import share_changed_between
 from modal_bemps.campaign.store import RoundHeader, RoundPredictions, Row, Store
 from modal_bemps.campaign.training import TrainingSet, training_digest
@@ -44,6 +44,7 @@ class Snapshot:
     """The rows whose predictions are stored."""
     sample_inputs: Rows
     """The same rows as the model takes them."""
+    sample_contents: list[str]
     is_open: NDArray[np.bool_]
     """For each of those."""
     header: RoundHeader
@@ -74,9 +75,18 @@ class Snapshot:
             log_version=store.log_version(),
         )
         is_open = checks.is_open[[row.position for row in sample]]
-        inputs = model_rows(store, sample)
-        numbers = store.class_numbers()
-        return cls(labelled, training, folds, order, sample, inputs, is_open, header, numbers)
+        return cls(
+            labelled,
+            training,
+            folds,
+            order,
+            sample,
+            model_rows(store, sample),
+            contents(store, sample),
+            is_open,
+            header,
+            store.class_numbers(),
+        )
 
     def is_stored_in(self, store: Store) -> bool:
         """Tell whether the latest round had this model."""
@@ -102,7 +112,7 @@ class Snapshot:
             labels[at] = None
             confidences[at] = None
 
-        open_texts = {self.sample[at].text for at in np.flatnonzero(self.is_open)}
+        open_texts = {self.sample_contents[at] for at in np.flatnonzero(self.is_open)}
         return RoundPredictions(
             positions,
             labels,
@@ -144,17 +154,17 @@ class Snapshot:
 
     def _copies(self) -> list[int]:
         """Return the sampled rows whose text the model that predicted them had from another row."""
-        text_at = dict(zip(self.training.positions, self.training.texts, strict=True))
-        n_labelled = Counter(text_at.values())
+        content_at = dict(zip(self.training.positions, self.training.contents, strict=True))
+        n_labelled = Counter(content_at.values())
         # A training row was predicted without its own label, or without those of its whole fold.
-        n_withheld = dict.fromkeys(text_at, 1)
+        n_withheld = dict.fromkeys(content_at, 1)
         for fold in self.folds:
-            in_fold = Counter(text_at[at] for at in fold)
-            n_withheld |= {at: in_fold[text_at[at]] for at in fold}
+            in_fold = Counter(content_at[at] for at in fold)
+            n_withheld |= {at: in_fold[content_at[at]] for at in fold}
         return [
             row.position
-            for row in self.sample
-            if n_labelled[row.text] > n_withheld.get(row.position, 0)
+            for row, content in zip(self.sample, self.sample_contents, strict=True)
+            if n_labelled[content] > n_withheld.get(row.position, 0)
         ]
 
     def _expected_misses(self, model: Any, at_open: Outputs, left_out: Outputs) -> dict[str, float]:

@@ -31,7 +31,7 @@ def ranked_suspects(folder: Path, device: str) -> list[Suspect]:
         checks = CheckSample(store)
         labelled = TrainingSet.read(store, checks.order).with_quick_engine()
         answered = {each.row.position: each for each in store.answered()}
-    if len(set(labelled.texts)) < 2:
+    if len(set(labelled.contents)) < 2:
         return []
 
     doubts: dict[int, float] = {}
@@ -57,8 +57,8 @@ def ranked_suspects(folder: Path, device: str) -> list[Suspect]:
 
 def _folds(labelled: TrainingSet) -> list[list[int]]:
     """Split the positions. Copies of a text share a fold, or each would vouch for the other."""
-    n_folds = _N_FOLDS if len(labelled.texts) < _MANY_LABELS else _N_FOLDS_OF_MANY_LABELS
-    texts, text_numbers = np.unique(np.array(labelled.texts, dtype=object), return_inverse=True)
+    n_folds = _N_FOLDS if len(labelled.contents) < _MANY_LABELS else _N_FOLDS_OF_MANY_LABELS
+    texts, text_numbers = np.unique(np.array(labelled.contents, dtype=object), return_inverse=True)
     fold_of_text = np.random.default_rng(0).permutation(len(texts)) % n_folds
     fold_of_row = fold_of_text[text_numbers]
     positions = np.array(labelled.positions)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from modal_bemps.campaign.columns import model_rows
+from modal_bemps.campaign.columns import contents, model_rows
 from modal_bemps.campaign.engines import Classes, Engine
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Store
@@ -40,8 +40,8 @@ class TrainingSet:
     classes: Classes
     positions: list[int]
     """Of the labelled rows, in the file's order, so that the order of labelling doesn't matter."""
-    texts: list[str]
-    """As they are stored. They tell which rows are copies."""
+    contents: list[str]
+    """They tell which rows are copies."""
     rows: Rows
     """As the model takes them."""
     labels: list[str]
@@ -72,7 +72,7 @@ class TrainingSet:
             settings.engine,
             store.descriptions(),
             positions=[row.position for row in readable],
-            texts=[row.text for row in readable],
+            contents=contents(store, readable),
             rows=model_rows(store, readable),
             labels=[labelled[row] for row in readable],
             unlabelled=model_rows(store, [row for row in drawn if row.text not in lost]),
@@ -99,7 +99,7 @@ class TrainingSet:
         return replace(
             self,
             positions=[self.positions[at] for at in kept],
-            texts=[self.texts[at] for at in kept],
+            contents=[self.contents[at] for at in kept],
             rows=take(self.rows, np.array(kept, np.intp)),
             labels=[self.labels[at] for at in kept],
         )

@@ -90,6 +90,8 @@ class FewShotModel(BaseEstimator, ModelProtocol):
     _first_label_kind: ClassVar[LabelKind]
     """The kind of label until a fit shows another."""
     state_: FewShotState | None = None
+    _names_of_numbered: Labels | None = None
+    """Where the labels are numbers that stand for the declared classes: those, in that order."""
     _left_out: Tensor
     """Each labelled row's outputs had it been left out. Beyond the calibrated rows they are NaN."""
 
@@ -381,7 +383,8 @@ class FewShotModel(BaseEstimator, ModelProtocol):
         # Embeddings for a cold start come from a fit with no classes, which can read no guess.
         can_read_guesses = len(classes) or self._first_label_kind.is_numeric
         if table is not None and table.guesses.shape[1] and can_read_guesses:
-            reader = GuessReader(label_kind, [as_text(name) for name in classes])
+            guessed = classes if self._names_of_numbered is None else self._names_of_numbered
+            reader = GuessReader(label_kind, [as_text(name) for name in guessed])
             guesses = _pool_guesses(unlabelled, table, row_kind, reader, labelled.first(0))
             fit = guesses.stack(fit, labelled, examples.inputs)
         elif len(classes) and not len(y) and unlabelled.names is None:

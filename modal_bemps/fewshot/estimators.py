@@ -109,8 +109,9 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
         """
         y, classes = with_named_columns(y, self.classes)
         draft = copy.copy(self)
+        draft._names_of_numbered = None
         if are_numbered(y, classes):
-            draft.classes, draft.other_class = self._as_numbered(X, y)
+            draft._number_the_classes(X, y)
         else:
             draft.classes = classes
         FewShotModel.fit(draft, X, y, sample_weight)
@@ -157,10 +158,11 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
     def _predictions(self, outputs: Tensor) -> Tensor:
         return objective_for(self.label_kind).probabilities(outputs.double())
 
-    def _as_numbered(self, X: Rows, y: Labels) -> tuple[Any, int | None]:
-        """Return ``classes`` and ``other_class`` for labels that are numbers in place of names."""
+    def _number_the_classes(self, X: Rows, y: Labels) -> None:
+        """Set the parameters for labels that are numbers in place of the declared classes."""
         if not numbers_match(y, self.classes):
-            return None, None
+            self.set_params(classes=None, other_class=None)
+            return
         # scikit-learn numbers the sorted classes, and people those that they listed.
         classes = check_classes(self.classes)
         as_listed = np.array(list(dict.fromkeys(self.classes)))
@@ -168,11 +170,11 @@ class FewShotCommittee(ClassifierMixin, FewShotModel):
             zero_shot = copy.copy(self).fit([], []).predict(X)
             if (as_listed[y] == zero_shot).sum() > (classes[y] == zero_shot).sum():
                 classes = as_listed
-        descriptions = class_vectors(self.classes, classes) or describe_classes(
-            self.classes, classes
-        )
+        vectors = class_vectors(self.classes, classes)
+        descriptions = vectors or describe_classes(self.classes, classes)
         numbered = dict(enumerate(descriptions)) if descriptions else np.arange(len(classes))
-        return numbered, position_of_other(self.other_class, classes)
+        self.set_params(classes=numbered, other_class=position_of_other(self.other_class, classes))
+        self._names_of_numbered = classes
 
 
 class FewShotRegressor(RegressorMixin, FewShotModel):

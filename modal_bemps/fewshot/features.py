@@ -316,7 +316,7 @@ class NumberExtractor:
             if not is_table:
                 return cls(transformer, mean=None, scale=None, limits=None, ranks=None)
             values = values.toarray()
-        limits = outlier_limits(values)
+        limits = _outlier_limits(values)
         mean, scale = _mean_and_scale(values.clip(*limits))
         ranks = RankScaler.fit(values) if is_table else None
         return cls(transformer, mean, scale, limits, ranks)
@@ -356,7 +356,7 @@ class ColumnExtractor:
         """Find each column's type, limits and scale."""
         encoder = ColumnEncoder.fit(frame)
         values = encoder.transform(frame)
-        limits = outlier_limits(values)
+        limits = _outlier_limits(values)
         mean, scale = _mean_and_scale(values.clip(*limits))
         return cls(encoder, limits, mean, scale / _COLUMN_LENGTH_SCALE)
 
@@ -381,7 +381,7 @@ def _quantile_transformer(quantiles: np.ndarray) -> QuantileTransformer:
     return transformer.set_output(transform="default").fit(quantiles)
 
 
-def outlier_limits(values: np.ndarray) -> np.ndarray:
+def _outlier_limits(values: np.ndarray) -> np.ndarray:
     """Return limits well outside most of each column's values, [2, d]."""
     low, quarter, three_quarters, high = np.percentile(values, [2, 25, 75, 98], 0, method="nearest")
     for at in np.flatnonzero(quarter == three_quarters):  # Mostly zeros, say: judge the rest.

@@ -265,8 +265,10 @@ def _with_keys(data: Any, added: dict[str, dict[str, Any]]) -> Any:
     if not isinstance(data, dict):
         return data
     migrated = {key: _with_keys(value, added) for key, value in data.items()}
-    for kind in added.keys() & migrated.keys():
-        migrated[kind] = added[kind] | migrated[kind]
+    if len(migrated) == 1:  # An object. In its content, a key may be spelled like a kind.
+        [(kind, content)] = migrated.items()
+        if kind in added:
+            migrated[kind] = added[kind] | content
     return migrated
 
 

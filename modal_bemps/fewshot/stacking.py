@@ -10,13 +10,11 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
 
 from modal_bemps.fewshot.calibration import default_temperature
-from modal_bemps.fewshot.features import outlier_limits
 from modal_bemps.fewshot.gaussian_process import minimise
 from modal_bemps.fewshot.names import ramp
 from modal_bemps.fewshot.weak_labels import Combination, Evidence, GuessReader, Weights
@@ -25,6 +23,8 @@ _LABELS_TO_TRAINED = 15
 """With so many labels, the prior is halfway from the initial weights to the trained ones."""
 _MIN_FREEDOM = 0.3
 """Labels move the weights of a column that looks random less than those of others."""
+_AGREEMENT_Z = (1.0, 3.0)
+"""Guesses whose correlation with the labels has such a z-score are better than chance."""
 _POOL_WEIGHT = 200
 """How many labels the pool's corrected guesses are worth together."""
 
@@ -90,7 +90,6 @@ class Stacker(ABC):
         self._columns = columns
         self._pool = pool
         self._name_confidence = name_confidence
-        self._freedom = columns.predictability.clamp(min=_MIN_FREEDOM)  # [k]
         self._n_useful = columns.predictability.sum().clamp(min=1).item()
         self._overlap = (columns.predictability * columns.coverage).max().item()
         """From 0 to 1: how much of what people's labels teach is in the smoothed guesses too."""
@@ -114,7 +113,7 @@ class Stacker(ABC):
         n_labels = labelled.weights.sum().item()
         share = n_labels / (n_labels + _LABELS_TO_TRAINED)
         labelled = labelled._replace(targets=self._targets(labelled.targets))
-        trained, spreads = self._trained_prior(labelled)
+        trained, spreads = self._trained_prior(labelled, self._usefulness(labelled))
         guessed_prior = self.initial.with_guesses.toward(trained.with_guesses, share)
         unguessed_prior = self.initial.without_guesses.toward(trained.without_guesses, share)
 
@@ -124,6 +123,15 @@ class Stacker(ABC):
         hidden = examples._replace(evidence=examples.evidence.without_guesses())
         unguessed = self._fit(unguessed_prior, spreads._replace(confusion=None), hidden)
         return Weights(guessed, unguessed)
+
+    def _usefulness(self, labelled: LabelledEvidence) -> Tensor:
+        """Return how surely each column is better than chance, [k], by the pool or the labels."""
+        guesses = labelled.evidence.guesses
+        targets = labelled.targets - labelled.targets.mean(0)
+        centred = (guesses - guesses.mean(0)).transpose(0, 1).flatten(1)  # [k, h c]
+        correlations = torch.cosine_similarity(centred, targets.flatten()[None])
+        agreement = ramp(correlations * len(targets) ** 0.5, *_AGREEMENT_Z)
+        return agreement.maximum(self._columns.predictability)
 
     def _unguessed_examples(
         self, labelled: LabelledEvidence, pool: Evidence | None, weights: Weights
@@ -157,7 +165,9 @@ class Stacker(ABC):
         """Return the weights before any label."""
 
     @abstractmethod
-    def _trained_prior(self, labelled: LabelledEvidence) -> tuple[Weights, _Spreads]:
+    def _trained_prior(
+        self, labelled: LabelledEvidence, usefulness: Tensor
+    ) -> tuple[Weights, _Spreads]:
         """Return the prior for a model that has some dozens of labels."""
 
     @abstractmethod
@@ -213,6 +223,7 @@ _EXPECTED_ODDS = 3.0
 _ROWS_TO_SHOW_NOISE = (100, 300)
 _NAMES_TO_SHOW_NOISE = (0.3, 0.6)
 _MAX_CONFUSED_CLASSES = 200
+_LABELS_TO_JUDGE_MODEL = 50
 
 
 class _ClassStacker(Stacker):
@@ -279,27 +290,36 @@ class _ClassStacker(Stacker):
         # A rule that seldom fires says little of the other rows.
         return Weights(guessed, self._combination(model=1).toward(prior, self._overlap))
 
-    def _trained_prior(self, labelled: LabelledEvidence) -> tuple[Weights, _Spreads]:
+    def _trained_prior(
+        self, labelled: LabelledEvidence, usefulness: Tensor
+    ) -> tuple[Weights, _Spreads]:
         columns = self._columns
         temperature = default_temperature(self._n_classes)
         smoothed = temperature * columns.predictability * columns.coverage / self._n_useful
         # Columns tend to make the same errors, so two count for less than twice one.
-        _, guess = self._annotator_model
-        guess = guess.clamp(max=self._expected_weight) / self._n_useful**0.5
+        discount = usefulness.sum().clamp(min=1).rsqrt()
+        _, of_pool = self._annotator_model
+        expected = self._expected_weight
+        # The pool can't judge a column that the rows don't predict, but the labels can.
+        guess = of_pool.clamp(max=expected).maximum(
+            expected * (usefulness - columns.predictability)
+        )
         weights = Weights(
-            self._combination(1 - 0.5 * self._overlap, guess, 0.4 * smoothed),
+            self._combination(1 - 0.5 * usefulness.max(), discount * guess, 0.4 * smoothed),
             self._combination(1 - 0.4 * self._overlap, 0, 0.5 * smoothed),
         )
-        freedom = self._freedom / self._n_useful**0.5
-        confusion = 0.2 * self._expected_weight * freedom
+        freedom = usefulness.clamp(min=_MIN_FREEDOM)
+        has_confusions = self._n_classes <= _MAX_CONFUSED_CLASSES
+        # Few left-out outputs flatter the model, which was tuned on them.
+        reliability = len(labelled.targets) / (len(labelled.targets) + _LABELS_TO_JUDGE_MODEL)
         spreads = _Spreads(
-            model=0.25 * self._freedom.max().item(),
-            guess=torch.full_like(freedom, 0.3 * self._expected_weight),
-            guess_per_output=0.3 * freedom,
-            smoothed=0.25 * temperature * freedom,
+            model=0.25 * reliability * freedom.max().item(),
+            guess=torch.full_like(freedom, 0.3 * expected),
+            guess_per_output=0.3 * discount * freedom,
+            smoothed=0.25 * temperature * discount * freedom,
             shared_bias=0,
-            bias=0.3 * self._freedom.max().item(),
-            confusion=confusion if self._n_classes <= _MAX_CONFUSED_CLASSES else None,
+            bias=0.3 * freedom.max().item(),
+            confusion=0.2 * expected * discount * freedom if has_confusions else None,
         )
         return weights, spreads
 
@@ -332,13 +352,17 @@ class _MultiLabelStacker(Stacker):
             shares = self._columns.values.nanmean(1)  # [u, c]
             rows = LabelledEvidence(pool.without_guesses(), shares, torch.ones_like(shares[:, 0]))
             prior = self._combination(0.5, smoothed=self._smoothed_weights)
-            fitted = self._fit(prior, self._spreads, rows.at(pool.has_guess.any(1)))
+            fitted = self._fit(
+                prior, self._spreads(self._columns.predictability), rows.at(pool.has_guess.any(1))
+            )
             predicted = predicted.toward(fitted, self._overlap)
         faint = self._combination(model=0).toward(predicted, 0.15)
         return Weights(replace(faint, guess_weights=faint.guess_weights + _YES_OVER_NO), predicted)
 
-    def _trained_prior(self, labelled: LabelledEvidence) -> tuple[Weights, _Spreads]:
-        guess = _YES_OVER_NO * self._freedom / self._n_useful**0.5
+    def _trained_prior(
+        self, labelled: LabelledEvidence, usefulness: Tensor
+    ) -> tuple[Weights, _Spreads]:
+        guess = _YES_OVER_NO * usefulness / usefulness.sum().clamp(min=1).sqrt()
         # Most labels don't apply, so a guess says more by naming one than by leaving it out.
         bias = (guess * self._columns.coverage).sum() / 4
         model = 1 - 0.3 * self._overlap
@@ -348,21 +372,21 @@ class _MultiLabelStacker(Stacker):
             self._combination(model, guess, 0.2 * smoothed, base_logit + bias),
             self._combination(model, 0, 0.6 * smoothed, base_logit),
         )
-        return weights, self._spreads
+        return weights, self._spreads(usefulness)
 
     @property
     def _smoothed_weights(self) -> Tensor:
         return _SMOOTHED_TO_LOGITS * self._columns.predictability / self._n_useful
 
-    @property
-    def _spreads(self) -> _Spreads:
+    def _spreads(self, usefulness: Tensor) -> _Spreads:
+        freedom = usefulness.clamp(min=_MIN_FREEDOM)
         return _Spreads(
             model=0.25,
-            guess=torch.full_like(self._freedom, 1.5),
-            guess_per_output=0.7 * self._freedom,
-            smoothed=2 * self._freedom,
+            guess=torch.full_like(freedom, 1.5),
+            guess_per_output=0.7 * freedom,
+            smoothed=2 * freedom,
             shared_bias=1,
-            bias=0.5 * self._freedom.max().item(),
+            bias=0.5 * freedom.max().item(),
         )
 
     def _probabilities(self, outputs: Tensor) -> Tensor:
@@ -374,6 +398,7 @@ class _MultiLabelStacker(Stacker):
 
 
 _MIN_ROWS_TO_CLIP = 50
+_RANGES_TO_CLIP = 3
 _PRIOR_ROWS = 2
 _EXPECTED_ERROR_RATIO = 0.7
 
@@ -383,13 +408,13 @@ class _NumberStacker(Stacker):
 
     @classmethod
     def adapt_reader(cls, reader: GuessReader, values: Tensor) -> GuessReader:
-        limits = []
-        for column in values.unbind(1):  # [u, 1]
-            known = column[~column[:, 0].isnan()].cpu().numpy()
-            is_enough = len(known) >= _MIN_ROWS_TO_CLIP
-            limits.append(outlier_limits(known) if is_enough else np.array([[-np.inf], [np.inf]]))
-        bounds = values.new_tensor(np.stack(limits, 1))
-        return replace(reader, centre=_centre(values.clamp(*bounds)), limits=bounds)
+        """Clip a wild guess, such as a year among ratings, but keep a long tail."""
+        if len(values) < _MIN_ROWS_TO_CLIP:
+            return replace(reader, centre=_centre(values))
+        low, high = values.nanquantile(values.new_tensor([0.02, 0.98]), dim=0)  # Each [k, 1].
+        margin = torch.where(high > low, _RANGES_TO_CLIP * (high - low), torch.inf)
+        limits = torch.stack([low.nan_to_num(0) - margin, high.nan_to_num(0) + margin])
+        return replace(reader, centre=_centre(values.clamp(*limits)), limits=limits)
 
     def temperature(self, of_labels: float, codes: Tensor) -> float:
         """Until two labels differ, only the guesses show the numbers' scale."""
@@ -405,7 +430,9 @@ class _NumberStacker(Stacker):
         smoothed = self._columns.predictability / self._n_useful
         return Weights(guessed, self._combination(model=0, smoothed=smoothed, bias=centre))
 
-    def _trained_prior(self, labelled: LabelledEvidence) -> tuple[Weights, _Spreads]:
+    def _trained_prior(
+        self, labelled: LabelledEvidence, usefulness: Tensor
+    ) -> tuple[Weights, _Spreads]:
         columns = self._columns
         evidence, numbers, _ = labelled
         label_std = self._scale_of(numbers)
@@ -416,16 +443,17 @@ class _NumberStacker(Stacker):
         def unbiased(weights: Combination, rows: Evidence) -> Combination:
             return replace(weights, bias=(numbers - weights(rows)).mean(0))
 
-        model = 1 - 0.5 * self._overlap
-        guessed = self._combination(model, 0.5 * units * self._freedom, 0.1 * smoothed)
-        unguessed = self._combination(model, 0, 0.5 * smoothed)
+        guessed = self._combination(
+            1 - 0.5 * usefulness.max(), 0.5 * units * usefulness, 0.1 * smoothed
+        )
+        unguessed = self._combination(1 - 0.5 * self._overlap, 0, 0.5 * smoothed)
         # Where the units differ, the initial weights are far off, and labels must move them fast.
         guess_spread = 0.4 * units + (1 - units).abs() / 2
         spreads = _Spreads(
             model=0.25,
             guess=guess_spread,
             guess_per_output=torch.zeros_like(units),
-            smoothed=guess_spread * self._freedom,
+            smoothed=guess_spread * usefulness.clamp(min=_MIN_FREEDOM),
             shared_bias=label_std + abs(numbers.mean().item() - _centre(columns.values)),
             bias=0,
         )

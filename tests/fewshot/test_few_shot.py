@@ -262,7 +262,7 @@ def test_images_are_told_from_texts(pictures, tiny_image_model):
         ({"unlabelled": X[:, :2]}, X[:6], "unlabelled"),
         ({"n_members": 0}, TEXTS, "n_members"),
         ({}, [*TEXTS[:5], float("nan")], "position 5"),
-        ({}, pd.DataFrame({"a": TEXTS, "b": range(6)}), "ColumnTransformer"),
+        ({}, pd.DataFrame({"a": TEXTS, "b": range(6)}), "text_column"),
     ],
 )
 def test_mistakes_are_named(options, rows, cause):

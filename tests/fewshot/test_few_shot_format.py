@@ -12,9 +12,9 @@ from modal_bemps import FewShotCommittee, FewShotRegressor, ImageEncoder, TextEn
 X, y = make_blobs(40, 4, centers=3, random_state=0)
 IMAGES = np.random.default_rng(0).random((40, 8, 8))
 
-VERSION_2 = {
-    "fit": "kind target classes n_labels is_trained posterior n_members seed",
-    "posterior": "readers inducing view_weights noise explained temperature readout",
+KEYS = {
+    "fit": "kind target classes n_labels is_trained posterior n_members seed layout",
+    "posterior": "readers inducing view_weights noise explained temperature readout weak_labels",
     "features": "views",
     "classes": "",
     "label sets": "form threshold",
@@ -31,6 +31,17 @@ VERSION_2 = {
     "ranks": "quantiles mean scale",
     "neighbourhood": "views axes rows",
     "word model": "weights bias",
+    "given embeddings": "",
+    "table layout": "text_column feature_columns weak_label_columns",
+    "feature columns": "encoder limits mean scale",
+    "column encoder": "columns",
+    "number column": "decimal_mark median has_gaps",
+    "category column": "categories",
+    "weak label model": "row_kind reader smoother weights",
+    "guess reader": "label_kind classes centre limits",
+    "guess smoother": "inducing view_weights coefficients pool_keys left_out",
+    "weights": "with_guesses without_guesses",
+    "combination": "model_weight guess_weights smoothed_weights bias confusions error_ratio",
     "text model": "model max_length head layers allows_cpu_bf16",
     "image model": "model scales_12_bits allows_cpu_bf16",
     "sentence head": "is_trained prompt pools_prompt lower_case window poolings steps",
@@ -73,7 +84,10 @@ def test_every_part_is_stored_under_its_keys(
 ):
     texts, labels = reviews[0][:40], reviews[1][:40]
     letters = list("abcdefghij")
+    table = pd.DataFrame({"text": texts, "n": y, "plan": labels, "llm": labels})
     models = [
+        FewShotCommittee(["words"], unlabelled=table, weak_label_columns="llm").fit(table, labels),
+        FewShotCommittee(classes=dict(enumerate(X[:3]))).fit(X, y),
         FewShotCommittee([TextEncoder(minilm)]).fit(texts[:2], ["a", "b"]),
         FewShotCommittee([tiny_model()], classes=letters, unlabelled=reviews[0][:200]),
         FewShotCommittee([tiny_model(), "words"], classes=letters).fit(texts[:2], [{"a"}, {"b"}]),
@@ -84,15 +98,15 @@ def test_every_part_is_stored_under_its_keys(
     kinds = set()
     for model in models:
         for kind, content in parts(saved(model, tmp_path)).items():
-            assert set(content) == set(VERSION_2[kind].split()), kind
+            assert set(content) == set(KEYS[kind].split()), kind
             kinds.add(kind)
-    assert kinds == set(VERSION_2)
+    assert kinds == set(KEYS)
 
 
 def test_the_parameters_and_attributes_are_stored_under_their_keys(tmp_path):
     table = pd.DataFrame(X, columns=list("abcd"))
     manifest = saved(FewShotCommittee(classes=[0, 1, 2]).fit(table, y), tmp_path)
-    assert manifest["format_version"] == 2
+    assert manifest["format_version"] == 3
     parameters = {"encoders", "n_members", "random_state", "other_class", "classes"}
     assert set(manifest["parameters"]) == parameters
     assert set(manifest["attributes"]) == {"n_features_in_", "feature_names_in_", "_fit"}
@@ -114,7 +128,8 @@ def test_a_missing_key_is_damage_even_if_its_field_has_a_default(tmp_path):
 
 
 def as_version_1(manifest, missing):
-    for kind, keys in (missing | {"class readout": ["words", "word_weights"]}).items():
+    later = {"fit": ["layout"], "posterior": ["weak_labels"]}
+    for kind, keys in (missing | later | {"class readout": ["words", "word_weights"]}).items():
         for key in keys:
             del parts(manifest)[kind][key]
     del manifest["parameters"]["other_class"]
@@ -144,3 +159,11 @@ def test_version_1_reads_a_sentence_models_steps(reviews, minilm, tmp_path):
     manifest = as_version_1(saved(model, tmp_path), {"step": ["width"]})
     loaded = load_edited(manifest, tmp_path)
     assert loaded.predict_proba(texts) == pytest.approx(model.predict_proba(texts), abs=1e-4)
+
+
+def test_version_2_predicts_as_it_did(tmp_path):
+    model = FewShotCommittee().fit(X, y)
+    manifest = saved(model, tmp_path)
+    del parts(manifest)["fit"]["layout"], parts(manifest)["posterior"]["weak_labels"]
+    loaded = load_edited(manifest | {"format_version": 2}, tmp_path)
+    np.testing.assert_allclose(loaded.predict_proba(X), model.predict_proba(X))
