@@ -39,6 +39,10 @@ def test_quickstart(run_example, tmp_path):
     assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_weak_labels(run_example):
+    assert run_example("weak_labels.py", "--pool 20 --test 10 --rounds 1 --batch 5") == [0, 5]
+
+
 def test_tfidf(run_example):
     assert run_example("tfidf.py", "--rounds 2 --batch 20") == [20, 40, 20, 40]
 
@@ -113,6 +117,7 @@ def test_the_conll_reader_names_what_is_wrong(tmp_path, content, cause):
     "page",
     [
         "few-shot",
+        "weak-labels",
         "strategies",
         "committees",
         "extending",
