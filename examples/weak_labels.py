@@ -21,8 +21,8 @@ def guess(texts: list[str]) -> list[str]:
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--pool", type=int, default=800, help="unlabelled reviews")
-parser.add_argument("--test", type=int, default=400, help="held-out reviews")
+parser.add_argument("--pool", type=int, default=500, help="unlabelled reviews")
+parser.add_argument("--test", type=int, default=200, help="held-out reviews")
 parser.add_argument("--rounds", type=int, default=4)
 parser.add_argument("--batch", type=int, default=25, help="labels per round")
 args = parser.parse_args()
