@@ -17,7 +17,13 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import f1_score, root_mean_squared_error
 
-from modal_bemps import ActiveLearner, FewShotCommittee, FewShotRegressor, bemps_coremse
+from modal_bemps import (
+    ActiveLearner,
+    FewShotCommittee,
+    FewShotRegressor,
+    bemps_coremse,
+    random_sampling,
+)
 
 POOL, TEST, BATCH = 1500, 500, 50
 NAMES = ("stance", "politeness", "banking77")
@@ -30,9 +36,11 @@ def read(file: Path, seed: int = 0) -> tuple[pd.DataFrame, pd.DataFrame]:
     return table[:POOL], table[POOL:]
 
 
-def rounds(model: Any, X: Any, y: Any, n_labels: int) -> Iterator[tuple[int, ActiveLearner]]:
+def rounds(
+    model: Any, X: Any, y: Any, n_labels: int, strategy: Any = bemps_coremse
+) -> Iterator[tuple[int, ActiveLearner]]:
     """Yield the learner with no labels, and after each batch."""
-    learner = ActiveLearner(model, bemps_coremse)
+    learner = ActiveLearner(model, strategy)
     model.fit(X.iloc[:0], y[:0])
     left = np.arange(len(X))
     yield 0, learner
@@ -62,6 +70,9 @@ def accuracy(folder: Path, seeds: range) -> pd.DataFrame:
             for n, learner in rounds(committee(pool, X, seed, ["llm_label"]), X, y, 300):
                 results.append((name, "with", n, learner.score(test[X.columns], test.label)))
                 results.append((name, "with, no guess", n, learner.score(test.text, test.label)))
+            model = committee(pool, X, seed, ["llm_label"])
+            for n, learner in rounds(model, X, y, 300, random_sampling):
+                results.append((name, "with, random picks", n, learner.score(test, test.label)))
     table = by_budget(results)
     return table.assign(mean=table.iloc[:, 1:].mean(axis=1))
 

@@ -317,6 +317,8 @@ class ActiveLearner(models.ActiveLearner, ExtendedLearner):
         """Return the kind of label once ``y`` is stored too, and the stored labels as that kind."""
         taught = self.taught_label_kind
         known = self.y_training
+        if taught is None and self._model.label_kind.is_multi_label and is_column_of_lists(y):
+            return MultiLabel("lists"), known
         if taught is None:
             return label_kind_for(y, self._model.label_kind), known
         may_be_multi_label = self._came_in_lists and taught.name == "class"

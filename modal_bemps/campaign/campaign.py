@@ -157,8 +157,9 @@ class Campaign:
         described = {} if classes is None else check_descriptions(classes)
         if image_column and text_column:
             raise ValueError("A row is a text or an image: name only one of the two columns.")
-        guess_columns = listed_names(weak_label_columns) if weak_label_file is None else []
-        if label_column is None and "label" in map(folded, guess_columns):
+        guess_columns = listed_names(weak_label_columns)
+        is_label_a_guess = weak_label_file is None and "label" in map(folded, guess_columns)
+        if label_column is None and is_label_a_guess:
             label_column = ""
         wanted = {"id": id_column, "text": image_column or text_column, "label": label_column}
         reading = {
@@ -175,6 +176,12 @@ class Campaign:
             rows.notice_unread_labels(cells, columns, guess_columns + listed_names(feature_columns))
         declared = None if classes is None else list(described)
         ids, labels, names = rows.checked_rows(cells, columns, declared, kind, name, empty_lists)
+        if label_column is None and weak_label_file is not None and len(labels) == len(cells):
+            raise ValueError(
+                f"Every row of {name} has a label. If those are guesses too, pass "
+                "--weak-label-column label, and join the second file with update. If people gave "
+                "them, pass --label-column label."
+            )
         texts = texts_in(cells, columns)
         if model is None and images is None and are_not_english(texts):
             model = MULTILINGUAL_MODEL
@@ -208,7 +215,7 @@ class Campaign:
             rows.store_rows(store, cells, ids, texts, settings)
             store.add_first_labels(labels)
             set_columns(store, weak_label_columns, feature_columns, weak_label_file)
-            store.set_settings(store.settings().changed())
+            store.set_settings(store.settings().changed())  # Checks that the engine reads those.
         return cls(home)
 
     @property

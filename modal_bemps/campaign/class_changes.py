@@ -74,7 +74,7 @@ def _former_names(
     settings: Settings, new_names: dict[str, str | None], added: Collection[str]
 ) -> dict[str, str]:
     """Return today's name for each name that stored weak labels may have for a class."""
-    if not settings.hidden_columns:
+    if not settings.guess_columns:
         return {}
     earlier = {old: now for old, now in settings.former_class_names.items() if old not in added}
     before = {name: name for name in new_names} | earlier

@@ -9,7 +9,7 @@ import pandas as pd
 
 from modal_bemps.campaign.rows import REMARKS, original_table, store_other_cells
 from modal_bemps.campaign.settings import Settings
-from modal_bemps.campaign.sheets import RowFinder, joined_name, normalised_text
+from modal_bemps.campaign.sheets import RowFinder, normalised_text
 from modal_bemps.campaign.store import Row, Store
 from modal_bemps.labels.guesses import GuessParser
 from modal_bemps.rows.containers import Rows
@@ -34,8 +34,8 @@ def set_columns(
 ) -> None:
     """Choose the weak-label and feature columns. Those of a second ``file`` are added."""
     if file is not None:
-        joined = _join(store, file, listed_names(weak_labels), reading)
-        weak_labels = [*store.settings().weak_label_columns, *joined]
+        named = _join(store, file, listed_names(weak_labels), reading)
+        weak_labels = [*store.settings().weak_label_columns, *named]
     settings = store.settings()
     weak = settings.weak_label_columns
     if weak_labels is not None:
@@ -47,12 +47,12 @@ def set_columns(
         if name in weak or folded(name) in ("label", "labels"):
             raise ValueError(f"The column {name!r} holds labels or guesses, so it is no feature.")
 
-    hidden = [name for name in weak if name not in settings.hidden_columns]
+    hidden = [name for name in weak if name not in settings.guess_columns]
     settings = replace(
         settings,
         weak_label_columns=weak,
         feature_columns=feature_columns,
-        hidden_columns=settings.hidden_columns + hidden,
+        guess_columns=settings.guess_columns + hidden,
     )
     store.set_settings(settings)
     if weak_labels is not None and weak:
@@ -92,9 +92,28 @@ def with_columns(
     for name in columns.features:
         cells[name] = table[find_column(table, name)].tolist()
     for name in columns.weak_labels:
-        found = find_column(table, name)
+        found = _guesses_in(table, name, settings)
         cells[name] = parser.parse_column(table[found]) if found else [None] * len(inputs)
     return pd.DataFrame(cells, dtype=object)
+
+
+def _guesses_in(table: pd.DataFrame, name: str, settings: Settings) -> str | None:
+    """Return a table's column for these weak labels: as in an export, or as in their own file."""
+    spellings = [f"{name}_original", name]
+    origins = [settings.joined_from.get(other, other) for other in settings.weak_label_columns]
+    origin = settings.joined_from.get(name, name)
+    if origins.count(origin) == 1 and origin not in settings.columns:
+        spellings.append(origin)
+    return next(filter(None, (find_column(table, each) for each in spellings)), None)
+
+
+def notice_missing_guesses(table: pd.DataFrame, table_name: str, settings: Settings) -> None:
+    """Point out rows to predict that lack a weak-label column, whose name may be mistyped."""
+    for name in settings.weak_label_columns:
+        if not _guesses_in(table, name, settings):
+            logger.warning(
+                "%s has no column %r, so those guesses count as blank.", table_name, name
+            )
 
 
 def guess_parser(settings: Settings, classes: list[str]) -> GuessParser:
@@ -157,7 +176,10 @@ def _check_guesses(store: Store, guesses: pd.DataFrame) -> None:
 
 
 def _join(store: Store, source: Source, names: list[str], reading: dict[str, Any]) -> list[str]:
-    """Store another table's columns of weak labels by id, and return their names here."""
+    """Store another table's columns of weak labels by id, and return ``names`` as they are here.
+
+    A name that the table lacks may be one of the campaign's own columns.
+    """
     settings = store.settings()
     table_name = name_of(source)
     id_names = settings.id_column or "id", "id"
@@ -172,23 +194,27 @@ def _join(store: Store, source: Source, names: list[str], reading: dict[str, Any
             f"is {listed_columns(table)}. An export has each row's id."
         )
     text_column = find_column(table, settings.text_column or "text")
-    given = _guess_columns(table, table_name, names, {id_column, text_column})
+    header = pd.DataFrame(columns=settings.columns)
+    own = [name for name in names if find_column(header, name) and not find_column(table, name)]
+    theirs = [name for name in names if name not in own]
+    given = _guess_columns(table, table_name, theirs, {id_column, text_column})
     positions = _positions_of(store, table, table_name, id_column, text_column)
     table = table[given].set_axis(positions)[pd.notna(positions)]
 
     stored = original_table(store, settings)
     path = path_of(source)
-    joined = []
+    joined = {}
     for name, column in table.items():
         cells = column.reindex(stored.index, fill_value="")
-        names_to_try = [str(name), joined_name(path, str(name))]
+        names_to_try = [str(name), f"{path.stem if path else 'joined'}_{name}"]
         new_name = _name_for(cells, names_to_try, stored, settings)
         known = stored.get(new_name, cells)
         stored[new_name] = known.where(known.str.strip() != "", cells)
-        joined.append(new_name)
+        joined[new_name] = str(name)
     settings = replace(
         settings,
         columns=list(stored.columns),
+        joined_from=settings.joined_from | joined,
         n_joins=settings.n_joins + 1,
         appended=list(
             dict.fromkeys([*settings.appended, *([str(path.resolve())] if path else [])])
@@ -196,7 +222,7 @@ def _join(store: Store, source: Source, names: list[str], reading: dict[str, Any
     )
     store_other_cells(store, stored, settings)
     store.set_settings(settings)
-    return joined
+    return [*own, *joined]
 
 
 def _guess_columns(
@@ -253,7 +279,7 @@ def _name_for(cells: pd.Series, names: list[str], stored: pd.DataFrame, settings
         known = find_column(stored, name)
         if known is None and folded(name) not in reserved:
             return name
-        if known in settings.hidden_columns:
+        if known in settings.guess_columns:
             old = stored[known].str.strip()
             new = cells.str.strip()
             if ((old == new) | (old == "") | (new == "")).all():

@@ -130,7 +130,7 @@ def _accuracy_of_guesses(
     counted = [at for at in guesses if kind.skip_is_wrong or sample.answers[at]]
     n_blank = sum(guesses[at] is None for at in counted)
     checked = [at for at in counted if guesses[at] or kind.no_guess is not None]
-    if not checked:
+    if not any(guesses[at] for at in checked):
         return None
     unweighed = dict.fromkeys(checked, Guess("", confidence=0, has_copy=False))
     weights = sample.weights(checked, unweighed, len(sample.is_open), of_open=False)

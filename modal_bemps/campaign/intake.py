@@ -12,7 +12,11 @@ import pandas as pd
 
 from modal_bemps.campaign import rows
 from modal_bemps.campaign.answers import Answer, record
-from modal_bemps.campaign.columns import check_has_features, notice_unmatched
+from modal_bemps.campaign.columns import (
+    check_has_features,
+    notice_missing_guesses,
+    notice_unmatched,
+)
 from modal_bemps.campaign.log import RowState
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Row, Store
@@ -81,7 +85,7 @@ def read_rows(
 def read_like(settings: Settings, source: Source, **options: Any) -> Intake:
     """Read further rows, whose columns have the names that the campaign's have."""
     wanted = {"id": settings.id_column or "", "text": _text_columns(settings), "label": None}
-    if "label" in map(folded, settings.hidden_columns):  # Those are guesses.
+    if "label" in map(folded, settings.guess_columns):  # Those are guesses.
         wanted["label"] = ""
     path = path_of(source)
     if path and path.is_dir():
@@ -96,6 +100,14 @@ def read_like(settings: Settings, source: Source, **options: Any) -> Intake:
     )
     _check_kind(settings, intake)
     check_has_features(intake.table, intake.name, settings)
+    label = intake.columns.label
+    may_be_guesses = settings.guesses_named_label and not settings.label_column
+    if label and may_be_guesses and any(map(str.strip, intake.table[label].tolist())):
+        raise ValueError(
+            f"The column {label!r} of {intake.name} may hold weak labels, as it did in an earlier "
+            f"file. If so, rename it {settings.guesses_named_label[-1]}. If people gave them, "
+            "append the rows without it, and then add the file."
+        )
     return intake
 
 
@@ -116,13 +128,16 @@ def parts_to_predict(
         images = intake.table[intake.columns.text]
         yield intake.table, [str(Path(intake.image_folder or "", image)) for image in images]
         return
-    for table in read_in_parts(source, columns=[*names, "text", "id"], keys=[names[0]], **options):
+    parts = read_in_parts(source, columns=[*names, "text", "id"], keys=[names[0]], **options)
+    for number, table in enumerate(parts):
         if text_column is None and find_column(table, "text") and not find_column(table, names[0]):
             wanted["text"] = ["text"]  # As in a .txt file, or a sheet.
         named, columns = with_roles(table, name_of(source), wanted, header)
         if not wanted["text"]:  # Later parts go by the first one's column.
             wanted["text"] = [table.columns[list(named).index(columns.text)]]
         check_has_features(named, name_of(source), settings)
+        if not number:
+            notice_missing_guesses(named, name_of(source), settings)
         yield named, texts_in(named, columns)
 
 

@@ -314,7 +314,7 @@ def _tasks(store: Store, rows: list[Row], show: Iterable[str] | None) -> list[Ta
     positions = [row.position for row in rows]
     columns = _columns_to_show(settings, show)
     table = original_table(store, settings, positions)[columns].set_axis(positions)
-    guess_columns = [column for column in columns if column in settings.hidden_columns]
+    guess_columns = [column for column in columns if settings.gives_a_guess_away(column)]
 
     suggestions = {}
     for offer in store.offers(positions):
@@ -333,8 +333,9 @@ def _tasks(store: Store, rows: list[Row], show: Iterable[str] | None) -> list[Ta
 def _columns_to_show(settings: Settings, show: Iterable[str] | None) -> list[str]:
     """Return the columns that ``show`` names, or with None all that give no label away."""
     if show is None:
-        hidden = [settings.label_column, *settings.joined_columns, *settings.hidden_columns]
-        return [column for column in settings.other_columns if column not in hidden]
+        hidden = [settings.label_column, *settings.joined_columns]
+        columns = [column for column in settings.other_columns if column not in hidden]
+        return [column for column in columns if not settings.gives_a_guess_away(column)]
     names = [show] if isinstance(show, str) else show
     columns = [_column_named(settings.columns, name) for name in names]
     return list(dict.fromkeys(columns))

@@ -1,6 +1,7 @@
 """What a campaign was told, and what it found in its file."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from modal_bemps.networks.model_files import IMAGES, TEXT, check_model
 from modal_bemps.rows.images import is_readable
 from modal_bemps.runtime.arguments import check_choice, check_count, check_fraction
 from modal_bemps.strategies.table import STRATEGIES
+from modal_bemps.tables.cells import folded
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,12 @@ class Settings:
     find: str | None = None
     weak_label_columns: list[str] = field(default_factory=list)
     feature_columns: list[str] = field(default_factory=list)
-    hidden_columns: list[str] = field(default_factory=list)
+    guess_columns: list[str] = field(default_factory=list)
     """Every column that has held weak labels. Those would sway the people who label."""
     former_class_names: dict[str, str] = field(default_factory=dict)
     """Today's name for each name that the weak labels may still have for a class."""
+    joined_from: dict[str, str] = field(default_factory=dict)
+    """The name that each joined column had in its own file."""
     n_joins: int = 0
     """How many files of weak labels were joined. Each may have changed the stored cells."""
 
@@ -83,6 +87,18 @@ class Settings:
     def predicted_columns(self) -> list[str]:
         """The columns that an export with predictions adds."""
         return ["prediction", self.label_kind.certainty_column]
+
+    @property
+    def guesses_named_label(self) -> list[str]:
+        """The columns of guesses that their files call label, as people's labels are called."""
+        columns = self.guess_columns
+        return [name for name in columns if folded(self.joined_from.get(name, name)) == "label"]
+
+    def gives_a_guess_away(self, column: str) -> bool:
+        """Tell whether a column has held guesses, or goes with one, as llm_reason does with llm."""
+        if column in self.feature_columns:
+            return False
+        return _first_word(column) in map(_first_word, self.guess_columns)
 
     def model_input(self, text: str) -> str:
         """Return the text, or the image's whole path."""
@@ -138,3 +154,7 @@ class Settings:
         name = str(folder.resolve()) if folder.is_dir() else os.fspath(model)
         check_model(name, IMAGES if self.has_images else TEXT)
         return name
+
+
+def _first_word(name: str) -> str:
+    return re.split(r"[\W_]", folded(name))[0] or name

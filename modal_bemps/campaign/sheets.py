@@ -161,12 +161,6 @@ class Sheet(NamedTuple):
         if not options.get("header", True) and "id" not in table:
             table = _with_batch_header(table, name)
         id_column, text_column, label_column = _role_columns(table, settings)
-        is_original = path and str(path.resolve()) in (settings.source, *settings.appended)
-        if path and is_original and label_column and _held_guesses(label_column, path, settings):
-            raise ValueError(
-                f"The column {label_column!r} of {name} holds weak labels, which never become "
-                "labels. Get a sheet to fill in with next."
-            )
         labels = None
         if label_column:
             accepted = with_accepted_labels(table, label_column, settings.columns)
@@ -191,17 +185,6 @@ class Sheet(NamedTuple):
             path=str(path.resolve()) if path else None,
             digest=digest,
         )
-
-
-def _held_guesses(column: str, file: Path, settings: Settings) -> bool:
-    """Tell whether the campaign took this column of this file as weak labels."""
-    names = {folded(column), folded(joined_name(file, column))}
-    return not names.isdisjoint(map(folded, settings.hidden_columns))
-
-
-def joined_name(file: Path | None, column: str) -> str:
-    """Return the name for another file's column, where its own is taken."""
-    return f"{file.stem if file else 'joined'}_{column}"
 
 
 def _role_columns(
@@ -244,6 +227,9 @@ def _with_batch_header(table: pd.DataFrame, name: str) -> pd.DataFrame:
 
 SKIP = "skip"
 SUGGESTION = "suggestion"
+
+_MANY_GUESSES = 100
+"""A person would hardly agree with so many in a row, and spell each alike."""
 
 
 class _Line(NamedTuple):
@@ -309,6 +295,7 @@ def answers_in(store: Store, sheet: Sheet) -> tuple[list[SheetAnswer], list[int]
                 edited.append((number, row, normalised_text(text)))
         elif label and plain_label(label):
             problems.add(number, partial(classes.why_not, label))
+    _check_not_guesses(store, sheet, lines)
     _check_not_shuffled(store, edited, first, problems)
     problems.raise_any()
     _check_same_campaign(edited, len(answers), problems)
@@ -423,6 +410,27 @@ def _with_corrections(
                 line.number,
                 f"its {first_labels.name} was changed to {cell[:60]!r}, but its label is "
                 f"{line.label[:60]!r}. Make them agree.",
+            )
+
+
+def _check_not_guesses(store: Store, sheet: Sheet, lines: list[_Line]) -> None:
+    """Refuse a copy of a file whose column label has weak labels. A batch is never one."""
+    settings = store.settings()
+    if not settings.guesses_named_label or not lines:
+        return
+    positions = [line.row.position for line in lines]
+    if len(store.offers(positions)) == len(lines):
+        return
+    given = sheet.table[sheet.label_column].loc[[line.number for line in lines]].str.strip()
+    table = rows.original_table(store, settings)
+    for name in settings.guesses_named_label:
+        guesses = table[name].str.strip()
+        n_guesses = (guesses != "").sum()
+        is_whole = (given != "").sum() >= min(max(n_guesses, 1), _MANY_GUESSES)
+        if is_whole and given.tolist() == guesses[positions].tolist():
+            raise ValueError(
+                f"The column {sheet.label_column!r} of {sheet.name} holds weak labels, which never "
+                "become labels. Get a sheet to fill in with next."
             )
 
 

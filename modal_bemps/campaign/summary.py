@@ -48,7 +48,9 @@ def weak_labels(status: Status) -> tuple[str, list[tuple[str, str, str]]]:
     judged = [found for found in status.weak_labels.values() if found]
     metric = f": {judged[0].metric} on the whole file's check rows" if judged else ""
     lines = [
-        (name, _with_interval(found), found.method) if found else (name, "no check row yet", "")
+        (name, _with_interval(found), found.method)
+        if found
+        else (name, "no guess on a check row yet", "")
         for name, found in status.weak_labels.items()
     ]
     model = status.new_row_accuracy

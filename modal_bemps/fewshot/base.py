@@ -30,7 +30,7 @@ from modal_bemps.fewshot.names import class_vectors, describe_classes, position_
 from modal_bemps.fewshot.numbers import fit_numbers
 from modal_bemps.fewshot.pool_guesses import PoolGuesses
 from modal_bemps.fewshot.posterior import FewShotState, Points, Posterior
-from modal_bemps.fewshot.tables import Table, listed_columns, main_part
+from modal_bemps.fewshot.tables import Table, columns_named, main_part, notice_labels_among_features
 from modal_bemps.fewshot.unlabelled import Task, UnlabelledData, prepare, sample_size
 from modal_bemps.fewshot.views import RowFormat, RowKind, keys_of, sources_of, uses_pretrained
 from modal_bemps.fewshot.weak_labels import GuessReader
@@ -185,11 +185,11 @@ class FewShotModel(BaseEstimator, ModelProtocol):
         return self.state_.posterior.inducing.device
 
     def check_rows(self, X: Rows, name: str = "X") -> Rows:
-        """Return the rows as the encoders take them, or a table as it is, or raise."""
+        """Return the rows as the encoders take them, or a table with all its columns, or raise."""
         X = as_rows(X, name)
         row_format = self._row_format(X)
         checked = row_format.check(X, name)
-        return checked if row_format.layout is None else X
+        return checked if row_format.layout is None else row_format.layout.completed(X)
 
     def row_keys(self, rows: Rows) -> Keys:
         """Return a number per row that only its copies share."""
@@ -235,7 +235,7 @@ class FewShotModel(BaseEstimator, ModelProtocol):
     def _predicts_without_labels(self) -> bool:
         """Whether it has declared classes or, for numbers, weak labels."""
         if self._first_label_kind.is_numeric:
-            return bool(listed_columns(self.weak_label_columns))
+            return bool(columns_named(self.weak_label_columns))
         return self.classes is not None
 
     def _row_format(self, X: Rows) -> RowFormat:
@@ -300,7 +300,7 @@ class FewShotModel(BaseEstimator, ModelProtocol):
         """Return what the unlabelled rows or the classes' names teach, if there are any."""
         if self._has_unlabelled:
             return copy.copy(self).fit([], []).state_
-        if self.text_column is not None or listed_columns(self.weak_label_columns):
+        if self.text_column is not None or columns_named(self.weak_label_columns):
             return None
         any_text = [""]
         classes = check_classes(self.classes)
@@ -375,6 +375,8 @@ class FewShotModel(BaseEstimator, ModelProtocol):
 
         table = None
         if isinstance(rows, Table):
+            if len(y):
+                notice_labels_among_features(row_format.check(X, "X"), y)
             table = rows[sampled] if task.has_pool else rows
             unlabelled = _with_feature_columns(unlabelled, table)
 

@@ -36,14 +36,14 @@ from modal_bemps.fewshot.tables import (
     ColumnEncoder,
     NumberColumn,
     TableLayout,
-    listed_columns,
+    columns_named,
 )
 from modal_bemps.fewshot.weak_labels import (
     Combination,
+    Combinations,
     GuessReader,
     GuessSmoother,
     WeakLabelModel,
-    Weights,
 )
 from modal_bemps.labels.arrays import check_labels
 from modal_bemps.labels.classes import ClassLabel
@@ -153,11 +153,11 @@ _PARTS = {
     "table layout": _Part(TableLayout, ["text_column", "feature_columns", "weak_label_columns"]),
     "feature columns": _Part(ColumnExtractor, ["encoder", "limits", "mean", "scale"]),
     "column encoder": _Part(ColumnEncoder, ["columns"]),
-    "number column": _Part(NumberColumn, ["decimal_mark", "median", "has_gaps"]),
+    "number column": _Part(NumberColumn, ["notation", "median", "has_gaps"]),
     "category column": _Part(CategoryColumn, ["categories"]),
     # Weak labels.
     "weak label model": _Part(WeakLabelModel, ["row_kind", "reader", "smoother", "weights"]),
-    "weights": _Part(Weights, ["with_guesses", "without_guesses"]),
+    "weights": _Part(Combinations, ["with_guesses", "without_guesses"]),
     "guess reader": _Part(GuessReader, ["label_kind", "classes", "centre", "limits"]),
     "guess smoother": _Part(
         GuessSmoother, ["inducing", "view_weights", "coefficients", "pool_keys", "left_out"]
@@ -246,7 +246,7 @@ def _parameters(committee: Any) -> dict[str, Any]:
         "n_members": committee.n_members,
         "random_state": folders.plain_seed(committee.random_state),
     }
-    weak_label_columns = listed_columns(committee.weak_label_columns)
+    weak_label_columns = columns_named(committee.weak_label_columns)
     if committee.text_column is not None or weak_label_columns:
         parameters["text_column"] = committee.text_column
         parameters["weak_label_columns"] = weak_label_columns

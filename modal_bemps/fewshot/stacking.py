@@ -2,6 +2,7 @@
 
 The pool alone gives the *initial* weights, which follow the guesses. As labels arrive, the prior
 moves from those to weights that suit a *trained* model, and left-out outputs correct that prior.
+The priors' means and deviations were chosen on held-out rows. None of them is critical.
 """
 
 import math
@@ -17,7 +18,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from modal_bemps.fewshot.calibration import default_temperature
 from modal_bemps.fewshot.gaussian_process import minimise
 from modal_bemps.fewshot.names import ramp
-from modal_bemps.fewshot.weak_labels import Combination, Evidence, GuessReader, Weights
+from modal_bemps.fewshot.weak_labels import Combination, Combinations, Evidence, GuessReader
 
 _LABELS_TO_TRAINED = 15
 """With so many labels, the prior is halfway from the initial weights to the trained ones."""
@@ -95,7 +96,7 @@ class Stacker(ABC):
         """From 0 to 1: how much of what people's labels teach is in the smoothed guesses too."""
 
     @cached_property
-    def initial(self) -> Weights:
+    def initial(self) -> Combinations:
         """The weights before any label."""
         return self._initial_weights(self._pool)
 
@@ -108,7 +109,7 @@ class Stacker(ABC):
         """Return the factor from the process's values to the outputs."""
         return of_labels
 
-    def fit(self, labelled: LabelledEvidence, pool: Evidence | None) -> Weights:
+    def fit(self, labelled: LabelledEvidence, pool: Evidence | None) -> Combinations:
         """Return the weights that held-out rows give. ``pool`` has the trained model's outputs."""
         n_labels = labelled.weights.sum().item()
         share = n_labels / (n_labels + _LABELS_TO_TRAINED)
@@ -119,10 +120,10 @@ class Stacker(ABC):
 
         has_guess = labelled.evidence.has_guess.any(1)
         guessed = self._fit(guessed_prior, spreads, labelled.at(has_guess))
-        examples = self._unguessed_examples(labelled, pool, Weights(guessed, unguessed_prior))
+        examples = self._unguessed_examples(labelled, pool, Combinations(guessed, unguessed_prior))
         hidden = examples._replace(evidence=examples.evidence.without_guesses())
         unguessed = self._fit(unguessed_prior, spreads._replace(confusion=None), hidden)
-        return Weights(guessed, unguessed)
+        return Combinations(guessed, unguessed)
 
     def _usefulness(self, labelled: LabelledEvidence) -> Tensor:
         """Return how surely each column is better than chance, [k], by the pool or the labels."""
@@ -134,7 +135,7 @@ class Stacker(ABC):
         return agreement.maximum(self._columns.predictability)
 
     def _unguessed_examples(
-        self, labelled: LabelledEvidence, pool: Evidence | None, weights: Weights
+        self, labelled: LabelledEvidence, pool: Evidence | None, weights: Combinations
     ) -> LabelledEvidence:
         """Return the rows that show what to predict without a guess.
 
@@ -161,13 +162,13 @@ class Stacker(ABC):
         return outputs
 
     @abstractmethod
-    def _initial_weights(self, pool: Evidence | None) -> Weights:
+    def _initial_weights(self, pool: Evidence | None) -> Combinations:
         """Return the weights before any label."""
 
     @abstractmethod
     def _trained_prior(
         self, labelled: LabelledEvidence, usefulness: Tensor
-    ) -> tuple[Weights, _Spreads]:
+    ) -> tuple[Combinations, _Spreads]:
         """Return the prior for a model that has some dozens of labels."""
 
     @abstractmethod
@@ -280,19 +281,19 @@ class _ClassStacker(Stacker):
 
         return unpack(minimise(loss, trust.new_zeros(1 + 2 * n_columns), max_steps=40))
 
-    def _initial_weights(self, pool: Evidence | None) -> Weights:
+    def _initial_weights(self, pool: Evidence | None) -> Combinations:
         prior, weights = self._annotator_model
         guessed = replace(prior, guess_weights=prior.guess_weights + weights[:, None])
         # The pool can't show the errors that guesses make consistently. So keep the decisions, but
         # be no more confident than a guess is expected to deserve.
         excess = (weights.max() / self._expected_weight).clamp(min=1).item()
-        guessed = self._combination(model=0).toward(guessed, 1 / (excess * self._n_useful**0.5))
+        guessed = guessed.scaled(1 / (excess * self._n_useful**0.5))
         # A rule that seldom fires says little of the other rows.
-        return Weights(guessed, self._combination(model=1).toward(prior, self._overlap))
+        return Combinations(guessed, self._combination(model=1).toward(prior, self._overlap))
 
     def _trained_prior(
         self, labelled: LabelledEvidence, usefulness: Tensor
-    ) -> tuple[Weights, _Spreads]:
+    ) -> tuple[Combinations, _Spreads]:
         columns = self._columns
         temperature = default_temperature(self._n_classes)
         smoothed = temperature * columns.predictability * columns.coverage / self._n_useful
@@ -304,7 +305,7 @@ class _ClassStacker(Stacker):
         guess = of_pool.clamp(max=expected).maximum(
             expected * (usefulness - columns.predictability)
         )
-        weights = Weights(
+        weights = Combinations(
             self._combination(1 - 0.5 * usefulness.max(), discount * guess, 0.4 * smoothed),
             self._combination(1 - 0.4 * self._overlap, 0, 0.5 * smoothed),
         )
@@ -345,7 +346,7 @@ class _MultiLabelStacker(Stacker):
     def adapt_reader(cls, reader: GuessReader, values: Tensor) -> GuessReader:
         return replace(reader, centre=0.5)
 
-    def _initial_weights(self, pool: Evidence | None) -> Weights:
+    def _initial_weights(self, pool: Evidence | None) -> Combinations:
         """Follow a row's guesses, and where it has none, a logistic regression on the pool's."""
         predicted = self._combination(model=1)
         if pool is not None:
@@ -356,19 +357,21 @@ class _MultiLabelStacker(Stacker):
                 prior, self._spreads(self._columns.predictability), rows.at(pool.has_guess.any(1))
             )
             predicted = predicted.toward(fitted, self._overlap)
-        faint = self._combination(model=0).toward(predicted, 0.15)
-        return Weights(replace(faint, guess_weights=faint.guess_weights + _YES_OVER_NO), predicted)
+        faint = predicted.scaled(0.15)
+        return Combinations(
+            replace(faint, guess_weights=faint.guess_weights + _YES_OVER_NO), predicted
+        )
 
     def _trained_prior(
         self, labelled: LabelledEvidence, usefulness: Tensor
-    ) -> tuple[Weights, _Spreads]:
+    ) -> tuple[Combinations, _Spreads]:
         guess = _YES_OVER_NO * usefulness / usefulness.sum().clamp(min=1).sqrt()
         # Most labels don't apply, so a guess says more by naming one than by leaving it out.
         bias = (guess * self._columns.coverage).sum() / 4
         model = 1 - 0.3 * self._overlap
         smoothed = self._smoothed_weights * self._columns.coverage
         base_logit = (1 - model) * labelled.evidence.outputs.mean()
-        weights = Weights(
+        weights = Combinations(
             self._combination(model, guess, 0.2 * smoothed, base_logit + bias),
             self._combination(model, 0, 0.6 * smoothed, base_logit),
         )
@@ -422,17 +425,17 @@ class _NumberStacker(Stacker):
             return of_labels
         return self._columns.stds.max().item() or of_labels
 
-    def _initial_weights(self, pool: Evidence | None) -> Weights:
+    def _initial_weights(self, pool: Evidence | None) -> Combinations:
         centre = _centre(self._columns.values)
         guessed = self._combination(model=0, guess=1, bias=centre)
         if pool is None or not pool.has_guess.any():
-            return Weights(guessed, self._combination(model=1))
+            return Combinations(guessed, self._combination(model=1))
         smoothed = self._columns.predictability / self._n_useful
-        return Weights(guessed, self._combination(model=0, smoothed=smoothed, bias=centre))
+        return Combinations(guessed, self._combination(model=0, smoothed=smoothed, bias=centre))
 
     def _trained_prior(
         self, labelled: LabelledEvidence, usefulness: Tensor
-    ) -> tuple[Weights, _Spreads]:
+    ) -> tuple[Combinations, _Spreads]:
         columns = self._columns
         evidence, numbers, _ = labelled
         label_std = self._scale_of(numbers)
@@ -457,13 +460,13 @@ class _NumberStacker(Stacker):
             shared_bias=label_std + abs(numbers.mean().item() - _centre(columns.values)),
             bias=0,
         )
-        weights = Weights(
+        weights = Combinations(
             unbiased(guessed, evidence), unbiased(unguessed, evidence.without_guesses())
         )
         return weights, spreads
 
     def _unguessed_examples(
-        self, labelled: LabelledEvidence, pool: Evidence | None, weights: Weights
+        self, labelled: LabelledEvidence, pool: Evidence | None, weights: Combinations
     ) -> LabelledEvidence:
         """Return all labelled rows, since picks for numbers don't depend on the guesses."""
         return labelled

@@ -59,7 +59,7 @@ class TableLayout:
     @classmethod
     def of(cls, frame: pd.DataFrame, text_column: Hashable | None, weak_label_columns: Any) -> Self:
         """Give each column its role. Any that is not the text or a weak label is a feature."""
-        weak = listed_columns(weak_label_columns)
+        weak = columns_named(weak_label_columns)
         if not frame.columns.is_unique:
             repeated = frame.columns[frame.columns.duplicated()][0]
             raise ValueError(f"The table has two columns named {repeated!r}. Rename or drop one.")
@@ -102,12 +102,25 @@ class TableLayout:
             empty = pd.DataFrame(index=range(count(X)))
             features = empty.reindex(columns=self.feature_columns)
             return Table(X, features, empty.reindex(columns=self.weak_label_columns))
+        X = self.completed(X)
         _check_has_columns(X, self._needed, name, "the model")
-        guesses = X.reindex(columns=self.weak_label_columns)
+        guesses = X[self.weak_label_columns]
         features = X[self.feature_columns]
         if self.text_column is None:
             return Table(features, X[[]], guesses)
         return Table(X[self.text_column], features, guesses)
+
+    def completed(self, X: Rows) -> pd.DataFrame:
+        """Return a table or texts with the columns spelled as here, and blanks for weak labels."""
+        if not isinstance(X, pd.DataFrame):
+            X = pd.DataFrame({self.text_column: pd.Series(list(X), dtype=object)})
+        missing = [name for name in self._needed + self.weak_label_columns if name not in X]
+        if not missing:
+            return X
+        spellings = {folded(str(name)): name for name in missing}
+        X = X.rename(columns=lambda name: spellings.get(folded(str(name)), name))
+        blank = [name for name in self.weak_label_columns if name not in X]
+        return X.reindex(columns=[*X.columns, *blank]) if blank else X
 
     @property
     def _needed(self) -> list[Hashable]:
@@ -115,7 +128,7 @@ class TableLayout:
         return texts + self.feature_columns
 
 
-def listed_columns(names: Any) -> list[Hashable]:
+def columns_named(names: Any) -> list[Hashable]:
     """Return the columns that an argument names: none, one or several."""
     if names is None:
         return []
@@ -160,18 +173,21 @@ def _check_has_columns(frame: pd.DataFrame, names: list[Hashable], what: str, so
 
 
 _MAX_CATEGORIES = 50
+_MIN_ROWS_TO_COMPARE = 20
 _MIN_READABLE_SHARE = 0.9
 """With this share of its cells numbers or dates, a column's other cells are gaps."""
 _UNIT = re.compile(r"[\s'%$\u20ac\u00a3\u00a5]")
-_DECIMAL_COMMA = re.compile(r"(,([0-9]{1,2}|[0-9]{4,})|\b0,[0-9]+)[^0-9.,]*$")
+_AMBIGUOUS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_DATE = re.compile(r"\d+([-/.]) ?\d+\1 ?\d+|\d+\W+[A-Za-z]{3,9}\W+\d+|[A-Za-z]{3,9}\W+\d+\W+\d{4}")
+_YEAR_LAST = re.compile(r"([0-9]{1,2})([-/.]) ?([0-9]{1,2})[-/.] ?[0-9]{2}")
 
 
 @dataclass(frozen=True)
 class NumberColumn:
     """A column of numbers or dates. A gap gets the median, and a mark if the rows had gaps."""
 
-    decimal_mark: str | None
-    """None for dates."""
+    notation: str
+    """What settles cells such as 1,250 and 01/02/2030: ".", ",", "day first" or "month first"."""
     median: float
     has_gaps: bool
 
@@ -179,19 +195,20 @@ class NumberColumn:
     def fit(cls, column: pd.Series) -> Self | None:
         """Return None if the column holds neither numbers nor dates."""
         texts = [text for text in map(_category, column.tolist()) if text]
-        has_decimal_comma = any(map(_DECIMAL_COMMA.search, texts))
-        for decimal_mark in ("," if has_decimal_comma else ".", None):
-            values = _as_numbers(column, decimal_mark)
+        are_dates = sum(bool(_DATE.match(text)) for text in texts) > len(texts) / 2
+        date_orders = [_date_order(texts, column.name)] if are_dates else []
+        for notation in [*date_orders, _decimal_mark(texts)]:
+            values = _as_numbers(column, notation)
             known = values[~np.isnan(values)]
             if len(known) and len(known) >= _MIN_READABLE_SHARE * len(texts):
                 if len(known) < len(texts):
                     _notice(f"Some cells of the column {column.name!r} are no number: gaps.")
-                return cls(decimal_mark, float(np.median(known)), len(known) < len(values))
+                return cls(notation, float(np.median(known)), len(known) < len(values))
         return None
 
     def __call__(self, column: pd.Series) -> NDArray[np.float64]:
         """Return the numbers, [n, 1], or with the marks, [n, 2]."""
-        values = _as_numbers(column, self.decimal_mark)
+        values = _as_numbers(column, self.notation)
         is_gap = np.isnan(values)
         filled = np.where(is_gap, self.median, values)
         return np.column_stack([filled, is_gap] if self.has_gaps else [filled])
@@ -251,28 +268,73 @@ def _category(cell: object) -> str:
     return folded(plain_label(as_text(cell)))
 
 
-def _as_numbers(column: pd.Series, decimal_mark: str | None) -> NDArray[np.float64]:
+def _date_order(cells: list[str], column: Hashable) -> str:
+    """Return which comes first in a column's dates such as 31/12/2030."""
+    dates = list(filter(None, map(_YEAR_LAST.match, cells)))
+    if any(int(date[3]) > 12 for date in dates) or not dates:
+        return "month first"
+    if any(int(date[1]) > 12 or date[2] == "." for date in dates):
+        return "day first"
+    raise ValueError(
+        f"In the column {column!r}, it can't be told whether dates such as {dates[0].string!r} "
+        "have the day or the month first. Write them like 2030-12-31."
+    )
+
+
+def _decimal_mark(cells: list[str]) -> str:
+    """Return the mark that a column's clear cells show. One stray cell doesn't decide."""
+    numbers = [_UNIT.sub("", cell) for cell in cells if re.search("[.,]", cell)]
+    marks = [_own_decimal_mark(number) for number in numbers]
+    return "," if marks.count(",") > max(marks.count("."), len(marks) / 10) else "."
+
+
+def _own_decimal_mark(number: str) -> str | None:
+    """Return the decimal mark that a number shows, by having it or by grouping with the other."""
+    marks = re.findall("[.,]", number)
+    if not marks or _AMBIGUOUS.fullmatch(number):
+        return None
+    is_grouping = marks.count(marks[-1]) > 1
+    return {".": ",", ",": "."}[marks[-1]] if is_grouping else marks[-1]
+
+
+def _as_numbers(column: pd.Series, notation: str) -> NDArray[np.float64]:
     """Return a column's numbers, or its dates in seconds. Any other cell is NaN."""
     if is_timedelta64_dtype(column):
         values = column.dt.total_seconds()
     elif is_numeric_dtype(column):
         values = column
-    elif decimal_mark is None:
+    elif notation in (".", ","):
+        spelled = [_with_decimal_point(as_text(cell), notation) for cell in column.tolist()]
+        values = pd.to_numeric(pd.Series(spelled, dtype=object), errors="coerce")
+    else:
         texts = column.map(as_text).astype(object).str.strip()
         dates = pd.to_datetime(texts, errors="coerce", utc=True, format="ISO8601")
+        others = texts.where(dates.isna() & texts.str.match(_DATE))
+        is_day_first = notation == "day first"
+        dates = dates.fillna(
+            pd.to_datetime(others, errors="coerce", utc=True, format="mixed", dayfirst=is_day_first)
+        )
         values = (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
-    else:
-        spelled = [_with_decimal_point(as_text(cell), decimal_mark) for cell in column.tolist()]
-        values = pd.to_numeric(pd.Series(spelled, dtype=object), errors="coerce")
     numbers = values.to_numpy(np.float64, na_value=np.nan)
     return np.where(np.isfinite(numbers), numbers, np.nan)
 
 
-def _with_decimal_point(cell: str, decimal_mark: str) -> str:
+def _with_decimal_point(cell: str, columns_mark: str) -> str:
     """Return a number without its unit and its digit grouping."""
-    group_mark = "," if decimal_mark == "." else r"\."
-    plain = _UNIT.sub("", cell).replace("\N{MINUS SIGN}", "-")
-    return re.sub(rf"{group_mark}(?=[0-9]{{3}}\b)", "", plain).replace(",", ".")
+    number = _UNIT.sub("", cell).replace("\N{MINUS SIGN}", "-")
+    number = re.sub(r"^\((.*)\)$", r"-\1", number)  # As accountants write it.
+    group_mark = "." if (_own_decimal_mark(number) or columns_mark) == "," else ","
+    return number.replace(group_mark, "").replace(",", ".")
+
+
+def notice_labels_among_features(table: Table, y: Any) -> None:
+    """Point out a feature that is the labels themselves, which new rows won't have."""
+    if len(table) < _MIN_ROWS_TO_COMPARE or np.ndim(y) != 1:
+        return
+    features = table.main if isinstance(table.main, pd.DataFrame) else table.features
+    for name, column in features.items():
+        if column.astype(object).where(column.notna()).tolist() == y.tolist():
+            _notice(f"The column {name!r} is read as a feature, and equals the labels. Drop it.")
 
 
 @lru_cache(maxsize=64)

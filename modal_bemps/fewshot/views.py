@@ -12,7 +12,7 @@ import pandas as pd
 from sklearn.base import clone
 
 from modal_bemps.fewshot.features import NGRAM_UNITS, GivenEmbeddings
-from modal_bemps.fewshot.tables import ColumnEncoder, Table, TableLayout, is_mixed, listed_columns
+from modal_bemps.fewshot.tables import ColumnEncoder, Table, TableLayout, columns_named, is_mixed
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.encoders import Encoder, ImageEncoder, TextEncoder
 from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
@@ -49,7 +49,7 @@ class RowFormat(NamedTuple):
         cls, X: Rows, encoders: Any, text_column: Hashable | None, weak_label_columns: Any
     ) -> "RowFormat":
         """Return the format that the parameters ask for or, where they leave it open, X has."""
-        weak = listed_columns(weak_label_columns)
+        weak = columns_named(weak_label_columns)
         names_columns = text_column is not None or bool(weak)
         if not isinstance(X, pd.DataFrame):
             if names_columns:

@@ -72,6 +72,15 @@ class Combination:
             total = total + evidence.guesses.flatten(1) @ self.confusions.flatten(0, 1)
         return total
 
+    def scaled(self, factor: float) -> "Combination":
+        """Return the weights times a factor, which changes the confidence and no decision."""
+        return Combination(
+            factor * self.model_weight,
+            factor * self.guess_weights,
+            factor * self.smoothed_weights,
+            factor * self.bias,
+        )
+
     def toward(self, other: "Combination", share: float) -> "Combination":
         """Return the weights that lie this share of the way to the other's."""
         return Combination(
@@ -83,7 +92,7 @@ class Combination:
 
 
 @dataclass(frozen=True)
-class Weights:
+class Combinations:
     """The combination for rows that have a guess, and the one for the others."""
 
     with_guesses: Combination
@@ -172,7 +181,7 @@ class WeakLabelModel:
     reader: GuessReader
     smoother: GuessSmoother | None
     """None if there was no pool."""
-    weights: Weights
+    weights: Combinations
 
     def evidence(self, outputs: Tensor, features: Features, rows: Table) -> Evidence:
         """Return what is known of these rows, given the other model's outputs there."""

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import permutations
 
 import numpy as np
 import pandas as pd
@@ -95,6 +96,10 @@ class _LooseNames(ClassNames):
         meanings: dict[str, set[str]] = {}
         for name in classes:
             meanings.setdefault(_words(name), set()).add(name)
+        # A rule gives True and False, whichever pair the classes are.
+        for pair, synonyms in permutations([("0", "1"), ("false", "true")]):
+            if meanings.keys() == set(pair):
+                meanings |= {new: meanings[old] for old, new in zip(pair, synonyms, strict=True)}
         self._by_alias = {_words(alias): name for alias, name in aliases.items() if name in classes}
         self._by_words = {key: min(names) for key, names in meanings.items() if len(names) == 1}
 

@@ -52,7 +52,9 @@ def test_status_compares_the_columns_and_the_model(new, guessed, tickets, work, 
 
 
 def test_a_check_row_never_shows_a_guess(new, guessed):
-    campaign = new(guessed, weak_label_columns=["good"], batch_size=40)
+    campaign = new(
+        guessed.assign(good_reason="I say so"), weak_label_columns=["good"], batch_size=40
+    )
     sheet = campaign.next(show=["good"], suggest=True).set_index("id")
     with open_store(campaign.folder) as store:
         checks = [row.id for row in store.rows_at(o.position for o in store.offers_for("check"))]
@@ -70,8 +72,9 @@ def test_guesses_in_a_column_named_label(new, guessed):
     campaign = new("first.csv", weak_label_columns=["label"])
     assert campaign.append(table[300:]).labelled == 0
     with pytest.raises(ValueError, match="holds weak labels"):
-        campaign.add("first.csv")
-    campaign.export("all.csv")
+        campaign.add(table[:300])
+    exported = campaign.export("all.csv", predict=True)
+    assert campaign.predict("all.csv").prediction.tolist() == exported.prediction.tolist()
     assert campaign.add("all.csv").labelled == campaign.status().n_labelled == 0
     assert campaign.export().label_original.tolist() == table.label.tolist()
     assert campaign.add(campaign.next().assign(label="billing")).labelled == 20
@@ -84,6 +87,10 @@ def test_second_files_are_joined_by_id(new, guessed, tickets):
     assert (campaign.export().prompt1_label == "").tolist() == [True] * 100 + [False] * 300
     with pytest.raises(ValueError, match="holds weak labels"):
         campaign.add("prompt1.csv")
+    more = pd.DataFrame({"id": ["new"], "text": ["Hello"], "label": ["account"]})
+    with pytest.raises(ValueError, match="rename it prompt1_label"):
+        campaign.append(more)
+    assert campaign.predict(more).prediction[0] == "account"
 
     first.to_csv("prompt1.csv", index=False)
     guessed.to_csv("second.csv", index=False)
@@ -126,6 +133,15 @@ def test_mistakes_are_named_and_change_nothing(new, guessed, options, cause):
         campaign.update(**options)
     assert campaign.status() == before[0]
     assert campaign.export().equals(before[1])
+
+
+def test_init_with_guesses_in_both_files(new, guessed):
+    second = guessed[["id"]].assign(label=guessed.poor)
+    first = guessed[["id", "text"]].assign(label=guessed.good.str.strip("."))
+    with pytest.raises(ValueError, match="If those are guesses too"):
+        new(first, weak_label_columns=["label"], weak_label_file=second)
+    campaign = new(guessed, weak_label_columns=["good", "label"], weak_label_file=second)
+    assert list(campaign.status().weak_labels) == ["good", "joined_label"]
 
 
 def test_guesses_follow_renamed_and_merged_classes(new, guessed, work):

@@ -35,7 +35,7 @@ KEYS = {
     "table layout": "text_column feature_columns weak_label_columns",
     "feature columns": "encoder limits mean scale",
     "column encoder": "columns",
-    "number column": "decimal_mark median has_gaps",
+    "number column": "notation median has_gaps",
     "category column": "categories",
     "weak label model": "row_kind reader smoother weights",
     "guess reader": "label_kind classes centre limits",

@@ -7,6 +7,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from modal_bemps import ActiveLearner, FewShotCommittee, FewShotRegressor, TextEncoder
+from modal_bemps.fewshot.tables import ColumnEncoder
 
 RNG = np.random.default_rng(0)
 TOPICS = {
@@ -127,3 +128,34 @@ def test_a_model_with_nothing_to_go_by_says_so(caplog):
     probabilities = FewShotCommittee(classes=["a", "b"]).predict_proba(np.eye(3))
     np.testing.assert_allclose(probabilities, 0.5)
     assert [r.levelname for r in caplog.records if "nothing to go by" in r.message] == ["WARNING"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["2.540"] * 20 + ["3,5"], [2.54, 3.5]),
+        (["4,331.18"] * 20 + ["12,50"], [4331.18, 12.5]),
+        (["1.250", "2,5", "1.250.000"], [1250, 1_250_000]),
+        (["1,25,000", "1,250", "(3.5)"], [125_000, -3.5]),
+    ],
+)
+def test_a_stray_cell_doesnt_change_how_a_column_is_read(cells, numbers):
+    frame = pd.DataFrame({"x": cells})
+    assert ColumnEncoder.fit(frame).transform(frame)[[0, -1], 0].tolist() == numbers
+
+
+@pytest.mark.parametrize("spelling", ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%B %d, %Y"])
+def test_dates_in_any_spelling(spelling):
+    clean, typed = TABLE[["day"]], TABLE.day.dt.strftime(spelling).to_frame()
+    expected = ColumnEncoder.fit(clean).transform(clean)
+    np.testing.assert_array_equal(ColumnEncoder.fit(typed).transform(typed), expected)
+
+
+def test_ambiguous_dates_are_refused():
+    with pytest.raises(ValueError, match="day or the month first"):
+        ColumnEncoder.fit(pd.DataFrame({"day": ["01/02/2030", "03/04/2030"]}))
+
+
+def test_labels_among_the_features_are_pointed_out(caplog):
+    FewShotCommittee(["words"]).fit(TABLE.assign(gold=TOPIC), TOPIC)
+    assert "'gold' is read as a feature, and equals the labels" in caplog.text

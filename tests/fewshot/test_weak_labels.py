@@ -241,3 +241,22 @@ def test_a_users_transformer_gets_the_other_columns():
 def test_mistakes_are_named(rows, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         FewShotCommittee(weak_label_columns=["llm"]).fit(rows, Y)
+
+
+def test_taught_and_predicted_rows_may_lack_or_respell_the_column():
+    X = pd.DataFrame({"text": ["red one", "blue one", "red two"], "llm": ["a", "b", "a"]})
+    model = FewShotCommittee(["words"], classes=["a", "b"], unlabelled=X, weak_label_columns="llm")
+    learner = ActiveLearner(model, X_training=X[:1], y_training=["a"])
+    learner.teach(["blue two"], ["b"])
+    learner.teach(X[["text"]][2:], ["a"])
+    assert learner.X_training.llm.notna().tolist() == [True, False, False]
+    shouted = learner.predict_proba(X.rename(columns=str.upper))
+    np.testing.assert_array_equal(shouted, learner.predict_proba(X))
+
+
+def test_a_multi_label_start_outlasts_a_batch_of_single_labels():
+    X = pd.DataFrame({"text": ["red one", "blue one", "red two"], "llm": ["a", "b", "a, b"]})
+    model = FewShotCommittee(["words"], classes=["a", "b"], unlabelled=X, weak_label_columns="llm")
+    learner = ActiveLearner(model.fit(X[:0], np.zeros((0, 2))))
+    learner.teach(X[:2], [["a"], ["b"]])
+    assert learner.predict(X)[2] == ["a", "b"]

@@ -59,6 +59,15 @@ def test_several_labels(cell, label):
     assert GuessParser(MultiLabel(), CLASSES).parse(cell) == label
 
 
+def test_a_rules_truth_values_are_the_classes_0_and_1():
+    assert GuessParser(ClassLabel(), ["0", "1"]).parse_column(pd.Series([True, False])) == [
+        "1",
+        "0",
+    ]
+    assert GuessParser(ClassLabel(), ["false", "true"]).parse(1.0) == "true"
+    assert GuessParser(ClassLabel(), ["0", "1", "2"]).parse(True) is None
+
+
 def test_numbers():
     cells = pd.Series(["4.", "Score: -0,5", ".5", 3, "4/5", "about 4", None, np.inf])
     values = GuessParser(NumericLabel(), []).matrix(cells)
