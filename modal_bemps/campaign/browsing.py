@@ -76,6 +76,12 @@ def class_and_successor(folder: Path, number: int) -> tuple[StoredClass, StoredC
     return classes[number], successor(classes, number)
 
 
+def n_checked(folder: Path) -> int:
+    """Count the check rows that were drawn and answered."""
+    with open_store(folder) as store:
+        return len(store.answers([offer.position for offer in store.offers_for("check")]))
+
+
 def people(folder: Path) -> list[str]:
     """Return the names of those who have answered."""
     with open_store(folder) as store:

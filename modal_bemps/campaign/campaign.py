@@ -18,6 +18,7 @@ from modal_bemps.campaign import (
     rounds,
     rows,
     search,
+    summary,
 )
 from modal_bemps.campaign.answers import Report, find_row
 from modal_bemps.campaign.class_changes import class_named
@@ -27,6 +28,7 @@ from modal_bemps.campaign.intake import Appended
 from modal_bemps.campaign.outputs import Output
 from modal_bemps.campaign.session import HOUR, WEEK, Session, as_sheet
 from modal_bemps.campaign.settings import Settings
+from modal_bemps.campaign.shares import estimate_shares
 from modal_bemps.campaign.sheets import SUGGESTION, Sheet
 from modal_bemps.campaign.status import Status, status_in
 from modal_bemps.campaign.store import Store, new_store, open_store
@@ -73,7 +75,7 @@ class Campaign:
     def create(
         cls,
         folder: str | os.PathLike[str],
-        table: Source,
+        table: Source | Sequence[Source],
         *,
         classes: Iterable[str] | None = None,
         text_column: str | Sequence[str] | None = None,
@@ -86,6 +88,7 @@ class Campaign:
         multi_label: bool = False,
         numeric: bool = False,
         find: str | None = None,
+        target_accuracy: float | None = None,
         model: str | os.PathLike[str] | None = None,
         fine_tune: bool = False,
         strategy: str | None = None,
@@ -106,7 +109,7 @@ class Campaign:
         folder : path
         table : path or DataFrame
             A .csv, .tsv, .json, .jsonl, .parquet or .ris file, a workbook, .txt with a text per
-            line, or a folder of images.
+            line, or a folder of images. With a list of those, the column ``file`` has each row's.
         classes : list of str, or dict of name to description, optional
             By default, those among the table's labels.
         text_column, id_column, label_column : str, optional
@@ -126,6 +129,9 @@ class Campaign:
             A row has any number of classes, or a number.
         find : str, optional
             Offer the rows most likely to have this class, to find nearly all of them.
+        target_accuracy : float, optional
+            Such as 0.95. Offer the rows that lead soonest to a file in which, with 95% confidence,
+            so many labels are right: people's, and the model's for the rest.
         model : str or path, optional
             A Hugging Face encoder. By default the English ones, which are "default", or a
             multilingual one if the texts need it.
@@ -169,9 +175,12 @@ class Campaign:
             "quotes": quotes,
         }
         started = time.time()
-        cells, columns, name, path, images = intake.read_rows(
-            table, wanted, has_images=bool(image_column), **reading
-        )
+        sources = list(table) if isinstance(table, list | tuple) else [table]
+        parts = [
+            intake.read_rows(each, wanted, has_images=bool(image_column), **reading)
+            for each in sources
+        ]
+        cells, columns, name, path, images = intake.joined(parts)
         if label_column is None:
             rows.notice_unread_labels(cells, columns, guess_columns + listed_names(feature_columns))
         declared = None if classes is None else list(described)
@@ -189,6 +198,7 @@ class Campaign:
             logger.warning(notice, model, "update --model default")
         settings = Settings(
             source=path,
+            appended=[part.path for part in parts[1:] if part.path],
             n_rows=len(cells),
             n_first_rows=len(cells),
             columns=list(cells.columns),
@@ -208,6 +218,7 @@ class Campaign:
             check_share=check_share,
             double_share=double_share,
             random_state=random_state,
+            target_accuracy=target_accuracy,
         )
         with new_store(home) as store:
             store.set_settings(settings)
@@ -234,7 +245,7 @@ class Campaign:
         output: str | os.PathLike[str] | None = None,
         *,
         name: str | None = None,
-        checks: bool = False,
+        checks: bool | int = False,
         suggest: bool = False,
         show: Iterable[str] = (),
         formula_guard: bool = True,
@@ -247,14 +258,16 @@ class Campaign:
         A file that may hold anything the campaign doesn't is replaced only with ``force``.
         People who give a ``name`` get different rows. ``suggest`` adds the model's suggestions,
         and ``show`` names other columns to add. ``checks`` gives only the check rows that it
-        takes to judge the model.
+        takes to judge the model, or if it is a number, so many check rows.
         """
         check_device(device)
         session = Session(self.folder, name)
         seconds = HOUR if output is None else WEEK
         file = None if output is None else Output(self.folder, output, force, formula_guard)
         if checks:
-            batch = session.take_checks(seconds)
+            batch = session.take_checks(
+                seconds, None if checks is True else check_count("checks", checks)
+            )
             rounds.judge_model(self.folder, device)  # So that their labels give a figure at once.
         else:
             batch = session.take_batch(seconds, device)
@@ -370,6 +383,7 @@ class Campaign:
         skipped_as: str | None = None,
         reopen_skipped: bool = False,
         find: str | None = None,
+        target_accuracy: float | None = None,
         image_folder: str | os.PathLike[str] | None = None,
         weak_label_columns: Names = None,
         weak_label_file: Source | None = None,
@@ -390,8 +404,8 @@ class Campaign:
         ``add_classes`` may be a dict of name to description, which also describes known classes.
         Renaming a class to another's name merges the two. A removed class's rows are open again.
         ``skipped_as`` gives all skipped rows a class, which may be new, and ``reopen_skipped``
-        offers them again. ``find=""`` stops finding a class. ``image_folder`` is where the
-        images have been moved to.
+        offers them again. ``find=""`` stops finding a class, and ``target_accuracy=0`` drops
+        the target. ``image_folder`` is where the images have been moved to.
 
         ``weak_label_columns`` and ``feature_columns`` replace those of today, but the columns of a
         ``weak_label_file`` are added. The last four options say how to read that, as in ``create``.
@@ -405,6 +419,7 @@ class Campaign:
             "batch_size": batch_size,
             "check_share": check_share,
             "double_share": double_share,
+            "target_accuracy": target_accuracy,
         }
         reading = {
             "encoding": encoding,
@@ -421,9 +436,10 @@ class Campaign:
             if reopen_skipped:
                 class_changes.reopen_skipped(store)
             set_columns(store, weak_label_columns, feature_columns, weak_label_file, **reading)
-            settings = store.settings().changed(**changes)
+            settings = store.settings()
             if find is not None:
                 settings = replace(settings, find=_class_to_find(store.classes(), find))
+            settings = settings.changed(**changes)
             images = settings.image_folder
             if image_folder is not None:
                 images = _images_in(store, image_folder)
@@ -440,12 +456,29 @@ class Campaign:
         with open_store(self.folder) as store:
             return status_in(store)
 
+    def shares(self, by: str | None = None, *, device: str = "auto") -> pd.DataFrame:
+        """Return each class's share of the rows, or a number's mean, with its 95% interval.
+
+        The columns are class, share, low and high, after the column ``by`` if one is named. Dates
+        in that are grouped by month.
+        """
+        check_device(device)
+        found = estimate_shares(self.folder, by, device)
+        logger.log(
+            logging.WARNING if found.thin_groups else logging.INFO, "%s", summary.shares(found)
+        )
+        return found.table
+
     def report(self, output: str | os.PathLike[str] | None = None) -> Path:
-        """Draw the status as one HTML page, by default report.html in the campaign's folder."""
+        """Write the status and the method as one page, by default report.html in the folder."""
+        from modal_bemps.campaign.method import method_of
         from modal_bemps.campaign.report import write_page
 
         file = self.folder / "report.html" if output is None else Path(output).expanduser()
-        write_page(self.status(), self.folder.name, file)
+        with open_store(self.folder) as store:
+            status = status_in(store)
+            method = method_of(store)
+        write_page(status, method, self.folder.name, file)
         return file
 
     def search(
@@ -503,6 +536,7 @@ class Campaign:
         table: Source,
         *,
         text_column: str | Sequence[str] | None = None,
+        min_accuracy: float | None = None,
         device: str = "auto",
         encoding: str | None = None,
         sheet_name: str | None = None,
@@ -512,8 +546,10 @@ class Campaign:
         """Return another table with the model's prediction, its confidence and the second best.
 
         The texts are in columns named as the campaign's, unless ``text_column`` says otherwise.
-        The other options are those of ``create``.
+        ``min_accuracy`` adds ``is_accepted``: with 95% confidence, those rows are right at least
+        that often, if they are like the campaign's. The other options are those of ``create``.
         """
+        check_device(device)
         settings = self._settings()
         parts = list(
             intake.parts_to_predict(
@@ -526,8 +562,11 @@ class Campaign:
                 quotes=quotes,
             )
         )
-        predicted = predictions.with_predictions(self.model(device=device), settings, parts)
-        result = pd.concat(predicted)
+        model, threshold = predictions.model_to_predict(self.folder, min_accuracy, device)
+        if threshold:
+            level = logging.INFO if threshold.n_more == 0 else logging.WARNING
+            logger.log(level, "%s", summary.threshold(threshold))
+        result = pd.concat(predictions.with_predictions(model, settings, parts, threshold))
         if isinstance(table, pd.DataFrame) and table.index.names == [None]:
             return result.set_axis(table.index[result.index - 1])  # Empty rows are left out.
         return result.reset_index(drop=True)
@@ -537,6 +576,7 @@ class Campaign:
         output: str | os.PathLike[str] | None = None,
         *,
         predict: bool = False,
+        probabilities: bool = False,
         only_labelled: bool = False,
         formula_guard: bool = True,
         force: bool = False,
@@ -545,24 +585,20 @@ class Campaign:
         """Return every row and original column with its label, and write them to ``output``.
 
         ``label`` holds only what people gave, and None elsewhere. With ``predict``, the model's
-        class and its probability follow in the columns ``prediction`` and ``confidence``.
+        class and its probability follow in the columns ``prediction`` and ``confidence``, and with
+        a target accuracy ``final_label``. ``probabilities`` adds each class's too.
         ``force`` and ``device`` are as for ``next``.
         """
         check_device(device)
         file = None if output is None else Output(self.folder, output, force, formula_guard)
+        predict = predict or probabilities
         with open_store(self.folder) as store:
-            settings = store.settings()
-            positions = None
-            if only_labelled:
-                positions = sorted(at for at, label in store.answers().items() if label)
-            added = settings.predicted_columns if predict else []
-            table, texts = rows.labelled_table(store, settings, added, positions)
-            reads_cells = predict and settings.engine.columns.beside_text
-            cells = rows.original_table(store, settings, positions) if reads_cells else table
-        table["label"] = settings.label_kind.exported(table["label"])
-        if predict and texts:
-            found = predictions.predictions_for(self.model(device=device), cells, texts, settings)
-            table = table.assign(**found)
+            export = predictions.Export.read(
+                store, predict=predict, probabilities=probabilities, only_labelled=only_labelled
+            )
+        table = export.table
+        if predict and len(table):
+            table = export.with_predictions(self.model(device=device))
         if file:
             file.write(table)
         return table

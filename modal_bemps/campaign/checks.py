@@ -65,6 +65,7 @@ class CheckSample:
         lost = {offer.position for offer in drawn}.intersection(reopened)
         lost.update(store.checks_left_blank())
         self._n_lost = len(lost)
+        self._passed = [*lost, *reopened]
         # Draws passed over rows that had a label then. Once open, they are drawn first.
         self._n_behind = int(self._is_reached[list(set(reopened) - lost)].sum())
         self._n_reopened = len(reopened) if self._n_behind else 0
@@ -80,6 +81,18 @@ class CheckSample:
         """The answered rows that stand for the whole file, in the random order."""
         reached = np.flatnonzero((self._is_reached | self._is_census) & ~self.is_open)
         return reached[np.argsort(self._keys[reached])[:MAX_CHECKED]].tolist()
+
+    def uniform_sample(self) -> list[int]:
+        """Return rows that are a uniform sample of today's whole file, in the random order.
+
+        All are answered, but for any that were drawn and then left blank or opened again.
+        """
+        order = self.order
+        if self._is_census:
+            return order[:MAX_CHECKED].tolist()
+        is_in = self._is_reached[order] & (~self.is_open[order] | np.isin(order, self._passed))
+        is_reached_everywhere = np.logical_and.accumulate(self._is_reached[order])
+        return order[is_in & is_reached_everywhere][:MAX_CHECKED].tolist()
 
     @property
     def n_needed(self) -> int:
@@ -110,15 +123,22 @@ class CheckSample:
         return drawn + others[:n_others]
 
     def weights(
-        self, checked: list[int], guesses: Mapping[int, Guess], n_rows: int, *, of_open: bool
+        self,
+        checked: list[int],
+        guesses: Mapping[int, Guess],
+        n_rows: int,
+        *,
+        of_open: bool,
+        among: NDArray[np.bool_] | bool = True,
     ) -> SampleWeights:
         """Weigh check rows to stand for the open rows or the file, given a round's ``guesses``.
 
         A cohort is a stretch of the file that the draws have reached equally far. A check row
         stands for rows of its own cohort that, like it, have a labelled copy or none.
         Picks take the hard rows away, so among open rows it also takes a like confidence.
+        ``among`` marks a group of rows, if only that is to be described.
         """
-        is_described = self.is_open if of_open else np.ones_like(self.is_open)
+        is_described = among & (self.is_open if of_open else np.ones_like(self.is_open))
         is_census = self._is_census and not of_open
         # The round knew no row after its own last.
         cohort_ends = self._ends[-1:] if is_census else self._ends
@@ -142,7 +162,7 @@ class CheckSample:
             known = weights.sum() * (1 - self.is_open[:n_rows].mean())
         else:
             known = weights.sum() * len(checked) / (len(checked) + self._n_lost)
-            known *= 1 - self._n_reopened / is_described.sum()
+            known *= max(0, 1 - self._n_reopened / is_described.sum())
         values = weights / weights.sum() if weights.any() else weights + 1 / len(checked)
         return SampleWeights(values, max(0.0, round(1 - float(known), 9)))
 
@@ -186,7 +206,7 @@ def check_turns(settings: Settings, first: int, size: int) -> list[bool]:
     With a share of one in five, each five offers have one, at a random place among them.
     """
     share = settings.check_share
-    if not share:
+    if not settings.mixes_in_checks:
         return [False] * size
     numbers = range(int(first * share), int((first + size) * share) + 1)
     draws = (np.random.default_rng([settings.random_state, number]).random() for number in numbers)

@@ -9,7 +9,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from modal_bemps.labels.base import LabelKind
-from modal_bemps.networks.model_files import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
+from modal_bemps.networks.model_files import (
+    DEFAULT_IMAGE_MODEL,
+    DEFAULT_SENTENCE_MODEL,
+    DEFAULT_TEXT_MODEL,
+    SECOND_SENTENCE_MODEL,
+)
 from modal_bemps.rows.containers import Rows
 
 Classes: TypeAlias = Mapping[str, str | None]
@@ -64,6 +69,10 @@ class Engine(ABC):
         """Say which model this is."""
 
     @abstractmethod
+    def encoder_names(self) -> list[str]:
+        """Return what turns rows into features."""
+
+    @abstractmethod
     def check(self, kind: LabelKind) -> None:
         """Raise if this engine can't learn that kind of label, or read its columns."""
 
@@ -103,6 +112,13 @@ class FewShotEngine(Engine):
     def describe(self) -> str:
         """Name the encoder only if it was chosen: there are several default ones."""
         return f"{self.name}, on {self.model}" if self.model else self.name
+
+    def encoder_names(self) -> list[str]:
+        """Return the pretrained models, and for texts the n-grams."""
+        if self.has_images:
+            return [self.model or DEFAULT_IMAGE_MODEL]
+        models = [self.model] if self.model else [DEFAULT_SENTENCE_MODEL, SECOND_SENTENCE_MODEL]
+        return [*models, "word n-grams"]
 
     def check(self, kind: LabelKind) -> None:
         """Accept every kind of label, and any columns."""
@@ -144,8 +160,12 @@ class FineTunedEngine(Engine):
 
     def describe(self) -> str:
         """Name the pretrained model."""
+        return f"{self.encoder_names()[0]}, {self.name}"
+
+    def encoder_names(self) -> list[str]:
+        """Return the one pretrained model."""
         default = DEFAULT_IMAGE_MODEL if self.has_images else DEFAULT_TEXT_MODEL
-        return f"{self.model or default}, {self.name}"
+        return [self.model or default]
 
     def check(self, kind: LabelKind) -> None:
         """Refuse numbers, and columns beside the text."""

@@ -82,6 +82,58 @@ def read_rows(
     )
 
 
+def joined(parts: list[Intake]) -> Intake:
+    """Return several tables as one, with the first one's names and a column of their files."""
+    if not parts:
+        raise ValueError("There is no table: the list is empty.")
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    paths = [part.path for part in parts if part.path]
+    if len(set(paths)) < len(paths):
+        raise ValueError(f"{max(paths, key=paths.count)} is named twice.")
+    label = next((part.columns.label for part in parts if part.columns.label), None)
+    names = [Path(part.path).name if part.path else f"table {n}" for n, part in enumerate(parts, 1)]
+    if len(set(names)) < len(names):
+        names = [part.name for part in parts]
+    tables: list[pd.DataFrame] = []
+    for part, name in zip(parts, names, strict=True):
+        _check_alike(part, first)
+        known = [column for table in tables for column in table.columns]
+        spellings = {find_column(part.table, column): column for column in known}
+        table = part.table.rename(columns=spellings | {part.columns.label: label})
+        if part.image_folder != first.image_folder:
+            images = table[first.columns.text]
+            whole = [Path(part.image_folder or "", image) for image in images]
+            moved = [Path(os.path.relpath(path, first.image_folder)).as_posix() for path in whole]
+            table[first.columns.text] = moved
+            if part.path == part.image_folder:  # A folder's ids are its paths.
+                table["id"] = moved
+        tables.append(table.set_axis([f"{number} of {name}" for number in table.index]))
+    whole_table = pd.concat(tables).astype(object).fillna("")
+    whole_table.attrs = first.table.attrs
+    file_column = "file"
+    while find_column(whole_table, file_column):
+        file_column = f"source_{file_column}"
+    whole_table[file_column] = (
+        pd.Series(names, dtype=object).repeat(list(map(len, tables))).tolist()
+    )
+    columns = first.columns._replace(label=label)
+    return first._replace(table=whole_table, columns=columns, name=f"the {len(parts)} files")
+
+
+def _check_alike(part: Intake, first: Intake) -> None:
+    def roles(intake: Intake) -> list[str]:
+        columns = intake.columns
+        return [folded(name) for name in (columns.id, columns.text, *columns.more_texts) if name]
+
+    if roles(part) != roles(first):
+        raise ValueError(
+            f"{first.name} has its ids and rows in the columns {roles(first)}, but {part.name} in "
+            f'{roles(part)}. Make them alike. To ignore the ids, pass --id-column "".'
+        )
+
+
 def read_like(settings: Settings, source: Source, **options: Any) -> Intake:
     """Read further rows, whose columns have the names that the campaign's have."""
     wanted = {"id": settings.id_column or "", "text": _text_columns(settings), "label": None}

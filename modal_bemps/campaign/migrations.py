@@ -295,4 +295,19 @@ _TO_VERSION_4: tuple[Step, ...] = (
     "DELETE FROM written WHERE kind = 'predictions'",
     "ALTER TABLE written DROP COLUMN time",
 )
-MIGRATIONS: tuple[tuple[Step, ...], ...] = (_TO_VERSION_2, _TO_VERSION_3, _TO_VERSION_4)
+
+_TO_VERSION_5: tuple[Step, ...] = (
+    # One line at most: when the predictions were frozen.
+    "CREATE TABLE audit (classes_digest TEXT NOT NULL, log_version INTEGER NOT NULL)",
+    # A row gets a step when it can no longer be drawn, and a stake if it was drawn.
+    """CREATE TABLE frozen (
+        position INTEGER PRIMARY KEY REFERENCES rows, class INTEGER NOT NULL REFERENCES classes,
+        doubt REAL NOT NULL, step INTEGER, chance REAL, stake REAL)""",
+    "CREATE INDEX frozen_by_step ON frozen (step) WHERE step IS NOT NULL",
+)
+MIGRATIONS: tuple[tuple[Step, ...], ...] = (
+    _TO_VERSION_2,
+    _TO_VERSION_3,
+    _TO_VERSION_4,
+    _TO_VERSION_5,
+)

@@ -1,39 +1,122 @@
 """A model's predictions as the columns of a table."""
 
+import logging
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 
+from modal_bemps.campaign.audit import audit_of
+from modal_bemps.campaign.checks import CheckSample
 from modal_bemps.campaign.columns import with_columns
+from modal_bemps.campaign.rounds import fitted_model
+from modal_bemps.campaign.rows import labelled_table, original_table
 from modal_bemps.campaign.settings import Settings
+from modal_bemps.campaign.store import Store
+from modal_bemps.campaign.threshold import Threshold, model_and_threshold
 from modal_bemps.tables.cells import folded
 
+logger = logging.getLogger(__name__)
 
-def predictions_for(
-    model: Any, table: pd.DataFrame, texts: list[str], settings: Settings
-) -> pd.DataFrame:
-    """Return the columns that an export gets. They are empty for an image that is lost.
+PROBABILITY = "probability_{}"
+CHECK_MARK = "is_check_row"
+FINAL_COLUMNS = ("final_label", "final_label_source")
 
-    ``table`` has the rows' other cells, as they are stored.
-    """
-    index = range(len(texts))
-    readable = [at for at in index if settings.can_read(texts[at])]
-    if not readable:
-        return pd.DataFrame(index=index, columns=settings.predicted_columns)
-    inputs = [settings.model_input(texts[at]) for at in readable]
-    rows = with_columns(inputs, table.iloc[readable], settings, _classes_of(model))
-    columns = model.label_kind.prediction_columns(model, rows, with_second=False)
-    return pd.DataFrame(columns, index=readable).reindex(index)
+
+@dataclass(frozen=True)
+class Export:
+    """The campaign's rows with their labels, and what it takes to add the model's columns."""
+
+    settings: Settings
+    table: pd.DataFrame
+    texts: list[str]
+    cells: pd.DataFrame
+    """The rows' cells under their stored names, if the model reads any."""
+    extras: pd.DataFrame
+    """The columns that follow the predictions, as far as they need no model."""
+
+    @classmethod
+    def read(cls, store: Store, *, predict: bool, probabilities: bool, only_labelled: bool) -> Self:
+        """Read the rows, and leave room for the columns that will be added."""
+        settings = store.settings()
+        if probabilities and settings.label_kind.is_numeric:
+            raise ValueError("Probabilities need classes, and this campaign's labels are numbers.")
+        positions = None
+        if only_labelled:
+            positions = sorted(at for at, label in store.answers().items() if label)
+        extras = _extras(store, probabilities) if predict else pd.DataFrame()
+        added = [*settings.predicted_columns, *extras.columns] if predict else []
+        table, texts = labelled_table(store, settings, list(map(folded, added)), positions)
+        table["label"] = settings.label_kind.exported(table["label"])
+        reads_cells = predict and settings.engine.columns.beside_text
+        cells = original_table(store, settings, positions) if reads_cells else table
+        if predict and positions is not None:
+            extras = extras.iloc[positions].reset_index(drop=True)
+        return cls(settings, table, texts, cells, extras)
+
+    def with_predictions(self, model: Any) -> pd.DataFrame:
+        """Return the table with the model's columns. They are empty for an image that is lost."""
+        settings = self.settings
+        index = range(len(self.texts))
+        readable = [at for at in index if settings.can_read(self.texts[at])]
+        columns: dict[str, Any] = {name: [] for name in settings.predicted_columns}
+        if readable:
+            inputs = [settings.model_input(self.texts[at]) for at in readable]
+            rows = with_columns(inputs, self.cells.iloc[readable], settings, _classes_of(model))
+            columns = model.label_kind.prediction_columns(model, rows, with_second=False)
+            names = [PROBABILITY.format(name) for name in _classes_of(model)]
+            if names and names[0] in self.extras:
+                columns.update(zip(names, model.predict_proba(rows).round(6).T, strict=True))
+        found = pd.DataFrame(columns, index=readable).reindex(index)
+        table = self.table.assign(**found[settings.predicted_columns], **self.extras)
+        table = table.assign(**found)
+        if settings.target_accuracy:
+            label, source = FINAL_COLUMNS
+            is_unknown = table[label].isna() & (table[source] != "skipped")
+            table[label] = table[label].mask(is_unknown, table["prediction"])
+        return table
+
+
+def _extras(store: Store, probabilities: bool) -> pd.DataFrame:
+    """Return the further columns of an export with predictions, for every row."""
+    settings = store.settings()
+    extras = pd.DataFrame(index=range(settings.n_rows))
+    if probabilities:
+        extras = extras.assign(**{PROBABILITY.format(name): 0.0 for name in store.classes()})
+    checked = CheckSample(store).of_file
+    if checked:
+        extras[CHECK_MARK] = extras.index.isin(checked)
+    audit = audit_of(store)
+    if audit is None:
+        return extras
+    answers = store.answers()
+    # The guarantee is about the frozen predictions, and not about today's.
+    labels = (store.frozen_predictions() if audit.is_running else {}) | answers
+    sources = {at: "person" if label else "skipped" for at, label in answers.items()}
+    model = "model" if audit.is_met else "model, not guaranteed"
+    if not audit.is_met:
+        logger.warning("The target accuracy is not reached yet, so final_label has no guarantee.")
+    label_column, source_column = FINAL_COLUMNS
+    extras[label_column] = pd.Series(list(map(labels.get, extras.index)), dtype=object)
+    extras[source_column] = pd.Series([sources.get(at, model) for at in extras.index], dtype=object)
+    return extras
 
 
 def with_predictions(
-    model: Any, settings: Settings, parts: Iterable[tuple[pd.DataFrame, list[str]]]
+    model: Any,
+    settings: Settings,
+    parts: Iterable[tuple[pd.DataFrame, list[str]]],
+    threshold: Threshold | None = None,
 ) -> Iterator[pd.DataFrame]:
     """Add the predictions to each part of a table, which comes with its texts or images."""
     for table, inputs in parts:
         rows = with_columns(inputs, table, settings, _classes_of(model))
         columns = model.label_kind.prediction_columns(model, rows, with_second=True)
+        if threshold is not None:
+            columns["is_accepted"] = np.array(columns["confidence"]) >= threshold.confidence
         clashing = [name for name in table.columns if folded(name) in columns]
         new_names = {name: _name_of_original(name, table.columns) for name in clashing}
         yield table.rename(columns=new_names).assign(**columns)
@@ -47,3 +130,12 @@ def _name_of_original(name: str, taken: Collection[str]) -> str:
     while name in taken:
         name += "_original"
     return name
+
+
+def model_to_predict(
+    folder: Path, min_accuracy: float | None, device: str
+) -> tuple[Any, Threshold | None]:
+    """Return the model for another table, with a threshold if an accuracy is asked for."""
+    if min_accuracy is None:
+        return fitted_model(folder, device), None
+    return model_and_threshold(folder, min_accuracy, device)

@@ -8,6 +8,7 @@ import jinja2
 
 from modal_bemps.campaign import summary
 from modal_bemps.campaign.figures import Accuracy
+from modal_bemps.campaign.method import Method
 from modal_bemps.campaign.status import Status
 from modal_bemps.runtime.files import atomic_write
 from modal_bemps.tables.writing import write_errors
@@ -25,7 +26,7 @@ class Chart(NamedTuple):
     y_ticks: list[tuple[float, str]]
 
 
-def write_page(status: Status, title: str, file: Path) -> None:
+def write_page(status: Status, method: Method, title: str, file: Path) -> None:
     """Write the page. Only an earlier report is replaced."""
     if file.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"Cannot write {file}: a campaign's report is one page, named *.html.")
@@ -34,7 +35,7 @@ def write_page(status: Status, title: str, file: Path) -> None:
     loader = jinja2.PackageLoader("modal_bemps.campaign")
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     template = templates.get_template("report.html")
-    page = template.render(TEMPLATE_GLOBALS, status=status, title=title)
+    page = template.render(TEMPLATE_GLOBALS, status=status, method=method, title=title)
     with write_errors(file), atomic_write(file) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
 

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from filelock import FileLock, Timeout
 
+from modal_bemps.campaign.audit import audit_of
+from modal_bemps.campaign.betting import Floats
 from modal_bemps.campaign.checks import check_turns, random_order
 from modal_bemps.campaign.columns import contents, model_rows
 from modal_bemps.campaign.recall import finding_in
@@ -24,7 +26,10 @@ from modal_bemps.strategies.table import labelled_argument, strategy_named
 logger = logging.getLogger(__name__)
 
 MAX_SEARCHED = 50_000
-"""The most rows that a round scores when finding a class, where each should have its chance."""
+"""The most rows scored where each should have its chance: in a search or for a target."""
+_SHARE_BY_STRATEGY = 0.12
+_MOST_BY_STRATEGY = 500
+"""With a target accuracy, the strategy picks such a share of the rows, and then doubt does."""
 
 
 class _BatchPlan(NamedTuple):
@@ -55,6 +60,9 @@ def offer_batch(folder: Path, device: str, person: str = "", *, renew: int = 0) 
                 return
             settings = store.settings()
             size = renew or settings.batch_size
+            audit = audit_of(store)
+            if audit and (audit.is_running or audit.is_met):
+                return  # It needs no model: see ``offer_at_once``.
             snapshot = Snapshot.read(store)
             is_stored = snapshot.is_stored_in(store)
             replaced = store.unclaimed_offers() if renew else []
@@ -68,7 +76,12 @@ def offer_batch(folder: Path, device: str, person: str = "", *, renew: int = 0) 
             picks = _likeliest_offers(snapshot.labelled, candidates, size, ranked_for, device)
         else:
             model = snapshot.training.fit(device)
-            picks = _picked_offers(model, snapshot, candidates, size - len(plan.check_rows))
+            doubts = _doubts(model, snapshot, candidates) if audit else None
+            if audit and doubts is not None and audit.should_freeze(doubts):
+                _freeze(folder, model, snapshot, device)
+                return
+            n_picks = size - len(plan.check_rows)
+            picks = _picked_offers(model, snapshot, candidates, n_picks, doubts)
             if not is_stored:
                 predictions = snapshot.predict(model, device)
 
@@ -85,12 +98,23 @@ def offer_batch(folder: Path, device: str, person: str = "", *, renew: int = 0) 
             snapshot.save(store, predictions)
 
 
+def offer_at_once(store: Store, size: int) -> None:
+    """Offer rows without waiting for a model: a running audit's next ones, or random ones."""
+    audit = audit_of(store)
+    if audit and not audit.wants_rows:
+        return
+    if audit and audit.is_running:
+        audit.offer(size)
+    else:
+        offer_at_random(store, size)
+
+
 def offer_at_random(store: Store, size: int = 1, *, as_checks: bool = False) -> None:
     """Offer rows without a model, so that nobody waits for them. That makes them check rows."""
     settings = store.settings()
     offered = {offer.position for offer in store.offers()}
     free = _free_rows(store, random_order(settings), offered)
-    are_checks = as_checks or (settings.check_share and not settings.find)
+    are_checks = as_checks or settings.mixes_in_checks
     reason: Reason = "check" if are_checks else "pick"
     store.add_offers(Offer(at, None, reason, settings.n_rows) for at in free[:size].tolist())
 
@@ -113,9 +137,7 @@ def fitted_model(folder: Path, device: str) -> Any:
         snapshot = Snapshot.read(store)
         is_stored = snapshot.is_stored_in(store)
     labelled = snapshot.labelled
-    if not labelled.can_predict:
-        needed = "labels of at least 2 classes" if labelled.classes else "a label"
-        raise ValueError(f"Predicting needs {needed}. Label more rows.")
+    labelled.check_can_predict()
     model = labelled.fit(device)
     if labelled.engine.can_refit and not is_stored:
         predictions = snapshot.predict(model, device)
@@ -144,7 +166,7 @@ def _plan_batch(store: Store, order: Positions, size: int, replaced: list[int]) 
     """Plan the next batch, as if the ``replaced`` offers had never been made."""
     settings = store.settings()
     offered = {offer.position for offer in store.offers()}.difference(replaced)
-    is_check = [False] * size if settings.find else check_turns(settings, len(offered), size)
+    is_check = check_turns(settings, len(offered), size)
     free = _free_rows(store, order, offered)
     n_checks = sum(is_check)
     return _BatchPlan(is_check, free[:n_checks].tolist(), free[n_checks:])
@@ -185,6 +207,8 @@ def _candidates(store: Store, free: Positions, labelled: TrainingSet, size: int)
     settings = labelled.settings
     if settings.find:
         limit = MAX_SEARCHED
+    elif settings.target_accuracy:
+        limit = min(MAX_SEARCHED, max_rows_to_encode(len(labelled.labels)))
     else:
         limit = min(labelled.engine.max_candidates, max_rows_to_encode(len(labelled.labels)))
     limit = max(limit, size)
@@ -207,17 +231,48 @@ def _candidates(store: Store, free: Positions, labelled: TrainingSet, size: int)
     return _Candidates(rows, model_rows(store, rows))
 
 
+def _doubts(model: Any, snapshot: Snapshot, candidates: _Candidates) -> Floats | None:
+    """Return the model's probability that it is wrong at each candidate, if it can predict."""
+    if not (candidates.rows and snapshot.training.can_predict):
+        return None
+    return 1 - model.predict_proba(candidates.inputs).max(1)
+
+
+def _freeze(folder: Path, model: Any, snapshot: Snapshot, device: str) -> None:
+    """Store the model's prediction for every open row, and so start an audit."""
+    with open_store(folder) as store:
+        settings = store.settings()
+        rows = [row for row in store.open_rows() if settings.can_read(row.text)]
+        inputs = model_rows(store, rows)
+    if not rows:
+        return
+    probabilities = model.predict_proba(inputs)
+    classes = model.classes_[probabilities.argmax(1)].tolist()
+    doubts = (1 - probabilities.max(1)).tolist()
+    predictions = snapshot.predict(model, device)
+    with open_store(folder, writes=True) as store:
+        if store.descriptions() != snapshot.labelled.classes:
+            return  # They changed meanwhile.
+        store.remove_offers(store.unclaimed_offers())
+        store.freeze(zip([row.position for row in rows], classes, doubts, strict=True))
+        snapshot.save(store, predictions)
+
+
 def _picked_offers(
-    model: Any, snapshot: Snapshot, candidates: _Candidates, size: int
+    model: Any, snapshot: Snapshot, candidates: _Candidates, size: int, doubts: Floats | None
 ) -> list[Offer]:
-    """Return the strategy's picks, each with the model's suggestion."""
+    """Return the picks, each with the model's suggestion. ``doubts`` are for a target accuracy."""
     size = min(size, len(candidates.rows))
     if not size:
         return []
     settings = snapshot.labelled.settings
-    strategy = strategy_named(settings.strategy)
-    labelled = labelled_argument(strategy, snapshot.labelled.rows)
-    picks = strategy(model, candidates.inputs, size, **labelled)
+    n_by_strategy = min(_SHARE_BY_STRATEGY * settings.n_rows, _MOST_BY_STRATEGY)
+    if doubts is not None and len(snapshot.labelled.labels) >= n_by_strategy:
+        picks = np.argsort(-doubts, kind="stable")[:size]
+    else:
+        strategy = strategy_named(settings.strategy)
+        labelled = labelled_argument(strategy, snapshot.labelled.rows)
+        picks = strategy(model, candidates.inputs, size, **labelled)
     batch = take(candidates.rows, picks)
     suggestions: list[str | None] = [None] * size
     if snapshot.training.can_predict:

@@ -104,7 +104,7 @@ def _notice_empty_texts(table: pd.DataFrame, texts: list[str]) -> None:
     empty = [at for at, text in enumerate(texts) if not text.strip()]
     if empty:
         logger.warning(
-            "The text is empty in %d of the rows, first in row %d. They are kept.",
+            "The text is empty in %d of the rows, first in row %s. They are kept.",
             len(empty),
             table.index[empty[0]],
         )
@@ -125,7 +125,7 @@ def _notice_duplicates(table: pd.DataFrame, texts: list[str]) -> None:
     repeats = keys.index[is_repeat.any(axis=1)]
     if repeats.size:
         what = "text or the DOI" if keys["doi"].any() else "text"
-        notice = "%d of the rows repeat the %s of an earlier one, first row %d. They are kept."
+        notice = "%d of the rows repeat the %s of an earlier one, first row %s. They are kept."
         logger.warning(notice, len(repeats), what, repeats[0])
 
 

@@ -22,6 +22,7 @@ from modal_bemps.campaign.answers import (
     find_row,
     record,
 )
+from modal_bemps.campaign.audit import audit_of
 from modal_bemps.campaign.checks import CheckSample
 from modal_bemps.campaign.log import Entry, RowState
 from modal_bemps.campaign.outputs import remember_added
@@ -107,10 +108,14 @@ class Session:
                 rows = _hand_out(store, person, seconds)
                 if rows or not _has_rows_to_offer(store):
                     return rows
+                audit = audit_of(store)
+                if audit and (audit.is_running or audit.is_met):
+                    rounds.offer_at_once(store, store.settings().batch_size)
+                    return _hand_out(store, person, seconds)
             rounds.offer_batch(self.folder, device, person)
 
     def take_one(self, seconds: float) -> Row | None:
-        """Take a row at once: a random one, if the model has none ready."""
+        """Take a row at once: the audit's next, or a random one, if the model has none ready."""
         with open_store(self.folder) as store:
             rows = _held_by(store, store.person(self._name))
         if rows:
@@ -119,15 +124,17 @@ class Session:
             person = store.add_person(self._name)
             rows = _hand_out(store, person, seconds, size=1)
             if not rows:
-                rounds.offer_at_random(store)
+                rounds.offer_at_once(store, size=1)
                 rows = _hand_out(store, person, seconds, size=1)
         return rows[0] if rows else None
 
-    def take_checks(self, seconds: float, most: float = math.inf) -> list[Row]:
-        """Take check rows alone, as many as it takes to judge the model. With none, it can be."""
+    def take_checks(
+        self, seconds: float, size: int | None = None, most: float = math.inf
+    ) -> list[Row]:
+        """Take check rows alone: ``size``, or else as many as it takes to judge the model."""
         with open_store(self.folder, writes=True) as store:
             person = store.add_person(self._name)
-            size = int(min(most, CheckSample(store).n_needed))
+            size = int(min(most, CheckSample(store).n_needed if size is None else size))
             n_pending = len(_pending_checks(store, person)[:size])
             rounds.offer_at_random(store, size - n_pending, as_checks=True)
             rows = _pending_checks(store, person)[:size]
@@ -294,7 +301,9 @@ def _held_by(store: Store, person: str) -> list[Row]:
 
 def _available(store: Store, person: str) -> list[Row]:
     now = time.time()
-    return store.due_a_second_answer(person, now) + store.pending_for(person, now)
+    audit = audit_of(store)
+    pending = [] if audit and audit.is_met else store.pending_for(person, now)
+    return store.due_a_second_answer(person, now) + pending
 
 
 def _pending_checks(store: Store, person: str) -> list[Row]:
@@ -309,7 +318,7 @@ def _has_rows_to_offer(store: Store) -> bool:
 
 
 def _tasks(store: Store, rows: list[Row], show: Iterable[str] | None) -> list[Task]:
-    """Return the rows with their other columns and suggestions. A check row shows no guess."""
+    """Return the rows with their other columns and suggestions. Checks and audits show no guess."""
     settings = store.settings()
     positions = [row.position for row in rows]
     columns = _columns_to_show(settings, show)
@@ -319,7 +328,7 @@ def _tasks(store: Store, rows: list[Row], show: Iterable[str] | None) -> list[Ta
     suggestions = {}
     for offer in store.offers(positions):
         is_decoy = settings.check_share and (offer.position + 1) % _UNSUGGESTED_EVERY == 0
-        if offer.reason != "check" and not is_decoy:
+        if offer.reason not in ("check", "audit") and not is_decoy:
             suggestions[offer.position] = offer.prediction
         elif guess_columns:
             table.loc[offer.position, guess_columns] = ""

@@ -12,7 +12,7 @@ from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.kinds import KINDS
 from modal_bemps.networks.model_files import IMAGES, TEXT, check_model
 from modal_bemps.rows.images import is_readable
-from modal_bemps.runtime.arguments import check_choice, check_count, check_fraction
+from modal_bemps.runtime.arguments import check_accuracy, check_choice, check_count, check_fraction
 from modal_bemps.strategies.table import STRATEGIES
 from modal_bemps.tables.cells import folded
 
@@ -49,6 +49,8 @@ class Settings:
     check_share: float = 0.2
     double_share: float = 0.0
     find: str | None = None
+    target_accuracy: float = 0.0
+    """0 is none."""
     weak_label_columns: list[str] = field(default_factory=list)
     feature_columns: list[str] = field(default_factory=list)
     guess_columns: list[str] = field(default_factory=list)
@@ -100,6 +102,17 @@ class Settings:
             return False
         return _first_word(column) in map(_first_word, self.guess_columns)
 
+    @property
+    def mixes_in_checks(self) -> bool:
+        """Whether batches have check rows. A search or an audit has its own way to end."""
+        return bool(self.check_share) and not (self.find or self.target_accuracy)
+
+    def check_has_one_class(self, purpose: str) -> None:
+        """Refuse another kind of label than one class per row."""
+        if not self.label_kind.skip_is_wrong:
+            kind = "a number" if self.label_kind.is_numeric else "several labels"
+            raise ValueError(f"{purpose} needs one class per row, and these rows have {kind}.")
+
     def model_input(self, text: str) -> str:
         """Return the text, or the image's whole path."""
         return text if self.image_folder is None else str(Path(self.image_folder, text))
@@ -127,6 +140,16 @@ class Settings:
             new = replace(new, strategy=new.engine.default_strategy)
         new.engine.check(new.label_kind)
         self._check_strategy(new.strategy)
+        if new.target_accuracy != 0:
+            new = replace(
+                new, target_accuracy=check_accuracy("target_accuracy", new.target_accuracy)
+            )
+            new.check_has_one_class("A target accuracy")
+            if new.find:
+                raise ValueError(
+                    "A campaign can find a class or have a target accuracy, but not both. "
+                    'Pass --find "" or --target-accuracy 0.'
+                )
         return replace(
             new,
             fine_tune=bool(new.fine_tune),

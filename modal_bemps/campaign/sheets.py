@@ -375,7 +375,11 @@ def notice_unread(store: Store, sheet: Sheet, edited: list[int]) -> None:
     settings = store.settings()
     labels = pd.Series(sheet.labels, sheet.numbers, dtype=object)
     notice_missing(labels[labels.map(classes.parse).isna()], "add it with update --add-classes")
-    ours = {*rows.exported_names(settings, sheet.predicted).values(), *settings.columns}
+    ours = {
+        "final_label",
+        *rows.exported_names(settings, sheet.predicted).values(),
+        *settings.columns,
+    }
     for name, cells in sheet.others.items():
         filled = [cell for cell in cells.unique() if cell.strip()]
         if (

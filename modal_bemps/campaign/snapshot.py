@@ -118,10 +118,25 @@ class Snapshot:
             labels,
             confidences,
             held_out=self._held_out_predictions(device),
-            copies=self._copies(),
+            copies=self.copies(),
             n_texts=len(open_texts) or 1,
             missed=self._expected_misses(model, outputs[self.is_open], left_out),
         )
+
+    def unbiased_outputs(self, model: Any, device: str) -> dict[int, Outputs]:
+        """Return outputs by position, at the sampled rows that nothing was fitted on the labels of.
+
+        ``model`` is the one that ``training`` gave. Refits predict the check rows that it had.
+        """
+        training = self.training
+        learned = set(training.positions)
+        outputs = zip(self.sample, training.outputs(model, self.sample_inputs), strict=True)
+        found = {row.position: output for row, output in outputs if row.position not in learned}
+        for fold, refit, fold_outputs in training.cross_validate(self.folds, device):
+            found.update(
+                zip(fold.positions, training.in_class_order(refit, fold_outputs), strict=True)
+            )
+        return found
 
     def save(self, store: Store, predictions: RoundPredictions | None) -> None:
         """Store a round, unless the last had the same model: no change would be a false signal."""
@@ -152,7 +167,7 @@ class Snapshot:
             found += zip(fold.positions, labels, confidences, strict=True)
         return found
 
-    def _copies(self) -> list[int]:
+    def copies(self) -> list[int]:
         """Return the sampled rows whose text the model that predicted them had from another row."""
         content_at = dict(zip(self.training.positions, self.training.contents, strict=True))
         n_labelled = Counter(content_at.values())

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from modal_bemps.campaign.audit import Guarantee, audit_of
 from modal_bemps.campaign.engines import Engine, engine_for
 from modal_bemps.campaign.figures import Accuracy, Figures, weak_label_accuracies
 from modal_bemps.campaign.recall import Finding, finding_in
@@ -56,6 +57,8 @@ class Status(Figures):
     weak_labels: dict[str, Accuracy | None] = field(default_factory=dict)
     """Each weak-label column's figure on the rows of ``new_row_accuracy``, once there are any."""
     feature_columns: list[str] = field(default_factory=list)
+    guarantee: Guarantee | None = None
+    """With a target accuracy."""
 
     @property
     def engine(self) -> Engine:
@@ -76,9 +79,16 @@ class Status(Figures):
         return self.n_skipped >= max(_MANY_SKIPS, _MANY_SKIPS_SHARE * n_answered)
 
     @property
+    def should_reopen_skipped(self) -> bool:
+        """Whether skipped rows keep a search or a target accuracy from its end."""
+        if self.guarantee:
+            return self.n_skipped > self.guarantee.n_allowed
+        return bool(self.finding and self.n_skipped and not self.finding.is_complete)
+
+    @property
     def lacks_check_rows(self) -> bool:
         """Whether the check rows lag far behind the labels, as after an import or an append."""
-        if self.finding or not 0 < self.n_checks_needed < self.n_open:
+        if self.finding or self.guarantee or not 0 < self.n_checks_needed < self.n_open:
             return False
         if self.accuracy is None:
             return self.n_labelled >= WINDOW / 2
@@ -90,7 +100,9 @@ class Status(Figures):
         """Whether more labels are still paying, in a sentence or two."""
         if self.finding:
             return _advice_on_finding(self.finding)
-        advice = _advice_on_labels(self)
+        advice = (
+            _advice_on_target(self, self.guarantee) if self.guarantee else _advice_on_labels(self)
+        )
         if self.lacks_a_class:
             return (
                 f"{_rows(self.n_skipped)} were skipped, and the model will give rows like them a "
@@ -104,6 +116,7 @@ def counts_in(store: Store) -> Status:
     settings = store.settings()
     label_counts = store.answer_counts()
     n_skipped = label_counts.pop(None, 0)
+    audit = audit_of(store)
     return Status(
         n_rows=settings.n_rows,
         n_labelled=sum(label_counts.values()),
@@ -117,6 +130,7 @@ def counts_in(store: Store) -> Status:
         has_images=settings.has_images,
         holds=store.holds(time.time()),
         check_share=settings.check_share,
+        guarantee=audit.guarantee() if audit else None,
         weak_labels=dict.fromkeys(settings.weak_label_columns),
         feature_columns=settings.feature_columns,
         finding=finding_in(store, settings.find) if settings.find else None,
@@ -183,6 +197,36 @@ def _advice_on_finding(finding: Finding) -> str:
     return (
         f"Keep reading: {found}, and it is not yet certain enough that those are 95% of them. "
         f"That takes a long run of rows with none.{also}"
+    )
+
+
+def _advice_on_target(status: Status, guarantee: Guarantee) -> str:
+    """Say that the file is done, or what is left to do."""
+    target = f"{100 * guarantee.target:g}%"
+    if guarantee.is_met:
+        return (
+            f"Done. With 95% confidence, at least {target} of the {status.n_rows:,} labels are "
+            f"right. People labelled {status.n_labelled:,}."
+        )
+    if status.n_skipped > guarantee.n_allowed:
+        return (
+            f"{target} can't be reached: a skipped row counts as wrong, and {status.n_skipped:,} "
+            f"are skipped where {guarantee.n_allowed:,} may be wrong. Give those rows a class."
+        )
+    if guarantee.is_waiting and guarantee.holders:
+        holders = _first_few([name or "somebody with no name" for name in guarantee.holders])
+        return f"Nearly done: {target} should be reached with the rows held by {holders}."
+    left = f"about {float(f'{guarantee.n_more:.2g}'):,.0f} more"
+    if guarantee.is_auditing:
+        return (
+            f"Keep labelling: {left}, to show that {target} of the labels are right. The model's "
+            "labels are fixed, and these rows check them."
+        )
+    restart = (
+        f"{guarantee.restarted_by}, so the check starts again. " if guarantee.restarted_by else ""
+    )
+    return (
+        f"{restart}Keep labelling: {left} for {target} with today's model, and fewer as it learns."
     )
 
 

@@ -27,8 +27,8 @@ from modal_bemps.runtime.loops import progress
 from modal_bemps.tables.cells import folded
 from modal_bemps.tables.grids import with_progress
 
-Reason: TypeAlias = Literal["pick", "check", "find"]
-"""Why a row was offered: the strategy picked it, it was drawn at random, or it may be a find."""
+Reason: TypeAlias = Literal["pick", "check", "find", "audit"]
+"""Why a row was offered: a strategy picked it, it is a check row, a likely find, or audited."""
 
 _ROWS_AT_ONCE = 20_000
 
@@ -36,6 +36,8 @@ _LIST = "(SELECT value FROM json_each(?))"  # One query is far faster than one p
 _LOG_COLUMNS = "position, person, action, label, note, is_review, source, undoes, time"
 _OFFERS = "JOIN offers USING (position)"
 _UNANSWERED = "position NOT IN (SELECT position FROM labels)"
+_FROZEN = "frozen JOIN classes ON classes.number = frozen.class"
+_UNFREE = "SELECT position FROM labels UNION SELECT position FROM offers"
 _CHOSEN_BY_PEOPLE = "position NOT IN (SELECT position FROM offers WHERE reason != 'find')"
 # In the conditions below, ?1 is a person, ?2 the time, and ?3 the share that two people label.
 _NOT_HELD_BY_ANOTHER = (
@@ -143,6 +145,27 @@ class RoundPredictions(NamedTuple):
     """How many distinct texts the open rows in the sample have."""
     missed: dict[str, float]
     """By class, the share of the open rows that are expected to have it and not to get it."""
+
+
+class AuditHeader(NamedTuple):
+    """The classes and the log's last entry, when an audit's predictions were frozen."""
+
+    classes_digest: str
+    log_version: int
+
+
+class FrozenRow(NamedTuple):
+    """A row that was open when the predictions were frozen."""
+
+    position: int
+    prediction: str
+    doubt: float
+    """The model's probability that its prediction is wrong."""
+    step: int | None
+    """The order in which rows stopped being free to draw."""
+    chance: float | None
+    stake: float | None
+    """Of its draw. A row that was not drawn has None or 0."""
 
 
 _OFFER_COLUMNS = ", ".join(Offer._fields)
@@ -395,6 +418,21 @@ class Store:
         )
         return [RowLabel(Row(position, id, text), *answer) for position, id, text, *answer in found]
 
+    def first_labels(self, positions: Iterable[int], since: int) -> dict[int, str]:
+        """Return the first label that each of these rows got after that entry, unless undone."""
+        labels = {}
+        for position, state in self.states(positions):
+            undone = {entry.undoes for entry in state.entries}
+            for entry in state.ever_said:
+                if entry.label and entry.number > since and entry.number not in undone:
+                    labels[position] = entry.label
+                    break
+        return labels
+
+    def answered_by_several(self) -> list[int]:
+        """Return the rows that have an answer beside the one that counts."""
+        return self._column("SELECT DISTINCT position FROM other_answers")
+
     def disputed(self) -> list[int]:
         """Return the rows that people labelled differently, and that nobody has decided."""
         return self._column("SELECT position FROM labels WHERE dispute = 'disputed' ORDER BY 1")
@@ -629,6 +667,67 @@ class Store:
             return kind.renamed(label, lambda name: names.get(name, name)) or label
 
         return cache(renamed)
+
+    # The audit of frozen predictions
+
+    def freeze(self, predictions: Iterable[tuple[int, str, float]]) -> None:
+        """Start an audit of rows, each with a class and a doubt, in place of any earlier one."""
+        numbers = self.class_numbers()
+        self._db.execute("DELETE FROM audit")
+        self._db.execute("DELETE FROM frozen")
+        self._db.execute(
+            "INSERT INTO audit VALUES (?, ?)", [self.classes_digest(), self.log_version()]
+        )
+        values = ((position, numbers[name], doubt) for position, name, doubt in predictions)
+        self._db.executemany("INSERT INTO frozen (position, class, doubt) VALUES (?, ?, ?)", values)
+
+    def audit_header(self) -> AuditHeader | None:
+        """Return when the predictions were frozen, if they were."""
+        found = self._db.execute("SELECT classes_digest, log_version FROM audit").fetchone()
+        return AuditHeader(*found) if found else None
+
+    def frozen_predictions(self) -> dict[int, str]:
+        """Return each frozen row's class, in today's names."""
+        return dict(self._db.execute(f"SELECT position, name FROM {_FROZEN}"))
+
+    def used_frozen_rows(self) -> list[FrozenRow]:
+        """Return those that have a step, in order, and then the others that are not free."""
+        found = self._db.execute(
+            f"SELECT position, name, doubt, step, chance, stake FROM {_FROZEN} WHERE position IN "
+            f"(SELECT position FROM frozen WHERE step IS NOT NULL UNION {_UNFREE}) "
+            "ORDER BY step IS NULL, step, position"
+        )
+        return list(map(FrozenRow._make, found))
+
+    def free_frozen_doubts(self, stride: int) -> dict[int, float]:
+        """Return the doubts of the rows that can be drawn, or of one in so many."""
+        query = (
+            "SELECT position, doubt FROM frozen WHERE step IS NULL AND position % ? = 0 "
+            f"AND position NOT IN ({_UNFREE}) ORDER BY position"
+        )
+        return dict(self._db.execute(query, [stride]))
+
+    def n_open_frozen_rows(self) -> int:
+        """Count the frozen rows that have no answer."""
+        answered = "SELECT count(*) FROM labels JOIN frozen USING (position)"
+        return int(self._column(f"SELECT (SELECT count(*) FROM frozen) - ({answered})")[0])
+
+    def open_unfrozen_positions(self) -> list[int]:
+        """Return the open rows that have no frozen prediction."""
+        unfrozen = "position NOT IN (SELECT position FROM frozen)"
+        return self._column(f"SELECT position FROM rows WHERE {unfrozen} AND {_UNANSWERED}")
+
+    def add_audit_steps(self, draws: Iterable[tuple[int, float, float]]) -> None:
+        """Record draws, each a position, a chance and a stake, after the unfree rows."""
+        unfree = self._column(
+            f"SELECT position FROM frozen WHERE step IS NULL AND position IN ({_UNFREE})"
+        )
+        first = self._column(
+            "SELECT coalesce(max(step), 0) + 1 FROM frozen WHERE step IS NOT NULL"
+        )[0]
+        steps = enumerate([*((position, None, None) for position in unfree), *draws], first)
+        query = "UPDATE frozen SET step = ?1, chance = ?3, stake = ?4 WHERE position = ?2"
+        self._db.executemany(query, ((step, *draw) for step, draw in steps))
 
     # Files that the campaign wrote
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from modal_bemps.campaign.figures import Accuracy
+    from modal_bemps.campaign.shares import Shares
     from modal_bemps.campaign.status import Status
     from modal_bemps.campaign.store import Hold
+    from modal_bemps.campaign.threshold import Threshold
     from modal_bemps.labels.estimates import ClassScore
 
 
@@ -28,6 +31,8 @@ def settings(status: Status) -> str:
     """Say how batches are chosen."""
     if status.finding:
         chosen = f"that are likeliest to be {status.finding.name}"
+    elif status.guarantee:
+        chosen = f"that lead soonest to {percent(status.guarantee.target)} right labels"
     elif status.strategy == status.engine.default_strategy:
         chosen = "that should teach it most"
     else:
@@ -58,6 +63,55 @@ def weak_labels(status: Status) -> tuple[str, list[tuple[str, str, str]]]:
         remark = f"With {model.n_labels:,} labels, and the weak labels."
         lines.append(("Our model", _with_interval(model), remark))
     return f"Weak labels{metric}", lines
+
+
+def percent(share: float) -> str:
+    """Return a share that a user chose, with all its digits."""
+    return f"{100 * share:g}%"
+
+
+def threshold(found: Threshold) -> str:
+    """Say which predictions can be acted on, or what it takes to know."""
+    right = f"right at least {percent(found.min_accuracy)} of the time"
+    checks = f"{found.n_checks:,} check row{'s' * (found.n_checks != 1)}"
+    if found.n_more == 0:
+        return (
+            f"Predictions with a confidence of {found.confidence:.4f} or more are accepted: about "
+            f"{found.share:.0%} of rows like the campaign's. With 95% confidence, as a group they "
+            f"are {right}. That comes from {checks}."
+        )
+    cause = f"No prediction is accepted: {checks} can't show that any are {right}."
+    if found.n_more is None:
+        return (
+            f"{cause} Even the model's surest ones seem too often wrong. Label more, or ask less."
+        )
+    return f"{cause} It takes about {found.n_more:,} more."
+
+
+def shares(found: Shares) -> str:
+    """Say what the shares rest on, and how to narrow their intervals."""
+    if not found.n_to_halve:
+        return "Every row is labelled or skipped, so these figures are exact."
+    sentences = [
+        f"The 95% intervals come from {found.n_checks:,} check row{'s' * (found.n_checks != 1)}."
+    ]
+    if found.thin_groups:
+        names = ", ".join(found.thin_groups[:5]) + ", ..." * (len(found.thin_groups) > 5)
+        where = f" in {names}" if names else ""
+        sentences.append(
+            f"There are under 10{where}, so the model's estimate is unchecked there, and the "
+            "interval allows for any label on the open rows."
+        )
+    if found.n_checks >= 10:
+        sentences.append(f"About {found.n_to_halve:,} more would make them half as wide.")
+    return " ".join(sentences)
+
+
+def share_ends(line: Any, is_mean: bool) -> tuple[str, str]:
+    """Return a line of a table of shares as its figure and its interval."""
+    spell = "{:.4g}".format if is_mean else "{:.1%}".format
+    interval = "unknown" if math.isnan(line.low) else f"{spell(line.low)} to {spell(line.high)}"
+    return "none" if math.isnan(line.share) else spell(line.share), interval
 
 
 def figure(value: float, metric: str) -> str:
@@ -93,15 +147,18 @@ def next_steps(status: Status) -> list[tuple[str, str]]:
     steps = []
     if status.lacks_a_class:
         steps.append(('To label the skipped rows as "other"', "update DIR --skipped-as other"))
-    if status.finding and status.n_skipped and not status.finding.is_complete:
+    if status.should_reopen_skipped:
         steps.append(("To read the skipped rows again", "update DIR --reopen-skipped"))
-    if status.lacks_check_rows:
+    if status.guarantee:
+        if status.guarantee.is_met:
+            steps.append(("For every row's final_label", "export DIR --predict --output FILE"))
+    elif status.lacks_check_rows:
         steps.append(
             (f"To label {status.n_checks_needed} check rows and no others", "label DIR --checks")
         )
     elif not (status.is_current or status.finding) and status.n_labelled:
         steps.append(("To judge today's model", "status DIR --refresh"))
-    if status.weak_classes and status.n_labelled:
+    if status.weak_classes and status.n_labelled and not status.guarantee:
         steps.append(("To find rows that would help a class", "search DIR --for-class NAME"))
     return [(purpose, f"modal-bemps {command}") for purpose, command in steps]
 
@@ -174,6 +231,8 @@ def _why_none(status: Status) -> str:
         return f"{status.outdated_by} since the last round, whose figure no longer holds."
     if status.finding:
         return "There are no check rows while a class is being found."
+    if status.guarantee:
+        return "With a target accuracy, batches have no check rows."
     if status.n_checks_needed == status.n_open > 0:
         return "So few rows are open that it is as quick to label them as to check them."
     if status.n_checks_needed:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
 from modal_bemps.campaign.columns import contents, model_rows
 from modal_bemps.campaign.engines import Classes, Engine
@@ -112,6 +113,23 @@ class TrainingSet:
         """Return the model, which is not fitted if there is nothing to go by."""
         model = self.engine.new_model(self.classes, self.unlabelled, device)
         return model.fit(self.rows, self.y) if self.can_predict else model
+
+    def check_can_predict(self) -> None:
+        """Raise if a model would have nothing to go by."""
+        if not self.can_predict:
+            needed = "labels of at least 2 classes" if self.classes else "a label"
+            raise ValueError(f"Predicting needs {needed}. Label more rows.")
+
+    def outputs(self, model: Any, rows: Rows) -> Outputs:
+        """Return a model's outputs, with a column for each of the campaign's classes."""
+        return self.in_class_order(model, model.label_kind.outputs(model, rows))
+
+    def in_class_order(self, model: Any, outputs: Outputs) -> Outputs:
+        """Return outputs by the campaign's classes. One that the model lacks gets 0."""
+        if not self.classes:
+            return outputs
+        columns = pd.DataFrame(outputs, columns=model.classes_.tolist())
+        return columns.reindex(columns=list(self.classes), fill_value=0).to_numpy(np.float64)
 
     def cross_validate(self, folds: list[list[int]], device: str) -> Iterator[HeldOutFold]:
         """Predict each fold of positions by a model that never saw its labels."""

@@ -50,6 +50,9 @@ _empty_lists_option = click.option(
 )
 _batch_options = together(
     click.option("--checks", is_flag=True, help="only the check rows that status needs"),
+    click.option(
+        "--more-checks", type=click.IntRange(1), metavar="N", help="only check rows, so many"
+    ),
     click.option("--suggest", is_flag=True, help="show the model's suggestions"),
     click.option("--show", type=comma_separated, metavar="A,B", help="other columns to show"),
 )
@@ -77,6 +80,12 @@ _settings_options = together(
         "--describe", multiple=True, metavar="CLASS=TEXT", help="for people, and for the model"
     ),
     click.option("--find", metavar="CLASS", help='offer its likeliest rows first; "" stops that'),
+    click.option(
+        "--target-accuracy",
+        type=float,
+        metavar="X",
+        help="such as 0.95: label until so much of the file is surely right; 0 stops that",
+    ),
     click.option(
         "--model", metavar="NAME", help="a Hugging Face encoder's name or folder, or default"
     ),
@@ -125,7 +134,12 @@ def _output_options(*, required: bool) -> Callable[[Any], Any]:
 @click.command(cls=Command)
 @_folder_argument
 @click.argument(
-    "file", type=PATH, help=f"{_READ_FORMATS}, .txt with a text per line, or a folder of images"
+    "files",
+    nargs=-1,
+    required=True,
+    metavar="FILE...",
+    type=PATH,
+    help=f"{_READ_FORMATS}, .txt with a text per line, or a folder of images",
 )
 @click.option(
     "--classes",
@@ -147,15 +161,15 @@ def _output_options(*, required: bool) -> Callable[[Any], Any]:
 @click.option("--seed", "random_state", type=int, metavar="N", help="default: 0")
 @_empty_lists_option
 @reading_options
-def init(folder: str, file: str, describe: Sequence[str], **options: Any) -> None:
-    """Start a campaign from a file of texts, or a folder of images."""
+def init(folder: str, files: Sequence[str], describe: Sequence[str], **options: Any) -> None:
+    """Start a campaign from files of texts, or a folder of images."""
     from modal_bemps.campaign.campaign import Campaign
 
     if describe:
         descriptions = _pairs(describe, "--describe")
         classes = options["classes"] or list(descriptions)
         options["classes"] = _with_descriptions(classes, descriptions)
-    campaign = Campaign.create(folder, file, **typed(options))
+    campaign = Campaign.create(folder, files, **typed(options))
     counts = _counts(campaign)
     say(summary.progress(counts))
     say(reports.classes(counts))
@@ -175,6 +189,7 @@ def label(
     folder: str,
     id: str | None,
     checks: bool,
+    more_checks: int | None,
     suggest: bool,
     show: list[str] | None,
     name: str | None,
@@ -187,8 +202,8 @@ def label(
     columns = show or []
     if id is not None:
         label_rows(campaign, {id: None}, name, show=columns)
-    elif checks:
-        label_checks(campaign, name, device, show=columns)
+    elif checks or more_checks:
+        label_checks(campaign, more_checks or True, name, device, show=columns)
     else:
         label_batches(campaign, name, device, suggest=suggest, show=columns)
 
@@ -223,12 +238,15 @@ def serve(
 @_name_option
 @_output_options(required=True)
 @device_option
-def next_batch(folder: str, output: str, name: str | None, checks: bool, **options: Any) -> None:
+def next_batch(
+    folder: str, output: str, name: str | None, more_checks: int | None, **options: Any
+) -> None:
     """Write the rows to label next, as a sheet."""
     campaign = _open(folder)
+    checks = options["checks"] = more_checks or options["checks"]
     if checks or campaign.pending().empty:
         say("Choosing the next batch.")
-    batch = campaign.next(output, name=name, checks=checks, **typed(options))
+    batch = campaign.next(output, name=name, **typed(options))
     if not batch.empty:
         _say_sheet_is_written(campaign, len(batch), folder, output, name)
     elif checks:
@@ -250,7 +268,7 @@ def add(folder: str, file: str, **options: Any) -> None:
     say(reports.added(report))
     status = campaign.status()
     say(f"{summary.progress(status)} {summary.agreement(status)}".strip())
-    if status.finding:
+    if status.finding or status.guarantee:
         say(one_line(status.advice))
 
 
@@ -393,6 +411,7 @@ def update(
 @click.command(cls=Command)
 @_folder_argument
 @click.option("--predict", is_flag=True, help="add prediction and confidence")
+@click.option("--probabilities", is_flag=True, help="add those, and each class's probability")
 @click.option("--only-labelled", is_flag=True, help="leave out the other rows")
 @click.option("--answers", is_flag=True, help="every person's answer, a line for each")
 @click.option("--history", is_flag=True, help="the answers, also replaced and undone ones")
@@ -402,6 +421,7 @@ def export(
     folder: str,
     output: str,
     predict: bool,
+    probabilities: bool,
     only_labelled: bool,
     answers: bool,
     history: bool,
@@ -410,13 +430,18 @@ def export(
 ) -> None:
     """Write every row with its label, or every person's answers."""
     if answers or history:
-        if predict or only_labelled:
+        if predict or probabilities or only_labelled:
             raise ValueError("--answers goes with neither --predict nor --only-labelled.")
         table = _open(folder).answers(output, history=history, **writing)
         say(f"Wrote {summary.rows(len(table))} of answers to {output}.")
     else:
         table = _open(folder).export(
-            output, predict=predict, only_labelled=only_labelled, device=device, **writing
+            output,
+            predict=predict,
+            probabilities=probabilities,
+            only_labelled=only_labelled,
+            device=device,
+            **writing,
         )
         say(f"Wrote {summary.rows(len(table))} to {output}, {table.label.count():,} with a label.")
 
@@ -425,6 +450,12 @@ def export(
 @_folder_argument
 @click.argument("file", type=PATH, help="the rows to predict")
 @_text_column_option(default="the campaign's")
+@click.option(
+    "--min-accuracy",
+    type=float,
+    metavar="X",
+    help="such as 0.95: mark the rows that are that often right",
+)
 @_output_options(required=True)
 @reading_options
 @device_option
@@ -432,6 +463,7 @@ def predict(
     folder: str,
     file: str,
     text_column: Sequence[str],
+    min_accuracy: float | None,
     output: str,
     force: bool,
     formula_guard: bool,
@@ -440,8 +472,9 @@ def predict(
 ) -> None:
     """Write another file's rows with the model's predictions."""
     from modal_bemps.campaign.browsing import outline
+    from modal_bemps.campaign.engines import check_device
     from modal_bemps.campaign.intake import parts_to_predict
-    from modal_bemps.campaign.predictions import with_predictions
+    from modal_bemps.campaign.predictions import model_to_predict, with_predictions
 
     if Path(file).expanduser().resolve() == Path(output).expanduser().resolve():
         raise ValueError(f"{output} is the file to predict. Name another output.")
@@ -450,17 +483,54 @@ def predict(
     settings = outline(campaign.folder).settings
     parts = parts_to_predict(settings, file, list(text_column) or None, **typed(reading))
     first_part = next(parts)  # So that a fault in the file is reported before the model is fitted.
-    model = campaign.model(device=device)
+    check_device(device)
+    model, threshold = model_to_predict(campaign.folder, min_accuracy, device)
     n_rows = 0
+    n_accepted = 0
 
     def predicted_parts() -> Iterator["pd.DataFrame"]:
-        nonlocal n_rows
-        for part in with_predictions(model, settings, chain([first_part], parts)):
+        nonlocal n_rows, n_accepted
+        for part in with_predictions(model, settings, chain([first_part], parts), threshold):
             n_rows += len(part)
+            n_accepted += part.is_accepted.sum() if threshold else 0
             yield part
 
     output_file.write(predicted_parts())
     say(f"Wrote {summary.rows(n_rows)} to {output}.")
+    if threshold:
+        say(f"is_accepted is true for {n_accepted:,} of them. {summary.threshold(threshold)}")
+        if threshold.n_more:
+            say(f"To label those: {_more_checks_command(folder, threshold.n_more)}")
+
+
+@click.command(cls=Command)
+@_folder_argument
+@click.option("--by", metavar="NAME", help="a column to group by; dates are grouped by month")
+@_output_options(required=False)
+@device_option
+def shares(
+    folder: str, by: str | None, output: str | None, force: bool, formula_guard: bool, device: str
+) -> None:
+    """Estimate each class's share of the rows, or a number's mean."""
+    from modal_bemps.campaign.engines import check_device
+    from modal_bemps.campaign.shares import estimate_shares
+
+    campaign = _open(folder)
+    check_device(device)
+    file = None if output is None else _output_file(campaign, output, force, formula_guard)
+    found = estimate_shares(campaign.folder, by, device)
+    if file:
+        file.write(found.table)
+        say(f"Wrote {summary.rows(len(found.table))} to {output}.")
+    else:
+        say(reports.share_table(found))
+    say(one_line(summary.shares(found)))
+    if found.n_to_halve:
+        say(f"To label more: {_more_checks_command(folder, found.n_to_halve)}")
+
+
+def _more_checks_command(folder: str, n_checks: int) -> str:
+    return shlex.join(["modal-bemps", "label", folder, "--more-checks", str(n_checks)])
 
 
 def _open(folder: str) -> "Campaign":

@@ -52,6 +52,8 @@ def label_batches(
             if status.finding and status.finding.is_complete:
                 say(one_line(status.advice))
                 handler.message = status.advice  # The next screen covers what was said.
+            if status.guarantee:
+                handler.message = status.advice
             say("Choosing the next batch. Your labels are saved, and Ctrl-C stops here.")
             batch = campaign.next(name=name, device=device)
             handler.refresh()
@@ -63,10 +65,12 @@ def label_batches(
     say(summary.progress(handler.status))
 
 
-def label_checks(campaign: Campaign, name: str | None, device: str, *, show: Sequence[str]) -> None:
-    """Ask for the check rows that it takes to judge the model, and say how good it is."""
+def label_checks(
+    campaign: Campaign, checks: int, name: str | None, device: str, *, show: Sequence[str]
+) -> None:
+    """Ask for so many check rows, or with True for enough, and say how good the model is."""
     say("Fitting the model, to judge it.")
-    batch = campaign.next(name=name, checks=True, device=device)
+    batch = campaign.next(name=name, checks=checks, device=device)
     try:
         if not batch.empty:
             _ask(KeyHandler(campaign, dict.fromkeys(batch.id), name=name, show=show))

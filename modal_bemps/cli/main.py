@@ -31,6 +31,7 @@ _COMMANDS = [
     campaign.update,
     campaign.export,
     campaign.predict,
+    campaign.shares,
     experiment.experiment,
     experiment.report,
 ]

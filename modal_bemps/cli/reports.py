@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from modal_bemps.campaign.answers import Change, Report
     from modal_bemps.campaign.intake import Appended
+    from modal_bemps.campaign.shares import Shares
     from modal_bemps.campaign.status import Status
 
 # Control characters, line separators, the marks that reverse text, and halves of characters.
@@ -58,6 +59,8 @@ def classes(status: Status) -> str:
 
 def nothing_left(status: Status) -> str:
     """Say why there is no row to label."""
+    if status.guarantee and status.guarantee.is_met:
+        return status.advice
     if not status.n_pending:
         return "Every row is labelled or skipped."
     reason = f"Other people hold the {summary.rows(status.n_pending)} left."
@@ -111,6 +114,22 @@ def row_list(table: pd.DataFrame) -> str:
             line = f"{line[: _MAX_ROW_WIDTH - 3]}..."
         lines.append(one_line(line))
     return "\n".join(lines)
+
+
+def share_table(found: Shares) -> str:
+    """List the shares with their intervals, under their groups if they have any."""
+    table = found.table
+    width = min(30, max(map(len, table["class"])))
+    groups = table.iloc[:, 0] if table.shape[1] > 4 else [""] * len(table)
+    lines = []
+    previous = ""
+    for group, name, line in zip(groups, table["class"], table.itertuples(), strict=True):
+        if group != previous:
+            lines.append(group)
+            previous = group
+        figure, interval = summary.share_ends(line, found.is_mean)
+        lines.append(f"  {name:<{width}}  {figure:>6}  ({interval})")
+    return "\n".join(map(one_line, lines))
 
 
 def full_status(status: Status) -> str:

@@ -15,7 +15,7 @@ from modal_bemps.fewshot.features import NGRAM_UNITS, GivenEmbeddings
 from modal_bemps.fewshot.tables import ColumnEncoder, Table, TableLayout, columns_named, is_mixed
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.encoders import Encoder, ImageEncoder, TextEncoder
-from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
+from modal_bemps.networks.model_files import MULTILINGUAL_MODEL, SECOND_SENTENCE_MODEL
 from modal_bemps.rows.containers import Rows, check_rows, check_texts, holds_text, join
 from modal_bemps.rows.images import check_images, image_keys, looks_like_images
 from modal_bemps.rows.keys import Keys, content_keys, hash_keys
@@ -188,7 +188,7 @@ def _notice_own_transformer(rows: Rows) -> None:
 def _defaults(row_kind: RowKind, placement: dict[str, Any]) -> list[Any]:
     """Return the encoders that "auto" means. None stands for rows of numbers as they are."""
     if row_kind == "texts":
-        e5 = TextEncoder("intfloat/e5-small-v2", layers=(7, 10), **placement)
+        e5 = TextEncoder(SECOND_SENTENCE_MODEL, layers=(7, 10), **placement)
         return [TextEncoder(**placement), e5, "words"]
     if row_kind == "images":
         return [ImageEncoder(**placement)]

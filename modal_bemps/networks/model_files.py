@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_TEXT_MODEL = "distilbert/distilbert-base-uncased"
 DEFAULT_SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+SECOND_SENTENCE_MODEL = "intfloat/e5-small-v2"
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 DEFAULT_IMAGE_MODEL = "facebook/dinov2-small"
 

@@ -30,6 +30,13 @@ def check_fraction(name: str, value: object) -> float:
     return float(value)
 
 
+def check_accuracy(name: str, value: object) -> float:
+    """Return ``value`` as a float, if it is an accuracy that a sample can show."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise ValueError(f"{name} must lie between 0 and 1, such as 0.95, got {value!r}.")
+    return float(value)
+
+
 def check_choice(name: str, value: object, choices: Sequence[str]) -> str:
     """Return ``value``, if it is one of ``choices``."""
     if not isinstance(value, str) or value not in choices:

@@ -1,11 +1,14 @@
 """What a request's handler works with."""
 
+import io
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlencode
 
-from flask import abort, current_app, g, redirect, render_template, request, url_for
+import pandas as pd
+from flask import abort, current_app, g, redirect, render_template, request, send_file, url_for
 from werkzeug import Response
 
 from modal_bemps.campaign import browsing
@@ -13,6 +16,7 @@ from modal_bemps.campaign.answers import checked_name
 from modal_bemps.campaign.campaign import Campaign
 from modal_bemps.campaign.session import Session, UndoEntry
 from modal_bemps.tables.cells import folded
+from modal_bemps.tables.writing import write_table
 from modal_bemps.web.worker import Job, Worker
 
 NAME_COOKIE = "name"
@@ -95,3 +99,11 @@ def from_model(name: str, job: Job) -> Any:
 def waiting(title: str) -> str:
     """Return a page that loads itself again, until the model has its answer."""
     return render_template("waiting.html", title=title, again=this_page(version=g.version))
+
+
+def as_download(table: pd.DataFrame, name: str) -> Response:
+    """Return a table as a file to save."""
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, name)
+        write_table(table, file)
+        return send_file(io.BytesIO(file.read_bytes()), as_attachment=True, download_name=name)

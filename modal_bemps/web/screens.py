@@ -1,8 +1,7 @@
-"""The screens: each request's handler, in a blueprint per screen."""
+"""The screens for labelling, for rows and for classes: each request's handler."""
 
 import io
 import math
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -19,9 +18,9 @@ from modal_bemps.campaign.session import OutOfDateError, RowView, Sight
 from modal_bemps.campaign.suspects import ranked_suspects
 from modal_bemps.rows.images import thumbnail
 from modal_bemps.tables.cells import folded
-from modal_bemps.tables.writing import write_table
 from modal_bemps.web.context import (
     NAME_COOKIE,
+    as_download,
     folder,
     from_model,
     go_to,
@@ -37,8 +36,7 @@ from modal_bemps.web.context import (
 label_screen = Blueprint("label", __name__)
 rows_screen = Blueprint("rows", __name__)
 classes_screen = Blueprint("classes", __name__)
-progress_screen = Blueprint("progress", __name__)
-SCREENS = [label_screen, rows_screen, classes_screen, progress_screen]
+SCREENS = [label_screen, rows_screen, classes_screen]
 
 CLAIM_SECONDS = 600
 """A row that somebody leaves on the screen for so long goes to the next person."""
@@ -87,8 +85,11 @@ def next_row() -> str:
 
 @label_screen.get("/checks")
 def next_check_row() -> str | Response:
-    """Show a check row, until there are enough to judge the model."""
-    rows = session().take_checks(CLAIM_SECONDS, most=1)
+    """Show a check row, until there are enough to judge the model, or as many as ``until``."""
+    size = None
+    if "until" in request.args:
+        size = max(0, request.args.get("until", 0, int) - browsing.n_checked(folder()))
+    rows = session().take_checks(CLAIM_SECONDS, size, most=1)
     if not rows:
         return go_to(url_for("progress.show_progress"))
     return _label_page(session().view(rows[0].id, show=None, may_review=False), back=this_page())
@@ -348,10 +349,7 @@ def download(what: str, suffix: str) -> str | Response:
         return waiting("Predicting every row. The download starts when that is done")
     if "version" in request.args and "ready" not in request.args:  # A waiting page must end.
         return render_template("ready.html", file=this_page(version=g.get("version"), ready=""))
-    with tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch, f"{what}.{suffix}")
-        write_table(table, file)
-        return send_file(io.BytesIO(file.read_bytes()), as_attachment=True, download_name=file.name)
+    return as_download(table, f"{what}.{suffix}")
 
 
 def _new_class(taken: list[str]) -> dict[str, str]:
@@ -421,24 +419,3 @@ def _class_and_successor(number: str) -> tuple[browsing.StoredClass, browsing.St
     if found is None:
         raise ValueError("There is no such class.")
     return found
-
-
-# Progress
-
-
-@progress_screen.get("/progress")
-def show_progress() -> str:
-    """Draw the status."""
-    return render_template("progress.html", status=site().campaign.status())
-
-
-@progress_screen.get("/activity")
-def activity() -> str:
-    """Say what the model is doing, for every page's footer."""
-    return render_template("activity.html")
-
-
-@progress_screen.get("/status.css")
-def style() -> Response:
-    """Send the style sheet that the pages share with the report."""
-    return Response(render_template("status.css"), mimetype="text/css")

@@ -24,6 +24,7 @@ from modal_bemps.campaign.campaign import Campaign
 from modal_bemps.campaign.engines import check_device
 from modal_bemps.campaign.report import TEMPLATE_GLOBALS
 from modal_bemps.web import context
+from modal_bemps.web.progress import MAX_UPLOAD_BYTES, progress_screen
 from modal_bemps.web.screens import SCREENS
 from modal_bemps.web.worker import Worker
 
@@ -86,7 +87,7 @@ class Server:
             sockets=[listener],
             url_prefix=unquote(urlsplit(public).path),  # The proxy may strip it or not.
             threads=8,
-            max_request_body_size=MAX_REQUEST_BYTES,
+            max_request_body_size=MAX_UPLOAD_BYTES,
         )
 
     def __enter__(self) -> Self:
@@ -199,7 +200,7 @@ def create_app(campaign: Campaign, worker: Worker, guard: Guard) -> Flask:
     )
     app.before_request(guard.check)
     app.after_request(guard.finish)
-    for screen in SCREENS:
+    for screen in [*SCREENS, progress_screen]:
         app.register_blueprint(screen)
     for error_type in (HTTPException, ValueError, OSError):
         app.register_error_handler(error_type, _explain)
