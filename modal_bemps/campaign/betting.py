@@ -31,7 +31,7 @@ _PRIOR_ERRORS = 10
 # The choices that ``plan`` tries.
 _OUTRIGHT_SHARES = np.array([0, 0.005, 0.01, 0.02, 0.035, 0.05, 0.08, 0.12, 0.2, 0.3, 0.5, 0.75])
 _UNIFORM_SHARES = np.array([0.3, 0.45, 0.6, 0.75, 0.9])
-_BOLDNESSES = np.array([0.4, 0.6, 0.8, 0.95])
+_BOLDNESSES = np.array([0.4, 0.6, 0.75, 0.9])
 _N_SIZES = 24
 _N_BINS = 24
 

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 MAX_SEARCHED = 50_000
 """The most rows scored where each should have its chance: in a search or for a target."""
-_SHARE_BY_STRATEGY = 0.12
+_SHARE_BY_STRATEGY = 0.07
 _MOST_BY_STRATEGY = 500
 """With a target accuracy, the strategy picks such a share of the rows, and then doubt does."""
 

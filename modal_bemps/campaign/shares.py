@@ -61,6 +61,7 @@ def estimate_shares(folder: Path, by: str | None, device: str) -> Shares:
         inputs = model_rows(store, sample)
         sample_contents = contents(store, sample)
 
+    snapshot.training.check_can_predict()
     model = snapshot.training.fit(device)
     outputs = snapshot.unbiased_outputs(model, device)
     copies = set(snapshot.copies())
