@@ -26,7 +26,7 @@ def test_a_file_is_labelled_to_its_target(start, serve, visit):
 
     page.get_by_role("link", name="Label", exact=True).click()
     while page.locator("article").count():
-        expect(page.locator("#guarantee")).to_contain_text("Keep labelling")
+        expect(page.locator("#guarantee")).to_contain_text("80%")
         text = page.locator("article .text").inner_text()
         assert "llm" not in page.locator("article").inner_text()
         page.keyboard.press("1" if text.startswith("refund") else "2")
