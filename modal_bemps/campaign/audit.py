@@ -19,8 +19,8 @@ _MIN_LABELS = 50
 """Before so many, the model's doubts are a guess."""
 _OUTRIGHT_TO_FREEZE = 0.01
 """The model is frozen once the audit would first label no more than this share of the rows."""
-_MIN_UNFROZEN_TO_RESTART = 150
-"""So many new rows take about as long to label as a new audit does."""
+_MIN_UNFROZEN_TO_RESTART = 30
+"""New rows are labelled outright, unless they are more than this, and than the audit has drawn."""
 _MAX_DOUBTS_TO_ESTIMATE = 20_000
 _MIN_BATCH = 5
 
@@ -143,7 +143,8 @@ class Audit:
             return ""
         if self._header.classes_digest != self._store.classes_digest():
             return "The classes have changed"
-        if self._n_unfrozen > _MIN_UNFROZEN_TO_RESTART:
+        n_drawn = sum(bool(row.stake) for row in self._steps)
+        if self._n_unfrozen > max(_MIN_UNFROZEN_TO_RESTART, n_drawn):
             return "Many rows were appended or opened again"
         return ""
 
@@ -154,6 +155,7 @@ class Audit:
 
     @property
     def _frozen_budget(self) -> int:
+        """How many of the open frozen rows may be wrong today."""
         return self._budget - self._n_unfrozen
 
     @cached_property
@@ -167,7 +169,7 @@ class Audit:
 
     @cached_property
     def _is_wrong(self) -> dict[int, bool]:
-        """Whether each answered frozen row's prediction was wrong."""
+        """Whether each answered frozen row's prediction was wrong. An open row is no key."""
         answers = self._store.answers([row.position for row in self._used])
         is_wrong = {
             row.position: answers[row.position] != row.prediction
@@ -208,7 +210,7 @@ class Audit:
         return betting.corrected(np.array(doubts), np.array(seen), sum(self._is_wrong.values()))
 
     def _plan(self, doubts: Floats, n_free: int) -> Plan:
-        """Plan as if the pending rows were answered as the doubts expect."""
+        """Plan as if unfrozen rows were labelled, and pending ones as their doubts expect."""
         steps = self._as_steps(self._used)
         log_wealth = steps.log_wealth(max(self._budget, 0) + 1 + steps.is_wrong.sum())[-1]
         if self._budget >= 0 and log_wealth >= betting.LOG_WEALTH_TO_WIN:
@@ -218,10 +220,11 @@ class Audit:
     def _as_steps(self, rows: list[FrozenRow]) -> Steps:
         """Return the rows' bets. One that has no answer is wrong by the share that is expected."""
         expected = self._corrected([row.doubt for row in rows]).tolist()
-        is_wrong = map(self._is_wrong.get, [row.position for row in rows], expected)
+        pairs = zip(rows, expected, strict=True)
+        is_wrong = [self._is_wrong.get(row.position, doubt) for row, doubt in pairs]
         chances = np.array([row.chance or 1.0 for row in rows])
         stakes = np.array([row.stake or 0.0 for row in rows])
-        return Steps(np.array(list(is_wrong), float), chances, stakes)
+        return Steps(np.array(is_wrong, float), chances, stakes)
 
     def _plan_from_latest_round(self) -> Plan:
         headers = self._store.round_headers()

@@ -198,6 +198,7 @@ class Campaign:
             logger.warning(notice, model, "update --model default")
         settings = Settings(
             source=path,
+            file_column=cells.columns[-1] if len(parts) > 1 else None,
             appended=[part.path for part in parts[1:] if part.path],
             n_rows=len(cells),
             n_first_rows=len(cells),

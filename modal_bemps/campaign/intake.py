@@ -83,7 +83,7 @@ def read_rows(
 
 
 def joined(parts: list[Intake]) -> Intake:
-    """Return several tables as one, with the first one's names and a column of their files."""
+    """Return several tables as one, with the first one's names and a last column of their files."""
     if not parts:
         raise ValueError("There is no table: the list is empty.")
     first = parts[0]
@@ -198,6 +198,8 @@ def append(store: Store, intake: Intake, empty_lists: EmptyLists) -> Appended:
     settings = store.settings()
     problems = Problems(intake.name)
     table = _in_our_columns(intake, settings)
+    if settings.file_column and not find_column(intake.table, settings.file_column):
+        table[settings.file_column] = Path(intake.path or "appended table").name
     texts = texts_in(intake.table, intake.columns)
     if settings.image_folder and intake.image_folder != settings.image_folder:
         texts = [_path_from(settings, intake.image_folder, text) for text in texts]

@@ -35,8 +35,9 @@ class Export:
     texts: list[str]
     cells: pd.DataFrame
     """The rows' cells under their stored names, if the model reads any."""
+    probability_columns: list[str]
     extras: pd.DataFrame
-    """The columns that follow the predictions, as far as they need no model."""
+    """The columns that follow the model's."""
 
     @classmethod
     def read(cls, store: Store, *, predict: bool, probabilities: bool, only_labelled: bool) -> Self:
@@ -47,15 +48,16 @@ class Export:
         positions = None
         if only_labelled:
             positions = sorted(at for at, label in store.answers().items() if label)
-        extras = _extras(store, probabilities) if predict else pd.DataFrame()
-        added = [*settings.predicted_columns, *extras.columns] if predict else []
+        extras = _extras(store) if predict else pd.DataFrame()
+        names = [PROBABILITY.format(name) for name in store.classes()] if probabilities else []
+        added = [*settings.predicted_columns, *names, *extras.columns] if predict else []
         table, texts = labelled_table(store, settings, list(map(folded, added)), positions)
         table["label"] = settings.label_kind.exported(table["label"])
         reads_cells = predict and settings.engine.columns.beside_text
         cells = original_table(store, settings, positions) if reads_cells else table
         if predict and positions is not None:
             extras = extras.iloc[positions].reset_index(drop=True)
-        return cls(settings, table, texts, cells, extras)
+        return cls(settings, table, texts, cells, names, extras)
 
     def with_predictions(self, model: Any) -> pd.DataFrame:
         """Return the table with the model's columns. They are empty for an image that is lost."""
@@ -67,12 +69,16 @@ class Export:
             inputs = [settings.model_input(self.texts[at]) for at in readable]
             rows = with_columns(inputs, self.cells.iloc[readable], settings, _classes_of(model))
             columns = model.label_kind.prediction_columns(model, rows, with_second=False)
-            names = [PROBABILITY.format(name) for name in _classes_of(model)]
-            if names and names[0] in self.extras:
-                columns.update(zip(names, model.predict_proba(rows).round(6).T, strict=True))
+            if self.probability_columns:
+                names = [PROBABILITY.format(name) for name in _classes_of(model)]
+                probabilities = pd.DataFrame(model.predict_proba(rows).round(6), columns=names)
+                columns.update(
+                    probabilities.reindex(columns=self.probability_columns, fill_value=0).to_dict(
+                        "list"
+                    )
+                )
         found = pd.DataFrame(columns, index=readable).reindex(index)
-        table = self.table.assign(**found[settings.predicted_columns], **self.extras)
-        table = table.assign(**found)
+        table = self.table.assign(**found, **self.extras)
         if settings.target_accuracy:
             label, source = FINAL_COLUMNS
             is_unknown = table[label].isna() & (table[source] != "skipped")
@@ -80,13 +86,12 @@ class Export:
         return table
 
 
-def _extras(store: Store, probabilities: bool) -> pd.DataFrame:
+def _extras(store: Store) -> pd.DataFrame:
     """Return the further columns of an export with predictions, for every row."""
     settings = store.settings()
     extras = pd.DataFrame(index=range(settings.n_rows))
-    if probabilities:
-        extras = extras.assign(**{PROBABILITY.format(name): 0.0 for name in store.classes()})
-    checked = CheckSample(store).of_file
+    sample = CheckSample(store)
+    checked = [at for at in sample.uniform_sample() if at in sample.answers]
     if checked:
         extras[CHECK_MARK] = extras.index.isin(checked)
     audit = audit_of(store)

@@ -90,6 +90,8 @@ def offer_batch(folder: Path, device: str, person: str = "", *, renew: int = 0) 
                 return  # They changed meanwhile, and these predictions would name the old ones.
             if renew:
                 store.remove_offers(store.unclaimed_offers())
+            if audit:  # One that no longer counts must not come back as new rows get labels.
+                store.drop_audit()
             # Again, since people may have taken check rows while the model was fitted.
             plan = _plan_batch(store, snapshot.order, size, replaced=[])
             store.add_offers(_with_check_rows(picks, plan, settings.n_rows))
@@ -242,19 +244,25 @@ def _freeze(folder: Path, model: Any, snapshot: Snapshot, device: str) -> None:
     """Store the model's prediction for every open row, and so start an audit."""
     with open_store(folder) as store:
         settings = store.settings()
-        rows = [row for row in store.open_rows() if settings.can_read(row.text)]
+        open_rows = list(store.open_rows())
+        rows = [row for row in open_rows if settings.can_read(row.text)]
         inputs = model_rows(store, rows)
     if not rows:
         return
     probabilities = model.predict_proba(inputs)
     classes = model.classes_[probabilities.argmax(1)].tolist()
     doubts = (1 - probabilities.max(1)).tolist()
+    # A lost image gets any class, and so much doubt that it is offered first.
+    frozen = dict.fromkeys((row.position for row in open_rows), (classes[0], 1.0))
+    frozen.update(
+        zip((row.position for row in rows), zip(classes, doubts, strict=True), strict=True)
+    )
     predictions = snapshot.predict(model, device)
     with open_store(folder, writes=True) as store:
         if store.descriptions() != snapshot.labelled.classes:
             return  # They changed meanwhile.
         store.remove_offers(store.unclaimed_offers())
-        store.freeze(zip([row.position for row in rows], classes, doubts, strict=True))
+        store.freeze((position, *guess) for position, guess in frozen.items())
         snapshot.save(store, predictions)
 
 

@@ -77,7 +77,8 @@ def checked_ids(table: pd.DataFrame, column: str | None, problems: Problems) -> 
             if not id:
                 problems.add(row, 'the id is empty. Fill it in, or pass --id-column "".')
             elif first.setdefault(id, row) != row:
-                problems.add(row, f"the id {id[:60]!r} is repeated from row {first[id]}.")
+                cause = f"the id {id[:60]!r} is repeated from row {first[id]}."
+                problems.add(row, f'{cause} To number the rows instead, pass --id-column "".')
     return ids
 
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from modal_bemps.campaign.engines import Engine, ModelColumns, engine_for
 from modal_bemps.labels.base import LabelKind
+from modal_bemps.labels.classes import ClassLabel
 from modal_bemps.labels.kinds import KINDS
 from modal_bemps.networks.model_files import IMAGES, TEXT, check_model
 from modal_bemps.rows.images import is_readable
@@ -49,6 +50,8 @@ class Settings:
     check_share: float = 0.2
     double_share: float = 0.0
     find: str | None = None
+    file_column: str | None = None
+    """The column that names each row's file, in a campaign that started from several."""
     target_accuracy: float = 0.0
     """0 is none."""
     weak_label_columns: list[str] = field(default_factory=list)
@@ -107,9 +110,14 @@ class Settings:
         """Whether batches have check rows. A search or an audit has its own way to end."""
         return bool(self.check_share) and not (self.find or self.target_accuracy)
 
+    @property
+    def has_one_class(self) -> bool:
+        """Whether each row gets exactly one class."""
+        return self.kind == ClassLabel.name
+
     def check_has_one_class(self, purpose: str) -> None:
         """Refuse another kind of label than one class per row."""
-        if not self.label_kind.skip_is_wrong:
+        if not self.has_one_class:
             kind = "a number" if self.label_kind.is_numeric else "several labels"
             raise ValueError(f"{purpose} needs one class per row, and these rows have {kind}.")
 

@@ -40,6 +40,7 @@ class Shares(NamedTuple):
 
     table: pd.DataFrame
     """The ``by`` column if any, and class, share, low and high."""
+    by: str | None
     n_checks: int
     n_to_halve: int
     """How many more check rows would make the intervals half as wide."""
@@ -60,6 +61,8 @@ def estimate_shares(folder: Path, by: str | None, device: str) -> Shares:
         sample = [row for row in drawn if settings.can_read(row.text)]
         inputs = model_rows(store, sample)
         sample_contents = contents(store, sample)
+        chosen = _chosen_after_checks(store, checks)
+        chosen_inputs = model_rows(store, store.rows_at(chosen))
 
     snapshot.training.check_can_predict()
     model = snapshot.training.fit(device)
@@ -71,9 +74,29 @@ def estimate_shares(folder: Path, by: str | None, device: str) -> Shares:
         labelled = set(snapshot.training.contents)
         copies.update(at for at, c in zip(positions, sample_contents, strict=True) if c in labelled)
 
+    others = snapshot.training.without(chosen)
+    if chosen and others.can_predict:
+        refit = model if others.positions == snapshot.training.positions else others.fit(device)
+        outputs.update(zip(chosen, others.outputs(refit, chosen_inputs), strict=True))
+
     classes = list(snapshot.labelled.classes)
-    estimator = _Estimator(settings.label_kind, classes, checks, outputs, copies)
+    estimator = _Estimator(settings.label_kind, classes, checks, outputs, copies, chosen)
     return estimator.shares(by, groups, [row.position for row in sample])
+
+
+def _chosen_after_checks(store: Store, checks: CheckSample) -> dict[int, float]:
+    """Return the rows that people chose, each with the share of check rows drawn before that."""
+    settings = store.settings()
+    drawn_at = np.sort([offer.log_version for offer in store.offers(checks.of_open_rows)])
+    if not len(drawn_at):
+        return {}
+    entries = store.first_entries_of_chosen()
+    later = [at for at, number in entries.items() if number > drawn_at[0] and at in checks.answers]
+    return {
+        row.position: float(np.searchsorted(drawn_at, entries[row.position]) / len(drawn_at))
+        for row in store.rows_at(later)
+        if settings.can_read(row.text)
+    }
 
 
 def _groups(store: Store, by: str | None) -> tuple[str | None, pd.Series]:
@@ -104,6 +127,8 @@ class _Estimator:
     outputs: dict[int, Outputs]
     """By position, each made without that row's label."""
     copies: set[int]
+    chosen: dict[int, float]
+    """As from ``_chosen_after_checks``."""
 
     def shares(self, by: str | None, groups: pd.Series, sampled: list[int]) -> Shares:
         has_skips = None in self.checks.answers.values()
@@ -119,7 +144,7 @@ class _Estimator:
             if len(own_checks) < MIN_CHECKS and self.checks.is_open[positions].any():
                 thin_groups.append(str(group))
             interval = self._of_group(is_member, own_checks, own_sample)
-            lines += [(group, name, *ends) for name, *ends in zip(names, *interval, strict=False)]
+            lines += [(group, name, *interval[:, at]) for at, name in enumerate(names)]
 
         table = pd.DataFrame(lines, columns=["group", "class", "share", "low", "high"])
         keys = table.pop("group")
@@ -127,7 +152,12 @@ class _Estimator:
             table.insert(0, f"{by}_original" if by in table else by, keys)
         n_open = int(self.checks.is_open.sum())
         return Shares(
-            table, len(checked), _n_to_halve(len(checked), n_open), thin_groups, not self.classes
+            table,
+            by,
+            len(checked),
+            _n_to_halve(len(checked), n_open),
+            thin_groups,
+            not self.classes,
         )
 
     def _of_group(
@@ -155,6 +185,7 @@ class _Estimator:
         )
         residuals = self._labels(checked) - self._outputs(checked)
         found = np.array(mean_interval(predicted, residuals, weights, n_open, bool(self.classes)))
+        found += self._shift_by_chosen_rows(is_member, weights.values @ residuals) / n_open
         if not self.classes:  # No check row bounds a number on rows that none stands for.
             return found if weights.unknown < 0.01 else found * [[1], [np.nan], [np.nan]]
         estimate, low, high = found.clip(0, 1)
@@ -162,6 +193,18 @@ class _Estimator:
             estimate = estimate / estimate.sum()
         known = 1 - weights.unknown
         return np.stack([estimate, known * low, known * high + weights.unknown])
+
+    def _shift_by_chosen_rows(self, is_member: NDArray[np.bool_], mean_residual: Outputs) -> Any:
+        """Return how the open rows' total residual changed as people took rows of their choice.
+
+        The check rows stood for those rows too, whose labels now count as they are.
+        """
+        chosen = [at for at in self.chosen if is_member[at] and at in self.outputs]
+        chosen = list(filter(self._counts, chosen))
+        if not chosen:
+            return 0
+        residuals = self._labels(chosen) - self._outputs(chosen)
+        return np.array([self.chosen[at] for at in chosen]) @ (mean_residual - residuals)
 
     def _counts(self, position: int) -> bool:
         """Tell whether an answered row counts. A mean is over the rows that have a number."""

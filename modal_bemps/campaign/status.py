@@ -225,9 +225,7 @@ def _advice_on_target(status: Status, guarantee: Guarantee) -> str:
     restart = (
         f"{guarantee.restarted_by}, so the check starts again. " if guarantee.restarted_by else ""
     )
-    return (
-        f"{restart}Keep labelling: {left} for {target} with today's model, and fewer as it learns."
-    )
+    return f"{restart}Keep labelling: up to {left} for {target}, and fewer as the model learns."
 
 
 def _advice_on_labels(status: Status) -> str:

@@ -508,6 +508,11 @@ class Store:
             [log_version],
         ).fetchall()
 
+    def first_entries_of_chosen(self) -> dict[int, int]:
+        """Return the first entry's number for each row that was neither picked nor drawn."""
+        query = f"SELECT position, min(number) FROM log WHERE {_CHOSEN_BY_PEOPLE} GROUP BY position"
+        return dict(self._db.execute(query))
+
     def n_changed_since(self, log_version: int) -> int:
         """Count the rows with a later entry, except for first answers to picks and check rows."""
         query = (
@@ -673,13 +678,17 @@ class Store:
     def freeze(self, predictions: Iterable[tuple[int, str, float]]) -> None:
         """Start an audit of rows, each with a class and a doubt, in place of any earlier one."""
         numbers = self.class_numbers()
-        self._db.execute("DELETE FROM audit")
-        self._db.execute("DELETE FROM frozen")
+        self.drop_audit()
         self._db.execute(
             "INSERT INTO audit VALUES (?, ?)", [self.classes_digest(), self.log_version()]
         )
         values = ((position, numbers[name], doubt) for position, name, doubt in predictions)
         self._db.executemany("INSERT INTO frozen (position, class, doubt) VALUES (?, ?, ?)", values)
+
+    def drop_audit(self) -> None:
+        """Forget the frozen predictions. The answers that the audit brought stay."""
+        self._db.execute("DELETE FROM audit")
+        self._db.execute("DELETE FROM frozen")
 
     def audit_header(self) -> AuditHeader | None:
         """Return when the predictions were frozen, if they were."""

@@ -83,7 +83,8 @@ def threshold(found: Threshold) -> str:
     cause = f"No prediction is accepted: {checks} can't show that any are {right}."
     if found.n_more is None:
         return (
-            f"{cause} Even the model's surest ones seem too often wrong. Label more, or ask less."
+            f"{cause} The model's surest ones are wrong too often for this file's open rows to "
+            "show it either. Label or append more rows, or ask for less."
         )
     return f"{cause} It takes about {found.n_more:,} more."
 

@@ -35,7 +35,7 @@ class Threshold(NamedTuple):
     """Of rows like the campaign's that reach it."""
     n_checks: int
     n_more: int | None = 0
-    """About how many more check rows it would take, or None if no number is expected to do."""
+    """About how many more check rows it would take, or None if the file has too few."""
 
 
 def model_and_threshold(folder: Path, min_accuracy: float, device: str) -> tuple[Any, Threshold]:
@@ -68,6 +68,8 @@ def model_and_threshold(folder: Path, min_accuracy: float, device: str) -> tuple
     lowest = lowest_safe_confidence(*found, min_accuracy)
     share = float(np.mean(np.array(sampled) >= lowest)) if sampled else 0.0
     n_more = 0 if math.isfinite(lowest) else _n_more(np.array(sampled), *found, min_accuracy)
+    if n_more and n_more > checks.is_open.sum():
+        n_more = None
     return model, Threshold(min_accuracy, lowest, share, len(is_wrong), n_more)
 
 

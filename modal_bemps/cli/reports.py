@@ -120,7 +120,7 @@ def share_table(found: Shares) -> str:
     """List the shares with their intervals, under their groups if they have any."""
     table = found.table
     width = min(30, max(map(len, table["class"])))
-    groups = table.iloc[:, 0] if table.shape[1] > 4 else [""] * len(table)
+    groups = table.iloc[:, 0] if found.by else [""] * len(table)
     lines = []
     previous = ""
     for group, name, line in zip(groups, table["class"], table.itertuples(), strict=True):
@@ -135,12 +135,13 @@ def share_table(found: Shares) -> str:
 def full_status(status: Status) -> str:
     """Say everything that is known about the campaign."""
     headline, method = summary.accuracy(status)
+    is_done = status.guarantee and status.guarantee.is_met  # Then today's model is not the result.
     confusions = [f"{n:,}  {label} predicted as {guess}" for label, guess, n in status.confusions]
     people = [f"{n:,}  {name}" for name, n in status.people.items()]
     sections = [
         [summary.progress(status), *_wrapped(summary.settings(status))],
         holds(status),
-        [*_wrapped(headline), *_wrapped(method, indent="  ")],
+        [] if is_done else [*_wrapped(headline), *_wrapped(method, indent="  ")],
         _weak_labels(status),
         _class_table(status),
         _titled("Commonest confusions:", confusions),

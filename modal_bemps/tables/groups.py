@@ -9,10 +9,14 @@ from modal_bemps.tables.cells import folded
 BLANK = "(blank)"
 
 _TIME = r"(?:[ T,].*)?"
-_YEAR_FIRST = re.compile(rf"(?P<year>\d{{4}})[-/.](?P<month>\d\d?)[-/.]\d\d?{_TIME}")
-_YEAR_LAST = re.compile(rf"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{{4}}|\d\d){_TIME}")
-_MONTH_NAME = re.compile(r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b", re.I)
+_YEAR_FIRST = re.compile(rf"((?:19|20)\d\d)(?:[-/.](\d\d?)[-/.]\d\d?|(\d\d)[0-3]\d){_TIME}")
+# With dots and a short year, each part has two digits. Otherwise it is a version, such as 1.2.10.
+_YEAR_LAST = re.compile(
+    rf"(?!\d\.\d+\.\d\d$|\d+\.\d\.\d\d$)(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{{4}}|\d\d){_TIME}"
+)
+_MONTH_NAME = re.compile(r"(?i)(?=.*\d\D+\d).*(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)")
 _MIN_DATE_SHARE = 0.9
+_FIRST_SHORT_YEAR = 1969
 
 
 def groups_of(cells: pd.Series) -> pd.Series:
@@ -24,9 +28,10 @@ def groups_of(cells: pd.Series) -> pd.Series:
     cells = cells.str.strip()
     filled = cells[cells != ""]
     distinct = filled.unique().tolist()
-    names = _months(distinct, str(cells.name))
-    if len(filled) and filled.isin(names).mean() < _MIN_DATE_SHARE:
-        names = {}
+    patterns = _YEAR_FIRST.fullmatch, _YEAR_LAST.fullmatch, _MONTH_NAME.match
+    dates = [cell for cell in distinct if any(matches(cell) for matches in patterns)]
+    are_dates = len(filled) and filled.isin(dates).mean() >= _MIN_DATE_SHARE
+    names = _months(dates, str(cells.name)) if are_dates else {}
     spellings: dict[str, str] = {}
     for cell in distinct:
         names.setdefault(cell, spellings.setdefault(folded(cell), cell))
@@ -41,16 +46,16 @@ def _months(cells: list[str], column: str) -> dict[str, str]:
     for cell in cells:
         year_first = _YEAR_FIRST.fullmatch(cell)
         if year_first:
-            year, month = int(year_first["year"]), int(year_first["month"])
+            year, month = int(year_first[1]), int(year_first[2] or year_first[3])
         elif cell in numeric:
             year, month = int(numeric[cell][4]), int(numeric[cell][month_group])
-        elif _MONTH_NAME.search(cell) and len(re.findall(r"\d+", cell)) > 1:
-            date = pd.to_datetime(cell, errors="coerce")
-            year, month = (0, 0) if pd.isna(date) else (date.year, date.month)
         else:
-            continue
+            date = pd.to_datetime(cell, errors="coerce")
+            year, month = (0, 0) if pd.isna(date) or date.year < 1900 else (date.year, date.month)
+        if year < 100:
+            year = _FIRST_SHORT_YEAR + (year - _FIRST_SHORT_YEAR) % 100
         if 1 <= month <= 12:
-            months[cell] = f"{year + 2000 if year < 100 else year}-{month:02}"
+            months[cell] = f"{year}-{month:02}"
     return months
 
 

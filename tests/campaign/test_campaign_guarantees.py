@@ -8,6 +8,7 @@ import pytest
 
 from modal_bemps import Campaign
 from modal_bemps.campaign.session import Session
+from modal_bemps.campaign.settings import Settings
 from modal_bemps.cli.main import main
 
 WORDS = {"billing": "charged invoice", "account": "login password", "delivery": "parcel courier"}
@@ -147,7 +148,7 @@ def test_skips_count_as_wrong(at, rows):
     assert table.final_label.isna().sum() == (table.final_label_source == "skipped").sum() == 101
 
 
-@pytest.mark.parametrize(("n_new", "is_restarted"), [(80, False), (300, True)])
+@pytest.mark.parametrize(("n_new", "is_restarted"), [(30, False), (300, True)])
 def test_appended_rows_reopen_it(at, rows, n_new, is_restarted):
     campaign = at("done")
     new = pd.DataFrame({"id": [f"n{n}" for n in range(n_new)], "truth": "delivery"})
@@ -170,6 +171,14 @@ def test_other_classes_or_a_higher_target_reopen_it(at, change):
     campaign.update(**change)
     assert not campaign.status().guarantee.is_met
     assert len(campaign.next())
+
+
+def test_many_lost_images_dont_keep_an_audit_from_starting(new, rows, monkeypatch):
+    campaign = new(rows, target_accuracy=0.6)
+    campaign.add(rows[:100].assign(label=rows.truth[:100]))
+    monkeypatch.setattr(Settings, "can_read", lambda _, text: int(text.split()[-1]) < 800)
+    assert len(campaign.next())
+    assert campaign.status().guarantee.is_auditing
 
 
 def test_a_tiny_file_is_done_by_labelling_it(new, tickets, work):
@@ -239,6 +248,16 @@ def test_rows_that_no_check_row_stands_for(checked, tmp_path, caplog):
     assert "under 10 in 2030-05" in caplog.text
     assert (campaign.shares().eval("high - low") > 1 / 3).all()
     assert not campaign.predict(more, min_accuracy=0.9).is_accepted.any()
+
+
+def test_rows_that_people_choose_after_the_checks_dont_count_twice(new, rows):
+    truth = rows.assign(truth=rows.truth.mask(np.arange(N_ROWS) % 14 == 0, "skip"))
+    campaign = new(rows)
+    label_a_batch(campaign, truth, checks=200)
+    campaign.add(truth.query("truth == 'skip'").assign(label="skip"))
+    skipped = campaign.shares().set_index("class").loc["(skipped)"]
+    assert skipped.low <= 0.072 <= skipped.high
+    assert skipped.share < 0.11
 
 
 def test_skips_have_a_share_and_a_labelled_file_is_exact(new, tickets):
@@ -328,6 +347,10 @@ def test_several_files(new, tickets):
     assert table.label.count() == 50
     with pytest.raises(FileExistsError, match="original file"):
         Campaign("c").export("april.xlsx", force=True)
+
+    tickets[150:160].to_csv("may.csv", index=False)
+    Campaign("c").append("may.csv")
+    assert Campaign("c").export().file.iloc[-1] == "may.csv"
 
     tickets[:3].to_csv("again.csv", index=False)
     tickets[["text"]].to_csv("no_ids.csv", index=False)
