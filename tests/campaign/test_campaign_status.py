@@ -12,6 +12,7 @@ from scipy.stats import binomtest
 
 from modal_bemps import FewShotCommittee
 from modal_bemps.campaign import checks, recall
+from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import open_store
 from modal_bemps.cli.main import main
 from modal_bemps.labels import estimates
@@ -39,7 +40,7 @@ def test_one_row_in_five_is_the_next_of_one_random_order_and_has_no_suggestion(n
 
 @given(st.sampled_from([0, 0.1, 0.2, 0.5, 1]), st.integers(1, 30))
 def test_the_share_holds_at_any_batch_size(share, size):
-    settings = type("Settings", (), {"check_share": share, "random_state": 0})
+    settings = Settings(None, 60, 60, ["text"], None, "text", None, check_share=share)
     turns = [turn for at in range(0, 60, size) for turn in checks.check_turns(settings, at, size)]
     assert sum(turns[:60]) == 60 * share
 

@@ -52,7 +52,7 @@ def test_arguments_are_read(line, expected):
 
 
 def test_a_switch_that_was_not_typed_is_left_to_the_library():
-    assert options_of("init d f") == {"folder": "d", "file": "f"}
+    assert options_of("init d f") == {"folder": "d", "files": ["f"]}
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,8 @@ def test_a_released_call_keeps_its_arguments(interface, release, name):
 def test_a_released_command_keeps_its_flags(interface, release, command):
     released, today = INTERFACES[release]["commands"][command], interface["commands"][command]
     for flag, was in released.items():
-        assert today[flag]["nargs"] == was["nargs"], flag
+        takes_several_files = (command, flag) == ("init", "argument 2")  # One is still enough.
+        assert takes_several_files or today[flag]["nargs"] == was["nargs"], flag
         assert set(today[flag]["choices"]) >= set(was["choices"]), flag
     required = {flag for flag, now in today.items() if now["required"]}
     assert required <= {flag for flag, was in released.items() if was["required"]}
