@@ -382,11 +382,8 @@ class FewShotModel(BaseEstimator, ModelProtocol):
 
         labelled = _labelled_data(examples, unlabelled, device)
         fit = _FITS[label_kind.name](unlabelled, labelled)
-        # Embeddings for a cold start come from a fit with no classes, which can read no guess.
-        can_read_guesses = len(classes) or self._first_label_kind.is_numeric
-        if table is not None and table.guesses.shape[1] and can_read_guesses:
-            guessed = classes if self._names_of_numbered is None else self._names_of_numbered
-            reader = GuessReader(label_kind, [as_text(name) for name in guessed])
+        reader = self._guess_reader(label_kind, classes)
+        if table is not None and reader is not None:
             guesses = _pool_guesses(unlabelled, table, row_kind, reader, labelled.first(0))
             fit = guesses.stack(fit, labelled, examples.inputs)
         elif len(classes) and not len(y) and unlabelled.names is None:
@@ -412,6 +409,15 @@ class FewShotModel(BaseEstimator, ModelProtocol):
             seed=seed,
             layout=row_format.layout,
         )
+
+    def _guess_reader(self, label_kind: LabelKind, classes: Labels) -> GuessReader | None:
+        """Return what reads the weak labels, if there are any to read."""
+        # Embeddings for a cold start come from a fit with no classes, which can read no guess.
+        can_read = len(classes) or self._first_label_kind.is_numeric
+        if not (can_read and columns_named(self.weak_label_columns)):
+            return None
+        names = classes if self._names_of_numbered is None else self._names_of_numbered
+        return GuessReader(label_kind, [as_text(name) for name in names])
 
     def _examples(
         self, X: Rows, codes: Labels, sample_weight: Any, row_format: RowFormat
