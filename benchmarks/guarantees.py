@@ -1,6 +1,7 @@
 """The three guarantees, on simulated campaigns whose true labels are known.
 
-    python benchmarks/guarantees.py DATA finish | large | validity | resampled | campaigns
+    python benchmarks/guarantees.py DATA finish | large | validity
+    python benchmarks/guarantees.py DATA resampled | thresholds | campaigns
 
 DATA holds NAME/train.csv.gz, NAME/test.csv.gz and weak/NAME.csv.gz. `resampled` compares with
 ppi_py, if the package ppi-python is installed.
@@ -183,14 +184,37 @@ def intervals(Y: np.ndarray, P: np.ndarray, rest: np.ndarray) -> dict[str, Any]:
     return found
 
 
-def campaigns(folder: Path, seeds: range) -> pd.DataFrame:
-    """Whole campaigns of 1,000 rows: 100 picks, then check rows. 500 other rows are predicted."""
+def with_a_catch_all(folder: Path) -> dict[str, pd.DataFrame]:
     tables = {name: read(folder, name, 1500) for name in ("agnews", "trec", "sst5", "banking77")}
     banking = tables.pop("banking77")
     is_named = banking.label.isin(banking.label.value_counts().index[:20])
     tables["20 intents and other"] = banking.assign(label=banking.label.where(is_named, "other"))
+    return tables
+
+
+def thresholds(folder: Path, seeds: range) -> pd.DataFrame:
+    """One model of 400 random labels, and 1,000 samples of check rows like its 1,100 other rows."""
     results = []
-    for name, whole in tables.items():
+    for name, table in with_a_catch_all(folder).items():
+        model = FewShotCommittee(classes=sorted(set(table.label)), unlabelled=table.text)
+        P = model.fit(table.text[:400], table.label[:400]).predict_proba(table.text[400:])
+        confidences = P.max(1)
+        is_wrong = model.classes_[P.argmax(1)] != table.label[400:].to_numpy(object)
+        rng = np.random.default_rng(0)
+        for n in (150, 500):
+            for checks in rng.integers(len(P), size=(1000, n)):
+                lowest = lowest_safe_confidence(confidences[checks], is_wrong[checks], TARGET)
+                accepted = is_wrong[confidences >= lowest]
+                fails = accepted.sum() > (1 - TARGET) * len(accepted)
+                results.append((name, n, len(accepted) / len(P), fails))
+    table = pd.DataFrame(results, columns=["data", "checks", "accepted", "promise fails"])
+    return 100 * table.groupby(["data", "checks"], sort=False).mean()
+
+
+def campaigns(folder: Path, seeds: range) -> pd.DataFrame:
+    """Whole campaigns of 1,000 rows: 100 picks, then check rows. 500 other rows are predicted."""
+    results = []
+    for name, whole in with_a_catch_all(folder).items():
         for seed in seeds:
             shuffled = whole.sample(frac=1, random_state=seed).reset_index(drop=True)
             table, new = shuffled[:1000], shuffled[1000:]
@@ -205,17 +229,24 @@ def campaigns(folder: Path, seeds: range) -> pd.DataFrame:
                         campaign.shares().set_index("class").join(truth[truth > 0.05], how="inner")
                     )
                     holds = shares.proportion.between(shares.low, shares.high).mean()
-                    results.append((name, n_checks, holds, (shares.high - shares.low).mean()))
+                    width = (shares.high - shares.low).mean()
+                    results.append(
+                        {"data": name, "checks": n_checks, "hold": holds, "width": width}
+                    )
                 accepted = campaign.predict(new, min_accuracy=TARGET).query("is_accepted")
                 right = (accepted.prediction == accepted.label).mean()
-                results[-1] += (len(accepted) / len(new), right < TARGET)
-    columns = ["data", "checks", "shares hold", "width", "accepted", "promise fails"]
-    table = pd.DataFrame(results, columns=columns).astype({"promise fails": float})
+                results[-1] |= {
+                    "accepted": len(accepted) / len(new),
+                    "fails": float(right < TARGET),
+                }
+    table = pd.DataFrame(results)
     return 100 * table.groupby(["data", "checks"], sort=False).mean()
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (finish, large, validity, resampled, campaigns)}
+    parts = {
+        part.__name__: part for part in (finish, large, validity, resampled, thresholds, campaigns)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("part", choices=parts)
