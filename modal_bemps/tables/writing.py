@@ -31,6 +31,7 @@ Rows: TypeAlias = Iterable[Sequence[Any]]
 CHOICES_SHEET = "modal_bemps_choices"
 
 _EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_CELL_LENGTH = 1_048_576, 16_384, 32_767
+_ARROW_TYPES = {"f": pa.float64(), "b": pa.bool_()}
 _NEEDS_CODE = re.compile(r"_(?=x[0-9a-fA-F]{4})|[\x00-\x08\x0b-\x1f\ufffe\uffff]")
 
 
@@ -64,9 +65,10 @@ def write_table(
     formula_guard: bool = True,
     choices: Choices | None = None,
 ) -> None:
-    """Write columns of floats, or of strings and None. An earlier file goes only on success.
+    """Write columns of floats, of booleans, or of strings and None.
 
-    The table may come in parts. A workbook offers the ``choices`` in its column "label".
+    An earlier file goes only on success. The table may come in parts. A workbook offers the
+    ``choices`` in its column "label".
     """
     file = check_output(path)
     suffix = file.suffix.lower()
@@ -132,9 +134,7 @@ def _write_json_lines(names: list[str], rows: Rows, path: Path) -> None:
 
 
 def _write_parquet(parts: Iterable[pd.DataFrame], dtypes: pd.Series, path: Path) -> None:
-    types = {
-        name: pa.float64() if kind.kind == "f" else pa.string() for name, kind in dtypes.items()
-    }
+    types = {name: _ARROW_TYPES.get(dtype.kind, pa.string()) for name, dtype in dtypes.items()}
     schema = pa.schema(types)
     with parquet.ParquetWriter(path, schema) as writer:
         for part in parts:
@@ -152,7 +152,7 @@ def _write_workbook(table: pd.DataFrame, rows: Rows, path: Path, choices: Choice
             style = book.add_format({"num_format": "@", "text_wrap": True, "valign": "top"})
             sheet.freeze_panes(1, 0)
             for at, name in enumerate(table.columns):
-                is_text = table.dtypes.iloc[at].kind != "f"
+                is_text = table.dtypes.iloc[at].kind not in "fb"
                 width = 80 if folded(name) == "text" else 20
                 sheet.set_column(at, at, width, style if is_text else None)
             _write_row(sheet, 0, list(table.columns), style)
@@ -198,6 +198,8 @@ def _write_row(sheet: Any, number: int, row: Sequence[Any], style: Any) -> None:
     for at, cell in enumerate(row):
         if isinstance(cell, float):
             sheet.write_number(number, at, cell)
+        elif isinstance(cell, bool):
+            sheet.write_boolean(number, at, cell)
         elif not cell:
             continue
         elif len(cell.encode("utf-16-le")) > 2 * _EXCEL_CELL_LENGTH:
@@ -211,6 +213,6 @@ def _write_row(sheet: Any, number: int, row: Sequence[Any], style: Any) -> None:
 
 class _ExactSheet(Worksheet):
     @staticmethod
-    def _escape_control_characters(text: str) -> str:
+    def _escape_control_characters(cell: str | int) -> str:
         """Write _xHHHH_ codes as XlsxWriter does, and also where two of them would overlap."""
-        return _NEEDS_CODE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
+        return _NEEDS_CODE.sub(lambda match: f"_x{ord(match[0]):04X}_", str(cell))

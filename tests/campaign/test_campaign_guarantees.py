@@ -361,3 +361,27 @@ def test_several_files(new, tickets):
     }.items():
         with pytest.raises(ValueError, match=cause):
             Campaign.create("d", ["march.csv", other], classes=["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("suffix", "read"),
+    [
+        ("csv", pd.read_csv),
+        ("tsv", pd.read_table),
+        ("jsonl", lambda file: pd.read_json(file, lines=True)),
+        ("parquet", pd.read_parquet),
+        ("xlsx", lambda file: pd.read_excel(file, engine="openpyxl")),
+    ],
+)
+def test_marks_are_written_in_every_format(checked, rows, tmp_path, suffix, read):
+    file = tmp_path / f"out.{suffix}"
+    is_check_row = checked.export(file, predict=True).is_check_row
+    assert is_check_row.any()
+    assert read(file).is_check_row.tolist() == is_check_row.tolist()
+    assert checked.add(file).labelled == 0
+
+    rows.to_csv(new_rows := tmp_path / "new.csv", index=False)
+    file = tmp_path / f"predicted.{suffix}"
+    main(["predict", str(checked.folder), str(new_rows), "-o", str(file), "--min-accuracy", "0.9"])
+    is_accepted = checked.predict(rows, min_accuracy=0.9).is_accepted
+    assert read(file).is_accepted.tolist() == is_accepted.tolist()

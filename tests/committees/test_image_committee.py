@@ -210,6 +210,6 @@ def test_a_model_saved_while_12_bit_images_were_dark_reads_them_so(
     model.save(folder := tmp_path / "saved")
     (manifest,) = folder.glob("*.json")
     as_released = re.sub(r',\s*"scales_12_bits": true', "", manifest.read_text())
-    manifest.write_text(as_released.replace('"format_version": 2', '"format_version": 1'))
+    manifest.write_text(re.sub(r'"format_version": \d', '"format_version": 1', as_released))
     assert type(model).load(folder).predict_proba(files) == pytest.approx(expected, abs=1e-2)
     assert model.predict_proba(files) != pytest.approx(expected, abs=1e-4)
