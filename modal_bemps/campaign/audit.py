@@ -80,6 +80,11 @@ class Audit:
         return self._as_steps(known).rule_out(self._frozen_budget + 1 + n_found)
 
     @property
+    def needs_model(self) -> bool:
+        """Whether the next rows come from a fitted model, and not from the frozen predictions."""
+        return not (self.is_running or self.is_met)
+
+    @property
     def wants_rows(self) -> bool:
         """Whether more rows should be offered than are pending."""
         if self.is_met:

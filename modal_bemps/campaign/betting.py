@@ -149,12 +149,12 @@ def _quickest_draws(
     uniform = _UNIFORM_SHARES[:, None, None]
     boldness = _BOLDNESSES[:, None]
 
-    def chances_among(left: Floats) -> Floats:
-        by_doubt = doubts / (left * doubts).sum(-1, keepdims=True)
-        return uniform / left.sum(-1, keepdims=True) + (1 - uniform) * by_doubt
-
     def errors_in(left: Floats) -> Floats:
         return (left * doubts).sum(-1, keepdims=True)
+
+    def chances_among(left: Floats) -> Floats:
+        by_doubt = doubts / errors_in(left)
+        return uniform / left.sum(-1, keepdims=True) + (1 - uniform) * by_doubt
 
     halfway = counts * np.exp(-sizes / 2 * chances_among(counts))
     chances = chances_among(halfway)

@@ -7,7 +7,9 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
+from modal_bemps.campaign import summary
 from modal_bemps.campaign.store import Reason, Store
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.estimates import Interval
@@ -60,7 +62,7 @@ def _agreement(store: Store) -> str:
         return "No row was labelled by two people."
     kind = store.settings().label_kind
     found = krippendorff_alpha(units, kind)
-    rows = f"{len(units):,} row{'s' * (len(units) > 1)} that several people labelled"
+    rows = f"{summary.rows(len(units))} that several people labelled"
     if found is None:
         return f"Krippendorff's alpha needs more than the {rows}, or labels that vary."
     level = "interval" if kind.is_numeric else "nominal"
@@ -73,7 +75,6 @@ def _agreement(store: Store) -> str:
 def krippendorff_alpha(units: Sequence[Sequence[str]], kind: LabelKind) -> Interval | None:
     """Return alpha for each row's labels, with a jackknife interval, or None if it has no value."""
     from nltk.metrics import AnnotationTask, binary_distance, interval_distance  # Slow to import.
-    from scipy.special import stdtrit
 
     counts = Counter(label for labels in units for label in labels)
     if len(units) < 2 or len(counts) < 2:

@@ -61,8 +61,8 @@ def offer_batch(folder: Path, device: str, person: str = "", *, renew: int = 0) 
             settings = store.settings()
             size = renew or settings.batch_size
             audit = audit_of(store)
-            if audit and (audit.is_running or audit.is_met):
-                return  # It needs no model: see ``offer_at_once``.
+            if audit and not audit.needs_model:
+                return  # See ``offer_at_once``.
             snapshot = Snapshot.read(store)
             is_stored = snapshot.is_stored_in(store)
             replaced = store.unclaimed_offers() if renew else []

@@ -109,7 +109,7 @@ class Session:
                 if rows or not _has_rows_to_offer(store):
                     return rows
                 audit = audit_of(store)
-                if audit and (audit.is_running or audit.is_met):
+                if audit and not audit.needs_model:
                     rounds.offer_at_once(store, store.settings().batch_size)
                     return _hand_out(store, person, seconds)
             rounds.offer_batch(self.folder, device, person)

@@ -208,7 +208,7 @@ def _advice_on_target(status: Status, guarantee: Guarantee) -> str:
             f"Done. With 95% confidence, at least {target} of the {status.n_rows:,} labels are "
             f"right. People labelled {status.n_labelled:,}."
         )
-    if status.n_skipped > guarantee.n_allowed:
+    if status.should_reopen_skipped:
         return (
             f"{target} can't be reached: a skipped row counts as wrong, and {status.n_skipped:,} "
             f"are skipped where {guarantee.n_allowed:,} may be wrong. Give those rows a class."

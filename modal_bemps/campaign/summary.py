@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from modal_bemps.labels.estimates import ClassScore
 
 
-def rows(count: int) -> str:
+def rows(count: int, noun: str = "row") -> str:
     """Return a number of rows in words."""
-    return "1 row" if count == 1 else f"{count:,} rows"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def progress(status: Status) -> str:
@@ -73,7 +73,7 @@ def percent(share: float) -> str:
 def threshold(found: Threshold) -> str:
     """Say which predictions can be acted on, or what it takes to know."""
     right = f"right at least {percent(found.min_accuracy)} of the time"
-    checks = f"{found.n_checks:,} check row{'s' * (found.n_checks != 1)}"
+    checks = rows(found.n_checks, "check row")
     if found.n_more == 0:
         return (
             f"Predictions with a confidence of {found.confidence:.4f} or more are accepted: about "
@@ -93,9 +93,7 @@ def shares(found: Shares) -> str:
     """Say what the shares rest on, and how to narrow their intervals."""
     if not found.n_to_halve:
         return "Every row is labelled or skipped, so these figures are exact."
-    sentences = [
-        f"The 95% intervals come from {found.n_checks:,} check row{'s' * (found.n_checks != 1)}."
-    ]
+    sentences = [f"The 95% intervals come from {rows(found.n_checks, 'check row')}."]
     if found.thin_groups:
         names = ", ".join(found.thin_groups[:5]) + ", ..." * (len(found.thin_groups) > 5)
         where = f" in {names}" if names else ""

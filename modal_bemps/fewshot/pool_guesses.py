@@ -111,7 +111,7 @@ def _read_columns(
         reader.parser.notice_unmatched(column)
     values = reader.values(rows.guesses, device)
     reader = STACKERS[reader.label_kind.name].adapt_reader(reader, values)
-    return reader, ColumnStatistics.of(reader.values(rows.guesses, device))
+    return reader, ColumnStatistics.of(reader.clipped(values))
 
 
 def _fit_smoother(features: Features, keys: Tensor, targets: Tensor) -> GuessSmoother:

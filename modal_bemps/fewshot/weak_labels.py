@@ -128,7 +128,10 @@ class GuessReader:
     def values(self, cells: pd.DataFrame, device: torch.device) -> Tensor:
         """Return 0 or 1 for each class, or the number, [n, k, c]. A blank is NaN."""
         columns = [self.parser.matrix(column) for _, column in cells.items()]
-        values = torch.from_numpy(np.stack(columns, 1)).to(device)
+        return self.clipped(torch.from_numpy(np.stack(columns, 1)).to(device))
+
+    def clipped(self, values: Tensor) -> Tensor:
+        """Return the values within the limits, if there are any."""
         return values if self.limits is None else values.clamp(*self.limits)
 
     def evidence(self, outputs: Tensor, values: Tensor, smoothed: Tensor | None) -> Evidence:
