@@ -14,7 +14,13 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
-from modal_bemps import ActiveLearner, FewShotCommittee, bemps_coremse, herding_sampling
+from modal_bemps import (
+    ActiveLearner,
+    FewShotCommittee,
+    TextEncoder,
+    bemps_coremse,
+    herding_sampling,
+)
 from modal_bemps.labels.metrics import measure
 
 POOL, TEST, SEEDS = 2500, 800, range(3)
@@ -147,10 +153,14 @@ def words(folder: Path) -> pd.DataFrame:
 
 def shots(folder: Path) -> pd.DataFrame:
     train, test = (read(folder, "banking77", part) for part in ("train", "test"))
-    model, results = committee_for(train[:3000], train.label), {}
-    for split in ("shots5", "shots10"):
-        known = read(folder, "banking77", split)
-        results[split] = judged(model.fit(known.text, known.label), test)
+    e5 = TextEncoder("intfloat/e5-small-v2", layers=(7, 10))
+    choices = {"default": "auto", "MPNet": ["sentence-transformers/all-mpnet-base-v2", e5, "words"]}
+    results = {}
+    for name, encoders in choices.items():
+        model = committee_for(train[:3000], train.label).set_params(encoders=encoders)
+        for split in ("shots5", "shots10"):
+            known = read(folder, "banking77", split)
+            results[name, split] = judged(model.fit(known.text, known.label), test)
     return pd.DataFrame(results).T
 
 
