@@ -58,12 +58,16 @@ def find_row(store: Store, id: str | int) -> Row:
 
 
 def checked_label(store: Store, row: Row, label: object) -> str:
-    """Return the campaign's spelling of a class, a list of classes or a number."""
+    """Return the campaign's spelling of a class, a list of classes or spans, or a number."""
     parser = store.parser()
     cell = as_text(list(label) if isinstance(label, set) else label)
     parsed = parser.parse(cell)
     if parsed is None:
         raise ValueError(f"For id {row.id!r}, {parser.why_not(cell)}")
+    try:
+        parser.kind.check_fits(parsed, row.text)
+    except ValueError as error:
+        raise ValueError(f"For id {row.id!r}, {error}") from None
     return parsed
 
 

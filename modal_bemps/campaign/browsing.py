@@ -118,10 +118,12 @@ def disagreements(folder: Path, reader: str) -> list[ListedRow]:
     with open_store(folder) as store:
         answers = _visible_answers(store, reader, store.disputed())
         states = dict(store.states(answers))
+        kind = store.settings().label_kind
     listed = []
     for position, answer in answers.items():
         others = [other for other in states[position].labelled if other.label != answer.label]
-        remark = ", ".join(f"{other.person or 'Somebody'} said {other.label}" for other in others)
+        said = [(each.person, kind.describe(each.label or "", answer.row.text)) for each in others]
+        remark = ", ".join(f"{person or 'Somebody'} said {label}" for person, label in said)
         listed.append(ListedRow(answer.row, answer, remark))
     return listed
 

@@ -87,6 +87,7 @@ class Campaign:
         feature_columns: Names = (),
         multi_label: bool = False,
         numeric: bool = False,
+        spans: bool = False,
         find: str | None = None,
         target_accuracy: float | None = None,
         model: str | os.PathLike[str] | None = None,
@@ -127,6 +128,9 @@ class Campaign:
             Columns of numbers, dates or categories, which the model reads beside the text.
         multi_label, numeric : bool
             A row has any number of classes, or a number.
+        spans : bool
+            A text has entities, each a start, an end and a class. The table may also be a CoNLL
+            file or a folder of .txt files. A long text becomes a row for each of its passages.
         find : str, optional
             Offer the rows most likely to have this class, to find nearly all of them.
         target_accuracy : float, optional
@@ -159,7 +163,7 @@ class Campaign:
         """
         home = Path(folder).expanduser().absolute()
         database.check_absent(home)
-        kind = kind_from_options(multi_label, numeric, classes)
+        kind = kind_from_options(multi_label, numeric, classes, spans)
         described = {} if classes is None else check_descriptions(classes)
         if image_column and text_column:
             raise ValueError("A row is a text or an image: name only one of the two columns.")

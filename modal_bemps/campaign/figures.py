@@ -11,7 +11,6 @@ from modal_bemps.campaign.columns import guess_parser
 from modal_bemps.campaign.rows import original_table
 from modal_bemps.campaign.store import RoundHeader, RoundPredictions, Store
 from modal_bemps.campaign.training import training_digest
-from modal_bemps.labels import estimates
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.estimates import ClassScore
 from modal_bemps.labels.metrics import window_start
@@ -34,7 +33,7 @@ class Accuracy:
     method: str
     """How the estimate was made, in words to show beside it."""
     metric: str = "accuracy"
-    """Or "micro F1" for several labels, and "RMSE" for numbers."""
+    """Or "micro F1" for several labels, "entity F1" for spans, and "RMSE" for numbers."""
     describes: str = "open rows"
     """Or "new rows": those that are like the file's, and that the model has not seen."""
     n_labels: int = 0
@@ -208,9 +207,8 @@ class _Judge:
         pairs = self._pairs(self._judged(self._of_file))
         if not (self._classes and pairs):
             return {}
-        truth = [self._kind.classes_in(label) if label else [] for label, _ in pairs]
-        predicted = [self._kind.classes_in(guess) for _, guess in pairs]
-        return estimates.class_scores(self._classes, truth, predicted)
+        labels, predicted = zip(*pairs, strict=True)
+        return self._kind.class_scores(self._classes, labels, predicted)
 
     def confusions(self) -> list[tuple[str, str, int]]:
         pairs = self._pairs(self._of_file) if self._kind.skip_is_wrong else []

@@ -304,6 +304,11 @@ _TO_VERSION_5: tuple[Step, ...] = (
         position INTEGER PRIMARY KEY REFERENCES rows, class INTEGER NOT NULL REFERENCES classes,
         doubt REAL NOT NULL, step INTEGER, chance REAL, stake REAL)""",
     "CREATE INDEX frozen_by_step ON frozen (step) WHERE step IS NOT NULL",
+    # The rows that are parts of a long document. Only the first holds the document's other cells.
+    """CREATE TABLE passages (
+        position INTEGER PRIMARY KEY REFERENCES rows, document TEXT NOT NULL,
+        ordinal INTEGER NOT NULL, n_passages INTEGER NOT NULL)""",
+    "CREATE INDEX passages_by_document ON passages (document)",
 )
 MIGRATIONS: tuple[tuple[Step, ...], ...] = (
     _TO_VERSION_2,

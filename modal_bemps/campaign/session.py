@@ -29,7 +29,7 @@ from modal_bemps.campaign.outputs import remember_added
 from modal_bemps.campaign.rows import exported_names, original_table
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.sheets import SUGGESTION, Sheet, answers_in, new_answers, notice_unread
-from modal_bemps.campaign.store import Row, Store, open_store
+from modal_bemps.campaign.store import Passage, Row, Store, open_store
 from modal_bemps.tables.cells import folded
 
 logger = logging.getLogger(__name__)
@@ -54,6 +54,8 @@ class Task(NamedTuple):
     row: Row
     others: dict[str, str]
     suggestion: str | None
+    passage: Passage | None = None
+    """Which part of a long document the row is, if it is one."""
 
 
 class Sight(NamedTuple):
@@ -333,8 +335,14 @@ def _tasks(store: Store, rows: list[Row], show: Iterable[str] | None) -> list[Ta
         elif guess_columns:
             table.loc[offer.position, guess_columns] = ""
 
+    passages = store.passages(positions)
     return [
-        Task(row, dict(zip(columns, cells, strict=True)), suggestions.get(row.position))
+        Task(
+            row,
+            dict(zip(columns, cells, strict=True)),
+            suggestions.get(row.position),
+            passages.get(row.position),
+        )
         for row, cells in zip(rows, table.to_numpy().tolist(), strict=True)
     ]
 

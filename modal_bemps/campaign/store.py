@@ -63,6 +63,16 @@ class Row(NamedTuple):
     text: str
 
 
+class Passage(NamedTuple):
+    """Which part of a long document a row is. A document's passages are consecutive rows."""
+
+    document: str
+    """Its id."""
+    number: int
+    """From 1."""
+    n_passages: int
+
+
 class StoredClass(NamedTuple):
     """A class, which may have been removed or merged into another."""
 
@@ -222,6 +232,27 @@ class Store:
         values = with_progress(enumerate(cells), "Storing", total)
         self._db.executemany("UPDATE rows SET others = ?2 WHERE position = ?1", values)
 
+    def add_passages(self, passages: Mapping[int, Passage]) -> None:
+        """Note which rows, by position, are parts of a document."""
+        values = ((position, *passage) for position, passage in passages.items())
+        self._db.executemany("INSERT INTO passages VALUES (?, ?, ?, ?)", values)
+
+    def passages(self, positions: Iterable[int] | None = None) -> dict[int, Passage]:
+        """Return those of these rows that are parts of a document, or all, in the file's order."""
+        clause, values = _only(positions)
+        found = self._db.execute(f"SELECT * FROM passages {clause} ORDER BY position", values)
+        return {position: Passage(*passage) for position, *passage in found}
+
+    def passages_of(self, document: str) -> list[Row]:
+        """Return the passages of the document with this id, or none if there is no such one."""
+        clause = "JOIN passages USING (position) WHERE document = ? ORDER BY position"
+        return list(self._rows(clause, document))
+
+    def n_documents(self) -> int:
+        """Count the rows as they were given, before any was cut into passages."""
+        n_later = self._column("SELECT count(*) FROM passages WHERE ordinal > 1")[0]
+        return self.settings().n_rows - int(n_later)
+
     def row(self, id: str) -> Row | None:
         """Return the row that has exactly this id."""
         return next(self._rows("WHERE id = ?", id), None)
@@ -325,6 +356,8 @@ class Store:
         def write(label: str | None) -> str | None:
             if label is None or not numbers:
                 return label
+            if not isinstance(kind, ClassLabel):
+                return kind.renamed(label, lambda name: str(numbers[name]))
             return json.dumps(sorted(numbers[name] for name in kind.classes_in(label)))
 
         return cache(write)
@@ -334,9 +367,15 @@ class Store:
         classes = self.classes_ever()
         kind = self.settings().label_kind
 
+        def name_today(number: str) -> str | None:
+            today = successor(classes, int(number))
+            return None if today.is_removed else today.name
+
         def read(logged: str | None) -> tuple[str | None, int | None]:
-            if logged is None or not isinstance(kind, ClassLabel):
-                return logged, None
+            if logged is None:
+                return None, None
+            if not isinstance(kind, ClassLabel):  # Spans of the other classes are all still there.
+                return kind.renamed(logged, name_today), None
             given = [successor(classes, number) for number in json.loads(logged)]
             kept = [each for each in given if not each.is_removed]
             if kept or not given:

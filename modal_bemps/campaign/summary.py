@@ -189,7 +189,7 @@ def score(of_class: ClassScore | None) -> str:
         precision = "never predicted"
     else:
         precision = f"precision {of_class.precision:.0%}"
-    return f"{precision}, recall {of_class.recall:.0%} of {of_class.n_true} check rows"
+    return f"{precision}, recall {of_class.recall:.0%} of {of_class.n_true} {of_class.unit}"
 
 
 def agreement(status: Status) -> str:

@@ -148,6 +148,9 @@ def _output_options(*, required: bool) -> Callable[[Any], Any]:
     help="default: those among the file's labels",
 )
 @label_kind_options
+@click.option(
+    "--spans", is_flag=True, default=None, help="mark entities in the texts; also reads CoNLL"
+)
 @_text_column_option(default="text, or title and abstract")
 @click.option("--image-column", metavar="NAME", help="a column of image files, in place of texts")
 @click.option("--id-column", metavar="NAME", help='default: id; "" numbers the rows')

@@ -5,7 +5,7 @@ A label takes four forms:
     cell      whatever a file or a person spelled, such as " Billing| 2.0"
     label     its one spelling as text, which a campaign stores: "2;billing"
     y         labels as estimators take them, an array with an entry per row: [["2", "billing"]]
-    outputs   what a model says: [rows, classes] of probabilities, or [rows, 1] of numbers
+    outputs   what a model says: [rows, classes] of probabilities, or [rows, 1] of anything else
 
 Models vote on *items*. An item is a row, unless a kind says otherwise, as tags do with words.
 """
@@ -19,7 +19,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from modal_bemps.labels.arrays import Labels
-from modal_bemps.labels.estimates import Interval, SampleWeights
+from modal_bemps.labels.estimates import ClassScore, Interval, SampleWeights, class_scores
 from modal_bemps.labels.names import ClassNames
 from modal_bemps.rows.containers import Rows, count
 from modal_bemps.rows.texts import Spans
@@ -56,6 +56,8 @@ class LabelKind(ABC):
     item: ClassVar[str] = "row"
     is_numeric: ClassVar[bool] = False
     is_multi_label: ClassVar[bool] = False
+    has_offsets: ClassVar[bool] = False
+    """Whether a label points into its row's text, and means nothing without it."""
     min_classes: ClassVar[int]
     needed_to_learn: ClassVar[str]
     """What ``is_learnable`` asks for, in words."""
@@ -92,6 +94,13 @@ class LabelKind(ABC):
     @abstractmethod
     def why_not(self, cell: str, classes: ClassNames) -> str:
         """Say what is wrong with a cell that means no label."""
+
+    def check_fits(self, label: str, text: str) -> None:  # noqa: B027
+        """Raise a ValueError, worded as ``why_not`` does, unless a text can have this label."""
+
+    def describe(self, label: str, text: str) -> str:
+        """Return a text's label as people read it."""
+        return label
 
     @abstractmethod
     def classes_in(self, label: str) -> list[str]:
@@ -205,6 +214,13 @@ class LabelKind(ABC):
         self, labels: Sequence[str], predicted: Sequence[str], weights: SampleWeights
     ) -> Interval:
         """Return the ``metric`` with its interval, from a weighted sample of rows."""
+
+    def class_scores(
+        self, classes: Sequence[str], labels: Sequence[str], predicted: Sequence[str]
+    ) -> dict[str, ClassScore]:
+        """Count each class's rows. A skipped row's label is empty."""
+        truth = [self.classes_in(label) if label else [] for label in labels]
+        return class_scores(classes, truth, list(map(self.classes_in, predicted)))
 
     def share_changed(self, before: Any, after: Any) -> float:
         """Return the share of rows whose prediction differs."""

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,8 @@ class ClassScore:
     n_true: int
     n_predicted: int
     n_hits: int
+    unit: str = "check rows"
+    """What is counted, which for spans is "entities"."""
 
     @property
     def is_too_rare(self) -> bool:
@@ -70,7 +73,9 @@ def accuracy(hits: ArrayLike, weights: SampleWeights) -> Interval:
 
 
 def micro_f1(
-    truth: Sequence[list[str]], predicted: Sequence[list[str]], weights: SampleWeights
+    truth: Sequence[Sequence[Hashable]],
+    predicted: Sequence[Sequence[Hashable]],
+    weights: SampleWeights,
 ) -> Interval:
     """Return the F1 over all rows' labels, as a share of so many labels as its variance implies."""
     pairs = zip(truth, predicted, strict=True)
@@ -99,8 +104,8 @@ def class_scores(
 ) -> dict[str, ClassScore]:
     """Return each class's counts."""
     both = [{*a} & {*b} for a, b in zip(truth, predicted, strict=True)]
-    counts = [Counter(name for row in rows for name in row) for rows in (truth, predicted, both)]
-    return {name: ClassScore(*(count[name] for count in counts)) for name in classes}
+    real, found, hits = (Counter(chain.from_iterable(rows)) for rows in (truth, predicted, both))
+    return {name: ClassScore(real[name], found[name], hits[name]) for name in classes}
 
 
 def kappa(first: Sequence[str], second: Sequence[str]) -> float | None:

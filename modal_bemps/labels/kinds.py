@@ -12,16 +12,23 @@ from modal_bemps.labels.classes import ClassLabel
 from modal_bemps.labels.multi_label import MultiLabel, form_of
 from modal_bemps.labels.names import ClassNames, check_class_names
 from modal_bemps.labels.numbers import NumericLabel
+from modal_bemps.labels.spans import SpanLabel
 from modal_bemps.tables.cells import CLASS_NAMES, Problems
 
-KINDS = {kind.name: kind for kind in (ClassLabel(), MultiLabel(), NumericLabel())}
+KINDS = {kind.name: kind for kind in (ClassLabel(), MultiLabel(), NumericLabel(), SpanLabel())}
 """The kinds that a table can hold, by their stored names."""
 
 Kind = TypeVar("Kind", bound=LabelKind)
 
 
-def kind_from_options(multi_label: bool, numeric: bool, classes: object) -> LabelKind:
+def kind_from_options(
+    multi_label: bool, numeric: bool, classes: object, spans: bool = False
+) -> LabelKind:
     """Return the kind of label that a campaign's or a data set's options ask for."""
+    if spans and (multi_label or numeric):
+        raise ValueError("--spans goes with neither --multi-label nor --numeric.")
+    if spans:
+        return SpanLabel()
     if numeric and (multi_label or classes is not None):
         raise ValueError(
             "Numbers have no classes: --numeric goes with neither --classes nor --multi-label."

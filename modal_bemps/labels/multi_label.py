@@ -63,7 +63,7 @@ class MultiLabel(ClassLabel):
         """Spell the cells as for one class, and empty lists as the user says they are meant."""
         cells = super().normalise(column, problems)
         if column.empty_lists is None:
-            _check_empty_lists(named_cells(column), problems)
+            check_empty_lists(named_cells(column), problems, "no class applies")
         meaning = "" if column.empty_lists == "open" else NONE
         return respelled(cells, dict.fromkeys(filter(is_empty_list, cells.unique()), meaning))
 
@@ -393,13 +393,13 @@ def _longest_names(pieces: list[str], classes: ClassNames) -> list[str] | None:
     return names_from.get(0)
 
 
-def _check_empty_lists(cells: pd.Series, problems: Problems) -> None:
+def check_empty_lists(cells: pd.Series, problems: Problems, meaning: str) -> None:
     """Refuse [], which many tools write for an unseen row, unless those are blank here."""
     empty = [cell for cell in cells.unique() if "[]" in cell and is_empty_list(cell)]
     if empty and all(map(str.strip, cells.unique())):
         is_empty = cells.isin(empty)
         problems.add(
             is_empty.idxmax(),
-            f"an empty list, as {is_empty.sum():,} of the rows have, could mean that no class "
-            "applies or that the row is not labelled yet. Pass --empty-lists none, or open.",
+            f"an empty list, as {is_empty.sum():,} of the rows have, could mean that {meaning} "
+            "or that the row is not labelled yet. Pass --empty-lists none, or open.",
         )
