@@ -6,6 +6,8 @@ from .committees.huggingface import TextCommittee as TextCommittee
 from .committees.huggingface import TokenCommittee as TokenCommittee
 from .fewshot.estimators import FewShotCommittee as FewShotCommittee
 from .fewshot.estimators import FewShotRegressor as FewShotRegressor
+from .fewshot.tagger import FewShotTagger as FewShotTagger
+from .labels.tags import entity_f1 as entity_f1
 from .learner import ActiveLearner as ActiveLearner
 from .networks.cache import clear_cache as clear_cache
 from .networks.encoders import ImageEncoder as ImageEncoder

@@ -202,12 +202,12 @@ class Pooling:
 class Sentences(Pooling):
     """Words are scored and sentences are picked. This is ours, not the paper's."""
 
-    def __init__(self, words: Spans, length_penalty: float) -> None:
+    def __init__(self, words: Spans, length_penalty: float, overhead: int = 0) -> None:
         if not words.total:
             raise ValueError("There is no word to score: every sentence is empty.")
         super().__init__(words.total)
         self._words = words
-        self._costs = words.sizes.clip(min=1) ** float(length_penalty)
+        self._costs = (words.sizes + overhead).clip(min=1) ** float(length_penalty)
 
     def items(self, rows: Positions) -> tuple[Positions, Positions]:
         """Return these sentences' words, and for each its sentence's position in ``rows``."""
@@ -215,7 +215,7 @@ class Sentences(Pooling):
         return self._words.items(rows), owners
 
     def costs(self, rows: Positions) -> Scores:
-        """Return ``words ** length_penalty``."""
+        """Return ``(words + overhead) ** length_penalty``."""
         return self._costs[rows]
 
     def scores(self, of_items: Scores) -> Scores:

@@ -3,18 +3,18 @@
 import os
 from typing import Any
 
-import numpy as np
-from sklearn.metrics import accuracy_score
-from sklearn.utils import Tags
-
-from modal_bemps.adapters.protocol import Sentences
+from modal_bemps.adapters.tagger import TaggerMixin
 from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.labels.tags import WordTags
 from modal_bemps.labels.weights import ClassWeight
 from modal_bemps.networks.backbone import Backbone
 from modal_bemps.networks.cache import CacheDir
 from modal_bemps.networks.image import ImageBackbone
-from modal_bemps.networks.model_files import DEFAULT_IMAGE_MODEL, DEFAULT_TEXT_MODEL
+from modal_bemps.networks.model_files import (
+    CASED_TEXT_MODEL,
+    DEFAULT_IMAGE_MODEL,
+    DEFAULT_TEXT_MODEL,
+)
 from modal_bemps.networks.modes import Layers
 from modal_bemps.networks.recipes import WordRecipes
 from modal_bemps.networks.text import TextBackbone
@@ -22,7 +22,6 @@ from modal_bemps.networks.token import TokenBackbone
 from modal_bemps.rows.containers import Rows, check_texts
 from modal_bemps.rows.images import check_images, image_keys
 from modal_bemps.rows.keys import Keys
-from modal_bemps.rows.texts import check_sentences
 from modal_bemps.runtime.arguments import check_fraction
 from modal_bemps.runtime.devices import Device
 from modal_bemps.runtime.seeds import Seed
@@ -123,7 +122,7 @@ class TextCommittee(NeuralCommittee):
         return 1 if encoder.can_train_top_layers else 0
 
 
-class TokenCommittee(NeuralCommittee):
+class TokenCommittee(TaggerMixin, NeuralCommittee):
     """A committee of pretrained text encoders that give each word a tag.
 
     A row is a list of words, and its label is a list with a tag for each word. Strategies score
@@ -154,7 +153,7 @@ class TokenCommittee(NeuralCommittee):
 
     def __init__(
         self,
-        model: str | os.PathLike[str] = "distilbert/distilbert-base-cased",
+        model: str | os.PathLike[str] = CASED_TEXT_MODEL,
         *,
         trainable_layers: int | str = "auto",
         n_members: int = 5,
@@ -190,29 +189,6 @@ class TokenCommittee(NeuralCommittee):
         self.device = device
         self.random_state = random_state
         self.n_jobs = n_jobs
-
-    def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
-        """Return the share of words that get the right tag. Weights are per sentence."""
-        X, y = self._check_labelled(X, y)
-        truth = self.label_kind.flatten(y)
-        tags = self.label_kind.flatten(self.predict(X))
-        weights = None if sample_weight is None else np.repeat(sample_weight, list(map(len, X)))
-        return float(accuracy_score(truth, tags, sample_weight=weights))
-
-    def __sklearn_tags__(self) -> Tags:
-        """Not a classifier to scikit-learn, whose cross-validation would try to stratify."""
-        tags = super().__sklearn_tags__()
-        tags.estimator_type = tags.classifier_tags = None
-        return tags
-
-    def check_rows(self, X: Rows, name: str = "X") -> list[Any]:
-        """Return the sentences as a list, or raise."""
-        return check_sentences(X, name)
-
-    def pooling(self, rows: Rows) -> Sentences:
-        """Return each sentence's words, and what it costs to label."""
-        penalty = check_fraction("length_penalty", self.length_penalty)
-        return Sentences(self.label_kind.spans(rows), penalty)
 
     def _prepare(self) -> None:
         check_fraction("length_penalty", self.length_penalty)

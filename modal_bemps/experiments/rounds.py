@@ -20,6 +20,7 @@ from modal_bemps.committees.splits import stratified_order
 from modal_bemps.experiments.datasets import Dataset
 from modal_bemps.experiments.folder import RoundRecord, Run
 from modal_bemps.fewshot.base import FewShotModel
+from modal_bemps.fewshot.tagger import FewShotTagger
 from modal_bemps.labels.arrays import Labels
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.kinds import label_kind_for
@@ -139,7 +140,8 @@ class SimulatedRound:
         _set_at_any_depth(estimator, values)
 
         classes = self._label_kind.classes(y)
-        if isinstance(estimator, FewShotModel):  # A user would know the classes, and have the pool.
+        # A user would know the classes, and have the pool.
+        if isinstance(estimator, FewShotModel | FewShotTagger):
             if len(classes) and estimator.get_params()["classes"] is None:
                 estimator.set_params(classes=classes)
             if estimator.unlabelled is None:

@@ -78,7 +78,7 @@ def run_experiment(
         Labels at the start, stratified.
     batch_size, n_rounds : int
         The committee is tested at the start and after each of ``n_rounds`` batches.
-        For a ``TokenCommittee`` these count sentences, and the results count their words.
+        For a tagger these count sentences, and the results count their words.
     validations : list of "dynamic", "constant", "none" or "fixed", optional
         By default the committee's own.
     n_validation : int

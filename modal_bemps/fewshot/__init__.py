@@ -14,4 +14,7 @@ A fit goes through the modules in this order:
 2. ``classes``, ``multi_label`` or ``numbers`` fits a ``gaussian_process`` to its kind of label.
    ``classes`` also uses ``calibration``.
 3. ``posterior`` is the result. ``estimators`` offers it to scikit-learn, and ``saving`` stores it.
+
+For a tagger each word is a row: ``tags`` fits the process, ``chain`` joins a sentence's words, and
+``tagger`` is the estimator.
 """

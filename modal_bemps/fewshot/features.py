@@ -28,6 +28,7 @@ from torch.nn.functional import embedding_bag, normalize
 from modal_bemps.fewshot.tables import ColumnEncoder, main_part
 from modal_bemps.networks.backbone import Backbone
 from modal_bemps.networks.sentence import SentenceBackbone
+from modal_bemps.networks.words import WordBackbone
 from modal_bemps.rows.containers import Rows
 
 View: TypeAlias = Tensor | sparse.csr_matrix
@@ -173,10 +174,13 @@ class EmbeddingExtractor:
         if isinstance(backbone, SentenceBackbone):
             widths = backbone.widths(values.shape[1])
             is_trained = backbone.head.is_trained
+        elif isinstance(backbone, WordBackbone):
+            widths = backbone.widths(values.shape[1])
+            is_trained = False
         scales = []
         for variances in values.var(0, correction=0).split(widths):
             # A few rows say little about each column, so shrink toward the columns' mean.
-            shrunk = variances + 10 / len(rows) * variances.mean()
+            shrunk = variances + 10 / len(values) * variances.mean()
             scales.append((shrunk + 1e-12).rsqrt())
         if is_trained:
             scales[0] = torch.ones_like(scales[0])

@@ -16,6 +16,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from modal_bemps.fewshot.chain import Chain
 from modal_bemps.fewshot.classes import ClassReadout, NGramSVM
 from modal_bemps.fewshot.features import (
     ColumnExtractor,
@@ -38,6 +39,7 @@ from modal_bemps.fewshot.tables import (
     TableLayout,
     columns_named,
 )
+from modal_bemps.fewshot.tags import Guesser, TaggerState
 from modal_bemps.fewshot.weak_labels import (
     Combination,
     Combinations,
@@ -49,12 +51,14 @@ from modal_bemps.labels.arrays import check_labels
 from modal_bemps.labels.classes import ClassLabel
 from modal_bemps.labels.multi_label import MultiLabel
 from modal_bemps.labels.numbers import NumericLabel
+from modal_bemps.labels.tags import TagSet
 from modal_bemps.networks import folders
 from modal_bemps.networks.encoders import ImageEncoder, TextEncoder
 from modal_bemps.networks.image import ImageBackbone
 from modal_bemps.networks.model_files import IMAGES, TEXT
 from modal_bemps.networks.pretrained import Pretrained
 from modal_bemps.networks.sentence import SentenceBackbone, SentenceHead, Step
+from modal_bemps.networks.words import WordBackbone
 from modal_bemps.runtime.devices import resolve_device
 
 FORMAT_VERSION = 3
@@ -140,6 +144,13 @@ _PARTS = {
     "keywords": _Part(Keywords, ["view", "n_rows", "n_with_label"]),
     "number": _Part(NumericLabel, []),
     "number readout": _Part(NumberReadout, ["kernel_weights", "bias"]),
+    "tagger": _Part(
+        TaggerState,
+        ["tags", "n_labels", "is_trained", "posterior", "guessers", "chain", "n_members", "seed"],
+    ),
+    "tag set": _Part(TagSet, ["names", "marks_entities"]),
+    "guesser": _Part(Guesser, ["backbone", "mapping"]),
+    "chain": _Part(Chain, ["weights", "bias", "transitions"]),
     # Feature extractors.
     "embeddings": _Part(EmbeddingExtractor, ["backbone", "widths", "mean", "scale"]),
     "n-grams": _Part(NGramExtractor, ["unit", "weights"], renamed={"weights": "idf_weights"}),
@@ -171,6 +182,9 @@ _PARTS = {
         SentenceBackbone,
         ["model", "max_length", "head", "layers", "allows_cpu_bf16"],
         placement=["device", "cache_dir"],
+    ),
+    "word encoder": _Part(
+        WordBackbone, ["model", "max_length", "allows_cpu_bf16"], placement=["device", "cache_dir"]
     ),
     "sentence head": _Part(
         SentenceHead,
@@ -207,7 +221,7 @@ _INPUT_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
 _MODALITIES = {modality.name: modality for modality in (TEXT, IMAGES)}
 
 
-def save(committee: Any, fit: FewShotState | None, folder: Path) -> None:
+def save(committee: Any, fit: FewShotState | TaggerState | None, folder: Path) -> None:
     """Write the committee's parameters and its fitted state."""
     attributes = {
         name: getattr(committee, name) for name in _INPUT_ATTRIBUTES if hasattr(committee, name)
@@ -246,12 +260,12 @@ def _parameters(committee: Any) -> dict[str, Any]:
         "n_members": committee.n_members,
         "random_state": folders.plain_seed(committee.random_state),
     }
-    weak_label_columns = columns_named(committee.weak_label_columns)
-    if committee.text_column is not None or weak_label_columns:
+    given = committee.get_params(deep=False)
+    weak_label_columns = columns_named(given.get("weak_label_columns", ()))
+    if given.get("text_column") is not None or weak_label_columns:
         parameters["text_column"] = committee.text_column
         parameters["weak_label_columns"] = weak_label_columns
-    if "other_class" in committee.get_params(deep=False):
-        parameters["other_class"] = committee.other_class
+    parameters |= {name: given[name] for name in ("other_class", "length_penalty") if name in given}
     classes = committee.classes
     if classes is not None:
         parameters["classes"] = classes if isinstance(classes, Mapping) else list(classes)

@@ -72,6 +72,19 @@ class Pretrained:
         """Return the model with its pretrained vocabulary head, loaded once per process."""
         return _weights(self, "AutoModelForMaskedLM", device)
 
+    def token_classifier(self, device: torch.device) -> Any:
+        """Return the model with its trained head for tags, loaded once per process."""
+        return _weights(self, "AutoModelForTokenClassification", device)
+
+    def tags(self) -> list[str]:
+        """Return the tags that a token-classification model gives. Other models have none."""
+        config = self.config()
+        architectures = config.get("architectures") or []
+        if not any(name.endswith("ForTokenClassification") for name in architectures):
+            return []
+        names = config.get("id2label", {})
+        return [names[number] for number in sorted(names, key=int)]
+
     def copy_to(self, target: Path) -> None:
         """Fill an empty folder with this model, its weights as safetensors."""
         files = model_files(self.checked_folder())
@@ -79,8 +92,9 @@ class Pretrained:
         for file in set(files) - set(pickled):
             shutil.copyfile(file, target / file.name)
         if pickled:
+            load = self.token_classifier if self.tags() else self.encoder
             with _quiet():
-                self.encoder(torch.device("cpu")).save_pretrained(target)
+                load(torch.device("cpu")).save_pretrained(target)
 
     def checked_folder(self) -> Path:
         """Return the model's folder, unless its files have changed."""

@@ -1,7 +1,8 @@
 """Encoding each word of a sentence.
 
-A sentence becomes windows that the model can read. A window is [tokens, 2]: the token ids, and a
-mark on the first token of each word that it tags. States keep the marks as their last column.
+A sentence becomes windows that the model can read. A window is [tokens, 2]: the token ids, and for
+each word that it tags a mark: 1 on its first token, and -1 on the others. States keep the marks as
+their last column.
 """
 
 from collections.abc import Iterator, Sequence
@@ -62,7 +63,7 @@ class TokenBackbone(TextBackbone):
 
     def n_items(self, example: Any) -> int:
         """Return how many words a window tags."""
-        return int(example[:, 1].sum())
+        return int((example[:, 1] > 0).sum())
 
     def first_examples(self, rows: Sequence[Any]) -> list[Window]:
         """Return each sentence's first window."""
@@ -116,7 +117,8 @@ def _unmarked(token_ids: list[int]) -> Window:
 def _into_windows(words: list[list[int]], room: int) -> Iterator[Window]:
     """Yield windows of at most ``room`` tokens. Where several are needed, half is context."""
     tokens = _unmarked(list(chain.from_iterable(words)))
-    starts = np.cumsum([0, *map(len, words)])[:-1]
+    borders = np.cumsum([0, *map(len, words)])
+    starts = borders[:-1]
     context = room // 4  # On each side.
     done = 0
     while done < len(starts):
@@ -126,6 +128,7 @@ def _into_windows(words: list[list[int]], room: int) -> Iterator[Window]:
             end -= context
         stop = np.searchsorted(starts, end)
         window = tokens[left : left + room].copy()
+        window[borders[done] - left : borders[stop] - left, 1] = -1
         window[starts[done:stop] - left, 1] = 1
         yield window
         done = int(stop)

@@ -65,6 +65,45 @@ def total_gains(
     return covariance.square().mul_(traces).sum(1) / label_variance**power
 
 
+def greedy_group_picks(
+    covariance: Tensor,
+    among: Tensor,
+    noise: float,
+    traces: Tensor,
+    groups: Tensor,
+    costs: Tensor,
+    size: int,
+) -> tuple[list[int], list[float]]:
+    """Pick whole groups of rows, as ``greedy_picks`` picks rows. Return them and their scores.
+
+    ``groups``, [n], gives each row's position in ``costs``. A group's score is its rows' summed
+    gain over its cost.
+    """
+    covariance = covariance.clone()
+    among = among.clone()
+    picks: list[int] = []
+    scores = []
+    for _ in range(size):
+        totals = total_gains(covariance, among.diagonal().clamp(min=0) + noise, traces)
+        per_cost = group_scores(totals, groups, costs)
+        per_cost[picks] = -1
+        picks.append(int(per_cost.argmax()))
+        scores.append(float(per_cost.max()))
+
+        rows = (groups == picks[-1]).nonzero()[:, 0]
+        label_covariance = among[rows][:, rows]
+        label_covariance.diagonal().add_(noise)
+        shifts = torch.linalg.solve(label_covariance, among[rows]).T  # [n, rows]
+        covariance.addmm_(shifts, covariance[rows], alpha=-1)
+        among.addmm_(shifts, among[rows], alpha=-1)
+    return picks, scores
+
+
+def group_scores(gains: Tensor, groups: Tensor, costs: Tensor) -> Tensor:
+    """Return each group's summed gain over its cost. On the CPU, which adds in a fixed order."""
+    return torch.zeros_like(costs).index_add_(0, groups, gains.to(costs)) / costs
+
+
 def greedy_picks(
     covariance: Tensor, among: Tensor, noise: float, traces: Tensor, size: int, power: int = 2
 ) -> list[int]:

@@ -30,8 +30,9 @@ from modal_bemps.scoring.gain import (
 )
 from modal_bemps.scoring.selection import Vectors, nearest_to_centres
 from modal_bemps.scoring.squared_error import number_scores, number_vectors
-from modal_bemps.strategies.closed_form import CLOSED_FORM_RULES, ClosedForm
+from modal_bemps.strategies.closed_form import TRACE_OF_RULE, ClosedForm
 from modal_bemps.strategies.query import Batch, Picks, Query, run
+from modal_bemps.strategies.word_gain import WordGain
 
 N_ESTIMATION = 800
 """The default size of a sampled estimation pool, and so the length of a gain vector."""
@@ -64,7 +65,7 @@ def bemps_sampling(
     One row is the best-scored. A batch is the rows nearest the k-means centres of the best
     rows' gain vectors, which say where in the estimation pool each label would help.
 
-    With a ``FewShotCommittee``, "mse" and "log" have a closed form, and a batch is picked row by
+    With a few-shot model, "mse" and "log" have a closed form, and a batch is picked row by
     row, each with the largest gain once the earlier picks are labelled.
 
     Parameters
@@ -232,8 +233,11 @@ class _Bemps:
         """Pick by the closed form where the model and the rule have one, or else from votes."""
         pool = query.pool
         device = self._device_for(pool)
-        if self.rule in CLOSED_FORM_RULES and pool.posterior:
+        if self.rule in TRACE_OF_RULE and pool.posterior:
             estimation_pool = self._estimation_pool(pool)
+            if pool.model.label_kind.item == "word":
+                of_words = WordGain.of(pool, self.rule, estimation_pool, self.n_estimation, device)
+                return of_words.batch(query, self.diversify)
             gain = ClosedForm.of(query, self.rule, estimation_pool, self.n_estimation, device)
             return gain.batch(query, self.top_fraction, self.diversify)
         P = pool.votes

@@ -21,7 +21,11 @@ from modal_bemps.scoring.posterior import Trace, greedy_picks, total_gains
 from modal_bemps.scoring.selection import Scores
 from modal_bemps.strategies.query import Batch, Query, deal_into_parts
 
-CLOSED_FORM_RULES = (rules.brier_gain, rules.log_gain)
+TRACE_OF_RULE: dict[rules.Rule, Trace] = {
+    rules.brier_gain: gains.brier_trace,
+    rules.log_gain: gains.log_trace,
+}
+"""The rules that have a closed form, with their traces for one class per item."""
 
 SHARPNESS = 2.0
 """Estimation rows' logits are multiplied by this, so that only near-ties count as uncertain."""
@@ -36,7 +40,7 @@ N_CANDIDATES = 600
 MAX_PICKS = 150
 """A larger batch is picked in parts, each from its own candidates, to bound the memory."""
 
-_LEAST_PROBABILITY = 1e-9
+LEAST_PROBABILITY = 1e-9
 """The cubes of smaller ones would be denormal numbers, which are slow."""
 
 
@@ -149,10 +153,7 @@ class _ClassFormula:
 
     power = 2
     """Of the label's variance, in the gain's denominator."""
-    trace_of_rule: ClassVar[dict[rules.Rule, Trace]] = {
-        rules.brier_gain: gains.brier_trace,
-        rules.log_gain: gains.log_trace,
-    }
+    trace_of_rule: ClassVar[dict[rules.Rule, Trace]] = TRACE_OF_RULE
 
     def traces(
         self, rule: rules.Rule, points: Points, estimation: Points, covariance: Tensor
@@ -171,7 +172,7 @@ class _ClassFormula:
         return torch.cat(parts).numpy()
 
     def _probabilities(self, logits: Tensor, sharpness: float) -> Tensor:
-        return (sharpness * logits).softmax(1).clamp_(min=_LEAST_PROBABILITY)
+        return (sharpness * logits).softmax(1).clamp_(min=LEAST_PROBABILITY)
 
 
 class _MultiLabelFormula(_ClassFormula):
@@ -189,7 +190,7 @@ class _MultiLabelFormula(_ClassFormula):
         threshold = self.label_kind.threshold
         border = math.log(threshold / (1 - threshold))
         softened = LABEL_SHARPNESS * (logits - border)
-        return softened.sigmoid().clamp_(min=_LEAST_PROBABILITY)
+        return softened.sigmoid().clamp_(min=LEAST_PROBABILITY)
 
 
 @dataclass

@@ -1,0 +1,253 @@
+"""A tag per word: a Gaussian process on the words' one-hot tags, read by a chain."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from itertools import chain
+from typing import NamedTuple, Self, TypeAlias
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from modal_bemps.fewshot.chain import Chain, Lattice
+from modal_bemps.fewshot.classes import ClassReadout
+from modal_bemps.fewshot.features import FeatureExtractor, Features, extract_features
+from modal_bemps.fewshot.gaussian_process import Regression
+from modal_bemps.fewshot.posterior import Draws, Points, Posterior
+from modal_bemps.labels.arrays import encode
+from modal_bemps.labels.tags import OUTSIDE, TagSet, bio_tags, entity_types
+from modal_bemps.networks.words import WordBackbone
+from modal_bemps.rows.containers import Positions
+from modal_bemps.rows.texts import Spans
+from modal_bemps.runtime.loops import progress
+
+Sentence: TypeAlias = Sequence[str]
+
+MAX_INDUCING_WORDS = 2000
+"""Beyond so many labelled words, time is linear in them."""
+_MAX_CALIBRATED_WORDS = 4000
+_MAX_FOLD = 150
+"""Calibration leaves out a sentence at a time, and of a longer one only the first so many words."""
+_BLOCK_WORDS = 2048
+
+_NOISE = 0.05
+_TEMPERATURE = 8.0
+"""About how far a tag's logit moves with the process, for the draws and the size of the gain."""
+_OUTSIDE_SHARE = 0.85
+
+_SYNONYMS = (
+    {"per", "pers", "person", "persons", "people", "name", "personname"},
+    {"loc", "location", "locations", "place", "places", "gpe"},
+    {"org", "organisation", "organization", "organisations", "organizations", "company"},
+    {"misc", "miscellaneous"},
+)
+
+
+@dataclass(frozen=True)
+class Guesser:
+    """A token-classification model, whose tags are weak labels."""
+
+    backbone: WordBackbone
+    mapping: Tensor
+    """[its tags, c]: what each says of ours, less what is expected without it."""
+
+    @classmethod
+    def of(cls, backbone: WordBackbone, tags: TagSet, weight: float) -> Self:
+        """Read each of the model's types as ours of that name, and the others as outside."""
+        matches = matching_types(backbone, tags)
+        ours = []
+        for tag in backbone.tags:
+            kind = matches.get("".join(entity_types([tag])))
+            begins = tag[:2] in ("B-", "S-", "U-")
+            ours.append(OUTSIDE if kind is None else bio_tags(kind)[0 if begins else 1])
+        mapping = one_hot(torch.from_numpy(encode(np.array(ours), tags.names)), len(tags.names))
+        return cls(backbone, (weight * (mapping - _shares(tags))).to(backbone.device))
+
+    def __call__(self, sentences: Sequence[Sentence]) -> Tensor:
+        """Return its part of the words' prior means, [n, c]."""
+        return self.backbone.guesses(sentences) @ self.mapping
+
+
+def matching_types(backbone: WordBackbone, tags: TagSet) -> dict[str, str]:
+    """Return our type for each of a token-classification model's that we have too."""
+    if not tags.marks_entities:
+        return {}
+    matches = {}
+    for theirs in entity_types(backbone.tags):
+        same = next((each for each in _SYNONYMS if _plain(theirs) in each), {_plain(theirs)})
+        ours = [kind for kind in entity_types(tags.names.tolist()) if _plain(kind) in same]
+        if ours:
+            matches[theirs] = max(ours, key=lambda kind: _plain(kind) == _plain(theirs))
+    return matches
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def _shares(tags: TagSet) -> Tensor:
+    """Return how common each tag is expected to be before any label, [c]."""
+    n_tags = len(tags.names)
+    if not tags.marks_entities or n_tags == 1:
+        return torch.full((n_tags,), 1 / n_tags)
+    is_outside = torch.from_numpy(tags.names == OUTSIDE)
+    return torch.where(is_outside, _OUTSIDE_SHARE, (1 - _OUTSIDE_SHARE) / (n_tags - 1))
+
+
+@dataclass(frozen=True)
+class TaggerState:
+    """All that a few-shot tagger has learned. The posterior's rows are sentences' words."""
+
+    tags: TagSet
+    n_labels: int
+    """The labelled sentences."""
+    is_trained: bool
+    posterior: Posterior
+    guessers: list[Guesser]
+    chain: Chain
+    n_members: int
+    seed: int
+
+    def lattice(self, sentences: Sequence[Sentence]) -> Lattice:
+        """Return the distribution of these sentences' tags."""
+        means = [torch.zeros(0, len(self.tags.names))]
+        for block in in_blocks(sentences, "Predicting"):
+            outputs = self.posterior.at(block).outputs
+            means.append(sum((guess(block) for guess in self.guessers), outputs).cpu())
+        return self.chain.lattice(self.tags, torch.cat(means), Spans(map(len, sentences)))
+
+    def votes(self, sentences: Sequence[Sentence]) -> Tensor:
+        """Return each draw's probabilities, [words, members, c]."""
+        logits = self.lattice(sentences).marginals().log().float()
+        votes = torch.empty(len(logits), self.n_members, logits.shape[1])
+        start = 0
+        for block in in_blocks(sentences, "Voting"):
+            deviations = self._draws.deviations(self.posterior.at(block)).cpu()
+            words = slice(start, start + len(deviations))
+            votes[words] = self.posterior.readout.votes(logits[words], deviations, _TEMPERATURE)
+            start = words.stop
+        return votes
+
+    def at(self, sentences: Sequence[Sentence], words: Positions) -> Points:
+        """Return the posterior at a few thousand of the sentences' words, by sorted positions."""
+        features = _features_at(self.posterior.extractors, sentences, words, self.device)
+        return Points(self.posterior, sentences, features)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the posterior is computed."""
+        return self.posterior.inducing.device
+
+    @cached_property
+    def _draws(self) -> Draws:
+        return Draws(self.posterior, self.n_members, self.seed)
+
+
+def in_blocks(sentences: Sequence[Sentence], activity: str) -> Iterator[list[Sentence]]:
+    """Yield the sentences a few thousand words at a time. Longer ones come in parts."""
+    block: list[Sentence] = []
+    n_words = 0
+    with progress(activity, sum(map(len, sentences)), "word") as bar:
+        for sentence in sentences:
+            for start in range(0, len(sentence), _BLOCK_WORDS):
+                block.append(sentence[start : start + _BLOCK_WORDS])
+                n_words += len(block[-1])
+                if n_words >= _BLOCK_WORDS:
+                    yield block
+                    bar.update(n_words)
+                    block, n_words = [], 0
+        if block:
+            yield block
+            bar.update(n_words)
+
+
+def _features_at(
+    extractors: list[FeatureExtractor],
+    sentences: Sequence[Sentence],
+    words: Positions,
+    device: torch.device,
+) -> Features:
+    """Return the features of the words at these sorted positions, reading only their sentences."""
+    if not len(words):
+        return extract_features(extractors, [["."]], device)[:0]
+    spans = Spans(map(len, sentences))
+    rows = np.unique(spans.owners()[words])
+    is_wanted = torch.from_numpy(np.isin(spans.items(rows), words))
+    parts = []
+    for block in in_blocks([sentences[row] for row in rows], "Encoding"):
+        features = extract_features(extractors, block, device)
+        parts.append(features[is_wanted[: len(features)]])
+        is_wanted = is_wanted[len(features) :]
+    return reduce(Features.concatenate, parts)
+
+
+class TaggedSentences(NamedTuple):
+    """Distinct labelled sentences in random order, so that any first few are a sample."""
+
+    sentences: list[Sentence]
+    codes: Tensor
+    """[words]"""
+    weights: Tensor
+    """[sentences]"""
+
+
+def fit_tags(
+    data: TaggedSentences,
+    tags: TagSet,
+    extractors: list[FeatureExtractor],
+    guessers: list[Guesser],
+    device: torch.device,
+) -> tuple[Posterior, Chain]:
+    """Return the process, and the chain that suits its means at left-out sentences."""
+    spans = Spans(map(len, data.sentences))
+    shares = _shares(tags).to(device)
+    inducing_words = _inducing_words(data, tags)
+    inducing = _features_at(extractors, data.sentences, inducing_words, device)
+    view_weights = [1 / len(inducing.views)] * len(inducing.views)
+
+    K_lm = shares.new_empty(spans.total, len(inducing))
+    prior_means = shares.repeat(spans.total, 1)  # [l, c]
+    start = 0
+    for block in in_blocks(data.sentences, "Fitting"):
+        features = extract_features(extractors, block, device)
+        words = slice(start, start + len(features))
+        K_lm[words] = features.kernel(inducing, view_weights)
+        prior_means[words] += sum(guess(block) for guess in guessers)
+        start = words.stop
+
+    residuals = one_hot(data.codes, len(shares)).to(device) - prior_means
+    precision = data.weights[spans.owners()].to(device) / _NOISE
+    regression = Regression(K_lm[inducing_words], K_lm, residuals, precision)
+    posterior = Posterior(
+        extractors=extractors,
+        inducing=inducing,
+        view_weights=view_weights,
+        noise=_NOISE,
+        explained=regression.explained(),
+        temperature=_TEMPERATURE,
+        readout=ClassReadout(regression.coefficients(), bias=shares),
+    )
+
+    # Words of one sentence give each other's tags away, so they are left out together.
+    sizes = spans.sizes.clip(max=_MAX_FOLD)
+    folds = Spans(sizes[sizes.cumsum() <= _MAX_CALIBRATED_WORDS])
+    shifts = (spans.starts[: len(folds.sizes)] - folds.starts)[folds.owners()]
+    held_out = torch.from_numpy(np.arange(folds.total) + shifts)
+    means = prior_means[held_out]
+    if folds.total:
+        means += regression.leave_folds_out(held_out, folds.sizes.tolist())
+    fold_weights = data.weights[: len(folds.sizes)]
+    return posterior, Chain.fit(tags, means, data.codes[held_out], folds, fold_weights)
+
+
+def _inducing_words(data: TaggedSentences, tags: TagSet) -> Positions:
+    """Return the sorted positions of the most varied words: entities, and few repeats."""
+    words = pd.DataFrame({"word": list(chain.from_iterable(data.sentences)), "tag": data.codes})
+    n_earlier = words.groupby(["word", "tag"]).cumcount().to_numpy()
+    is_outside = (tags.names == OUTSIDE)[data.codes.numpy()]
+    rank = (1 + n_earlier) * np.where(is_outside, 3, 1)
+    return np.sort(np.argsort(rank, kind="stable")[:MAX_INDUCING_WORDS])
