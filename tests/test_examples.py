@@ -92,6 +92,7 @@ def test_entities(run_example, minilm, tmp_path):
         "tagging",
         "stopping",
         "labels-and-numbers",
+        "entities",
     ],
 )
 def test_the_docs_code_runs(page, monkeypatch, tmp_path):

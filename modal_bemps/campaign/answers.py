@@ -52,6 +52,12 @@ def checked_name(name: str | None) -> str:
 def find_row(store: Store, id: str | int) -> Row:
     """Return the row that has this id."""
     row = store.row(as_text(id).strip())
+    passages = [] if row else store.passages_of(as_text(id).strip())
+    if passages:
+        raise ValueError(
+            f"The id {id!r} is a long document's. Name one of its passages, {passages[0].id!r} to "
+            f"{passages[-1].id!r}."
+        )
     if row is None:
         raise ValueError(f"The id {id!r} is not in this campaign.")
     return row

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,16 +15,18 @@ from modal_bemps.campaign import (
     class_changes,
     database,
     intake,
+    passages,
     predictions,
     rounds,
     rows,
     search,
+    span_files,
     summary,
 )
-from modal_bemps.campaign.answers import Report, find_row
+from modal_bemps.campaign.answers import Report, checked_label, find_row
 from modal_bemps.campaign.class_changes import class_named
-from modal_bemps.campaign.columns import Names, listed_names, set_columns
-from modal_bemps.campaign.engines import check_device
+from modal_bemps.campaign.columns import Names, check_reads_columns, listed_names, set_columns
+from modal_bemps.campaign.engines import check_device, engine_type
 from modal_bemps.campaign.intake import Appended
 from modal_bemps.campaign.outputs import Output
 from modal_bemps.campaign.session import HOUR, WEEK, Session, as_sheet
@@ -31,17 +34,15 @@ from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.shares import estimate_shares
 from modal_bemps.campaign.sheets import SUGGESTION, Sheet
 from modal_bemps.campaign.status import Status, status_in
-from modal_bemps.campaign.store import Store, new_store, open_store
+from modal_bemps.campaign.store import Row, Store, new_store, open_store
 from modal_bemps.campaign.suspects import ranked_suspects
 from modal_bemps.labels.base import EmptyLists
 from modal_bemps.labels.kinds import kind_from_options
 from modal_bemps.labels.names import check_descriptions
-from modal_bemps.networks.model_files import MULTILINGUAL_MODEL
 from modal_bemps.rows.texts import are_not_english
 from modal_bemps.runtime.arguments import check_count
 from modal_bemps.tables import formats
-from modal_bemps.tables.cells import folded
-from modal_bemps.tables.columns import texts_in
+from modal_bemps.tables.cells import as_text, folded
 from modal_bemps.tables.reading import Source, path_of
 
 logger = logging.getLogger(__name__)
@@ -158,12 +159,13 @@ class Campaign:
         quotes : bool, optional
             Whether quotes enclose cells, or are part of the texts. By default the file shows which.
         empty_lists : "none" or "open", optional
-            With several labels, whether ``[]`` says that none applies, or that the row is open.
+            With several labels or spans, whether ``[]`` says that a row has none, or is open.
         random_state : int
         """
         home = Path(folder).expanduser().absolute()
         database.check_absent(home)
         kind = kind_from_options(multi_label, numeric, classes, spans)
+        check_reads_columns(kind, weak_label_columns, feature_columns, weak_label_file)
         described = {} if classes is None else check_descriptions(classes)
         if image_column and text_column:
             raise ValueError("A row is a text or an image: name only one of the two columns.")
@@ -181,31 +183,32 @@ class Campaign:
         started = time.time()
         sources = list(table) if isinstance(table, list | tuple) else [table]
         parts = [
-            intake.read_rows(each, wanted, has_images=bool(image_column), **reading)
+            intake.read_rows(
+                each, wanted, has_images=bool(image_column), has_spans=spans, **reading
+            )
             for each in sources
         ]
         cells, columns, name, path, images = intake.joined(parts)
         if label_column is None:
             rows.notice_unread_labels(cells, columns, guess_columns + listed_names(feature_columns))
         declared = None if classes is None else list(described)
-        ids, labels, names = rows.checked_rows(cells, columns, declared, kind, name, empty_lists)
-        if label_column is None and weak_label_file is not None and len(labels) == len(cells):
+        new, names = rows.checked_rows(cells, columns, declared, kind, name, empty_lists)
+        if label_column is None and weak_label_file is not None and all(new.labels):
             raise ValueError(
                 f"Every row of {name} has a label. If those are guesses too, pass "
                 "--weak-label-column label, and join the second file with update. If people gave "
                 "them, pass --label-column label."
             )
-        texts = texts_in(cells, columns)
-        if model is None and images is None and are_not_english(texts):
-            model = MULTILINGUAL_MODEL
+        if model is None and images is None and are_not_english(new.texts):
+            model = engine_type(kind, fine_tune).multilingual_model
             notice = "Many of the texts are not in English, so the model is %s. To undo that: %s."
             logger.warning(notice, model, "update --model default")
         settings = Settings(
             source=path,
             file_column=cells.columns[-1] if len(parts) > 1 else None,
             appended=[part.path for part in parts[1:] if part.path],
-            n_rows=len(cells),
-            n_first_rows=len(cells),
+            n_rows=len(new.ids),
+            n_first_rows=len(new.ids),
             columns=list(cells.columns),
             id_column=columns.id,
             text_column="" if columns.more_texts else columns.text,
@@ -228,8 +231,7 @@ class Campaign:
         with new_store(home) as store:
             store.set_settings(settings)
             store.add_classes({name: described.get(name) for name in names})
-            rows.store_rows(store, cells, ids, texts, settings)
-            store.add_first_labels(labels)
+            rows.store_rows(store, cells, new, settings)
             set_columns(store, weak_label_columns, feature_columns, weak_label_file)
             store.set_settings(store.settings().changed())  # Checks that the engine reads those.
         return cls(home)
@@ -267,6 +269,8 @@ class Campaign:
         """
         check_device(device)
         session = Session(self.folder, name)
+        if output is not None:
+            self._settings().check_is_typed(self.folder)
         seconds = HOUR if output is None else WEEK
         file = None if output is None else Output(self.folder, output, force, formula_guard)
         if checks:
@@ -316,19 +320,32 @@ class Campaign:
     def text(self, id: str | int) -> str:
         """Return one row's text."""
         with open_store(self.folder) as store:
-            return find_row(store, id).text
+            return "".join(row.text for row in _rows_of(store, id))
 
     def label(self, id: str | int, label: Any, *, name: str | None = None) -> Report:
-        """Give one row a class, a list of classes or a number, or correct it."""
-        return Session(self.folder, name).answer(id, label)
+        """Give one row a class, a list of classes or spans, or a number, or correct it.
+
+        Spans count from the start of what the id names: a long document, or one of its passages.
+        """
+        session = Session(self.folder, name)
+        with open_store(self.folder) as store:
+            parts = store.passages_of(as_text(id).strip())
+            if parts:
+                whole = passages.Document(as_text(id).strip(), parts).row
+                labels = passages.spread(store, whole, checked_label(store, whole, label))
+        if not parts:
+            return session.answer(id, label)
+        return _summed([session.answer(row.id, own) for row, own in labels])
 
     def skip(self, id: str | int, *, name: str | None = None) -> Report:
         """Leave one row without a label, and don't offer it again."""
-        return Session(self.folder, name).skip(id)
+        session = Session(self.folder, name)
+        return _summed([session.skip(each) for each in self._ids_in(id)])
 
     def clear(self, id: str | int, *, name: str | None = None) -> None:
         """Take back all of one row's answers. If it was in a batch, it is pending again."""
-        Session(self.folder, name).clear(id)
+        for each in self._ids_in(id):
+            Session(self.folder, name).clear(each)
 
     def release(self, name: str | None = None) -> int:
         """Let others have the rows that a person holds, and return how many those were."""
@@ -583,6 +600,7 @@ class Campaign:
         predict: bool = False,
         probabilities: bool = False,
         only_labelled: bool = False,
+        prodigy: bool = False,
         formula_guard: bool = True,
         force: bool = False,
         device: str = "auto",
@@ -593,8 +611,17 @@ class Campaign:
         class and its probability follow in the columns ``prediction`` and ``confidence``, and with
         a target accuracy ``final_label``. ``probabilities`` adds each class's too.
         ``force`` and ``device`` are as for ``next``.
+
+        Long documents come whole. Spans are written as doccano has them, with ``prodigy`` as
+        Prodigy does, and to a .conll file as tags.
         """
         check_device(device)
+        if prodigy and not self._settings().label_kind.has_offsets:
+            raise ValueError("--prodigy is for spans, and this campaign has other labels.")
+        if output and formats.format_of(Path(output)) in formats.CONLL and (predict or prodigy):
+            raise ValueError(
+                "An export to CoNLL holds people's tags alone. For the model's, use predict."
+            )
         file = None if output is None else Output(self.folder, output, force, formula_guard)
         predict = predict or probabilities
         with open_store(self.folder) as store:
@@ -605,8 +632,12 @@ class Campaign:
         if predict and len(table):
             table = export.with_predictions(self.model(device=device))
         if file:
-            file.write(table)
+            file.write(span_files.for_prodigy(table) if prodigy else table)
         return table
+
+    def _ids_in(self, id: str | int) -> list[str]:
+        with open_store(self.folder) as store:
+            return [row.id for row in _rows_of(store, id)]
 
     def _settings(self) -> Settings:
         with open_store(self.folder) as store:
@@ -616,6 +647,17 @@ class Campaign:
 def holds_campaign(folder: str | os.PathLike[str]) -> bool:
     """Tell whether there is a campaign in this folder."""
     return Path(folder, database.FILE).expanduser().exists()
+
+
+def _rows_of(store: Store, id: str | int) -> list[Row]:
+    """Return the passages of the document that has this id, or else the one row."""
+    return store.passages_of(as_text(id).strip()) or [find_row(store, id)]
+
+
+def _summed(reports: list[Report]) -> Report:
+    *counts, changed = zip(*reports, strict=True)
+    labelled, skipped, unchanged, blank = map(sum, counts)
+    return Report(labelled, skipped, unchanged, blank, list(chain.from_iterable(changed)))
 
 
 def _images_in(store: Store, given: str | os.PathLike[str]) -> str:

@@ -51,6 +51,8 @@ def change_classes(
 
 def label_skipped(store: Store, name: str) -> None:
     """Give every skipped row a class, which is added if it is new."""
+    if store.settings().label_kind.has_offsets:
+        raise ValueError("A whole row takes no class where spans are marked. Use --reopen-skipped.")
     change_classes(store, [name], {}, [])
     label = class_named(store.classes(), name)
     store.append([Entry(position, "", "correction", label) for position in _skipped(store)])

@@ -11,6 +11,7 @@ from modal_bemps.campaign.rows import REMARKS, original_table, store_other_cells
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.sheets import RowFinder, normalised_text
 from modal_bemps.campaign.store import Row, Store
+from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.guesses import GuessParser
 from modal_bemps.rows.containers import Rows
 from modal_bemps.tables.cells import Problems, folded
@@ -29,10 +30,24 @@ def listed_names(names: Names) -> list[str]:
     return [name for name in map(str, given) if name.strip()]
 
 
+def check_reads_columns(
+    kind: LabelKind, weak_labels: Names, features: Names, file: Source | None
+) -> None:
+    """Refuse columns beside the text, if the labels are spans."""
+    if kind.has_offsets and (
+        listed_names(weak_labels) or listed_names(features) or file is not None
+    ):
+        raise ValueError(
+            "Spans take neither weak labels nor feature columns. To start from a model's guesses, "
+            "name a token-classification model with --model, such as dslim/bert-base-NER."
+        )
+
+
 def set_columns(
     store: Store, weak_labels: Names, features: Names, file: Source | None, **reading: Any
 ) -> None:
     """Choose the weak-label and feature columns. Those of a second ``file`` are added."""
+    check_reads_columns(store.settings().label_kind, weak_labels, features, file)
     if file is not None:
         named = _join(store, file, listed_names(weak_labels), reading)
         weak_labels = [*store.settings().weak_label_columns, *named]

@@ -6,14 +6,20 @@ Methods import what needs torch as they run: it takes seconds, and most commands
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from modal_bemps.labels.base import LabelKind
+from modal_bemps.labels.spans import NO_ENTITIES
 from modal_bemps.networks.model_files import (
+    CASED_TEXT_MODEL,
     DEFAULT_IMAGE_MODEL,
     DEFAULT_SENTENCE_MODEL,
     DEFAULT_TEXT_MODEL,
+    MULTILINGUAL_MODEL,
     SECOND_SENTENCE_MODEL,
+    cached_folder,
+    read_config,
 )
 from modal_bemps.rows.containers import Rows
 
@@ -52,11 +58,14 @@ class Engine(ABC):
     max_candidates: ClassVar[int]
     """The most rows that a round scores, so that the wait stops growing with the pool."""
     can_refit: ClassVar[bool]
-    """Whether a fit is quick enough to repeat, and the model has ``left_out_predictions``.
+    """Whether a fit is quick enough to repeat.
 
     If so, the model learns from all labels, and refits without the check rows judge it.
     If not, the check rows are kept from the one model.
     """
+    has_left_out_predictions: ClassVar[bool] = False
+    multilingual_model: ClassVar[str] = MULTILINGUAL_MODEL
+    """The default for texts that are not in English."""
 
     @property
     def identity(self) -> str:
@@ -84,6 +93,10 @@ class Engine(ABC):
     def new_model(self, classes: Classes, unlabelled: Rows, device: str) -> Any:
         """Return an estimator that is not fitted yet."""
 
+    def for_strategy(self, model: Any, rows: Rows) -> tuple[Any, Rows]:
+        """Return the model and some rows as a strategy takes them."""
+        return model, rows
+
     def new_encoder(self, device: str) -> Any:
         """Return the one encoder that says which rows are alike."""
         from modal_bemps.networks.encoders import ImageEncoder, TextEncoder
@@ -108,6 +121,7 @@ class FewShotEngine(Engine):
     default_strategy = "coremse"
     max_candidates = 5000
     can_refit = True
+    has_left_out_predictions = True
 
     def describe(self) -> str:
         """Name the encoder only if it was chosen: there are several default ones."""
@@ -189,7 +203,64 @@ class FineTunedEngine(Engine):
         return self._with_model(committee_type(random_state=self.random_state, device=device))
 
 
+class SpanEngine(Engine):
+    """The few-shot tagger, on the words of raw texts."""
+
+    name = "few-shot tagger"
+    default_strategy = "coremse"
+    max_candidates = 1000  # Each of their words is scored.
+    can_refit = True
+    multilingual_model = "google-bert/bert-base-multilingual-cased"
+
+    def describe(self) -> str:
+        """Name the encoder only if it was chosen."""
+        return f"{self.name}, on {self.model}" if self.model else self.name
+
+    def encoder_names(self) -> list[str]:
+        """Return the pretrained models."""
+        return [self.model] if self.model else [CASED_TEXT_MODEL, DEFAULT_TEXT_MODEL]
+
+    def check(self, kind: LabelKind) -> None:
+        """Accept spans, which are all that it is chosen for."""
+
+    def can_predict(self, labels: Sequence[str], classes: Classes) -> bool:
+        """Tell whether there is an entity, or else a model that was trained to tag words."""
+        if any(label != NO_ENTITIES for label in labels):
+            return True
+        if self.model is None:
+            return False
+        folder = Path(self.model) if Path(self.model).is_dir() else cached_folder(self.model)
+        heads = read_config(folder).get("architectures") if folder else None
+        return any(head.endswith("ForTokenClassification") for head in heads or ())
+
+    def new_model(self, classes: Classes, unlabelled: Rows, device: str) -> Any:
+        """Return a tagger of raw texts."""
+        from modal_bemps.fewshot.span_tagger import SpanTagger
+
+        return SpanTagger(
+            [self.model] if self.model else "auto",
+            classes=list(classes),
+            unlabelled=unlabelled[: self.max_candidates],
+            device=device,
+            random_state=self.random_state,
+        )
+
+    def for_strategy(self, model: Any, rows: Rows) -> tuple[Any, Rows]:
+        """Return the tagger of words, and the texts' words."""
+        return model.unwrap(rows)
+
+
+def engine_type(kind: LabelKind, fine_tune: bool) -> type[Engine]:
+    """Return the class of engine for a kind of label."""
+    if not kind.has_offsets:
+        return FineTunedEngine if fine_tune else FewShotEngine
+    if fine_tune:
+        raise ValueError("Spans take no fine-tuning. Leave that option out.")
+    return SpanEngine
+
+
 def engine_for(
+    kind: LabelKind,
     fine_tune: bool,
     model: str | None,
     has_images: bool,
@@ -197,8 +268,7 @@ def engine_for(
     columns: ModelColumns = TEXT_ALONE,
 ) -> Engine:
     """Return the engine that a campaign's options ask for."""
-    engine_type = FineTunedEngine if fine_tune else FewShotEngine
-    return engine_type(model, has_images, random_state, columns)
+    return engine_type(kind, fine_tune)(model, has_images, random_state, columns)
 
 
 def check_device(device: str) -> None:

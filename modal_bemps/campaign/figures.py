@@ -172,29 +172,32 @@ class _Judge:
         self._header = header
         self._kind = store.settings().label_kind
         self._classes = store.classes()
-        self._guesses = _guesses(self.predictions)
+        self._at_open = _guesses(self.predictions, of_open=True)
+        self._at_new = _guesses(self.predictions, of_open=False)
         self._of_file = _mostly_predicted(
-            sample.of_file, set(self.predictions.positions), self._guesses
+            sample.of_file, set(self.predictions.positions), self._at_new
         )
 
     def accuracy(self, *, of_open: bool) -> Accuracy | None:
         """Return the figure for the open rows, or for new ones, if any check row gives one."""
+        guesses = self._at_open if of_open else self._at_new
         drawn = self._of_file
         if of_open:
-            drawn = [at for at in self._sample.of_open_rows if at in self._guesses]
+            drawn = [at for at in self._sample.of_open_rows if at in guesses]
         checked = self._judged(drawn)
         if not checked:
             return None
-        weights = self._sample.weights(checked, self._guesses, self._header.n_rows, of_open=of_open)
+        weights = self._sample.weights(checked, guesses, self._header.n_rows, of_open=of_open)
         if of_open:
             n_open = int(self._sample.is_open.sum())
             weights = weights._replace(n_described=min(n_open, self.predictions.n_texts))
         n_skipped = sum(self._sample.answers[at] is None for at in drawn)
-        labels, predicted = zip(*self._pairs(checked), strict=True)
+        pairs = self._pairs(checked, guesses)
+        labels, predicted = zip(*pairs, strict=True)
         return Accuracy(
             *self._kind.estimate(labels, predicted, weights),
             n_rows=len(checked),
-            method=self._method(checked, n_skipped, weights.unknown),
+            method=self._method(pairs, n_skipped, weights.unknown, of_open),
             metric=self._kind.metric,
             describes="open rows" if of_open else "new rows",
             n_labels=self._header.n_labels,
@@ -204,14 +207,14 @@ class _Judge:
 
     def scores(self) -> dict[str, ClassScore]:
         """Return each class's precision and recall."""
-        pairs = self._pairs(self._judged(self._of_file))
+        pairs = self._pairs(self._judged(self._of_file), self._at_new)
         if not (self._classes and pairs):
             return {}
         labels, predicted = zip(*pairs, strict=True)
         return self._kind.class_scores(self._classes, labels, predicted)
 
     def confusions(self) -> list[tuple[str, str, int]]:
-        pairs = self._pairs(self._of_file) if self._kind.skip_is_wrong else []
+        pairs = self._pairs(self._of_file, self._at_new) if self._kind.skip_is_wrong else []
         errors = Counter((label, guess) for label, guess in pairs if label and label != guess)
         return [(*pair, n) for pair, n in errors.most_common(_N_CONFUSIONS)]
 
@@ -226,14 +229,15 @@ class _Judge:
         """Return the rows that count. A skipped row does only where it is an error."""
         return [at for at in drawn if self._kind.skip_is_wrong or self._sample.answers[at]]
 
-    def _pairs(self, checked: list[int]) -> list[tuple[str, str]]:
+    def _pairs(self, checked: list[int], guesses: dict[int, Guess]) -> list[tuple[str, str]]:
         """Return each row's label, which is empty for a skip, and its prediction."""
-        return [(self._sample.answers[at] or "", self._guesses[at].label) for at in checked]
+        return [(self._sample.answers[at] or "", guesses[at].label) for at in checked]
 
-    def _method(self, checked: list[int], n_skipped: int, unknown: float) -> str:
+    def _method(
+        self, pairs: list[tuple[str, str]], n_skipped: int, unknown: float, of_open: bool
+    ) -> str:
         """Say how a figure was made."""
-        pairs = self._pairs(checked)
-        n = len(checked)
+        n = len(pairs)
         sentences = [f"It comes from {n:,} check row{'s' * (n > 1)}, chosen at random."]
         if self._header.model:
             sentences.append("Each was predicted by a model that had not seen its label.")
@@ -241,6 +245,10 @@ class _Judge:
             sentences.append(
                 "An earlier version of modal-bemps judged it, and may have flattered it."
             )
+        if self.predictions.of_new_documents and of_open:
+            sentences.append("As at the open rows, it may have seen other parts of the document.")
+        elif self.predictions.of_new_documents:
+            sentences.append("Nor had it seen any other passage of the same document.")
         if self._kind.is_numeric:
             spread = np.std([self._kind.value(label) for label, _ in pairs])
             sentences.append(f"The labels have a standard deviation of {spread:.3g}.")
@@ -262,10 +270,11 @@ class _Judge:
         return " ".join(sentences)
 
 
-def _guesses(stored: RoundPredictions) -> dict[int, Guess]:
+def _guesses(stored: RoundPredictions, *, of_open: bool) -> dict[int, Guess]:
     """Return a round's predictions by position. A refit's takes the place of the model's own."""
     sampled = zip(stored.positions, stored.predictions, stored.confidences, strict=True)
-    found = {at: (label, confidence) for at, label, confidence in [*sampled, *stored.held_out]}
+    refitted = [*stored.held_out, *(() if of_open else stored.of_new_documents)]
+    found = {at: (label, confidence) for at, label, confidence in [*sampled, *refitted]}
     copies = set(stored.copies)
     return {
         at: Guess(label, confidence or 0, at in copies)

@@ -5,12 +5,14 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from modal_bemps.campaign import rows
+from modal_bemps.campaign import passages, rows, span_files
 from modal_bemps.campaign.answers import Answer, record
 from modal_bemps.campaign.columns import (
     check_has_features,
@@ -61,14 +63,23 @@ class Appended(NamedTuple):
 
 
 def read_rows(
-    source: Source, wanted: dict[str, Any], *, has_images: bool, **options: Any
+    source: Source,
+    wanted: dict[str, Any],
+    *,
+    has_images: bool,
+    has_spans: bool = False,
+    **options: Any,
 ) -> Intake:
     """Read a table or a folder of images. Images that can't be read are left out with a notice."""
     name = name_of(source)
     given = path_of(source)
     path = given.resolve() if given else None
     folder = None
-    if path and path.is_dir():
+    if has_spans:
+        if has_images:
+            raise ValueError("Spans are marked in texts: --spans doesn't go with --image-column.")
+        table, columns = _with_spans(source, wanted, **options)
+    elif path and path.is_dir():
         table, columns = _folder_of_images(path, wanted["label"])
         folder = path
     else:
@@ -80,6 +91,27 @@ def read_rows(
     return Intake(
         table, columns, name, str(path) if path else None, str(folder) if folder else None
     )
+
+
+def _with_spans(
+    source: Source, wanted: dict[str, Any], **options: Any
+) -> tuple[pd.DataFrame, Columns]:
+    """Read texts and any spans, from a table, a CoNLL file or a folder of texts."""
+    label = wanted["label"]
+    if label and span_files.is_standard_column(label):
+        wanted = {**wanted, "label": "label"}
+    read = partial(span_files.read_spans, label=label)
+    table, columns = read_columns(source, wanted, read=read, **options)
+    _check_one_text(columns)
+    return table, columns
+
+
+def _check_one_text(columns: Columns) -> None:
+    if columns.more_texts:
+        raise ValueError(
+            f"Spans count the characters of one text, and not of {columns.text!r} and "
+            f"{columns.more_texts[0]!r} together. Name one column with --text-column."
+        )
 
 
 def joined(parts: list[Intake]) -> Intake:
@@ -146,6 +178,7 @@ def read_like(settings: Settings, source: Source, **options: Any) -> Intake:
         source,
         wanted,
         has_images=settings.has_images,
+        has_spans=settings.label_kind.has_offsets,
         campaign_columns=settings.columns,
         campaign_label=settings.label_column,
         **options,
@@ -173,14 +206,16 @@ def parts_to_predict(
     path = path_of(source)
     # With no header, names find nothing, and the column with the most text is taken.
     wanted = {"text": list(names) if header or text_column else [], "label": ""}
-    if settings.has_images or (path and path.is_dir()):
+    has_spans = settings.label_kind.has_offsets
+    if settings.has_images or (path and path.is_dir() and not has_spans):
         intake = read_rows(source, wanted, has_images=True, **options)
         _check_kind(settings, intake)
         check_has_features(intake.table, intake.name, settings)
         images = intake.table[intake.columns.text]
         yield intake.table, [str(Path(intake.image_folder or "", image)) for image in images]
         return
-    parts = read_in_parts(source, columns=[*names, "text", "id"], keys=[names[0]], **options)
+    read = span_files.read_spans_in_parts if has_spans else read_in_parts
+    parts = read(source, columns=[*names, "text", "id"], keys=[names[0]], **options)
     for number, table in enumerate(parts):
         if text_column is None and find_column(table, "text") and not find_column(table, names[0]):
             wanted["text"] = ["text"]  # As in a .txt file, or a sheet.
@@ -190,6 +225,9 @@ def parts_to_predict(
         check_has_features(named, name_of(source), settings)
         if not number:
             notice_missing_guesses(named, name_of(source), settings)
+        if has_spans:
+            _check_one_text(columns)
+            named.attrs[span_files.TEXT_COLUMN] = columns.text
         yield named, texts_in(named, columns)
 
 
@@ -205,10 +243,15 @@ def append(store: Store, intake: Intake, empty_lists: EmptyLists) -> Appended:
         texts = [_path_from(settings, intake.image_folder, text) for text in texts]
     ids = rows.checked_ids(table, settings.id_column, problems)
     labels = _labels_in(store, intake, problems, empty_lists)
+    kind = settings.label_kind
+    passages.check_offsets(kind, zip(table.index, texts, labels, strict=True), problems)
     wanted = set(texts)
-    owners = [row for row in store.all_rows() if row.text in wanted]
+    documents = [document.row for document in passages.documents(store).values()]
+    parts = store.passages()
+    whole_rows = chain((row for row in store.all_rows() if row.position not in parts), documents)
+    owners = [row for row in whole_rows if row.text in wanted]
     if settings.id_column:
-        known = _known_by_id(store, table, ids, texts, problems)
+        known = _known_by_id(store, documents, table, ids, texts, problems)
     else:
         known = _known_by_text(store, owners, texts, rows.dois_in(table))
     repeated: dict[Row, str] = {}
@@ -217,28 +260,29 @@ def append(store: Store, intake: Intake, empty_lists: EmptyLists) -> Appended:
             problems.add(number, f"it repeats an earlier row, whose label is {repeated[row]!r}.")
     problems.raise_any()
     repeats = [row.id for row in known if row]
-    n_taken = _label_repeats(store, repeated)
+    n_taken = _label_repeats(store, _by_passage(store, repeated))
     new = [at for at, row in enumerate(known) if row is None]
     if not new:
         return Appended(0, n_taken, repeats, [])  # Its columns don't become the campaign's.
 
     start = settings.n_rows
     texts = [texts[at] for at in new]
-    ids = [ids[at] if settings.id_column else str(start + n) for n, at in enumerate(new, 1)]
+    numbered = enumerate(new, store.n_documents() + 1)
+    ids = [ids[at] if settings.id_column else str(number) for number, at in numbered]
+    used = chain((row.id for row in store.all_rows()), (row.id for row in documents))
+    added = passages.new_rows(kind, ids, texts, [labels[at] for at in new], used)
     settings = replace(
         settings,
-        n_rows=start + len(new),
+        n_rows=start + len(added.ids),
         columns=list(table.columns),
         appended=list(dict.fromkeys([*settings.appended, *filter(None, [intake.path])])),
     )
-    rows.store_rows(store, table.iloc[new], ids, texts, settings, start)
-    given = [(start + n, labels[at]) for n, at in enumerate(new) if labels[at]]
-    store.add_first_labels(given)
+    rows.store_rows(store, table.iloc[new], added, settings, start)
     store.set_settings(settings)
     notice_unmatched(store, table.iloc[new])
     first = {row.text: row.id for row in owners}
     copies = [id for id, text in zip(ids, texts, strict=True) if first.setdefault(text, id) != id]
-    return Appended(len(new), len(given) + n_taken, repeats, copies)
+    return Appended(len(added.ids), sum(map(bool, added.labels)) + n_taken, repeats, copies)
 
 
 def _labels_in(
@@ -254,10 +298,15 @@ def _labels_in(
 
 
 def _known_by_id(
-    store: Store, table: pd.DataFrame, ids: list[str], texts: list[str], problems: Problems
+    store: Store,
+    documents: list[Row],
+    table: pd.DataFrame,
+    ids: list[str],
+    texts: list[str],
+    problems: Problems,
 ) -> list[Row | None]:
     """Return the stored row that each id repeats, if any. Its text must be the same."""
-    found = {row.id: row for row in store.rows_with_ids(ids)}
+    found = {row.id: row for row in chain(store.rows_with_ids(ids), documents)}
     settings = store.settings()
 
     def comparable(text: str) -> str:
@@ -285,6 +334,19 @@ def _known_by_text(
         return alike.get("") or next(iter(alike.values()), None)
 
     return list(map(known, texts, dois))
+
+
+def _by_passage(store: Store, labels: dict[Row, str]) -> dict[Row, str]:
+    """Return the labels with those of long documents spread over their passages."""
+    if not store.settings().label_kind.has_offsets:
+        return labels
+    spread: dict[Row, str] = {}
+    for row, label in labels.items():
+        try:
+            spread |= {part: own for part, own in passages.spread(store, row, label) if own}
+        except ValueError as error:
+            raise ValueError(f"Nothing was taken: for id {row.id!r}, {error}") from None
+    return spread
 
 
 def _label_repeats(store: Store, labels: dict[Row, str]) -> int:

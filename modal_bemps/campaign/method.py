@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from modal_bemps.campaign import summary
+from modal_bemps.campaign.status import agreement_f1
 from modal_bemps.campaign.store import Reason, Store
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.estimates import Interval
@@ -61,8 +62,11 @@ def _agreement(store: Store) -> str:
     if not units:
         return "No row was labelled by two people."
     kind = store.settings().label_kind
-    found = krippendorff_alpha(units, kind)
     rows = f"{summary.rows(len(units))} that several people labelled"
+    if kind.has_offsets:
+        f1 = agreement_f1(store)
+        return f"Entity F1 between people is {'unknown' if f1 is None else f'{f1:.2f}'}, on {rows}."
+    found = krippendorff_alpha(units, kind)
     if found is None:
         return f"Krippendorff's alpha needs more than the {rows}, or labels that vary."
     level = "interval" if kind.is_numeric else "nominal"

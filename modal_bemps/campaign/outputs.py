@@ -13,10 +13,13 @@ from pathlib import Path
 
 import pandas as pd
 
+from modal_bemps.campaign import span_files
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.sheets import SKIP, Sheet, file_digest, normalised_text
 from modal_bemps.campaign.store import Store, open_store
+from modal_bemps.tables import formats
 from modal_bemps.tables.cells import as_number, as_text
+from modal_bemps.tables.conll import write_conll
 from modal_bemps.tables.workbooks import holds_only_one_table
 from modal_bemps.tables.writing import Choices, check_output, write_table
 
@@ -36,7 +39,10 @@ class Output:
         self, folder: Path, path: str | os.PathLike[str], force: bool, formula_guard: bool
     ) -> None:
         self._folder = folder
-        self._file = check_output(path)
+        with open_store(folder) as store:
+            self._has_spans = store.settings().label_kind.has_offsets
+        more_formats = formats.CONLL if self._has_spans else ()
+        self._file = check_output(path, formats.WRITTEN + more_formats)
         self._force = force
         self._formula_guard = formula_guard
         self._checked_version = self._version()
@@ -48,7 +54,10 @@ class Output:
         """Replace the file with the table, which may come in parts."""
         if self._version() != self._checked_version:  # Somebody saved it while the model trained.
             self._check()
-        write_table(table, self._file, formula_guard=self._formula_guard, choices=choices)
+        if self._has_spans:
+            self._write_spans([table] if isinstance(table, pd.DataFrame) else table)
+        else:
+            write_table(table, self._file, formula_guard=self._formula_guard, choices=choices)
         digest = file_digest(self._file)
         # A campaign that is read-only can still be exported.
         with suppress(OSError), open_store(self._folder, writes=True) as store:
@@ -64,6 +73,14 @@ class Output:
         values = list(dict.fromkeys([*kind.choices(classes), SKIP]))
         choices = Choices(values, are_all=not kind.is_multi_label) if classes else None
         self.write(sheet, choices=choices)
+
+    def _write_spans(self, parts: Iterable[pd.DataFrame]) -> None:
+        file, guard = self._file, self._formula_guard
+        if file.suffix.lower() in formats.CONLL:
+            write_conll(span_files.conll_lines(parts), file)
+        else:
+            spelled = (span_files.for_file(part, file, formula_guard=guard) for part in parts)
+            write_table(spelled, file, formula_guard=guard)
 
     def _version(self) -> tuple[int, int] | None:
         if not self._file.exists():

@@ -13,8 +13,9 @@ from modal_bemps.campaign.audit import audit_of
 from modal_bemps.campaign.checks import CheckSample
 from modal_bemps.campaign.columns import with_columns
 from modal_bemps.campaign.rounds import fitted_model
-from modal_bemps.campaign.rows import labelled_table, original_table
+from modal_bemps.campaign.rows import exported_names, labelled_table, original_table
 from modal_bemps.campaign.settings import Settings
+from modal_bemps.campaign.span_files import TEXT_COLUMN
 from modal_bemps.campaign.store import Store
 from modal_bemps.campaign.threshold import Threshold, model_and_threshold
 from modal_bemps.tables.cells import folded
@@ -45,14 +46,17 @@ class Export:
         settings = store.settings()
         if probabilities and settings.label_kind.is_numeric:
             raise ValueError("Probabilities need classes, and this campaign's labels are numbers.")
-        positions = None
-        if only_labelled:
-            positions = sorted(at for at, label in store.answers().items() if label)
+        if probabilities and settings.label_kind.has_offsets:
+            raise ValueError("Probabilities are of whole rows' classes. For spans, use --predict.")
+        positions = _exported_positions(store, only_labelled)
         extras = _extras(store) if predict else pd.DataFrame()
         names = [PROBABILITY.format(name) for name in store.classes()] if probabilities else []
         added = [*settings.predicted_columns, *names, *extras.columns] if predict else []
         table, texts = labelled_table(store, settings, list(map(folded, added)), positions)
         table["label"] = settings.label_kind.exported(table["label"])
+        if settings.label_kind.has_offsets:
+            names_in_export = exported_names(settings, added)
+            table.attrs[TEXT_COLUMN] = names_in_export[settings.text_column]
         reads_cells = predict and settings.engine.columns.beside_text
         cells = original_table(store, settings, positions) if reads_cells else table
         if predict and positions is not None:
@@ -86,13 +90,26 @@ class Export:
         return table
 
 
+def _exported_positions(store: Store, only_labelled: bool) -> list[int] | None:
+    """Return the rows to export, or None for all. A document's first passage stands for it."""
+    passages = store.passages()
+    if not (only_labelled or passages):
+        return None
+    positions: Iterable[int] = range(store.settings().n_rows)
+    if only_labelled:
+        labelled = {at for at, label in store.answers().items() if label}
+        unfinished = {at - each.number + 1 for at, each in passages.items() if at not in labelled}
+        positions = sorted(labelled - unfinished)
+    return [at for at in positions if at not in passages or passages[at].number == 1]
+
+
 def _extras(store: Store) -> pd.DataFrame:
     """Return the further columns of an export with predictions, for every row."""
     settings = store.settings()
     extras = pd.DataFrame(index=range(settings.n_rows))
     sample = CheckSample(store)
     checked = [at for at in sample.uniform_sample() if at in sample.answers]
-    if checked:
+    if checked and not store.passages():
         extras[CHECK_MARK] = extras.index.isin(checked)
     audit = audit_of(store)
     if audit is None:

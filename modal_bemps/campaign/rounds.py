@@ -279,8 +279,9 @@ def _picked_offers(
         picks = np.argsort(-doubts, kind="stable")[:size]
     else:
         strategy = strategy_named(settings.strategy)
-        labelled = labelled_argument(strategy, snapshot.labelled.rows)
-        picks = strategy(model, candidates.inputs, size, **labelled)
+        learner, pool = settings.engine.for_strategy(model, candidates.inputs)
+        _, labelled = settings.engine.for_strategy(model, snapshot.labelled.rows)
+        picks = strategy(learner, pool, size, **labelled_argument(strategy, labelled))
     batch = take(candidates.rows, picks)
     suggestions: list[str | None] = [None] * size
     if snapshot.training.can_predict:

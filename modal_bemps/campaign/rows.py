@@ -5,14 +5,18 @@ import logging
 import re
 from collections.abc import Iterator
 from itertools import repeat
+from typing import Any
 
 import pandas as pd
 
+from modal_bemps.campaign.passages import NewRows, check_offsets, documents, new_rows
 from modal_bemps.campaign.settings import Settings
+from modal_bemps.campaign.span_files import OPEN, PARTIAL
 from modal_bemps.campaign.store import Store
 from modal_bemps.labels.base import EmptyLists, LabelKind
 from modal_bemps.labels.cells import notice_unlikely_classes
 from modal_bemps.labels.kinds import LabelParser, label_cells, listed_classes
+from modal_bemps.labels.spans import UNLABELLED, SpanLabel, shifted
 from modal_bemps.tables.cells import Problems, as_number, folded
 from modal_bemps.tables.columns import Columns, find_column, texts_in
 
@@ -36,8 +40,8 @@ def checked_rows(
     kind: LabelKind,
     table_name: str,
     empty_lists: EmptyLists,
-) -> tuple[list[str], list[tuple[int, str]], list[str]]:
-    """Return the ids, the position and label of each labelled row, and the classes."""
+) -> tuple[NewRows, list[str]]:
+    """Return the rows to store, and the classes."""
     problems = Problems(table_name)
     ids = checked_ids(table, columns.id, problems)
     if not classes and not kind.is_numeric:
@@ -47,7 +51,10 @@ def checked_rows(
         cells = label_cells(table, columns.label, kind, classes, problems, empty_lists)
     names = kind.classes_among(cells) if classes is None else classes
     found = LabelParser(kind, names).parse_column(cells, problems)
-    labels = [(position, label) for position, label in enumerate(found) if label]
+    found = found or [""] * len(table)
+    labels = list(filter(None, found))
+    texts = texts_in(table, columns)
+    check_offsets(kind, zip(table.index, texts, found, strict=True), problems)
     problems.raise_any()
     if len(names) < kind.min_classes:
         needed = "1 class" if kind.min_classes == 1 else f"{kind.min_classes} classes"
@@ -57,12 +64,11 @@ def checked_rows(
             f"Name them with --classes{other_fix}."
         )
     if classes is None:
-        n_labels = sum(len(kind.classes_in(label)) for _, label in labels)
+        n_labels = sum(len(kind.classes_in(label)) for label in labels)
         notice_unlikely_classes(names, n_labels)
-    texts = texts_in(table, columns)
     _notice_empty_texts(table, texts)
     _notice_duplicates(table, texts)
-    return ids, labels, names
+    return new_rows(kind, ids, texts, found), names
 
 
 def checked_ids(table: pd.DataFrame, column: str | None, problems: Problems) -> list[str]:
@@ -133,16 +139,19 @@ def _notice_duplicates(table: pd.DataFrame, texts: list[str]) -> None:
 def store_rows(
     store: Store,
     table: pd.DataFrame,
-    ids: list[str],
-    texts: list[str],
+    new: NewRows,
     settings: Settings,
     start: int = 0,
 ) -> None:
-    """Store every cell of the table, at the positions from ``start`` on."""
-    numbers = map(_number_if_different, ids)
-    others = _other_cells(table, settings)
-    rows = zip(range(start, start + len(ids)), ids, numbers, texts, others, strict=True)
-    store.add_rows(rows, len(ids))
+    """Store every cell of the table and its labels, at the positions from ``start`` on."""
+    positions = range(start, start + len(new.ids))
+    numbers = map(_number_if_different, new.ids)
+    cells = _other_cells(table, settings)
+    later = {at for at, passage in new.passages.items() if passage.number > 1}
+    others = ("[]" if at in later else next(cells) for at in range(len(positions)))
+    store.add_rows(zip(positions, new.ids, numbers, new.texts, others, strict=True), len(positions))
+    store.add_passages({start + at: passage for at, passage in new.passages.items()})
+    store.add_first_labels((at, label) for at, label in enumerate(new.labels, start) if label)
 
 
 def store_other_cells(store: Store, table: pd.DataFrame, settings: Settings) -> None:
@@ -176,8 +185,13 @@ def original_table(
 def labelled_table(
     store: Store, settings: Settings, added: list[str], positions: list[int] | None = None
 ) -> tuple[pd.DataFrame, list[str]]:
-    """Return the table with ids and labels, and its texts. The names ``added`` are left free."""
+    """Return the table with ids and labels, and its texts. The names ``added`` are left free.
+
+    A document that is in passages is whole at the position of its first.
+    """
     stored = _stored(store, settings, positions)
+    partial = _join_passages(store, stored)
+    added = [*added, *partial]
     positions_of = _column_positions(settings)
     columns = {} if settings.id_column else {"id": _ID}
     every_remark = zip(REMARKS, (_PERSON, _NOTE, _DISPUTE), store.remarks_in_use(), strict=True)
@@ -187,7 +201,44 @@ def labelled_table(
     columns.setdefault("label", _LABEL)
     columns |= remarks
     table = stored[list(columns.values())].set_axis(list(columns), axis="columns")
-    return table, stored[_TEXT].tolist()
+    return table.assign(**partial), stored[_TEXT].tolist()
+
+
+def _join_passages(store: Store, stored: pd.DataFrame) -> dict[str, pd.Series]:
+    """Put documents in the place of their first passages. Return the columns for partial labels."""
+    by_first_id = {each.passages[0].id: each for each in documents(store).values()}
+    if not by_first_id:
+        return {}
+    answers = {answer.row.position: answer for answer in store.answered()}
+    found: list[Any] = [None] * len(stored)
+    ranges: list[Any] = [None] * len(stored)
+    for at in stored.index[stored[_ID].isin(by_first_id)]:
+        document = by_first_id[stored.at[at, _ID]]
+        own = [answers.get(row.position) for row in document.passages]
+        labels = [answer.label if answer else None for answer in own]
+        spans = document.spans(labels)
+        if any(labels) and not all(labels):
+            found[at] = [span for span in spans if span[2] != UNLABELLED]
+            ranges[at] = [span[:2] for span in spans if span[2] == UNLABELLED]
+        given = list(filter(None, own))
+        stored.loc[at, [_ID, _TEXT, _LABEL, _PERSON, _NOTE, _DISPUTE]] = [
+            document.id,
+            document.row.text,
+            SpanLabel().format(spans) if all(labels) else None,
+            "; ".join(dict.fromkeys(answer.person for answer in given if answer.person)) or None,
+            "\n".join(answer.note for answer in given if answer.note) or None,
+            max((answer.dispute for answer in given if answer.dispute), default=None),
+        ]
+    if not any(ranges):
+        return {}
+    logger.warning(
+        "%d of the documents are only partly labelled. Their label is empty, and what they have so "
+        "far is in the columns %s and %s. CoNLL has their labelled passages.",
+        sum(map(bool, ranges)),
+        PARTIAL,
+        OPEN,
+    )
+    return {PARTIAL: pd.Series(found, dtype=object), OPEN: pd.Series(ranges, dtype=object)}
 
 
 def answers_table(store: Store, *, history: bool) -> pd.DataFrame:
@@ -204,7 +255,25 @@ def answers_table(store: Store, *, history: bool) -> pd.DataFrame:
     times = pd.to_datetime(table["time"].astype(float).round(), unit="s", utc=True)
     table = table.assign(time=times, stands=table["stands"].astype(bool))
     table["label"] = store.settings().label_kind.exported(table["label"])
-    return table if history else table[list(ANSWER_COLUMNS)]
+    return _by_document(store, table if history else table[list(ANSWER_COLUMNS)])
+
+
+def _by_document(store: Store, answers: pd.DataFrame) -> pd.DataFrame:
+    """Give answers to passages their document's id and offsets, and say which passage each is."""
+    places = {
+        row.id: (document.id, offsets)
+        for document in documents(store).values()
+        for row, offsets in zip(document.passages, document.offsets, strict=True)
+    }
+    if not places:
+        return answers
+    cells = []
+    for id, spans in zip(answers["id"], answers["label"], strict=True):
+        document, offsets = places.get(id, (id, None))
+        if offsets and spans:
+            spans = shifted(spans, offsets[0])
+        cells.append((document, spans, offsets and list(offsets)))
+    return answers.assign(**pd.DataFrame(cells, columns=["id", "label", "passage"], dtype=object))
 
 
 def answers_for_file(answers: pd.DataFrame) -> pd.DataFrame:

@@ -222,7 +222,7 @@ class Session:
                 sheet.name,
                 outdated[0].id,
             )
-        n_blank = len(sheet.numbers) - len(given)
+        n_blank = len(sheet.numbers) - len({answer.number for answer in given})
         return report._replace(unchanged=report.unchanged + len(outdated), blank=n_blank)
 
     def clear(self, id: str | int) -> None:

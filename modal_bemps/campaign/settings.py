@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +17,8 @@ from modal_bemps.rows.images import is_readable
 from modal_bemps.runtime.arguments import check_accuracy, check_choice, check_count, check_fraction
 from modal_bemps.strategies.table import STRATEGIES
 from modal_bemps.tables.cells import folded
+
+_SPAN_STRATEGIES = ("coremse", "corelog", "cover", "margin", "entropy", "bald", "random")
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,9 @@ class Settings:
         columns = ModelColumns(
             self.text_column or "text", tuple(self.weak_label_columns), tuple(self.feature_columns)
         )
-        return engine_for(self.fine_tune, self.model, self.has_images, self.random_state, columns)
+        return engine_for(
+            self.label_kind, self.fine_tune, self.model, self.has_images, self.random_state, columns
+        )
 
     @property
     def has_images(self) -> bool:
@@ -118,8 +123,16 @@ class Settings:
     def check_has_one_class(self, purpose: str) -> None:
         """Refuse another kind of label than one class per row."""
         if not self.has_one_class:
-            kind = "a number" if self.label_kind.is_numeric else "several labels"
+            kind = {"number": "a number", "spans": "spans"}.get(self.kind, "several labels")
             raise ValueError(f"{purpose} needs one class per row, and these rows have {kind}.")
+
+    def check_is_typed(self, folder: str | os.PathLike[str]) -> None:
+        """Refuse labels that nobody could type, in a terminal or a sheet."""
+        if self.label_kind.has_offsets:
+            raise ValueError(
+                "Spans are labelled in the browser, and not in the terminal or in sheets. Run: "
+                f"modal-bemps serve {shlex.quote(os.fspath(folder))}"
+            )
 
     def model_input(self, text: str) -> str:
         """Return the text, or the image's whole path."""
@@ -148,6 +161,10 @@ class Settings:
             new = replace(new, strategy=new.engine.default_strategy)
         new.engine.check(new.label_kind)
         self._check_strategy(new.strategy)
+        if new.find and new.label_kind.has_offsets:
+            raise ValueError(
+                "--find is for whole rows' classes. For spans, use search --for-class."
+            )
         if new.target_accuracy != 0:
             new = replace(
                 new, target_accuracy=check_accuracy("target_accuracy", new.target_accuracy)
@@ -172,6 +189,10 @@ class Settings:
         if self.label_kind.is_numeric and not STRATEGIES[name].takes_numbers:
             usable = [other for other, each in STRATEGIES.items() if each.takes_numbers]
             raise ValueError(f"Numbers take the strategy {' or '.join(usable)}, got {name!r}.")
+        if self.label_kind.has_offsets and name not in _SPAN_STRATEGIES:
+            raise ValueError(
+                f"Spans take the strategies {', '.join(_SPAN_STRATEGIES)}, got {name!r}."
+            )
         if self.has_images and STRATEGIES[name].needs_text:
             raise ValueError(f"The strategy {name} is for texts only.")
 

@@ -53,6 +53,8 @@ def estimate_shares(folder: Path, by: str | None, device: str) -> Shares:
     """Fit the model, and estimate the shares in the whole file or in each group of its rows."""
     with open_store(folder) as store:
         settings = store.settings()
+        if settings.label_kind.has_offsets:
+            raise ValueError("Shares are of whole rows' classes, and these rows have spans.")
         by, groups = _groups(store, by)
         snapshot = Snapshot.read(store)
         checks = CheckSample(store)

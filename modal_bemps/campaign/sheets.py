@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from modal_bemps.campaign import rows
+from modal_bemps.campaign import passages, rows, span_files
 from modal_bemps.campaign.answers import Answer
 from modal_bemps.campaign.log import RowState
 from modal_bemps.campaign.settings import Settings
@@ -47,6 +47,7 @@ class RowFinder:
     def __init__(self, store: Store, ids: list[str]) -> None:
         self._store = store
         self._exact = {row.id: row for row in store.rows_with_ids(ids)}
+        self._exact |= {id: each.row for id, each in passages.documents(store).items()}
         self._has_altered_ids = store.has_ids_that_spreadsheets_change()
 
     def find(self, id: str, text: str) -> Row:
@@ -156,7 +157,10 @@ class Sheet(NamedTuple):
         id_names = (settings.id_column or "id", "id")
         expected = [*id_names, settings.text_column or "text", "text"]
         expected += ["label", settings.label_column or "label"]
-        table = read_table(source, columns=expected, keys=id_names, **options)
+        kind = settings.label_kind
+        read_spans = partial(span_files.read_spans, label=None, keep_guards=True)
+        read = read_spans if kind.has_offsets else read_table
+        table = read(source, columns=expected, keys=id_names, **options)
         table = table.rename(columns=unguarded)
         if not options.get("header", True) and "id" not in table:
             table = _with_batch_header(table, name)
@@ -165,11 +169,12 @@ class Sheet(NamedTuple):
         if label_column:
             accepted = with_accepted_labels(table, label_column, settings.columns)
             problems = Problems(name)
-            kind = settings.label_kind
             labels = label_cells(accepted, label_column, kind, classes, problems, empty_lists)
             problems.raise_any()
         predicted = _predicted_columns(table, settings)
         first = rows.exported_names(settings, predicted).get(settings.label_column or "")
+        if kind.has_offsets:  # Spans are not corrected in a spreadsheet.
+            first = None
         roles = {id_column, text_column, label_column}
         return cls(
             name=name,
@@ -246,6 +251,8 @@ class SheetAnswer(NamedTuple):
     label: str | None
     labelled_by: str
     """Whose label the row came with, in an export. Empty if it doesn't say."""
+    number: int
+    """Of the sheet's row. A long document's has an answer for each passage."""
 
 
 def answers_in(store: Store, sheet: Sheet) -> tuple[list[SheetAnswer], list[int]]:
@@ -287,10 +294,19 @@ def answers_in(store: Store, sheet: Sheet) -> tuple[list[SheetAnswer], list[int]
     answers = []
     edited = []
     people = sheet.people
+    has_spans = classes.kind.has_offsets
     for number, row, text, label in lines:
         name = classes.parse(label)
         if name or folded(label) == SKIP:
-            answers.append(SheetAnswer(row, name, people.get(number, "")))
+            try:
+                parts = passages.spread(store, row, name, text) if has_spans else [(row, name)]
+            except ValueError as error:
+                problems.add(number, str(error))
+                continue
+            for part, own in parts:
+                if first.setdefault(part.position, number) != number:
+                    problems.add(number, f"row {first[part.position]} is a passage of this text.")
+                answers.append(SheetAnswer(part, own, people.get(number, ""), number))
             if text and text != row.text and normalised_text(text) != normalised_text(row.text):
                 edited.append((number, row, normalised_text(text)))
         elif label and plain_label(label):
@@ -312,7 +328,7 @@ def new_answers(
     is_for_review = sheet.is_for_review
     answers, outdated = [], []
     untouched = RowState()
-    for row, label, labelled_by in given:
+    for row, label, labelled_by, _ in given:
         if row.position not in states:
             answers.append(Answer(row, untouched, label))
             continue
@@ -347,9 +363,9 @@ def _is_old(
     """Tell whether the cell repeats something that the row has been given before."""
     alike = [each for each in state.ever_said if each.label == label and each.void_after is None]
     if labelled_by:  # As it was exported, or as this person corrected it then.
+        people = set(map(folded, [labelled_by, *labelled_by.split(";")]))  # A document's.
         return any(
-            folded(each.person) == folded(labelled_by)
-            or (each.person == person and each.action != "answer")
+            folded(each.person) in people or (each.person == person and each.action != "answer")
             for each in alike
         )
     # Labels with no name are exported with nothing to say that they are not this person's.

@@ -14,6 +14,7 @@ from modal_bemps.campaign.figures import share_changed_between
 from modal_bemps.campaign.store import RoundHeader, RoundPredictions, Row, Store
 from modal_bemps.campaign.training import TrainingSet, training_digest
 from modal_bemps.labels.base import Outputs
+from modal_bemps.labels.classes import ClassLabel
 from modal_bemps.rows.containers import Positions, Rows
 from modal_bemps.rows.sampling import max_rows_to_encode
 
@@ -49,6 +50,8 @@ class Snapshot:
     """For each of those."""
     header: RoundHeader
     class_numbers: dict[str, int]
+    documents: dict[int, str]
+    """The document of each sampled or labelled passage, unless the campaign is just one."""
 
     @classmethod
     def read(cls, store: Store) -> Self:
@@ -74,6 +77,8 @@ class Snapshot:
             n_rows=settings.n_rows,
             log_version=store.log_version(),
         )
+        passages = store.passages([*positions, *labelled.positions])
+        has_several = store.n_documents() > 1
         is_open = checks.is_open[[row.position for row in sample]]
         return cls(
             labelled,
@@ -86,6 +91,7 @@ class Snapshot:
             is_open,
             header,
             store.class_numbers(),
+            {at: passage.document for at, passage in passages.items() if has_several},
         )
 
     def is_stored_in(self, store: Store) -> bool:
@@ -121,6 +127,7 @@ class Snapshot:
             copies=self.copies(),
             n_texts=len(open_texts) or 1,
             missed=self._expected_misses(model, outputs[self.is_open], left_out),
+            of_new_documents=self._as_if_documents_were_new(device),
         )
 
     def unbiased_outputs(self, model: Any, device: str) -> dict[int, Outputs]:
@@ -156,7 +163,7 @@ class Snapshot:
 
     def _left_out_outputs(self, model: Any, n_columns: int) -> Outputs:
         """Return the outputs at the training rows, each without its own label, or else NaN."""
-        if self.training.engine.can_refit:
+        if self.training.engine.has_left_out_predictions:
             return model.left_out_predictions()
         return np.full((len(self.training.labels), n_columns), np.nan)
 
@@ -165,6 +172,29 @@ class Snapshot:
         for fold, model, outputs in self.training.cross_validate(self.folds, device):
             labels, confidences = model.label_kind.predictions(model, outputs)
             found += zip(fold.positions, labels, confidences, strict=True)
+        return found
+
+    def _as_if_documents_were_new(self, device: str) -> list[tuple[int, str | None, float | None]]:
+        """Predict the sampled passages of labelled documents without those documents' labels.
+
+        Passages of one document share its names. That helps on its open passages, but a figure for
+        new rows must not count on it.
+        """
+        training = self.training
+        learned = sorted({self.documents[at] for at in training.positions if at in self.documents})
+        found: list[tuple[int, str | None, float | None]] = []
+        for start in range(min(_MAX_FOLDS, len(learned))):
+            fold = set(learned[start::_MAX_FOLDS])
+            own = {at for at, document in self.documents.items() if document in fold}
+            rows = [row for row in self.sample if row.position in own]
+            others = training.without(own)
+            if rows and others.can_predict:
+                model = others.fit(device)
+                outputs = model.label_kind.outputs(model, [row.text for row in rows])
+                labels, confidences = model.label_kind.predictions(model, outputs)
+                found += zip((row.position for row in rows), labels, confidences, strict=True)
+            else:
+                found += [(row.position, None, None) for row in rows]
         return found
 
     def copies(self) -> list[int]:
@@ -187,9 +217,9 @@ class Snapshot:
 
         That is the model's expectation, corrected by how the same one fared at the labelled rows.
         """
-        if not (self.training.classes and len(at_open)):
-            return {}
         kind = model.label_kind
+        if not (isinstance(kind, ClassLabel) and len(at_open)):
+            return {}
         is_known = ~np.isnan(left_out[:, 0])
         chances = left_out[is_known]
         has_class = kind.is_labelled(self.training.y, model.classes_)[is_known]

@@ -12,7 +12,10 @@ from modal_bemps.campaign.recall import Finding, finding_in
 from modal_bemps.campaign.store import Hold, Store
 from modal_bemps.labels import estimates
 from modal_bemps.labels.base import LabelKind
+from modal_bemps.labels.classes import ClassLabel
+from modal_bemps.labels.kinds import KINDS
 from modal_bemps.labels.metrics import TOLERANCE, WINDOW
+from modal_bemps.labels.spans import span_f1
 from modal_bemps.tables.cells import folded
 
 _MANY_SKIPS = 10
@@ -40,7 +43,7 @@ class Status(Figures):
     n_skipped: int
     n_pending: int
     counts: dict[str, int]
-    """Labelled rows per class."""
+    """Labelled rows per class, or with spans its entities."""
     model: str | None
     strategy: str
     batch_size: int
@@ -59,11 +62,22 @@ class Status(Figures):
     feature_columns: list[str] = field(default_factory=list)
     guarantee: Guarantee | None = None
     """With a target accuracy."""
+    kind: str = "class"
+    """The name of the kind of label."""
+    n_documents: int | None = None
+    """How many texts were given, if long ones were cut into passages. Each of those is a row."""
+    agreement_f1: float | None = None
+    """With spans, the entity F1 of one person's labels against another's."""
+
+    @property
+    def label_kind(self) -> LabelKind:
+        """The kind of label."""
+        return KINDS[self.kind]
 
     @property
     def engine(self) -> Engine:
         """The kind of model that the campaign has."""
-        return engine_for(self.fine_tune, self.model, self.has_images)
+        return engine_for(self.label_kind, self.fine_tune, self.model, self.has_images)
 
     @property
     def n_open(self) -> int:
@@ -74,6 +88,8 @@ class Status(Figures):
     def lacks_a_class(self) -> bool:
         """Whether so many rows are skipped that they need a class of their own."""
         if self.finding or not self.counts or "other" in map(folded, self.counts):
+            return False
+        if self.label_kind.has_offsets:
             return False
         n_answered = self.n_labelled + self.n_skipped
         return self.n_skipped >= max(_MANY_SKIPS, _MANY_SKIPS_SHARE * n_answered)
@@ -117,7 +133,10 @@ def counts_in(store: Store) -> Status:
     label_counts = store.answer_counts()
     n_skipped = label_counts.pop(None, 0)
     audit = audit_of(store)
+    n_documents = store.n_documents()
     return Status(
+        kind=settings.kind,
+        n_documents=n_documents if n_documents < settings.n_rows else None,
         n_rows=settings.n_rows,
         n_labelled=sum(label_counts.values()),
         n_skipped=n_skipped,
@@ -145,6 +164,7 @@ def status_in(store: Store) -> Status:
         weak_labels=weak_label_accuracies(store),
         people=store.person_counts(),
         agreement=_agreement(store),
+        agreement_f1=agreement_f1(store),
         n_disputed=len(store.disputed()),
     )
 
@@ -166,10 +186,19 @@ def _agreement(store: Store) -> Agreement | None:
     if not pairs:
         return None
     n_agreed = sum(first == second for first, second in pairs)
-    if store.settings().label_kind.is_numeric:
+    if not isinstance(store.settings().label_kind, ClassLabel):
         return Agreement(len(pairs), n_agreed, kappa=None)
     firsts, seconds = zip(*pairs, strict=True)
     return Agreement(len(pairs), n_agreed, estimates.kappa(firsts, seconds))
+
+
+def agreement_f1(store: Store) -> float | None:
+    """Return the entity F1 of second answers against first ones, if any of them has an entity."""
+    kind = store.settings().label_kind
+    pairs = store.label_pairs() if kind.has_offsets else []
+    firsts = [kind.value(first) for first, _ in pairs]
+    seconds = [kind.value(second) for _, second in pairs]
+    return span_f1(firsts, seconds) if any(firsts + seconds) else None
 
 
 def _advice_on_finding(finding: Finding) -> str:

@@ -34,6 +34,11 @@ _ROWS_AT_ONCE = 20_000
 
 _LIST = "(SELECT value FROM json_each(?))"  # One query is far faster than one per row.
 _LOG_COLUMNS = "position, person, action, label, note, is_review, source, undoes, time"
+_OTHER_CELLS = (  # A document's first passage holds them for all.
+    "coalesce((SELECT first.others FROM passages JOIN rows AS first "
+    "ON first.position = passages.position - ordinal + 1 "
+    "WHERE passages.position = rows.position), others)"
+)
 _OFFERS = "JOIN offers USING (position)"
 _UNANSWERED = "position NOT IN (SELECT position FROM labels)"
 _FROZEN = "frozen JOIN classes ON classes.number = frozen.class"
@@ -155,6 +160,8 @@ class RoundPredictions(NamedTuple):
     """How many distinct texts the open rows in the sample have."""
     missed: dict[str, float]
     """By class, the share of the open rows that are expected to have it and not to get it."""
+    of_new_documents: Sequence[tuple[int, str | None, float | None]] = ()
+    """As ``held_out``, for passages, from a model that had no passage of their document."""
 
 
 class AuditHeader(NamedTuple):
@@ -287,7 +294,7 @@ class Store:
 
     def cells(self, positions: list[int] | None, total: int) -> list[tuple[Any, ...]]:
         """Return the id, text, label, person, note, dispute and other cells of these rows."""
-        columns = "rows.id, text, label, person, note, dispute, others"
+        columns = f"rows.id, text, label, person, note, dispute, {_OTHER_CELLS}"
         query = f"SELECT {columns} FROM {{}} LEFT JOIN labels USING (position) "
         if positions is None:
             found = self._db.execute(query.format("rows") + "ORDER BY position")
@@ -682,6 +689,9 @@ class Store:
         found = RoundPredictions(**content)
         renamed = self._renamer(classes)
         return found._replace(
+            of_new_documents=[
+                (at, label and renamed(label), sure) for at, label, sure in found.of_new_documents
+            ],
             predictions=[label and renamed(label) for label in found.predictions],
             held_out=[(at, label and renamed(label), sure) for at, label, sure in found.held_out],
             missed={renamed(name): share for name, share in found.missed.items()},

@@ -21,8 +21,11 @@ def rows(count: int, noun: str = "row") -> str:
 
 def progress(status: Status) -> str:
     """Say how far the campaign is."""
+    total = rows(status.n_rows)
+    if status.n_documents:
+        total = f"{rows(status.n_rows, 'passage')} of {rows(status.n_documents, 'document')}"
     return (
-        f"{rows(status.n_rows)}: {status.n_labelled:,} labelled, {status.n_skipped:,} skipped, "
+        f"{total}: {status.n_labelled:,} labelled, {status.n_skipped:,} skipped, "
         f"{status.n_open:,} open."
     )
 
@@ -124,7 +127,7 @@ def accuracy(status: Status) -> tuple[str, str]:
     notes = []
     if on_new_rows and status.n_open and not on_new_rows.is_vague:
         interval = _with_interval(on_new_rows)
-        notes.append(f"On new rows like the file's, hard ones included: {interval}.")
+        notes.append(f"On {_new_rows(status)} like the file's, hard ones included: {interval}.")
 
     found = status.accuracy
     if found is not None:
@@ -132,6 +135,8 @@ def accuracy(status: Status) -> tuple[str, str]:
         return headline, " ".join([found.method, *notes])
 
     name = "accuracy" if status.counts else "error"
+    if status.label_kind.has_offsets:
+        name = status.label_kind.metric
     if notes:
         headline = f"Estimated {name} on the open rows: none yet."
     elif status.outdated_by:
@@ -152,9 +157,8 @@ def next_steps(status: Status) -> list[tuple[str, str]]:
         if status.guarantee.is_met:
             steps.append(("For every row's final_label", "export DIR --predict --output FILE"))
     elif status.lacks_check_rows:
-        steps.append(
-            (f"To label {status.n_checks_needed} check rows and no others", "label DIR --checks")
-        )
+        command = "serve DIR" if status.label_kind.has_offsets else "label DIR --checks"
+        steps.append((f"To label {status.n_checks_needed} check rows and no others", command))
     elif not (status.is_current or status.finding) and status.n_labelled:
         steps.append(("To judge today's model", "status DIR --refresh"))
     if status.weak_classes and status.n_labelled and not status.guarantee:
@@ -198,14 +202,18 @@ def agreement(status: Status) -> str:
     if found is None:
         return ""
     kappa = "" if found.kappa is None else f" Cohen's kappa is {found.kappa:.2f}."
+    f1 = status.agreement_f1
+    on_entities = "" if f1 is None else f" Their entity F1 is {f1:.0%}."
     left = f" Still disputed: {rows(status.n_disputed)}." if status.n_disputed else ""
-    return f"Two people agree on {found.n_agreed:,} of {rows(found.n_rows)}.{kappa}{left}"
+    return (
+        f"Two people agree on {found.n_agreed:,} of {rows(found.n_rows)}.{kappa}{on_entities}{left}"
+    )
 
 
 def _scope(status: Status, found: Accuracy) -> str:
     """Say which rows an estimate describes, and which model if that is not today's."""
     if status.n_open == 0:
-        scope = "new rows"
+        scope = _new_rows(status)
     elif status.n_open == 1:
         scope = "the 1 open row"
     else:
@@ -215,6 +223,13 @@ def _scope(status: Status, found: Accuracy) -> str:
     if found.n_labels == status.n_labelled:
         return f"{scope}, before the latest changes"
     return f"{scope}, when the model had {found.n_labels:,} labels"
+
+
+def _new_rows(status: Status) -> str:
+    """Say what a figure for new rows stands for. One document says nothing of others."""
+    if status.n_documents is None:
+        return "new rows"
+    return "new documents" if status.n_documents > 1 else "new passages"
 
 
 def _with_interval(found: Accuracy) -> str:

@@ -15,6 +15,7 @@ from modal_bemps.campaign.engines import Classes, Engine
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Store
 from modal_bemps.labels.base import Outputs
+from modal_bemps.labels.classes import ClassLabel
 from modal_bemps.rows.containers import Positions, Rows, take
 from modal_bemps.rows.sampling import max_rows_to_encode
 from modal_bemps.runtime.loops import progress
@@ -117,7 +118,9 @@ class TrainingSet:
     def check_can_predict(self) -> None:
         """Raise if a model would have nothing to go by."""
         if not self.can_predict:
-            needed = "labels of at least 2 classes" if self.classes else "a label"
+            kind = self.settings.label_kind
+            has_classes = isinstance(kind, ClassLabel)
+            needed = "labels of at least 2 classes" if has_classes else kind.needed_to_learn
             raise ValueError(f"Predicting needs {needed}. Label more rows.")
 
     def outputs(self, model: Any, rows: Rows) -> Outputs:

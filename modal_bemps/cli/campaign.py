@@ -46,7 +46,7 @@ _n_option = click.option("-n", default=20, metavar="N", help="how many rows (20)
 _empty_lists_option = click.option(
     "--empty-lists",
     type=click.Choice(["none", "open"]),
-    help="with several labels, whether [] says that none applies or that the row is open",
+    help="with several labels or spans, whether [] says that a row has none or is open",
 )
 _batch_options = together(
     click.option("--checks", is_flag=True, help="only the check rows that status needs"),
@@ -118,7 +118,12 @@ def _text_column_option(default: str) -> Callable[[Any], Any]:
 def _output_options(*, required: bool) -> Callable[[Any], Any]:
     return together(
         click.option(
-            "-o", "--output", type=PATH, required=required, metavar="FILE", help=_WRITTEN_FORMATS
+            "-o",
+            "--output",
+            type=PATH,
+            required=required,
+            metavar="FILE",
+            help=f"{_WRITTEN_FORMATS}; for spans also .conll",
         ),
         click.option("--force", is_flag=True, help="replace FILE even if it holds somebody's work"),
         click.option(
@@ -179,7 +184,10 @@ def init(folder: str, files: Sequence[str], describe: Sequence[str], **options: 
     if summary.columns(counts):
         say(one_line(summary.columns(counts)))
     quoted = shlex.quote(folder)
-    say(f"Next: modal-bemps serve {quoted} (browser), or modal-bemps label {quoted} (terminal)")
+    other_way = f", or modal-bemps label {quoted} (terminal)"
+    if counts.label_kind.has_offsets:
+        other_way = ""
+    say(f"Next: modal-bemps serve {quoted} (browser){other_way}")
 
 
 @click.command(cls=Command)
@@ -201,7 +209,7 @@ def label(
     """Label in the terminal, one text at a time."""
     from modal_bemps.cli.labelling import label_batches, label_checks, label_rows
 
-    campaign = _open(folder)
+    campaign = _open_to_type(folder)
     columns = show or []
     if id is not None:
         label_rows(campaign, {id: None}, name, show=columns)
@@ -245,7 +253,7 @@ def next_batch(
     folder: str, output: str, name: str | None, more_checks: int | None, **options: Any
 ) -> None:
     """Write the rows to label next, as a sheet."""
-    campaign = _open(folder)
+    campaign = _open_to_type(folder)
     checks = options["checks"] = more_checks or options["checks"]
     if checks or campaign.pending().empty:
         say("Choosing the next batch.")
@@ -320,7 +328,7 @@ def search(
     """Find open rows by their words, by their similarity to a row, or to help a class."""
     from modal_bemps.cli.labelling import label_rows
 
-    campaign = _open(folder)
+    campaign = _open_to_type(folder) if label or output else _open(folder)
     file = None if output is None else _output_file(campaign, output, force, formula_guard)
     matches = campaign.search(_query(words), **typed(options))
     if matches.empty:
@@ -332,7 +340,10 @@ def search(
         label_rows(campaign, dict.fromkeys(matches.id), name)
     else:
         say(reports.row_list(matches))
-        say("To label these rows, add --label, or --output FILE for a sheet.")
+        if _counts(campaign).label_kind.has_offsets:
+            say("To label these rows, search for their ids in the browser.")
+        else:
+            say("To label these rows, add --label, or --output FILE for a sheet.")
 
 
 @click.command(cls=Command)
@@ -353,7 +364,7 @@ def review(
     """Go through the labels that the model doubts most."""
     from modal_bemps.cli.labelling import label_rows
 
-    campaign = _open(folder)
+    campaign = _open_to_type(folder)
     file = None if output is None else _output_file(campaign, output, force, formula_guard)
     suspects = campaign.suspects(n, device=device)
     if suspects.empty:
@@ -416,6 +427,7 @@ def update(
 @click.option("--predict", is_flag=True, help="add prediction and confidence")
 @click.option("--probabilities", is_flag=True, help="add those, and each class's probability")
 @click.option("--only-labelled", is_flag=True, help="leave out the other rows")
+@click.option("--prodigy", is_flag=True, help="spans as Prodigy has them, and not as doccano does")
 @click.option("--answers", is_flag=True, help="every person's answer, a line for each")
 @click.option("--history", is_flag=True, help="the answers, also replaced and undone ones")
 @_output_options(required=True)
@@ -426,6 +438,7 @@ def export(
     predict: bool,
     probabilities: bool,
     only_labelled: bool,
+    prodigy: bool,
     answers: bool,
     history: bool,
     device: str,
@@ -433,8 +446,10 @@ def export(
 ) -> None:
     """Write every row with its label, or every person's answers."""
     if answers or history:
-        if predict or probabilities or only_labelled:
-            raise ValueError("--answers goes with neither --predict nor --only-labelled.")
+        if predict or probabilities or only_labelled or prodigy:
+            raise ValueError(
+                "--answers goes with neither --predict nor --only-labelled, nor --prodigy."
+            )
         table = _open(folder).answers(output, history=history, **writing)
         say(f"Wrote {summary.rows(len(table))} of answers to {output}.")
     else:
@@ -443,6 +458,7 @@ def export(
             predict=predict,
             probabilities=probabilities,
             only_labelled=only_labelled,
+            prodigy=prodigy,
             device=device,
             **writing,
         )
@@ -540,6 +556,15 @@ def _open(folder: str) -> "Campaign":
     from modal_bemps.campaign.campaign import Campaign
 
     return Campaign(folder)
+
+
+def _open_to_type(folder: str) -> "Campaign":
+    """Open a campaign, if its labels can be given in the terminal or in a sheet."""
+    from modal_bemps.campaign.browsing import outline
+
+    campaign = _open(folder)
+    outline(campaign.folder).settings.check_is_typed(folder)
+    return campaign
 
 
 def _counts(campaign: "Campaign") -> "Status":

@@ -36,7 +36,7 @@ from modal_bemps.tables.cells import Problems, as_text, guarded
 Span: TypeAlias = tuple[int, int, str]
 
 NO_ENTITIES = "[]"
-UNLABELLED = ""
+UNLABELLED = "(unlabelled)"
 """In place of a class, it marks a stretch of a document that nobody has labelled yet."""
 
 _LIKELY_ENOUGH = 0.02
@@ -90,8 +90,14 @@ class SpanLabel(LabelKind):
         names: list[str] = []
         for cell in cells.tolist():
             with suppress(ValueError):  # ``parse`` reports it.
-                names += [name for _, _, name in spans_in(cell)]
+                names += [name for _, _, name in spans_in(cell) if name != UNLABELLED]
         return names_among(names)
+
+    def check_class_names(self, classes: Sequence[str]) -> None:
+        """Refuse the marks of words that are in no entity, or have no label."""
+        for name in (OUTSIDE, UNLABELLED):
+            if name in classes:
+                raise ValueError(f"{name} stands for no entity, so no class can be called that.")
 
     def parse(self, cell: str, classes: ClassNames) -> str | None:
         """Return the label for a list of spans, in any tool's spelling."""

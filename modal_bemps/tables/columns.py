@@ -1,7 +1,7 @@
 """Finding the columns that hold a table's ids, texts and labels, also in other tools' exports."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 _PAPERS = ("title", "abstract"), ("title", "abstract note")  # The latter is Zotero's.
 """Read together where a table has no column named text."""
-_PRODIGY_ANSWERS = {"accept", "reject", "ignore"}
+PRODIGY_ANSWERS = {"accept", "reject", "ignore"}
 
 
 class Columns(NamedTuple):
@@ -27,11 +27,16 @@ class Columns(NamedTuple):
     """Columns that are read together with the text."""
 
 
+def _read_unguarded(source: Source, **options: Any) -> pd.DataFrame:
+    return without_guards(read_table(source, **options), source)
+
+
 def read_columns(
     source: Source,
     wanted: Mapping[str, Any],
     campaign_columns: Sequence[str] = (),
     campaign_label: str | None = None,
+    read: Callable[..., pd.DataFrame] = _read_unguarded,
     **options: Any,
 ) -> tuple[pd.DataFrame, Columns]:
     """Return a table of texts, and its columns by role. The options are ``read_table``'s.
@@ -42,8 +47,7 @@ def read_columns(
     """
     texts = _listed(wanted["text"]) or ["text"]
     others = [name or role for role, name in wanted.items() if role != "text"]
-    table = read_table(source, columns=[*texts, *others], keys=texts[:1], **options)
-    table = without_guards(table, source)
+    table = read(source, columns=[*texts, *others], keys=texts[:1], **options)
     table_name = name_of(source)
     header = options.get("header", True)
     if campaign_columns:
@@ -206,7 +210,7 @@ def with_accepted_labels(
         return table
     answers = table["answer"].map(folded)
     given = set(answers) - {""}
-    if not given or not given <= _PRODIGY_ANSWERS:
+    if not given or not given <= PRODIGY_ANSWERS:
         return table
     table = table.rename(columns={"answer": "answer_original"})
     if label is None:

@@ -1,11 +1,19 @@
-"""Reading a CoNLL file: a word per line, columns apart by blanks, sentences by an empty line."""
+"""CoNLL files: a word per line, columns apart by blanks, sentences by an empty line."""
 
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from modal_bemps.runtime.files import atomic_write
+from modal_bemps.tables import formats
+from modal_bemps.tables.delimited import open_text
+from modal_bemps.tables.writing import write_errors
 
 Sentence = tuple[list[str], list[str]]
 
 _COMMENT = r"# [\w.: ]+=|# id |# newpar|#$|#end document"
+_TAGGED = re.compile(r"\S.*[ \t](?:O|[BIESLUM](?:-.+)?)")
+_SAMPLED_CHARACTERS = 20_000
 
 
 def read_conll(
@@ -16,6 +24,54 @@ def read_conll(
         text = Path(file).read_text(encoding=encoding)
     except UnicodeError as error:
         raise ValueError(f"{file} is not in {encoding}. Name its encoding: {error}") from error
+    return _documents(text, file, word_column, tag_column)
+
+
+def is_conll(file: Path, encoding: str | None) -> bool:
+    """Tell by the extension or, for a file such as train.txt, by a tag at the end of each line."""
+    kind = formats.format_of(file)
+    if kind in formats.CONLL or kind in set(formats.READ) - {".tsv"}:
+        return kind in formats.CONLL
+    with open_text(file, encoding, is_limited=False) as text:
+        sample = text.read(_SAMPLED_CHARACTERS)
+    lines = [line.strip(" \t\x1a") for line in re.split("[\r\n]", sample)[:-1]]
+    words = [line for line in lines if line and not line.startswith(("#", "-DOCSTART-"))]
+    return len(words) > 1 and all(map(_TAGGED.fullmatch, words))
+
+
+def read_any_conll(file: Path, encoding: str | None) -> list[list[Sentence]]:
+    """Read a file whose tags come last, and whose words come first or after their numbers."""
+    with open_text(file, encoding, is_limited=True) as stream:
+        text = re.sub("\r\n?", "\n", stream.read())
+    lines = [line.split() for line in text[:_SAMPLED_CHARACTERS].split("\n")[:-1]]
+    words = [cells for cells in lines if cells and not cells[0].startswith(("#", "-DOCSTART-"))]
+    are_numbered = all(cells[0][0].isdigit() and len(cells) > 2 for cells in words)
+    return _documents(text, file, word_column=int(bool(words) and are_numbered), tag_column=-1)
+
+
+def lines_of(sentences: list[Sentence], *, is_document: bool) -> Iterator[str]:
+    """Yield the lines for some sentences. A tab parts the columns, since a tag may hold a space."""
+    if is_document and sentences:
+        yield from ("-DOCSTART-\tO", "")
+    for words, tags in sentences:
+        for word, tag in zip(words, tags, strict=True):
+            yield f"{word}\t{' '.join(tag.split())}"
+        yield ""
+
+
+def write_conll(lines: Iterable[str], file: Path) -> None:
+    """Write the file whole, or not at all."""
+    with (
+        write_errors(file),
+        atomic_write(file) as draft,
+        draft.open("w", encoding="utf-8", newline="") as stream,
+    ):
+        stream.writelines(f"{line}\n" for line in lines)
+
+
+def _documents(
+    text: str, file: str | Path, word_column: int, tag_column: int
+) -> list[list[Sentence]]:
     documents: list[list[Sentence]] = [[]]
     words: list[str] = []
     tags: list[str] = []

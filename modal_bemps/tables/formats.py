@@ -8,6 +8,8 @@ DELIMITED = (".csv", ".tsv")
 JSON_LINES = (".jsonl", ".ndjson")
 REFERENCES = (".ris", ".nbib")
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+CONLL = (".conll", ".iob", ".iob2", ".bio")
+"""A tagged word per line. Only campaigns of spans read and write them."""
 
 TYPED = (".json", *JSON_LINES, ".parquet")
 """Those whose cells have types. Programs write them, and people don't."""

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias, TypeGuard
@@ -27,7 +27,11 @@ logger = logging.getLogger(__name__)
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
+Preparation: TypeAlias = Callable[[pd.DataFrame], pd.DataFrame]
+"""What is done to a table just before its formula guards are removed."""
+
 PART_ROWS = 5000
+_PART_FILES = 100
 
 
 def read_table(source: Source, **options: Any) -> pd.DataFrame:
@@ -40,7 +44,9 @@ def read_table(source: Source, **options: Any) -> pd.DataFrame:
     return table
 
 
-def read_in_parts(source: Source, **options: Any) -> Iterator[pd.DataFrame]:
+def read_in_parts(
+    source: Source, prepare: Preparation | None = None, **options: Any
+) -> Iterator[pd.DataFrame]:
     """Yield a table without its formula guards, in parts, so that memory doesn't grow with it.
 
     The parts wait in a temporary file until all are read, since the last may have a fault, a new
@@ -63,16 +69,19 @@ def read_in_parts(source: Source, **options: Any) -> Iterator[pd.DataFrame]:
         for line in waiting if has_rows else ["{}"]:
             part = pd.DataFrame(**json.loads(line), dtype=object)
             part = part.reindex(columns=list(columns), fill_value="").astype(object)
-            yield _unguarded_table(part) if has_guards else part
+            yield _unguarded_table(part, prepare) if has_guards else part
 
 
-def without_guards(table: pd.DataFrame, source: Source) -> pd.DataFrame:
+def without_guards(
+    table: pd.DataFrame, source: Source, prepare: Preparation | None = None
+) -> pd.DataFrame:
     """Return a table that was read whole without its formula guards, if we put them there."""
     if not _is_delimited(path_of(source)):
         return table
     guards = Guards()
     guards.count(table)
-    return _unguarded_table(table) if _has_our_guards(source, table.columns, guards) else table
+    has_guards = _has_our_guards(source, table.columns, guards)
+    return _unguarded_table(table, prepare) if has_guards else table
 
 
 def _is_delimited(file: Path | None) -> TypeGuard[Path]:
@@ -90,7 +99,8 @@ def _has_our_guards(source: Source, columns: Collection[str], guards: Guards) ->
     return guards.should_remove(is_our_export=has_mark and has_our_column)
 
 
-def _unguarded_table(table: pd.DataFrame) -> pd.DataFrame:
+def _unguarded_table(table: pd.DataFrame, prepare: Preparation | None) -> pd.DataFrame:
+    table = prepare(table) if prepare else table
     return table.map(unguarded).astype(object).rename(columns=unguarded)
 
 
@@ -211,6 +221,32 @@ def list_images(folder: Path) -> pd.DataFrame:
         logger.warning(notice, len(others), others[0])
     check_shape(len(paths))
     return pd.DataFrame({"id": paths, "image": paths}, range(1, len(paths) + 1), dtype=object)
+
+
+def read_texts(folder: Path, encoding: str | None) -> Iterator[pd.DataFrame]:
+    """Yield the .txt files in a folder and below it, a row each, with their paths as ids."""
+    files = sorted(file.relative_to(folder).as_posix() for file in _files_below(folder))
+    paths = [file for file in files if file.lower().endswith(".txt")]
+    if not paths:
+        raise ValueError(f"{folder} is a folder with no .txt file in it.")
+    others = [file for file in files if not file.lower().endswith(".txt")]
+    if others:
+        notice = "Left out %d of the files, which are not named *.txt, such as %r."
+        logger.warning(notice, len(others), others[0])
+    for part in grids.in_parts(enumerate(paths, 1), _PART_FILES):
+        rows = [(path, _whole_text(folder / path, encoding)) for _, path in part]
+        yield pd.DataFrame(rows, [number for number, _ in part], ["id", "text"], object)
+
+
+def _whole_text(file: Path, encoding: str | None) -> str:
+    try:
+        with open_text(file, encoding, is_limited=True) as stream:
+            text = stream.read(grids.MAX_CELL_LENGTH + 1)
+        if len(text) > grids.MAX_CELL_LENGTH:
+            raise ValueError(f"it has more than {grids.MAX_CELL_LENGTH:,} characters. Split it.")
+    except ValueError as error:
+        raise ValueError(f"Cannot read {file}: {error}") from error
+    return text
 
 
 def _files_below(folder: Path) -> Iterator[Path]:

@@ -42,11 +42,11 @@ class Choices(NamedTuple):
     are_all: bool
 
 
-def check_output(path: str | os.PathLike[str]) -> Path:
+def check_output(path: str | os.PathLike[str], written: Sequence[str] = formats.WRITTEN) -> Path:
     """Return the path, if a table can be written there. Call it before any long work."""
     file = Path(path).expanduser()
-    if file.suffix.lower() not in formats.WRITTEN:
-        extensions = formats.listed(formats.WRITTEN)
+    if file.suffix.lower() not in written:
+        extensions = formats.listed(written)
         raise ValueError(f"Cannot write {file}: its extension must be {extensions}.")
     if file.is_dir():
         raise IsADirectoryError(f"Cannot write {file}: it is a folder.")
