@@ -21,14 +21,14 @@ const shownRow = () => find("article")?.dataset.row;
 const ticked = () => all(".choice :checked").map((box) => box.value);
 
 function keepDraft() {
-  drafts.set(shownRow(), { note: find("#note").value, number: find("#number")?.value, ticks: ticked() });
+  const values = all("[data-draft]").map((field) => [field.id, field.value]);
+  drafts.set(shownRow(), { values, ticks: ticked() });
 }
 
 function restoreDraft() {
   const draft = drafts.get(shownRow());
   if (!draft) return;
-  find("#note").value = draft.note;
-  if (find("#number")) find("#number").value = draft.number;
+  for (const [id, value] of draft.values) find(`#${id}`).value = value;
   for (const box of all(".choice input")) box.checked = draft.ticks.includes(box.value);
   showTicks();
 }
@@ -41,6 +41,7 @@ function show(page) {
   find("main").replaceWith(page.querySelector("main"));
   forgetKeys();
   restoreDraft();
+  document.dispatchEvent(new Event("shown"));
   find("[autofocus]")?.focus();
 }
 
