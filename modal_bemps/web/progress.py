@@ -25,11 +25,13 @@ def show_progress() -> str:
     """Draw the status, and the shares once check rows stand behind them."""
     status = site().campaign.status()
     n_checked = browsing.n_checked(folder())
-    has_shares = n_checked >= MIN_CHECKS and not site().worker.error
+    settings = browsing.outline(folder()).settings
+    can_estimate = n_checked >= MIN_CHECKS and not site().worker.error
+    has_shares = can_estimate and not settings.label_kind.has_offsets
     return render_template(
         "progress.html",
         status=status,
-        settings=browsing.outline(folder()).settings,
+        settings=settings,
         n_checked=n_checked,
         shares=_shares(by=None) if has_shares else None,
         version=g.get("version"),

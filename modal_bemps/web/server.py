@@ -20,10 +20,13 @@ from flask import Flask, Response, abort, render_template, request
 from jinja2 import ChoiceLoader, PackageLoader
 from werkzeug.exceptions import HTTPException
 
+from modal_bemps.campaign import browsing
 from modal_bemps.campaign.campaign import Campaign
 from modal_bemps.campaign.engines import check_device
 from modal_bemps.campaign.report import TEMPLATE_GLOBALS
+from modal_bemps.rows.words import word_offsets
 from modal_bemps.web import context
+from modal_bemps.web.directions import right_to_left_lines
 from modal_bemps.web.progress import MAX_UPLOAD_BYTES, progress_screen
 from modal_bemps.web.screens import SCREENS
 from modal_bemps.web.worker import Worker
@@ -192,11 +195,14 @@ def create_app(campaign: Campaign, worker: Worker, guard: Guard) -> Flask:
     app.jinja_env.globals.update(
         TEMPLATE_GLOBALS,
         campaign_name=campaign.folder.name,
+        kind=browsing.outline(campaign.folder).settings.label_kind,
         worker=worker,
         person=context.person,
         this_page=context.this_page,
         way_back=context.way_back,
         last_answer=context.last_answer,
+        word_offsets=word_offsets,
+        right_to_left_lines=right_to_left_lines,
     )
     app.before_request(guard.check)
     app.after_request(guard.finish)

@@ -57,7 +57,6 @@ function drawText(box, marks, suggestions) {
   const spans = [...marks, ...suggestions];
   const ends = [...passage.words, ...spans].flatMap(([start, end]) => [start, end]);
   const cuts = [...new Set([0, ...ends, passage.characters.length])].sort((a, b) => a - b);
-  const hasWord = (range) => passage.words.some((word) => overlaps(word, range));
   let parent = box;
   box.replaceChildren();
   return cuts.slice(1).map((end, place) => {
@@ -67,7 +66,7 @@ function drawText(box, marks, suggestions) {
       parent = box.appendChild(elementWith("mark", isSuggested ? "suggestion" : "given"));
       paint(parent, span[2]);
     }
-    const isWord = hasWord([start, end]) || Boolean(span && !hasWord(span));  // Or it couldn't be removed.
+    const isWord = passage.words.some((word) => overlaps(word, [start, end]));
     const text = textOf([start, end]).replace(/\r\n?/g, "\n");
     const element = parent.appendChild(elementWith("span", isWord ? "word" : "", text));
     if (span?.[1] === end) {
