@@ -190,7 +190,7 @@ def test_spans_that_cut_through_words_outlast_an_edit(begin):
     text = "Ann saw Oslofjord and Bergensk fish"
     campaign, page = begin(text)
     given = spans(text, {"Oslo": "place", "Bergen": "place", " fi": "place"})
-    Session(campaign.folder, "Bob").answer(1, json.dumps(given))
+    Session(campaign.folder, "Ann").answer(1, json.dumps(given))
     open_row(page)
     expect(page.locator("mark .word")).to_have_text(["Oslo", "Bergen", "fi"])
     word(page, "Bergen").click()
@@ -235,6 +235,7 @@ def test_touch_with_many_classes_and_markup(begin):
         word(page, name).tap()
     page.locator(".choice").first.tap()
     word(page, "Oslo").tap()
+    expect(page.locator(".choice").first).to_be_in_viewport()
     page.locator(".choice").last.tap()
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
@@ -244,7 +245,7 @@ def test_touch_with_many_classes_and_markup(begin):
     for step, kind in enumerate(["touchStart", *["touchMove"] * 5, "touchEnd"]):
         points = [] if kind == "touchEnd" else [{"x": 150, "y": box["y"] + 150 - 20 * step}]
         touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
-    expect(page.locator("#words")).not_to_have_js_property("scrollTop", 0)
+    expect(page.locator("html")).not_to_have_js_property("scrollTop", 0)
     expect_selected(page, "Oslo")
 
     page.tap("#save")

@@ -11,6 +11,7 @@ let passage = null;  // What templates/widget_spans.html gives, or null on any o
 let pieces = [];  // The text as drawn: { start, end, element, isWord }.
 // The selection reaches from the word `anchor` to the word `focus`. Arrows go on from `cursor`.
 let marking = { marks: [], suggestions: [], earlier: [], selection: null };
+let isTouch = false, dragStart = null;
 
 const overlaps = ([start, end], [otherStart, otherEnd]) => start < otherEnd && otherStart < end;
 const rangeOf = ({ start, end }) => [start, end];
@@ -129,6 +130,7 @@ function update() {
 }
 
 function openPassage() {
+  dragStart = null;
   passage = JSON.parse(find("#passage")?.textContent ?? "null");
   if (!passage) return;
   const { marks, suggestions } = passage, draft = find("#marking").value;
@@ -256,8 +258,6 @@ const onLineOf = (rect, boxes) => boxes.filter((box) => !gap(middleY(box.rect), 
 
 // Mouse and touch
 
-let isTouch = false, dragStart = null;
-
 // Return the word nearest to the pointer, on the nearest line. A class's tag stands for its span.
 function wordAt({ target, clientX, clientY }, reach) {
   const tagged = target.closest?.("#words .tag")?.parentElement;
@@ -281,13 +281,10 @@ document.addEventListener("pointerdown", (event) => { isTouch = event.pointerTyp
 
 // A finger that scrolls sends no mouse events, and one that taps does.
 document.addEventListener("mousedown", (event) => {
-  const box = event.target.closest("#words");
-  if (!box || event.button || isSaving) return;
+  if (!event.target.closest("#words") || event.button || isSaving) return;
   const word = wordAt(event, TAP_REACH);
-  const isOnScrollbar = event.target === box && gap(event.offsetX, 0, box.clientWidth);
-  if (isOnScrollbar) return;
   event.preventDefault();
-  box.focus({ preventScroll: true });
+  find("#words").focus({ preventScroll: true });
   finishClassKey();
   if (!word) return selectNothing();
   const [drawn] = wordsIn(rangeOf(word));  // The class key may have drawn the text anew.
@@ -299,13 +296,11 @@ document.addEventListener("mousedown", (event) => {
 });
 
 document.addEventListener("mousemove", (event) => {
-  if (!event.buttons || !passage) dragStart = null;
+  if (!event.buttons) dragStart = null;
   if (!dragStart) return;
   const word = wordAt(event, Infinity);
   dragStart.hasMoved ||= word.start !== dragStart.word.start;
-  if (!dragStart.hasMoved) return;
-  select(dragStart.word, word);
-  word.element.scrollIntoView({ block: "nearest" });
+  if (dragStart.hasMoved) select(dragStart.word, word);
 });
 
 document.addEventListener("mouseup", () => { dragStart = null; });
