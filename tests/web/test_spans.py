@@ -46,7 +46,9 @@ def begin(start, visit):
 
 
 def spans(text, classes):
-    return [(text.index(part), text.index(part) + len(part), name) for part, name in classes.items()]
+    return [
+        (text.index(part), text.index(part) + len(part), name) for part, name in classes.items()
+    ]
 
 
 def stored(campaign, position=0):
@@ -112,7 +114,9 @@ def test_offsets_count_the_characters_as_they_were_given(begin):
     word(page, "Oslo").drag_to(word(page, "Bergen"))
     keys(page, "2 End 1 Home 1")
     leave(page)
-    assert stored(campaign) == spans(text, {"𝒜𝒷": "person", "Oslo\r\nBergen": "place", "Ann": "person"})
+    assert stored(campaign) == spans(
+        text, {"𝒜𝒷": "person", "Oslo\r\nBergen": "place", "Ann": "person"}
+    )
 
 
 def test_arrows_point_the_right_way_in_text_of_both_directions(begin):
