@@ -45,6 +45,9 @@ function show(page) {
   find("[autofocus]")?.focus();
 }
 
+// Autofocus alone may come a moment after the first key.
+document.addEventListener("DOMContentLoaded", () => find("[autofocus]")?.focus());
+
 // The page moves on only once the server has said that the change is on disk.
 async function save(form, button) {
   const body = new URLSearchParams(new FormData(form, button));
