@@ -18,9 +18,9 @@ from modal_bemps.labels.tags import Role, TagSet
 from modal_bemps.rows.texts import Spans
 
 # Where the parameters lie before any label: about what they come to on two English data sets.
-_WEIGHTS = (0.7, 1.7, 4.5, 0.5, -3.0, -2.6)
-_BIAS = (0.0, 0.0, 0.0)
-_TRANSITIONS = ((0.0, 0.5, 0.0), (-0.2, -1.2, 0.2), (0.6, -0.6, 0.8))
+_WEIGHTS = (1.2, 1.4, 3.8, 0.6, -4.0, -2.0)
+_BIAS = (0.0, -0.6, 1.6)
+_TRANSITIONS = ((-0.3, 0.4, 0.0), (-0.7, -1.9, 0.5), (1.1, -0.9, 2.0))
 _WEIGHT_STD = 2.0
 """Of the normal prior around them. The other parameters have 1."""
 _SMALL_MEAN = 0.05

@@ -170,13 +170,10 @@ class EmbeddingExtractor:
         """Standardise all but a trained embedding, whose columns already weigh as they should."""
         values = backbone.matrix(rows)  # [u, d]
         widths = [values.shape[1]]
-        is_trained = True
+        is_trained = not isinstance(backbone, WordBackbone)
         if isinstance(backbone, SentenceBackbone):
             widths = backbone.widths(values.shape[1])
             is_trained = backbone.head.is_trained
-        elif isinstance(backbone, WordBackbone):
-            widths = backbone.widths(values.shape[1])
-            is_trained = False
         scales = []
         for variances in values.var(0, correction=0).split(widths):
             # A few rows say little about each column, so shrink toward the columns' mean.

@@ -140,24 +140,14 @@ class Regression:
 
     def coefficients_without(self, fold: Tensor) -> Tensor:
         """Return the coefficients had these labelled rows been left out together, [m, c]."""
-        influence = self._covariance @ self._phi[fold].T  # [m, fold]
-        weights = self._weights - influence @ self._fold_residuals(fold, influence)  # [m, c]
-        return (self._whitening @ weights).to(self._dtype)
-
-    def leave_folds_out(self, rows: Tensor, sizes: list[int]) -> Tensor:
-        """Return the mean at these rows, [h, c], each fold of so many left out in turn."""
-        influences = (self._covariance @ self._phi[rows].T).split(sizes, 1)
-        residuals = torch.cat(list(map(self._fold_residuals, rows.split(sizes), influences)))
-        means = (self._targets[rows] - residuals) / self._row_scale[rows]
-        return means.to(self._dtype)
-
-    def _fold_residuals(self, fold: Tensor, influence: Tensor) -> Tensor:
-        """Return the residuals of rows that are left out together, [fold, c]."""
         phi = self._phi[fold]  # [fold, m]
+        influence = self._covariance @ phi.T  # [m, fold]
         hat_matrix = phi @ influence  # [fold, fold]
         identity = torch.eye(len(phi), dtype=phi.dtype, device=phi.device)
         fitted_residuals = self._targets[fold] - phi @ self._weights  # [fold, c]
-        return torch.linalg.solve(identity - hat_matrix, fitted_residuals)
+        residuals = torch.linalg.solve(identity - hat_matrix, fitted_residuals)
+        weights = self._weights - influence @ residuals  # [m, c]
+        return (self._whitening @ weights).to(self._dtype)
 
     def _residuals_and_leverages(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return these rows' leave-one-out residuals, [h, c], and their leverages, [h, 1]."""

@@ -3,12 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
-from itertools import chain
+from functools import cached_property
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
@@ -16,7 +14,6 @@ from torch.nn.functional import one_hot
 from modal_bemps.fewshot.chain import Chain, Lattice
 from modal_bemps.fewshot.classes import ClassReadout
 from modal_bemps.fewshot.features import FeatureExtractor, Features, extract_features
-from modal_bemps.fewshot.gaussian_process import Regression
 from modal_bemps.fewshot.posterior import Draws, Points, Posterior
 from modal_bemps.labels.arrays import encode
 from modal_bemps.labels.tags import OUTSIDE, TagSet, bio_tags, entity_types
@@ -27,8 +24,13 @@ from modal_bemps.runtime.loops import progress
 
 Sentence: TypeAlias = Sequence[str]
 
-MAX_INDUCING_WORDS = 2000
-"""Beyond so many labelled words, time is linear in them."""
+# The process keeps a share of the labelled words, within limits. Beyond, time is linear in them.
+MIN_KEPT_WORDS = 2000
+MAX_KEPT_WORDS = 4000
+_KEPT_SHARE = 0.4
+_SELECTION_ROUNDS = 12
+_RANDOMNESS = 0.3
+
 _MAX_CALIBRATED_WORDS = 4000
 _MAX_FOLD = 150
 """Calibration leaves out a sentence at a time, and of a longer one only the first so many words."""
@@ -182,7 +184,8 @@ def _features_at(
         features = extract_features(extractors, block, device)
         parts.append(features[is_wanted[: len(features)]])
         is_wanted = is_wanted[len(features) :]
-    return reduce(Features.concatenate, parts)
+    by_view = zip(*(part.views for part in parts), strict=True)
+    return Features([torch.cat(view) for view in by_view], device)
 
 
 class TaggedSentences(NamedTuple):
@@ -204,32 +207,25 @@ def fit_tags(
 ) -> tuple[Posterior, Chain]:
     """Return the process, and the chain that suits its means at left-out sentences."""
     spans = Spans(map(len, data.sentences))
+    features = _features_at(extractors, data.sentences, np.arange(spans.total), device)
     shares = _shares(tags).to(device)
-    inducing_words = _inducing_words(data, tags)
-    inducing = _features_at(extractors, data.sentences, inducing_words, device)
-    view_weights = [1 / len(inducing.views)] * len(inducing.views)
-
-    K_lm = shares.new_empty(spans.total, len(inducing))
     prior_means = shares.repeat(spans.total, 1)  # [l, c]
-    start = 0
-    for block in in_blocks(data.sentences, "Fitting"):
-        features = extract_features(extractors, block, device)
-        words = slice(start, start + len(features))
-        K_lm[words] = features.kernel(inducing, view_weights)
-        prior_means[words] += sum(guess(block) for guess in guessers)
-        start = words.stop
+    if spans.total:
+        for guess in guessers:
+            prior_means += torch.cat(list(map(guess, in_blocks(data.sentences, "Guessing"))))
 
-    residuals = one_hot(data.codes, len(shares)).to(device) - prior_means
-    precision = data.weights[spans.owners()].to(device) / _NOISE
-    regression = Regression(K_lm[inducing_words], K_lm, residuals, precision)
+    targets = one_hot(data.codes, len(shares)).to(device) - prior_means
+    noises = (_NOISE / data.weights[spans.owners()]).to(targets)
+    view_weights = [1 / len(features.views)] * len(features.views)
+    process = _WordProcess(features, view_weights, targets, noises)
     posterior = Posterior(
         extractors=extractors,
-        inducing=inducing,
+        inducing=features[process.kept],
         view_weights=view_weights,
         noise=_NOISE,
-        explained=regression.explained(),
+        explained=process.inverse,
         temperature=_TEMPERATURE,
-        readout=ClassReadout(regression.coefficients(), bias=shares),
+        readout=ClassReadout(process.coefficients, bias=shares),
     )
 
     # Words of one sentence give each other's tags away, so they are left out together.
@@ -238,16 +234,49 @@ def fit_tags(
     shifts = (spans.starts[: len(folds.sizes)] - folds.starts)[folds.owners()]
     held_out = torch.from_numpy(np.arange(folds.total) + shifts)
     means = prior_means[held_out]
-    if folds.total:
-        means += regression.leave_folds_out(held_out, folds.sizes.tolist())
+    for fold, fold_means in zip(
+        *(each.split(folds.sizes.tolist()) for each in (held_out, means)), strict=True
+    ):
+        fold_means += process.left_out_means(fold.to(device))
     fold_weights = data.weights[: len(folds.sizes)]
     return posterior, Chain.fit(tags, means, data.codes[held_out], folds, fold_weights)
 
 
-def _inducing_words(data: TaggedSentences, tags: TagSet) -> Positions:
-    """Return the sorted positions of the most varied words: entities, and few repeats."""
-    words = pd.DataFrame({"word": list(chain.from_iterable(data.sentences)), "tag": data.codes})
-    n_earlier = words.groupby(["word", "tag"]).cumcount().to_numpy()
-    is_outside = (tags.names == OUTSIDE)[data.codes.numpy()]
-    rank = (1 + n_earlier) * np.where(is_outside, 3, 1)
-    return np.sort(np.argsort(rank, kind="stable")[:MAX_INDUCING_WORDS])
+class _WordProcess:
+    """An exact Gaussian process on the labelled words that have the most to teach.
+
+    Most words are predicted well by others, and leaving those out changes nothing. So where there
+    are many, they join in rounds, first those that the earlier ones predict worst.
+    """
+
+    def __init__(
+        self, words: Features, view_weights: list[float], targets: Tensor, noises: Tensor
+    ) -> None:
+        n_words = len(words)
+        n_wanted = int(np.clip(_KEPT_SHARE * n_words, MIN_KEPT_WORDS, MAX_KEPT_WORDS))
+        n_kept = min(n_words, n_wanted)
+        n_rounds = 1 if n_kept == n_words else _SELECTION_ROUNDS
+        rng = np.random.default_rng(0)
+
+        self.kept = torch.zeros(0, dtype=torch.long, device=words.device)  # [m]
+        self._kernel = targets.new_empty(n_words, n_kept)  # [l, m]
+        errors = targets.new_ones(n_words)
+        for places in np.array_split(np.arange(n_kept), n_rounds):
+            # By error alone, a round would go to the many copies of one mistake.
+            priorities = errors / errors.new_tensor(rng.exponential(size=n_words)) ** _RANDOMNESS
+            priorities[self.kept] = -1
+            new = priorities.topk(len(places)).indices
+            self.kept = torch.cat([self.kept, new])
+            self._kernel[:, places] = words.kernel(words[new], view_weights)
+
+            K_lm = self._kernel[:, : len(self.kept)]
+            factor = torch.linalg.cholesky(K_lm[self.kept] + noises[self.kept].diag())
+            self.coefficients = torch.cholesky_solve(targets[self.kept], factor)  # [m, c]
+            errors = (targets - K_lm @ self.coefficients).norm(dim=1)
+        self.inverse = torch.cholesky_inverse(factor)  # [m, m]
+
+    def left_out_means(self, fold: Tensor) -> Tensor:
+        """Return the means at these words had all of them been left out, [fold, c]."""
+        own = torch.isin(self.kept, fold).nonzero()[:, 0]
+        residuals = torch.linalg.solve(self.inverse[own][:, own], self.coefficients[own])
+        return self._kernel[fold] @ (self.coefficients - self.inverse[own].T @ residuals)

@@ -14,24 +14,20 @@ from modal_bemps.networks import bert
 from modal_bemps.networks.token import TokenBackbone
 
 _DEPTHS = (1 / 2, 5 / 6)
-"""The layers that are read, as shares of all. The last ones serve the pretraining task."""
+"""The first and the last layer that are read, as shares of all. Later ones serve pretraining."""
 
 
 @dataclass(frozen=True)
 class WordBackbone(TokenBackbone):
-    """A word is the mean state of its tokens, at two inner layers."""
+    """A word is its tokens' mean state, over the upper middle layers."""
 
     @cached_property
     def tags(self) -> list[str]:
         """The tags of a token-classification model. Other models have none."""
         return self.model.tags()
 
-    def widths(self, total: int) -> list[int]:
-        """Return each layer's number of columns in ``matrix``."""
-        return [total // len(_DEPTHS)] * len(_DEPTHS)
-
     def matrix(self, rows: Sequence[Any]) -> Tensor:
-        """Return the states of all words of a few sentences, [words, layers x width]."""
+        """Return the states of all words of a few sentences, [words, width]."""
         outputs = self._outputs(rows)
         return outputs[:, : outputs.shape[1] - len(self.tags)].float()
 
@@ -42,7 +38,9 @@ class WordBackbone(TokenBackbone):
     def _outputs(self, rows: Sequence[Any]) -> Tensor:
         """Return each word's states and then its guesses, which one pass gives, in float16."""
         windows = list(chain.from_iterable(self.windows(rows)))
-        parts = self._cached(windows, np.ndarray.tobytes, self.inputs, self._run, "words", _DEPTHS)
+        parts = self._cached(
+            windows, np.ndarray.tobytes, self.inputs, self._run, "mean words", _DEPTHS
+        )
         return torch.cat([part.to(self.device) for part in parts])
 
     def _run(self, inputs: Tensor, mask: Tensor) -> list[Tensor]:
@@ -56,14 +54,15 @@ class WordBackbone(TokenBackbone):
         return [part.clone() for part in outputs.split(is_first.sum(1).tolist())]
 
     def _states_and_logits(self, token_ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the tokens' states at the layers that are read, and their logits for ``tags``."""
+        """Return the tokens' mean states over the layers, and their logits for ``tags``."""
         load = self.model.token_classifier if self.tags else self.model.encoder
         model = load(self.device)
-        depths = [round(share * model.config.num_hidden_layers) for share in _DEPTHS]
+        first, last = (round(share * model.config.num_hidden_layers) for share in _DEPTHS)
+        depths = range(first, last + 1)
         if self.can_train_top_layers and not self.tags:
             layers = bert.states_after(model, token_ids, mask, depths, bf16=self.bf16)
-            return torch.cat(layers, -1), layers[0][..., :0]
+            return torch.stack(layers).mean(0), layers[0][..., :0]
         with self.autocast():
             output = model(token_ids, attention_mask=mask.long(), output_hidden_states=True)
-        states = torch.cat([output.hidden_states[depth] for depth in depths], -1).float()
+        states = torch.stack(output.hidden_states[first : last + 1]).float().mean(0)
         return states, output.logits.float() if self.tags else states[..., :0]
