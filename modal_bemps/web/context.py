@@ -14,9 +14,9 @@ from werkzeug import Response
 from modal_bemps.campaign import browsing
 from modal_bemps.campaign.answers import checked_name
 from modal_bemps.campaign.campaign import Campaign
+from modal_bemps.campaign.outputs import Output
 from modal_bemps.campaign.session import Session, UndoEntry
 from modal_bemps.tables.cells import folded
-from modal_bemps.tables.writing import write_table
 from modal_bemps.web.worker import Job, Worker
 
 NAME_COOKIE = "name"
@@ -102,8 +102,8 @@ def waiting(title: str) -> str:
 
 
 def as_download(table: pd.DataFrame, name: str) -> Response:
-    """Return a table as a file to save."""
+    """Return a table as a file to save, written as an export is."""
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, name)
-        write_table(table, file)
+        Output(folder(), file, force=False, formula_guard=True).write(table)
         return send_file(io.BytesIO(file.read_bytes()), as_attachment=True, download_name=name)

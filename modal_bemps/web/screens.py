@@ -333,7 +333,7 @@ def confirm() -> str | Response:
 
 
 @classes_screen.get(
-    "/download/<any(labels, answers, predictions):what>.<any(csv, xlsx, jsonl):suffix>"
+    "/download/<any(labels, answers, predictions):what>.<any(csv, xlsx, jsonl, conll):suffix>"
 )
 def download(what: str, suffix: str) -> str | Response:
     """Send the labelled rows, everybody's answers, or every row with the model's prediction."""

@@ -338,6 +338,26 @@ def test_every_kind_of_label_has_a_widget(start, kind):
     assert f"widget_{kind}.html" in app_of(start()).jinja_env.list_templates()
 
 
+@pytest.mark.parametrize(
+    "name", ["labels.csv", "labels.xlsx", "labels.jsonl", "labels.conll", "answers.xlsx"]
+)
+def test_downloaded_spans_are_those_of_an_export(start, tmp_path, name):
+    campaign = start(pd.DataFrame({"text": ["=Ann saw Oslo", "Rain", "Open"]}), spans=True)
+    campaign.label(1, [(1, 4, "a"), (9, 13, "b")])
+    campaign.label(2, [])
+    client, file = enter(app_of(campaign)), tmp_path / name
+    if "answers" in name:
+        campaign.answers(file)
+    else:
+        campaign.export(file, only_labelled=True)
+    assert f"/download/{name}" in client.get("/classes").text
+    downloaded = client.get(f"/download/{name}").data
+    if file.suffix == ".xlsx":
+        assert pd.read_excel(io.BytesIO(downloaded)).equals(pd.read_excel(file))
+    else:
+        assert downloaded == file.read_bytes()
+
+
 def test_the_browser_gets_the_token_through_a_private_file(start, monkeypatch):
     opened = queue.Queue()
     monkeypatch.setattr(webbrowser, "open", opened.put)
