@@ -353,7 +353,8 @@ def test_downloaded_spans_are_those_of_an_export(start, tmp_path, name):
     assert f"/download/{name}" in client.get("/classes").text
     downloaded = client.get(f"/download/{name}").data
     if file.suffix == ".xlsx":
-        assert pd.read_excel(io.BytesIO(downloaded)).equals(pd.read_excel(file))
+        read = partial(pd.read_excel, engine="openpyxl")
+        assert read(io.BytesIO(downloaded)).equals(read(file))
     else:
         assert downloaded == file.read_bytes()
 
