@@ -30,3 +30,4 @@ from .strategies.bemps import mocu_sampling as mocu_sampling
 from .strategies.bemps import wmocu_sampling as wmocu_sampling
 from .strategies.cover import bemps_cover as bemps_cover
 from .strategies.herding import herding_sampling as herding_sampling
+from .tables.conll import read_conll as read_conll

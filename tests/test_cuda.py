@@ -16,6 +16,7 @@ from modal_bemps import (
     ClassifierCommittee,
     FewShotCommittee,
     FewShotRegressor,
+    FewShotTagger,
     ImageCommittee,
     RegressorCommittee,
     TextCommittee,
@@ -84,6 +85,18 @@ def test_images_and_words(tiny_model, tiny_image_model, tmp_path, kind, layers):
     committee.save(tmp_path)
     gpu, cpu = (c.vote_proba(X) for c in (committee, kind.load(tmp_path, device="cpu")))
     np.testing.assert_allclose(np.concatenate(gpu), np.concatenate(cpu), atol=BF16)
+
+
+def test_the_few_shot_tagger(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("modal_bemps.fewshot.tags.MIN_KEPT_WORDS", 200)
+    X = [text.split() for text in TEXTS]
+    y = [["I-X" if word.endswith("1") else "O" for word in words] for words in X]
+    tagger = FewShotTagger([tiny_model()], device="cuda").fit(X, y)
+    for name in ("cover", "coremse", "corelog", "bald"):
+        assert len(set(strategy_named(name)(tagger, X, 5))) == 5
+    tagger.save(tmp_path)
+    gpu, cpu = (t.predict_proba(X) for t in (tagger, FewShotTagger.load(tmp_path, device="cpu")))
+    np.testing.assert_allclose(np.concatenate(gpu), np.concatenate(cpu), atol=5 * BF16)
 
 
 @pytest.mark.parametrize("layers", [0, 1, "all"])

@@ -77,14 +77,14 @@ def greedy_group_picks(
     """Pick whole groups of rows, as ``greedy_picks`` picks rows. Return them and their scores.
 
     ``groups``, [n], gives each row's position in ``costs``. A group's score is its rows' summed
-    gain over its cost.
+    ``total_gains`` of power 1, over its cost.
     """
     covariance = covariance.clone()
     among = among.clone()
     picks: list[int] = []
     scores = []
     for _ in range(size):
-        totals = total_gains(covariance, among.diagonal().clamp(min=0) + noise, traces)
+        totals = total_gains(covariance, among.diagonal().clamp(min=0) + noise, traces, power=1)
         per_cost = group_scores(totals, groups, costs)
         per_cost[picks] = -1
         picks.append(int(per_cost.argmax()))

@@ -1,7 +1,8 @@
 """BEMPS for a tagger that offers a posterior: words are scored, and sentences are picked.
 
 Most words are plainly outside every entity, and neither teach nor learn. So only the most uncertain
-ones are scored, for their gain at each other. ``scoring.posterior`` has the formulas.
+ones are scored, for their gain at each other. ``scoring.posterior`` has the formulas. A word's gain
+is that of a class times its own variance, so that it fades once a word like it is in the batch.
 """
 
 from dataclasses import dataclass
@@ -20,11 +21,15 @@ from modal_bemps.scoring import posterior as gains
 from modal_bemps.scoring import rules
 from modal_bemps.scoring.similarity import brier_uncertainty
 from modal_bemps.scoring.votes import row_scores
-from modal_bemps.strategies.closed_form import LEAST_PROBABILITY, MAX_PICKS, TRACE_OF_RULE
+from modal_bemps.strategies.closed_form import (
+    LEAST_PROBABILITY,
+    MAX_PICKS,
+    SHARPNESS,
+    TRACE_OF_RULE,
+)
 from modal_bemps.strategies.query import Batch, Query, deal_into_parts
 
 N_WORDS = 2000
-SHARPNESS = 1.0
 
 
 class _Words(NamedTuple):
@@ -104,9 +109,8 @@ class WordGain:
                 covariance, among, noise, traces, groups, costs, size
             )
             return rows[picks], self.scale * np.array(scores)
-        totals = gains.total_gains(
-            covariance, words.points.variance.to(self.device) + noise, traces
-        )
+        label_variance = words.points.variance.to(self.device) + noise
+        totals = gains.total_gains(covariance, label_variance, traces, power=1)
         best = gains.group_scores(totals, groups, costs).sort(descending=True, stable=True)
         return rows[best.indices[:size].numpy()], self.scale * best.values[:size].numpy()
 

@@ -51,6 +51,7 @@ class Untagged(ClassifierMixin, BaseEstimator):
         mb.ImageCommittee(),
         mb.FewShotCommittee(),
         mb.FewShotRegressor(),
+        mb.FewShotTagger(),
     ],
     ids=lambda model: type(model).__name__,
 )

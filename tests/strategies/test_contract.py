@@ -103,7 +103,9 @@ NEURAL = {
     "few-shot on texts": {},
     "images": {},
     "words": {},
+    "few-shot on words": {},
 }
+TAGGERS = ["words", "few-shot on words"]
 
 
 @pytest.fixture(scope="module")
@@ -120,9 +122,11 @@ def fitted(reviews, tiny_model, tiny_image_model):
                 rows = np.random.default_rng(0).random((70, 5, 5))
                 model = mb.ImageCommittee(tiny_image_model(), **options)
                 return model.fit(rows[:30], y[:30]), rows[30:]
-            if kind == "words":  # Of one length, which modAL's own learner needs.
+            if kind in TAGGERS:  # Of one length, which modAL's own learner needs.
                 rows = [text.split()[:3] for text in texts]
                 model = mb.TokenCommittee(tiny_model(), **options)
+                if kind == "few-shot on words":
+                    model = mb.FewShotTagger([tiny_model()], unlabelled=rows, random_state=0)
                 return model.fit(rows[:30], np.resize(y, (30, 3))), rows[30:]
             model = mb.TextCommittee(tiny_model(), **options)
             if kind == "few-shot on texts":
@@ -154,10 +158,11 @@ def strategy(name, tiny_model):
 def refusal(name, kind):
     if name in NEED_DISAGREEMENT and kind.startswith("single"):
         return "needs a committee"
-    if ALL_STRATEGIES[name].needs_text and kind in [*NUMERIC, "images", "words"]:
+    if ALL_STRATEGIES[name].needs_text and kind in [*NUMERIC, "images", *TAGGERS]:
         return "is for text only"
     if NEEDS[name] in ("gradients", "features"):
-        return {"words": "needs one .* per row", "any object": "needs numeric features"}.get(kind)
+        causes = dict.fromkeys(TAGGERS, "needs one .* per row")
+        return (causes | {"any object": "needs numeric features"}).get(kind)
     return None
 
 
@@ -202,7 +207,7 @@ def test_contract(fitted, strategy, name, kind):
 def test_fitting_leaves_global_state_alone_and_prints_nothing(fitted, kind, capsys):
     model, pool = fitted(kind)
     state = global_state()
-    labels = np.resize(y, (40, 3)) if kind == "words" else y[30:]
+    labels = np.resize(y, (40, 3)) if kind in TAGGERS else y[30:]
     copy.copy(model).set_params(random_state=None).fit(pool, labels)
     assert global_state() == state
     assert capsys.readouterr().out == ""
