@@ -4,17 +4,28 @@ Only a campaign of spans has any. Each passage is a row, whose label counts from
 A document's passages add up to its text, so their offsets are never stored, and can't be wrong.
 """
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from modal_bemps.campaign.store import Passage, Row, Store
 from modal_bemps.labels.base import LabelKind
-from modal_bemps.labels.spans import UNLABELLED, Span, SpanLabel, check_imported, shifted
+from modal_bemps.labels.spans import (
+    UNLABELLED,
+    Span,
+    SpanLabel,
+    check_imported,
+    n_off_words,
+    shifted,
+)
 from modal_bemps.rows.words import Offsets, passage_offsets
 from modal_bemps.tables.cells import Problems, as_text, guarded
 
+logger = logging.getLogger(__name__)
+
 _SPANS = SpanLabel()
+_MANY_OFF_WORDS = 0.2
 
 
 class NewRows(NamedTuple):
@@ -66,11 +77,25 @@ def check_offsets(
     kind: LabelKind, rows: Iterable[tuple[int, str, str]], problems: Problems
 ) -> None:
     """Note each imported label that doesn't fit its text. A row is a number, a text and a label."""
+    n_spans = 0
+    off_words = []
     for number, text, label in rows if kind.has_offsets else ():
+        spans = _SPANS.value(label) if label else []
         try:
-            check_imported(_SPANS.value(label) if label else [], text)
+            check_imported(spans, text)
         except ValueError as error:
             problems.add(number, str(error))
+            continue
+        n_spans += len(spans)
+        off_words += [number] * n_off_words(spans, text)
+    if len(off_words) > _MANY_OFF_WORDS * n_spans:
+        logger.warning(
+            "%d of the %d spans start or end within a word, first in row %s. They are kept. Check "
+            "that the texts were not changed after they were labelled.",
+            len(off_words),
+            n_spans,
+            off_words[0],
+        )
 
 
 def new_rows(

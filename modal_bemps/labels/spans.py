@@ -11,6 +11,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -46,6 +47,12 @@ _OTHER_COUNTS: dict[str, Callable[[str, str], int]] = {
         lambda _, character: 1 + (character > "\uffff")
     ),
     "bytes of UTF-8": lambda _, character: len(character.encode(errors="replace")),
+    "an accent as part of its letter (NFC), where this text has them apart": (
+        lambda before, character: len(unicodedata.normalize("NFC", before + character)) > 1
+    ),
+    "an accent apart from its letter (NFD), where this text has them as one": (
+        lambda _, character: len(unicodedata.normalize("NFD", character))
+    ),
     "a line end as one character, where this text has CR and LF": (
         lambda before, character: before + character != "\r\n"
     ),
@@ -351,17 +358,29 @@ def check_imported(spans: Sequence[Span], text: str) -> None:
         raise ValueError(f"the spans don't fit the words of the text. {cause}")
 
 
+def n_off_words(spans: Sequence[Span], text: str) -> int:
+    """Count the spans that are not whole words. Blanks around them don't matter."""
+    words = word_offsets(text) if spans else []
+    starts = {start for start, _ in words}
+    ends = {end for _, end in words}
+    n_off = 0
+    for start, end, name in spans:
+        marked = text[start:end]
+        first = start + len(marked) - len(marked.lstrip())
+        last = start + len(marked.rstrip())
+        n_off += name != UNLABELLED and not (end <= len(text) and first in starts and last in ends)
+    return n_off
+
+
 def _miscounted(spans: Sequence[Span], text: str) -> str:
     """Say how offsets that miss the words were evidently counted, or return ""."""
     ranges = [(start, end) for start, end, name in spans if name != UNLABELLED]
-    is_plain = text.isascii() and "\n" not in text and guarded(text) == text
-    if is_plain or not ranges:
+    is_plain = text.isascii() and "\n" not in text and guarded(text.lstrip()) == text
+    if is_plain or not n_off_words(spans, text):
         return ""
     words = word_offsets(text)
     starts = {start for start, _ in words}
     ends = {end for _, end in words}
-    if all(start in starts and end in ends for start, end in ranges):
-        return ""
     for way, counted in _other_offsets(text):
         other_starts = {counted[start] for start in starts}
         other_ends = {counted[end] for end in ends}
@@ -374,6 +393,8 @@ def _other_offsets(text: str) -> Iterator[tuple[str, Sequence[int]]]:
     """Yield each other way to count, with what it makes of every offset in the text."""
     for way, width in _OTHER_COUNTS.items():
         yield way, list(accumulate(map(width, f" {text}", text), initial=0))
+    n_blanks = len(text) - len(text.lstrip())
+    yield "from the first word, without the blanks before it", range(-n_blanks, len(text) + 1)
     if guarded(text) != text:
         yield "the apostrophe that a CSV file has before this text", range(1, len(text) + 2)
 

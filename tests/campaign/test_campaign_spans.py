@@ -328,6 +328,8 @@ def test_an_empty_list_that_could_mean_two_things(start):
         ("Zoë and Anna go", [9, 13], "bytes"),
         ("Hi\r\nAnn is here", [3, 6], "CR and LF"),
         ("Hi\nAnna here", [4, 8], "LF alone"),
+        ("Zoe\u0308 and Anna go", [8, 12], "NFC"),
+        ("  Anna is here", [0, 4], "without the blanks"),
         ("Ann", [0, 4], "outside the text"),
     ],
 )
@@ -339,6 +341,14 @@ def test_offsets_that_were_counted_another_way(start, text, span, cause):
     for call in (campaign.add, campaign.append):
         with pytest.raises(ValueError, match=f"row 1: .*{cause}"):
             call(file)
+
+
+def test_a_selected_blank_is_no_fault_but_many_cut_words_get_a_notice(start, caplog):
+    start(jsonl({"text": "Zoë is here", "label": [[0, 4, "person"]]}))
+    assert not caplog.text
+    campaign = start(jsonl({"text": "<b>Anna</b> is here", "label": [[0, 4, "person"]]}), "d")
+    assert "1 of the 1 spans start or end within a word" in caplog.text
+    assert campaign.export().label[0] == [(0, 4, "person")]
 
 
 def test_spans_beside_an_edited_text_are_refused(start):
