@@ -3,9 +3,8 @@
 import argparse
 
 import numpy as np
-from conll import read_conll
 
-from modal_bemps import TokenCommittee
+from modal_bemps import FewShotTagger, TokenCommittee, read_conll
 from modal_bemps.experiments import Dataset, run_experiment, write_report
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -14,9 +13,10 @@ parser.add_argument("--word-column", type=int, default=0, help="counted from 0")
 parser.add_argument("--tag-column", type=int, default=-1, help="by default the last")
 parser.add_argument("--encoding", default="utf-8-sig")
 parser.add_argument("--folder", default="runs/entities", help="results are kept and resumed here")
-parser.add_argument("--model", default=TokenCommittee().model)
-parser.add_argument("--length-penalty", type=float, default=TokenCommittee().length_penalty)
-parser.add_argument("--strategies", nargs="+", default=["cover", "coremse", "margin", "random"])
+parser.add_argument("--model", help="a Hugging Face encoder")
+parser.add_argument("--heads", action="store_true", help="use a frozen TokenCommittee")
+parser.add_argument("--length-penalty", type=float, default=FewShotTagger().length_penalty)
+parser.add_argument("--strategies", nargs="+", default=["coremse", "margin", "random"])
 parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
 parser.add_argument("--rounds", type=int, default=10)
 parser.add_argument("--batch", type=int, default=25, help="sentences at the start and per round")
@@ -37,10 +37,13 @@ pool, test = (
 if not pool:
     parser.error(f"{args.file} holds one sentence. An empty line must end each.")
 
+tagger = FewShotTagger(args.model or "auto")
+if args.heads:
+    tagger = TokenCommittee(args.model or TokenCommittee().model, trainable_layers=0)
 results = run_experiment(
     args.folder,
     {"entities": Dataset(*zip(*pool, strict=True), *zip(*test, strict=True))},
-    TokenCommittee(args.model, trainable_layers=0, length_penalty=args.length_penalty),
+    tagger.set_params(length_penalty=args.length_penalty),
     args.strategies,
     seeds=args.seeds,
     n_start=args.batch,

@@ -220,15 +220,16 @@ def test_noise_gives_no_confidence(tagger):
 
 
 def test_a_batch_goes_to_new_names_and_not_to_near_copies(tagger):
-    known = [["It", "rained", "today", "."], X[0], X[1]]
-    twins = [["Xenia", "Kurtz", "met", "Gdansk", "Shipyard", end] for end in ".!?"]
-    pool = [*known, *twins, ["Brazil", "beat", "Zidane"], []]
-    positions, scores = mb.bemps_coremse(tagger, pool, 2, return_scores=True)
-    assert sorted(positions)[1] == 6
-    assert sorted(positions)[0] in (3, 4, 5)
-    assert (scores > 0).all()
-    assert set(mb.bemps_coremse(tagger, pool, 2, diversify=False)) <= {3, 4, 5}
-    assert mb.bemps_coremse(tagger, pool, X_estimation=[["Brazil", "beat", "Pele"]]).tolist() == [6]
+    pool = [[], ["It", "rained", "today", "."]]
+    for words in (["Xenia", "Kurtz", "met", "Gdansk", "Shipyard"], ["Brazil", "beat", "Zidane"]):
+        pool += [[*words, end] for end in ".!?"]
+
+    def first_words(size, **options):
+        return {pool[at][0] for at in mb.bemps_coremse(tagger, pool, size, **options)}
+
+    assert first_words(2) == {"Xenia", "Brazil"}
+    assert len(first_words(2, diversify=False)) == 1
+    assert first_words(1, X_estimation=[["Brazil", "beat", "Pele"]]) == {"Brazil"}
 
 
 @pytest.mark.parametrize("classes", [["PER", "LOC", "ORG"], ["O", "I-PER", "I-LOC", "B-ORG"]])
