@@ -6,6 +6,7 @@ from .committees.huggingface import TextCommittee as TextCommittee
 from .committees.huggingface import TokenCommittee as TokenCommittee
 from .fewshot.estimators import FewShotCommittee as FewShotCommittee
 from .fewshot.estimators import FewShotRegressor as FewShotRegressor
+from .fewshot.span_tagger import SpanTagger as SpanTagger
 from .fewshot.tagger import FewShotTagger as FewShotTagger
 from .labels.tags import entity_f1 as entity_f1
 from .learner import ActiveLearner as ActiveLearner

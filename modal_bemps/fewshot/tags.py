@@ -229,17 +229,27 @@ def fit_tags(
     )
 
     # Words of one sentence give each other's tags away, so they are left out together.
-    sizes = spans.sizes.clip(max=_MAX_FOLD)
-    folds = Spans(sizes[sizes.cumsum() <= _MAX_CALIBRATED_WORDS])
-    shifts = (spans.starts[: len(folds.sizes)] - folds.starts)[folds.owners()]
+    rows = _calibration_sentences(data, tags)
+    folds = Spans(spans.sizes[rows].clip(max=_MAX_FOLD))
+    shifts = (spans.starts[rows] - folds.starts)[folds.owners()]
     held_out = torch.from_numpy(np.arange(folds.total) + shifts)
-    means = prior_means[held_out]
-    for fold, fold_means in zip(
-        *(each.split(folds.sizes.tolist()) for each in (held_out, means)), strict=True
-    ):
-        fold_means += process.left_out_means(fold.to(device))
-    fold_weights = data.weights[: len(folds.sizes)]
-    return posterior, Chain.fit(tags, means, data.codes[held_out], folds, fold_weights)
+    left_out = map(process.left_out_means, held_out.to(device).split(folds.sizes.tolist()))
+    means = prior_means[held_out] + torch.cat([targets[:0], *left_out])
+    return posterior, Chain.fit(tags, means, data.codes[held_out], folds, data.weights[rows])
+
+
+def _calibration_sentences(data: TaggedSentences, tags: TagSet) -> Positions:
+    """Return the first sentences, without those that hold a type's only examples.
+
+    Left out, those could only be predicted wrongly, and would teach the chain to contradict.
+    """
+    spans = Spans(map(len, data.sentences))
+    has_tag = np.zeros((len(data.sentences), len(tags.names)), dtype=bool)
+    has_tag[spans.owners(), data.codes.numpy()] = True
+    has_type = has_tag @ tags.share_a_type
+    rows = np.flatnonzero(~has_type[:, has_type.sum(0) == 1].any(1))
+    n_words = spans.sizes[rows].clip(max=_MAX_FOLD).cumsum()
+    return rows[n_words <= _MAX_CALIBRATED_WORDS]
 
 
 class _WordProcess:

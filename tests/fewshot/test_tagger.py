@@ -211,6 +211,14 @@ def test_past_the_limit_the_words_that_are_kept_do_as_well(tagger, monkeypatch):
     assert mb.entity_f1(Y_NEW, clone(tagger).fit(*many).predict(X_NEW)) > 0.9
 
 
+def test_one_example_of_each_type_is_learned(tagger):
+    sentences, tags = [["Annie", "in", "Paris"], ["nothing"]], [["B-PER", "O", "B-LOC"], ["O"]]
+    fitted = clone(tagger).fit(sentences, tags)
+    assert fitted.predict(sentences) == tags
+    (place, person), _, _ = fitted.predict_proba([["Susan", "in", "Rome"]])[0][:, :2]
+    assert person > place
+
+
 def test_noise_gives_no_confidence(tagger):
     rng = np.random.default_rng(0)
     sentences = tagged(PEOPLE, PLACES, 100)[0]
