@@ -13,6 +13,8 @@ from modal_bemps.campaign.store import RowLabel, Store, open_store, successor
 from modal_bemps.campaign.store import StoredClass as StoredClass
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.kinds import LabelParser
+from modal_bemps.labels.spans import spans_in
+from modal_bemps.tables.cells import as_text
 
 _QUOTES_AND_SPACE = ' "\u201c\u201d'
 
@@ -111,6 +113,14 @@ def with_ids(folder: Path, reader: str, ids: list[str]) -> list[ListedRow]:
         rows = {row.id: row for row in store.rows_with_ids(ids)}
         answers = _visible_answers(store, reader, [row.position for row in rows.values()])
     return [ListedRow(rows[id], answers.get(rows[id].position)) for id in ids]
+
+
+def with_current_names(folder: Path, cell: str, shown: dict[str, int]) -> str:
+    """Return spans with their classes as they are called now. ``shown`` numbers a page's names."""
+    with open_store(folder) as store:
+        classes = store.classes_ever()
+    names = {name: successor(classes, at).name for name, at in shown.items() if at in classes}
+    return as_text([(start, end, names.get(name, name)) for start, end, name in spans_in(cell)])
 
 
 def disagreements(folder: Path, reader: str) -> list[ListedRow]:

@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
+import pandas as pd
 from flask import Blueprint, abort, g, render_template, request, send_file, url_for
 from werkzeug import Response
 
 from modal_bemps.campaign import browsing
 from modal_bemps.campaign.answers import MAX_NOTE_LENGTH, checked_name
 from modal_bemps.campaign.browsing import Filters, ListedRow
+from modal_bemps.campaign.campaign import Campaign
 from modal_bemps.campaign.rows import answers_for_file
 from modal_bemps.campaign.session import OutOfDateError, RowView, Sight
+from modal_bemps.campaign.span_files import PARTIAL
 from modal_bemps.campaign.suspects import ranked_suspects
 from modal_bemps.rows.images import thumbnail
 from modal_bemps.tables.cells import folded
@@ -141,7 +144,11 @@ def _label_in_form() -> str | list[str]:
         return []
     if not any(map(str.strip, labels)):
         raise ValueError("Give a label first.")
-    return labels if "several" in request.form else labels[0]
+    if "several" in request.form:
+        return labels
+    fields = [field for field in request.form if field.startswith("was-name-")]
+    shown = {request.form[field]: int(field.removeprefix("was-name-")) for field in fields}
+    return browsing.with_current_names(folder(), labels[0], shown) if shown else labels[0]
 
 
 def _label_page(view: RowView, back: str | None = None) -> str:
@@ -339,7 +346,7 @@ def download(what: str, suffix: str) -> str | Response:
     """Send the labelled rows, everybody's answers, or every row with the model's prediction."""
     campaign = site().campaign
     if what == "labels":
-        table = campaign.export(only_labelled=True)
+        table = _with_any_label(campaign)
     elif what == "answers":
         table = answers_for_file(campaign.answers())
     else:
@@ -350,6 +357,14 @@ def download(what: str, suffix: str) -> str | Response:
     if "version" in request.args and "ready" not in request.args:  # A waiting page must end.
         return render_template("ready.html", file=this_page(version=g.get("version"), ready=""))
     return as_download(table, f"{what}.{suffix}")
+
+
+def _with_any_label(campaign: Campaign) -> pd.DataFrame:
+    """Return the labelled rows, and the long documents of which only some passages are."""
+    if browsing.outline(folder()).status.n_documents is None:
+        return campaign.export(only_labelled=True)
+    table = campaign.export()
+    return table[table.filter(["label", PARTIAL]).notna().any(axis="columns")]
 
 
 def _new_class(taken: list[str]) -> dict[str, str]:

@@ -16,6 +16,7 @@ from urllib.request import url2pathname
 import pandas as pd
 import pytest
 
+from modal_bemps import Campaign
 from modal_bemps.campaign import checks
 from modal_bemps.campaign.browsing import outline
 from modal_bemps.campaign.store import Offer, Row, open_store
@@ -357,6 +358,16 @@ def test_downloaded_spans_are_those_of_an_export(start, tmp_path, name):
         assert read(io.BytesIO(downloaded)).equals(read(file))
     else:
         assert downloaded == file.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "labels.jsonl", "labels.conll"])
+def test_a_download_has_the_labels_of_an_unfinished_document(start, tmp_path, name):
+    campaign = start(pd.DataFrame({"text": ["Open", "Ann saw it rain. " * 30]}), spans=True)
+    campaign.label("2#1", [(0, 3, "a")])
+    (tmp_path / name).write_bytes(enter(app_of(campaign)).get(f"/download/{name}").data)
+    again = Campaign.create(tmp_path / "again", tmp_path / name, spans=True)
+    assert again.status().counts == {"a": 1}
+    assert "Open" not in again.export().text.tolist()
 
 
 def test_the_browser_gets_the_token_through_a_private_file(start, monkeypatch):

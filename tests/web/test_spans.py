@@ -190,6 +190,14 @@ def test_marks_outlast_a_new_class_an_undo_and_a_refusal(begin):
     assert stored(campaign, 1) == [(0, 7, "person")]
 
 
+def test_marks_follow_a_rename_and_a_merge_made_meanwhile(begin):
+    campaign, page = begin("Ann saw Oslo", classes=["person", "place", "town"])
+    keys(page, "Home 1 End 3")
+    campaign.update(rename_classes={"person": "name", "town": "place"})
+    leave(page)
+    assert stored(campaign) == [(0, 3, "name"), (8, 12, "place")]
+
+
 def test_spans_that_cut_through_words_outlast_an_edit(begin):
     text = "Ann saw Oslofjord and Bergensk fish"
     campaign, page = begin(text)
