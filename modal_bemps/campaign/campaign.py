@@ -332,7 +332,8 @@ class Campaign:
             parts = store.passages_of(as_text(id).strip())
             if parts:
                 whole = passages.Document(as_text(id).strip(), parts).row
-                labels = passages.spread(store, whole, checked_label(store, whole, label))
+                kind = store.settings().label_kind
+                labels = passages.spread(store, kind, whole, checked_label(store, whole, label))
         if not parts:
             return session.answer(id, label)
         return _summed([session.answer(row.id, own) for row, own in labels])

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -254,13 +254,10 @@ def append(store: Store, intake: Intake, empty_lists: EmptyLists) -> Appended:
         known = _known_by_id(store, documents, table, ids, texts, problems)
     else:
         known = _known_by_text(store, owners, texts, rows.dois_in(table))
-    repeated: dict[Row, str] = {}
-    for number, row, label in zip(table.index, known, labels, strict=True):
-        if row and label and repeated.setdefault(row, label) != label:
-            problems.add(number, f"it repeats an earlier row, whose label is {repeated[row]!r}.")
+    repeated = _repeated_labels(store, zip(table.index, known, labels, strict=True), problems)
     problems.raise_any()
     repeats = [row.id for row in known if row]
-    n_taken = _label_repeats(store, _by_passage(store, repeated))
+    n_taken = _label_repeats(store, repeated)
     new = [at for at, row in enumerate(known) if row is None]
     if not new:
         return Appended(0, n_taken, repeats, [])  # Its columns don't become the campaign's.
@@ -336,17 +333,23 @@ def _known_by_text(
     return list(map(known, texts, dois))
 
 
-def _by_passage(store: Store, labels: dict[Row, str]) -> dict[Row, str]:
-    """Return the labels with those of long documents spread over their passages."""
-    if not store.settings().label_kind.has_offsets:
-        return labels
-    spread: dict[Row, str] = {}
-    for row, label in labels.items():
+def _repeated_labels(
+    store: Store, lines: Iterable[tuple[int, Row | None, str]], problems: Problems
+) -> dict[Row, str]:
+    """Return the labels that a table's lines give to stored rows, or to a document's passages."""
+    kind = store.settings().label_kind
+    repeated: dict[Row, str] = {}
+    for number, row, label in lines:
         try:
-            spread |= {part: own for part, own in passages.spread(store, row, label) if own}
+            parts = passages.spread(store, kind, row, label) if row and label else []
         except ValueError as error:
-            raise ValueError(f"Nothing was taken: for id {row.id!r}, {error}") from None
-    return spread
+            problems.add(number, str(error))
+            continue
+        for part, own in parts:
+            if own and repeated.setdefault(part, own) != own:
+                earlier = kind.describe(repeated[part], part.text)
+                problems.add(number, f"it repeats an earlier row, whose label is {earlier!r}.")
+    return repeated
 
 
 def _label_repeats(store: Store, labels: dict[Row, str]) -> int:

@@ -119,12 +119,14 @@ def new_rows(
 
 
 def spread(
-    store: Store, row: Row, label: str | None, given_text: str = ""
+    store: Store, kind: LabelKind, row: Row, label: str | None, given_text: str = ""
 ) -> list[tuple[Row, str | None]]:
     """Return the rows that a file's label or skip is for, each with its part, or raise ValueError.
 
     ``row`` may be a whole document. ``given_text`` is what stands beside the label, if anything.
     """
+    if not kind.has_offsets:
+        return [(row, label)]
     document = Document(row.id, store.passages_of(row.id) or [row])
     if label is None:
         return [(passage, None) for passage in document.passages]

@@ -294,12 +294,11 @@ def answers_in(store: Store, sheet: Sheet) -> tuple[list[SheetAnswer], list[int]
     answers = []
     edited = []
     people = sheet.people
-    has_spans = classes.kind.has_offsets
     for number, row, text, label in lines:
         name = classes.parse(label)
         if name or folded(label) == SKIP:
             try:
-                parts = passages.spread(store, row, name, text) if has_spans else [(row, name)]
+                parts = passages.spread(store, classes.kind, row, name, text)
             except ValueError as error:
                 problems.add(number, str(error))
                 continue

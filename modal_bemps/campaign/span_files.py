@@ -42,6 +42,8 @@ _SPAN_COLUMNS = ("label", "labels", "entities", "spans")
 _CONLL_UNIT = "conll_unit"
 """Whether a row was a sentence or a document of a CoNLL file. Blanks then part its words."""
 _OFFSET_KEYS = ("start", "end", "start_offset", "end_offset")
+_NESTED_LIST = r"\s*\[\s*[\[({]"
+"""How a cell of spans starts, also one whose spans are faulty and must be reported."""
 _CONLL_WORD = regex.compile(r"[^ \n]+")
 
 
@@ -111,6 +113,8 @@ def _with_label_column(table: pd.DataFrame, named: str | None) -> pd.DataFrame:
     """Rename the column of spans to label, and empty the cells that Prodigy didn't accept."""
     answers = table["answer"].map(folded) if "answer" in table else pd.Series(dtype=object)
     given = set(answers) - {""}
+    if "spans" not in table and "_view_id" in table and (table["_view_id"] == "ner_manual").any():
+        table = table.assign(spans="")  # Prodigy leaves the key out where nothing was marked.
     is_prodigy = "spans" in table and bool(given) and given <= PRODIGY_ANSWERS
     column = find_column(table, named) if named else "spans" if is_prodigy else _span_column(table)
     if column is None:
@@ -128,7 +132,7 @@ def _with_label_column(table: pd.DataFrame, named: str | None) -> pd.DataFrame:
 def _span_column(table: pd.DataFrame) -> str | None:
     """Return the first of the usual columns that holds a span, or failing that an empty list."""
     columns = list(filter(None, (find_column(table, name) for name in _SPAN_COLUMNS)))
-    with_spans = (name for name in columns if any(map(_ranges_in, table[name])))
+    with_spans = (name for name in columns if table[name].str.match(_NESTED_LIST).any())
     with_lists = (name for name in columns if (table[name] == "[]").any())
     return next(with_spans, None) or next(with_lists, None)
 

@@ -83,7 +83,10 @@ class ClassNames:
     def why_not(self, cell: str) -> str:
         """Say what is wrong with a cell that means no class."""
         if is_object(cell):
-            return f"{cell[:60]} is an object, such as a span or scores, and not a class."
+            return (
+                f"{cell[:60]} is an object, such as scores, and not a class. If it is spans, start "
+                "a campaign with --spans."
+            )
         if self._holds_several(cell):
             return f"{cell[:60]} is several labels, and a row takes one without --multi-label."
         return f"the label {cell[:60]!r} is not a class. {self._hint(cell)}"

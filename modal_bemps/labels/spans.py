@@ -163,12 +163,14 @@ class SpanLabel(LabelKind):
             raise ValueError(f"{name} must hold a list of spans for each text, got {y!r:.60}.")
         rows = list(y)
         check_length(len(rows), n_rows, name)
+        known = None if classes is None else set(map(as_text, classes))
         for position, row in enumerate(rows):
             try:
                 rows[position] = spans_in(as_text(row))
-                known = [span[2] for span in rows[position]] if classes is None else list(classes)
-                for _, _, found in rows[position]:
-                    if found not in known or found == UNLABELLED:
+                names = [span[2] for span in rows[position]]
+                self.check_class_names(names)
+                for found in names:
+                    if known is not None and found not in known:
                         raise ValueError(f"{found!r} is not among the classes.")
             except ValueError as error:
                 raise ValueError(f"In {name}, at position {position}, {error}") from None
@@ -410,6 +412,7 @@ def _span(item: object) -> Span:
             [start, end, name]
             | {"start": start, "end": end, "label": name}  # Prodigy's.
             | {"start_offset": start, "end_offset": end, "label": name}  # doccano's.
+            | {"start": start, "end": end, "type": name}
             | {"start": start, "end": end, "labels": [name]}  # Label Studio's.
         ) if _is_offset(start) and _is_offset(end) and isinstance(name, str | int):
             span = int(as_text(start)), int(as_text(end)), as_text(name).strip()

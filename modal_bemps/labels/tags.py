@@ -263,8 +263,10 @@ class TagSequences(WordTags):
         seen = np.unique(self.flatten(y)).tolist()
         names = seen if declared is None else check_classes(declared).tolist()
         are_strings = all(isinstance(name, str) for name in names)
-        # A type may look like a tag, as B-cell does, but no list of types has O or an I- in it.
+        # A type may look like a tag, as B-cell does. But no list of types has O or an I- in it, nor
+        # a tag of the labels.
         are_tags = declared is None or any(str(name)[:2] in (OUTSIDE, "I-") for name in names)
+        are_tags |= marks_entities(set(names).intersection(seen))
         if are_strings and not are_tags and (not seen or marks_entities(seen)):
             return TagSet.of_types(names)
         if not names or marks_entities(names):

@@ -1,6 +1,7 @@
 """CoNLL files: a word per line, columns apart by blanks, sentences by an empty line."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from modal_bemps.tables.writing import write_errors
 Sentence = tuple[list[str], list[str]]
 
 _COMMENT = r"# [\w.: ]+=|# id |# newpar|#$|#end document"
-_TAGGED = re.compile(r"\S.*[ \t](?:O|[BIESLUM](?:-.+)?)")
+_TAG = re.compile(r"O|[BIESLUM](?:[-_].+)?")
+_TYPED_TAG = re.compile(r"[BIS][-_].+")
+_WORD_HEADINGS = {"word", "words", "token", "tokens", "form", "text"}
 _SAMPLED_CHARACTERS = 20_000
 
 
@@ -28,25 +31,33 @@ def read_conll(
 
 
 def is_conll(file: Path, encoding: str | None) -> bool:
-    """Tell by the extension or, for a file such as train.txt, by a tag at the end of each line."""
+    """Tell by the extension or, for a file such as train.txt, by a column of tags."""
     kind = formats.format_of(file)
     if kind in formats.CONLL or kind in set(formats.READ) - {".tsv"}:
         return kind in formats.CONLL
     with open_text(file, encoding, is_limited=False) as text:
-        sample = text.read(_SAMPLED_CHARACTERS)
-    lines = [line.strip(" \t\x1a") for line in re.split("[\r\n]", sample)[:-1]]
-    words = [line for line in lines if line and not line.startswith(("#", "-DOCSTART-"))]
-    return len(words) > 1 and all(map(_TAGGED.fullmatch, words))
+        lines = _first_lines(text.read(_SAMPLED_CHARACTERS))
+    columns = _columns(lines)
+    at = _tag_column(columns)
+    n_tags = 0 if at is None else sum(map(bool, map(_TAG.fullmatch, columns[at])))
+    return n_tags > max(1, len(lines) / 2)
 
 
 def read_any_conll(file: Path, encoding: str | None) -> list[list[Sentence]]:
-    """Read a file whose tags come last, and whose words come first or after their numbers."""
+    """Read a file, and find its tags. The words are the first other column that isn't numbers."""
     with open_text(file, encoding, is_limited=True) as stream:
         text = re.sub("\r\n?", "\n", stream.read())
-    lines = [line.split() for line in text[:_SAMPLED_CHARACTERS].split("\n")[:-1]]
-    words = [cells for cells in lines if cells and not cells[0].startswith(("#", "-DOCSTART-"))]
-    are_numbered = all(cells[0][0].isdigit() and len(cells) > 2 for cells in words)
-    return _documents(text, file, word_column=int(bool(words) and are_numbered), tag_column=-1)
+    columns = _columns(_first_lines(text[:_SAMPLED_CHARACTERS]))
+    tag_column = _tag_column(columns)
+    if tag_column is None:
+        raise ValueError("it needs a column of words, and one of tags such as B-PER and O.")
+    others = [at for at in range(len(columns)) if at != tag_column]
+    with_words = (at for at in others if not all(cell[0].isdigit() for cell in columns[at][1:]))
+    word_column = next(with_words, others[0])
+    first_word, first_tag = columns[word_column][0], columns[tag_column][0]
+    if first_word.lower() in _WORD_HEADINGS and not _TAG.fullmatch(first_tag):
+        text = re.sub(".+", "", text, count=1)  # An empty line keeps the others' numbers.
+    return _documents(text, file, word_column, tag_column)
 
 
 def lines_of(sentences: list[Sentence], *, is_document: bool) -> Iterator[str]:
@@ -69,6 +80,36 @@ def write_conll(lines: Iterable[str], file: Path) -> None:
         stream.writelines(f"{line}\n" for line in lines)
 
 
+def _cells(line: str) -> list[str]:
+    return re.split(r" *\t[ \t]*" if "\t" in line else " +", line)
+
+
+def _first_lines(start: str) -> list[list[str]]:
+    """Return the cells of the words' lines in a file's start."""
+    lines = [line.strip(" \t\x1a") for line in re.split("[\r\n]", start)]
+    whole = lines if len(start) < _SAMPLED_CHARACTERS else lines[:-1]
+    return [_cells(line) for line in whole if line and not line.startswith(("#", "-DOCSTART-"))]
+
+
+def _columns(lines: list[list[str]]) -> list[tuple[str, ...]]:
+    """Return the columns of those lines that have the usual number of cells."""
+    widths = Counter(len(cells) for cells in lines if len(cells) > 1)
+    usual = max(widths, key=widths.__getitem__, default=0)
+    return list(zip(*(cells for cells in lines if len(cells) == usual), strict=True))
+
+
+def _tag_column(columns: list[tuple[str, ...]]) -> int | None:
+    """Return the last column that holds tags. Only the very last may have bare types beside O."""
+    if columns and "O" in columns[-1] and not _are_typed_tags(columns[0]):
+        return len(columns) - 1
+    return max((at for at, column in enumerate(columns) if _are_typed_tags(column)), default=None)
+
+
+def _are_typed_tags(column: tuple[str, ...]) -> bool:
+    """Tell whether a column, below any heading, is tags such as B-PER and O."""
+    return all(map(_TAG.fullmatch, column[1:])) and any(map(_TYPED_TAG.fullmatch, column))
+
+
 def _documents(
     text: str, file: str | Path, word_column: int, tag_column: int
 ) -> list[list[Sentence]]:
@@ -79,7 +120,7 @@ def _documents(
     # Not splitlines or split: a word may be any other line break or space.
     for number, line in enumerate([*text.split("\n"), ""], 1):
         line = line.strip(" \t\x1a")
-        cells = re.split(r" *\t[ \t]*" if "\t" in line else " +", line)
+        cells = _cells(line)
         if not line or cells[0] == "-DOCSTART-" or line.startswith(("# newdoc", "#begin document")):
             if words:
                 documents[-1].append((words, tags))

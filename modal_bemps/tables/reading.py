@@ -149,6 +149,8 @@ def _read(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame]:
         raise ValueError("only a workbook has sheets. Leave out --sheet.")
     elif path.suffix.lower() == ".parquet":
         yield from read_parquet(path, options.part_rows)
+    elif kind in formats.CONLL:
+        raise ValueError("it holds tagged words, which only a campaign with --spans reads.")
     elif kind in formats.TEXT or _holds_references(path):
         with open_text(path, options.encoding, is_limited=is_limited) as text:
             yield from _read_text(text, kind, options)

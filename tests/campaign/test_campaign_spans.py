@@ -238,6 +238,16 @@ def test_append_knows_documents_again_and_numbers_on(start):
     ]
 
 
+def test_copies_of_a_document_that_are_labelled_in_different_parts_are_appended(start):
+    campaign = start([LONG, LONG])
+    for id in ("1#1", "2#2"):
+        campaign.label(id, marked(campaign.text(id)))
+    assert campaign.append(campaign.export()).added == 0
+    assert len(campaign.export().partial_label[0]) == len(
+        marked(campaign.text("1#1") + campaign.text("1#2"))
+    )
+
+
 def test_an_old_export_undoes_no_later_correction(start):
     campaign = start([LONG])
     for number, name in enumerate(["Al", "Bo", "Al", "Bo"], 1):
@@ -291,6 +301,22 @@ def test_other_tools_spans(start, cells):
     campaign.export("out.jsonl")
     assert records_in("out.jsonl")[0]["label"] == [[2, 5, "person"]]
     assert campaign.classes == ["person"]
+
+
+@pytest.mark.parametrize(
+    "span",
+    [{"start": 0.0, "end": "3", "label": "person"}, {"start": 0, "end": 3, "type": "person"}],
+)
+def test_spans_in_other_spellings_are_not_passed_over(start, span):
+    campaign = start(jsonl({"text": "Ann flew", "spans": [span]}))
+    assert campaign.export().label.tolist() == [[(0, 3, "person")]]
+    with pytest.raises(ValueError, match="is not a span"):
+        start(jsonl({"text": "Ann flew", "entities": [{"from": 0, "to": 3}]}), "d")
+
+
+def test_a_prodigy_file_in_which_nothing_was_marked(start):
+    records = [{"text": a, "answer": a, "_view_id": "ner_manual"} for a in ("accept", "ignore")]
+    assert start(jsonl(*records)).export().label.tolist() == [[], None]
 
 
 def test_only_what_prodigy_accepted_is_a_label(start):
@@ -368,6 +394,34 @@ def test_conll_comes_back_with_its_words(start, name, head):
     assert read_conll("out.conll") == read_conll(name)
 
 
+@pytest.mark.parametrize("name", ["in.bio", "train.txt"])
+@pytest.mark.parametrize(
+    ("head", "line", "tag"),
+    [
+        ("", "{tag}\t{word}", "B-person"),  # MIT's corpora.
+        ("# text = text Ann now\n", "{n}\t{word}\t{tag}\t-\tsue", "B-person"),  # Universal NER.
+        ("Word\tTag\n", "{word}\t{tag}", "B-person"),
+        ("", "{word} NN B-NP {tag}", "person"),
+        ("", "{word} {tag}", "B_person"),
+    ],
+)
+def test_conll_s_columns_are_found(start, name, head, line, tag):
+    tagged = {"text": "O", "Ann": tag, "now": "O"}.items()
+    lines = [line.format(n=n, word=word, tag=own) for n, (word, own) in enumerate(tagged, 1)]
+    Path(name).write_text(head + "\n".join(lines))
+    table = start(name).export()
+    assert (table.text.tolist(), table.label.tolist()) == (["text Ann now"], [[(5, 8, "person")]])
+
+
+def test_lines_with_no_tags_are_no_conll(start):
+    lines = ["O gato dorme", "O rio corre", "I like Plan B"]
+    for name in ("in.txt", "in.conll"):
+        Path(name).write_text("\n".join(lines))
+    assert start("in.txt").export().text.tolist() == lines
+    with pytest.raises(ValueError, match="one of tags"):
+        start("in.conll", "d")
+
+
 def test_conll_has_what_is_labelled_and_nothing_else(start):
     campaign = start(["Annie left early. Bob Li too", "open", LONG])
     campaign.label(1, [(0, 3, "person"), (18, 24, "person")])
@@ -379,6 +433,13 @@ def test_conll_has_what_is_labelled_and_nothing_else(start):
         (["Bob", "Li", "too"], ["B-person", "I-person", "O"]),
     ]
     assert [words[2] for words, _ in long] == ["6", "7", "8", "9", "10", "11"]
+
+
+def test_a_file_of_spans_asks_for_the_option(start):
+    Path("in.conll").write_text("Ann B-person\nflew O\n")
+    for name in ("in.conll", jsonl({"text": "Ann", "label": [[0, 3, "person"]]})):
+        with pytest.raises(ValueError, match="with --spans"):
+            start(name, spans=False)
 
 
 def test_a_folder_of_texts(start):
@@ -461,3 +522,10 @@ def test_the_figure_for_new_documents_gains_nothing_from_names_that_passages_sha
     figure = campaign.status().accuracy
     assert (figure.n_rows, figure.low) == (15, 0)
     assert "Nor had it seen any other passage" in figure.method
+
+
+def test_a_span_tagger_takes_numbers_as_classes_and_refuses_o(tiny_model):
+    tagger = SpanTagger([tiny_model()], classes=[1, 2]).fit(["Ann flew"], [[(0, 3, 1)]])
+    assert tagger.classes_.tolist() == ["1", "2"]
+    with pytest.raises(ValueError, match="O stands for no entity"):
+        SpanTagger([tiny_model()]).fit(["Ann flew"], [[(0, 3, "O")]])

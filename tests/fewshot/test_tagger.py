@@ -323,3 +323,10 @@ def test_it_works_in_scikit_learn_and_in_experiments(tagger, tmp_path):
     options = {"seeds": [0], "n_start": 6, "batch_size": 4, "n_rounds": 1}
     results = run_experiment(tmp_path, data, clone(tagger), ["coremse"], **options)
     assert results[["entity_f1", "accuracy"]].to_numpy().min() > 0.7
+
+
+def test_classes_may_be_the_labels_own_b_tags(tiny_model):
+    tagger = mb.FewShotTagger([tiny_model()], classes=["B-PER"]).fit(
+        [["ann", "ran"]], [["B-PER", "O"]]
+    )
+    assert tagger.classes_.tolist() == ["B-PER", "I-PER", "O"]
