@@ -560,6 +560,7 @@ class Campaign:
         *,
         text_column: str | Sequence[str] | None = None,
         min_accuracy: float | None = None,
+        fast: bool = False,
         device: str = "auto",
         encoding: str | None = None,
         sheet_name: str | None = None,
@@ -570,7 +571,9 @@ class Campaign:
 
         The texts are in columns named as the campaign's, unless ``text_column`` says otherwise.
         ``min_accuracy`` adds ``is_accepted``: with 95% confidence, those rows are right at least
-        that often, if they are like the campaign's. The other options are those of ``create``.
+        that often, if they are like the campaign's. ``fast`` lets cheaper models answer a large
+        table's easy rows, and puts their agreement with the full model in ``attrs["agreement"]``.
+        The other options are those of ``create``.
         """
         check_device(device)
         settings = self._settings()
@@ -585,11 +588,16 @@ class Campaign:
                 quotes=quotes,
             )
         )
-        model, threshold = predictions.model_to_predict(self.folder, min_accuracy, device)
-        if threshold:
-            level = logging.INFO if threshold.n_more == 0 else logging.WARNING
-            logger.log(level, "%s", summary.threshold(threshold))
-        result = pd.concat(predictions.with_predictions(model, settings, parts, threshold))
+        predictor = predictions.Predictor.fit(
+            self.folder, settings, parts, min_accuracy=min_accuracy, fast=fast, device=device
+        )
+        if predictor.threshold:
+            level = logging.INFO if predictor.threshold.n_more == 0 else logging.WARNING
+            logger.log(level, "%s", summary.threshold(predictor.threshold))
+        result = pd.concat(map(predictor, parts))
+        if predictor.fast:
+            logger.info("%s", predictor.fast.note)
+            result.attrs["agreement"] = predictor.fast.agreement
         if isinstance(table, pd.DataFrame) and table.index.names == [None]:
             return result.set_axis(table.index[result.index - 1])  # Empty rows are left out.
         return result.reset_index(drop=True)

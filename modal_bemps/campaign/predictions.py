@@ -1,10 +1,10 @@
 """A model's predictions as the columns of a table."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,12 +12,14 @@ import pandas as pd
 from modal_bemps.campaign.audit import audit_of
 from modal_bemps.campaign.checks import CheckSample
 from modal_bemps.campaign.columns import with_columns
+from modal_bemps.campaign.fast import FastModel, fast_model
 from modal_bemps.campaign.rounds import fitted_model
 from modal_bemps.campaign.rows import exported_names, labelled_table, original_table
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.span_files import TEXT_COLUMN
 from modal_bemps.campaign.store import Store
 from modal_bemps.campaign.threshold import Threshold, model_and_threshold
+from modal_bemps.rows.containers import Rows
 from modal_bemps.tables.cells import folded
 
 logger = logging.getLogger(__name__)
@@ -25,6 +27,9 @@ logger = logging.getLogger(__name__)
 PROBABILITY = "probability_{}"
 CHECK_MARK = "is_check_row"
 FINAL_COLUMNS = ("final_label", "final_label_source")
+
+Part: TypeAlias = tuple[pd.DataFrame, list[str]]
+"""Some rows of a table, with their texts or images."""
 
 
 @dataclass(frozen=True)
@@ -127,21 +132,60 @@ def _extras(store: Store) -> pd.DataFrame:
     return extras
 
 
-def with_predictions(
-    model: Any,
-    settings: Settings,
-    parts: Iterable[tuple[pd.DataFrame, list[str]]],
-    threshold: Threshold | None = None,
-) -> Iterator[pd.DataFrame]:
-    """Add the predictions to each part of a table, which comes with its texts or images."""
-    for table, inputs in parts:
-        rows = with_columns(inputs, table, settings, _classes_of(model))
-        columns = model.label_kind.prediction_columns(model, rows, with_second=True)
-        if threshold is not None:
-            columns["is_accepted"] = np.array(columns["confidence"]) >= threshold.confidence
+@dataclass(frozen=True)
+class Predictor:
+    """Adds a campaign's predictions to the rows of another table."""
+
+    settings: Settings
+    model: Any
+    threshold: Threshold | None = None
+    fast: FastModel | None = None
+
+    @classmethod
+    def fit(
+        cls,
+        folder: Path,
+        settings: Settings,
+        parts: Iterable[Part],
+        *,
+        min_accuracy: float | None,
+        fast: bool,
+        device: str,
+    ) -> Self:
+        """Fit the model, with a threshold for ``min_accuracy``. Only ``fast`` reads the parts."""
+        if fast and min_accuracy is not None:
+            raise ValueError(
+                "--min-accuracy is a promise about the full model, and --fast lets other models "
+                "answer. Leave one of them out."
+            )
+        from modal_bemps.networks.cache import without_filling_cache  # torch is slow to import.
+
+        if min_accuracy is not None:
+            return cls(settings, *model_and_threshold(folder, min_accuracy, device))
+        full = cls(settings, fitted_model(folder, device))
+        if not fast:
+            return full
+        with without_filling_cache():
+            chosen = fast_model(full.model, settings, map(full._model_rows, parts))
+        return cls(settings, chosen.model, fast=chosen)
+
+    def __call__(self, part: Part) -> pd.DataFrame:
+        """Return a part of the table with the model's columns."""
+        from modal_bemps.networks.cache import without_filling_cache
+
+        table, _ = part
+        rows = self._model_rows(part)
+        with without_filling_cache():
+            columns = self.model.label_kind.prediction_columns(self.model, rows, with_second=True)
+        if self.threshold is not None:
+            columns["is_accepted"] = np.array(columns["confidence"]) >= self.threshold.confidence
         clashing = [name for name in table.columns if folded(name) in columns]
         new_names = {name: _name_of_original(name, table.columns) for name in clashing}
-        yield table.rename(columns=new_names).assign(**columns)
+        return table.rename(columns=new_names).assign(**columns)
+
+    def _model_rows(self, part: Part) -> Rows:
+        table, inputs = part
+        return with_columns(inputs, table, self.settings, _classes_of(self.model))
 
 
 def _classes_of(model: Any) -> list[str]:
@@ -152,12 +196,3 @@ def _name_of_original(name: str, taken: Collection[str]) -> str:
     while name in taken:
         name += "_original"
     return name
-
-
-def model_to_predict(
-    folder: Path, min_accuracy: float | None, device: str
-) -> tuple[Any, Threshold | None]:
-    """Return the model for another table, with a threshold if an accuracy is asked for."""
-    if min_accuracy is None:
-        return fitted_model(folder, device), None
-    return model_and_threshold(folder, min_accuracy, device)

@@ -6,6 +6,7 @@ A command names the options that it handles, and passes the others on to ``Campa
 import shlex
 import signal
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -475,6 +476,7 @@ def export(
     metavar="X",
     help="such as 0.95: mark the rows that are that often right",
 )
+@click.option("--fast", is_flag=True, help="let cheaper models answer a large file's easy rows")
 @_output_options(required=True)
 @reading_options
 @device_option
@@ -483,6 +485,7 @@ def predict(
     file: str,
     text_column: Sequence[str],
     min_accuracy: float | None,
+    fast: bool,
     output: str,
     force: bool,
     formula_guard: bool,
@@ -493,29 +496,35 @@ def predict(
     from modal_bemps.campaign.browsing import outline
     from modal_bemps.campaign.engines import check_device
     from modal_bemps.campaign.intake import parts_to_predict
-    from modal_bemps.campaign.predictions import model_to_predict, with_predictions
+    from modal_bemps.campaign.predictions import Predictor
 
     if Path(file).expanduser().resolve() == Path(output).expanduser().resolve():
         raise ValueError(f"{output} is the file to predict. Name another output.")
     campaign = _open(folder)
     output_file = _output_file(campaign, output, force, formula_guard)
     settings = outline(campaign.folder).settings
-    parts = parts_to_predict(settings, file, list(text_column) or None, **typed(reading))
+    read = partial(parts_to_predict, settings, file, list(text_column) or None, **typed(reading))
+    parts = read()
     first_part = next(parts)  # So that a fault in the file is reported before the model is fitted.
     check_device(device)
-    model, threshold = model_to_predict(campaign.folder, min_accuracy, device)
+    predictor = Predictor.fit(
+        campaign.folder, settings, read(), min_accuracy=min_accuracy, fast=fast, device=device
+    )
+    threshold = predictor.threshold
     n_rows = 0
     n_accepted = 0
 
     def predicted_parts() -> Iterator["pd.DataFrame"]:
         nonlocal n_rows, n_accepted
-        for part in with_predictions(model, settings, chain([first_part], parts), threshold):
+        for part in map(predictor, chain([first_part], parts)):
             n_rows += len(part)
             n_accepted += part.is_accepted.sum() if threshold else 0
             yield part
 
     output_file.write(predicted_parts())
     say(f"Wrote {summary.rows(n_rows)} to {output}.")
+    if predictor.fast:
+        say(predictor.fast.note)
     if threshold:
         say(f"is_accepted is true for {n_accepted:,} of them. {summary.threshold(threshold)}")
         if threshold.n_more:

@@ -201,12 +201,13 @@ def probability_of_hard_picks(left_out_scores: Tensor, pool_scores: Tensor) -> f
     n_rows, n_classes = left_out_scores.shape
     if not n_rows or n_classes < 2:
         return 0
-    pool_margins = _margins(pool_scores).sort().values  # [u]
-    ranks = torch.searchsorted(pool_margins, _margins(left_out_scores))  # [h]
+    pool_margins = margins(pool_scores).sort().values  # [u]
+    ranks = torch.searchsorted(pool_margins, margins(left_out_scores))  # [h]
     mean_rank = ranks.float().mean() / len(pool_margins)
     return 1 - ramp(mean_rank, *_ORDINARY_MARGIN_RANKS).item()
 
 
-def _margins(scores: Tensor) -> Tensor:
+def margins(scores: Tensor) -> Tensor:
+    """Return each row's best score less its second best, [n]."""
     best, second = scores.topk(2).values.T
     return best - second

@@ -28,6 +28,7 @@ from torch.nn.functional import embedding_bag, normalize
 from modal_bemps.fewshot.tables import ColumnEncoder, main_part
 from modal_bemps.networks.backbone import Backbone
 from modal_bemps.networks.sentence import SentenceBackbone
+from modal_bemps.networks.text import TokenEmbeddings
 from modal_bemps.networks.words import WordBackbone
 from modal_bemps.rows.containers import Rows
 
@@ -159,18 +160,18 @@ class GivenEmbeddings:
 class EmbeddingExtractor:
     """A pretrained model's output and each inner layer, centred and of unit length."""
 
-    backbone: Backbone | GivenEmbeddings
+    backbone: Backbone | GivenEmbeddings | TokenEmbeddings
     widths: list[int]
     """Each view's number of columns."""
     mean: Tensor
     scale: Tensor
 
     @classmethod
-    def fit(cls, backbone: Backbone | GivenEmbeddings, rows: list[Any]) -> Self:
+    def fit(cls, backbone: Backbone | GivenEmbeddings | TokenEmbeddings, rows: list[Any]) -> Self:
         """Standardise all but a trained embedding, whose columns already weigh as they should."""
         values = backbone.matrix(rows)  # [u, d]
         widths = [values.shape[1]]
-        is_trained = not isinstance(backbone, WordBackbone)
+        is_trained = not isinstance(backbone, WordBackbone | TokenEmbeddings)
         if isinstance(backbone, SentenceBackbone):
             widths = backbone.widths(values.shape[1])
             is_trained = backbone.head.is_trained

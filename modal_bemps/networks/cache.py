@@ -14,8 +14,10 @@ import sqlite3
 import threading
 import time
 import zlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal, TypeAlias, TypeVar
@@ -38,6 +40,9 @@ _ENTRY_OVERHEAD = 600  # Bytes of Python and torch bookkeeping around one cached
 _LOCK = threading.RLock()
 _CACHES: dict[tuple[Path | None, str], "_Cache"] = {}
 """This process's caches, by their folder and their kind of feature."""
+
+_SCRATCH: ContextVar["_Scratch | None"] = ContextVar("scratch", default=None)
+_SCRATCH_BYTES = 1 << 27
 
 FILE_NAME = "features-v2.sqlite"
 
@@ -111,8 +116,23 @@ def cached(
         if (folder, kind) not in _CACHES:
             fallback_kind = _kind(fallback_key) if fallback_key else None
             _CACHES[folder, kind] = _Cache(folder, kind, fallback_kind)
-        entries = _CACHES[folder, kind].get(rows_by_digest, compute, device)
+        cache = _CACHES[folder, kind]
+        scratch = _SCRATCH.get()
+        if scratch is None:
+            entries = cache.get(rows_by_digest, compute, device)
+        else:
+            entries = scratch.get(cache, rows_by_digest, compute)
     return [entries[digest] for digest in digests]
+
+
+@contextmanager
+def without_filling_cache() -> Iterator[None]:
+    """Use cached features and add none, for rows that will not come again."""
+    token = _SCRATCH.set(_Scratch())
+    try:
+        yield
+    finally:
+        _SCRATCH.reset(token)
 
 
 def clear_cache(cache_dir: CacheDir = None) -> None:
@@ -166,12 +186,8 @@ class _Cache:
         disk_limit = bytes_from_environment("MODAL_BEMPS_CACHE_GB", default=20)
         memory_budget = bytes_from_environment("MODAL_BEMPS_MEMORY_GB", default=2)
 
-        missing = [digest for digest in rows if digest not in in_memory]
-        fetched: dict[bytes, Tensor] = {}
-        if self.file:
-            for kind in self.readable_kinds:
-                fetched |= self.file.read(kind, missing)
-                missing = [digest for digest in missing if digest not in fetched]
+        fetched = self.read([digest for digest in rows if digest not in in_memory])
+        missing = [digest for digest in rows if digest not in in_memory and digest not in fetched]
         if missing:
             tensors = compute([rows[digest] for digest in missing])
             computed = dict(zip(missing, tensors, strict=True))
@@ -179,6 +195,14 @@ class _Cache:
                 self.file.write(self.kind, computed, disk_limit)
             fetched |= computed
         return in_memory | self._remember(fetched, memory_budget, device)
+
+    def read(self, digests: list[bytes]) -> dict[bytes, Tensor]:
+        """Return those entries that are in memory or on disk."""
+        found = {digest: self.memory[digest] for digest in digests if digest in self.memory}
+        if self.file:
+            for kind in self.readable_kinds:
+                found |= self.file.read(kind, [digest for digest in digests if digest not in found])
+        return found
 
     def forget(self) -> None:
         """Free the memory that the entries take."""
@@ -208,6 +232,31 @@ class _Cache:
         entries = {digest: tensor.to(device) for digest, tensor in entries.items()}
         self.memory |= entries
         return entries
+
+
+class _Scratch:
+    """The latest few new features, since one prediction may read a row more than once."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[tuple[str, bytes], Tensor] = OrderedDict()
+        self._n_bytes = 0
+
+    def get(
+        self, cache: _Cache, rows: dict[bytes, T], compute: Callable[[list[T]], list[Tensor]]
+    ) -> dict[bytes, Tensor]:
+        """Return each row's entry: from here, or else from the cache, or else computed."""
+        kind = cache.kind
+        found = {key: self._entries[kind, key] for key in rows if (kind, key) in self._entries}
+        found |= cache.read([digest for digest in rows if digest not in found])
+        missing = [digest for digest in rows if digest not in found]
+        tensors = compute([rows[digest] for digest in missing]) if missing else []
+        for digest, tensor in zip(missing, tensors, strict=True):
+            found[digest] = self._entries[kind, digest] = tensor
+            self._n_bytes += tensor.nbytes
+        while self._n_bytes > _SCRATCH_BYTES:
+            _, oldest = self._entries.popitem(last=False)
+            self._n_bytes -= oldest.nbytes
+        return found
 
 
 class _File:

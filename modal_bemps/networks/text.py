@@ -152,6 +152,20 @@ class TextBackbone(Backbone):
             return last_states(model, inputs, mask)
 
 
+@dataclass(frozen=True)
+class TokenEmbeddings:
+    """A text is the mean of a model's embeddings of its tokens, which takes no layer."""
+
+    backbone: TextBackbone
+
+    def matrix(self, rows: Sequence[str]) -> Tensor:
+        """Return [rows, width]."""
+        table = self.backbone.model.encoder(self.backbone.device).get_input_embeddings().weight
+        token_ids = self.backbone.inputs(rows)
+        starts = torch.tensor([0, *map(len, token_ids[:-1])]).cumsum(0).to(table.device)
+        return nn.functional.embedding_bag(torch.cat(token_ids).to(table.device), table, starts)
+
+
 class MeanToken(nn.Module):
     """The mean output of any encoder, through its own forward pass."""
 
