@@ -16,6 +16,7 @@ from modal_bemps.networks.model_files import (
     DEFAULT_IMAGE_MODEL,
     DEFAULT_SENTENCE_MODEL,
     DEFAULT_TEXT_MODEL,
+    MULTILINGUAL_CASED_MODEL,
     MULTILINGUAL_MODEL,
     SECOND_SENTENCE_MODEL,
     cached_folder,
@@ -210,7 +211,7 @@ class SpanEngine(Engine):
     default_strategy = "coremse"
     max_candidates = 1000  # Each of their words is scored.
     can_refit = True
-    multilingual_model = "google-bert/bert-base-multilingual-cased"
+    multilingual_model = MULTILINGUAL_CASED_MODEL
 
     def describe(self) -> str:
         """Name the encoder only if it was chosen."""

@@ -105,6 +105,12 @@ def _exported_positions(store: Store, only_labelled: bool) -> list[int] | None:
         labelled = {at for at, label in store.answers().items() if label}
         unfinished = {at - each.number + 1 for at, each in passages.items() if at not in labelled}
         positions = sorted(labelled - unfinished)
+        begun = {at - passages[at].number + 1 for at in labelled if at in passages} & unfinished
+        if begun:
+            logger.warning(
+                "%d partly labelled documents are left out. A full export has their spans so far.",
+                len(begun),
+            )
     return [at for at in positions if at not in passages or passages[at].number == 1]
 
 

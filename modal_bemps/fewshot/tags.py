@@ -229,7 +229,7 @@ def fit_tags(
     )
 
     # Words of one sentence give each other's tags away, so they are left out together.
-    rows = _calibration_sentences(data, tags)
+    rows = _calibration_sentences(data, tags, guessers)
     folds = Spans(spans.sizes[rows].clip(max=_MAX_FOLD))
     shifts = (spans.starts[rows] - folds.starts)[folds.owners()]
     held_out = torch.from_numpy(np.arange(folds.total) + shifts)
@@ -238,7 +238,9 @@ def fit_tags(
     return posterior, Chain.fit(tags, means, data.codes[held_out], folds, data.weights[rows])
 
 
-def _calibration_sentences(data: TaggedSentences, tags: TagSet) -> Positions:
+def _calibration_sentences(
+    data: TaggedSentences, tags: TagSet, guessers: list[Guesser]
+) -> Positions:
     """Return the first sentences, without those that hold a type's only examples.
 
     Left out, those could only be predicted wrongly, and would teach the chain to contradict.
@@ -247,7 +249,13 @@ def _calibration_sentences(data: TaggedSentences, tags: TagSet) -> Positions:
     has_tag = np.zeros((len(data.sentences), len(tags.names)), dtype=bool)
     has_tag[spans.owners(), data.codes.numpy()] = True
     has_type = has_tag @ tags.share_a_type
-    rows = np.flatnonzero(~has_type[:, has_type.sum(0) == 1].any(1))
+    is_lone = has_type.sum(0) == 1
+    for guesser in guessers:  # Their types need no example.
+        is_guessed = (guesser.mapping > 0).any(0).cpu().numpy()
+        is_lone &= ~(is_guessed @ tags.share_a_type)
+    rows = np.flatnonzero(~has_type[:, is_lone].any(1))
+    if has_type[rows].any(0).sum() < 2:  # Sentences with no entity would teach it to find none.
+        return rows[:0]
     n_words = spans.sizes[rows].clip(max=_MAX_FOLD).cumsum()
     return rows[n_words <= _MAX_CALIBRATED_WORDS]
 

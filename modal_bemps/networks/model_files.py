@@ -16,6 +16,7 @@ DEFAULT_SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 SECOND_SENTENCE_MODEL = "intfloat/e5-small-v2"
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 CASED_TEXT_MODEL = "distilbert/distilbert-base-cased"
+MULTILINGUAL_CASED_MODEL = "google-bert/bert-base-multilingual-cased"
 DEFAULT_IMAGE_MODEL = "facebook/dinov2-small"
 
 WRAP_IT = "Wrap sentence-transformers' own model in a FunctionTransformer instead."

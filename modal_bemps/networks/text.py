@@ -11,7 +11,12 @@ from torch import Tensor, nn
 
 from modal_bemps.networks import bert
 from modal_bemps.networks.backbone import CPU, Backbone, unpad
-from modal_bemps.networks.model_files import DEFAULT_TEXT_MODEL, MULTILINGUAL_MODEL, TEXT
+from modal_bemps.networks.model_files import (
+    DEFAULT_TEXT_MODEL,
+    MULTILINGUAL_CASED_MODEL,
+    MULTILINGUAL_MODEL,
+    TEXT,
+)
 from modal_bemps.runtime.arguments import check_count
 from modal_bemps.runtime.devices import block_size
 from modal_bemps.runtime.loops import blocks
@@ -46,7 +51,7 @@ class TextNotices:
                 100 * n_unreadable / len(rows),
                 unit,
                 model,
-                MULTILINGUAL_MODEL,
+                MULTILINGUAL_CASED_MODEL if unit == "words" else MULTILINGUAL_MODEL,
             )
 
     def check_lengths(self, rows: Sequence[list[int]], limit: int, owner: str) -> None:

@@ -183,7 +183,7 @@ def test_the_terminal_and_sheets_point_to_the_browser(start, capsys, command):
 # Long documents
 
 
-def test_a_document_is_offered_in_passages_and_exported_whole(start):
+def test_a_document_is_offered_in_passages_and_exported_whole(start, caplog):
     table = pd.DataFrame({"id": ["a", "a#1"], "text": [LONG, "Ann"], "from": ["x", "y"]})
     campaign = start(table)
     passages = campaign.search("Paris").sort_values("id")
@@ -200,6 +200,7 @@ def test_a_document_is_offered_in_passages_and_exported_whole(start):
     assert (document.id, document.text, document.label) == ("a", LONG, None)
     assert (document.partial_label, document.unlabelled_ranges) == (later, [(0, n_open)])
     assert campaign.export(only_labelled=True).empty
+    assert "1 partly labelled documents are left out" in caplog.text
     answers = campaign.answers()
     assert set(answers.id) == {"a"}
     assert [span for label in answers.label for span in label] == later
