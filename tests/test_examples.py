@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import modal_bemps
@@ -62,6 +63,20 @@ def test_images(run_example, tiny_image_model):
     run_example("images.py", f"--model {tiny_image_model()} {options}")
     assert set(read_results("runs/images").n_labels) == {10, 20, 60}
     assert "badge" in Path("runs/images/report/report.html").read_text()
+
+
+def test_a_saved_model_predicts_parquet_files_on_two_processes(tiny_model, reviews, tmp_path):
+    texts, labels = reviews
+    model = modal_bemps.FewShotCommittee([tiny_model(), "words"]).fit(texts[:50], labels[:50])
+    model.save(tmp_path / "model")
+    table = pd.DataFrame({"id": range(90), "text": [None, *texts[51:140]]})
+    (tmp_path / "in").mkdir()
+    for start, stop in [(0, 40), (40, 40), (40, 90)]:
+        table[start:stop].to_parquet(tmp_path / "in" / f"{start}-{stop}.parquet")
+    example = [sys.executable, ROOT / "examples" / "dask_predict.py", "model", "in", "out"]
+    subprocess.run(example, cwd=tmp_path, check=True, timeout=300)
+    result = pd.read_parquet(tmp_path / "out").sort_values("id")
+    assert result.prediction.tolist() == model.predict(table.text.fillna("")).tolist()
 
 
 def test_entities(run_example, minilm, tmp_path):

@@ -69,6 +69,11 @@ def layers_of(model: Any) -> list["Layer"]:
     return [Layer(source, parts, heads) for source in model.get_submodule(path)]
 
 
+def real_tokens(mask: Tensor) -> Tensor:
+    """Return the flat positions that are no padding. It waits for a GPU, so layers share it."""
+    return mask.flatten().nonzero()[:, 0]
+
+
 class Layer(nn.Module):
     """One post-norm transformer layer."""
 
@@ -91,9 +96,8 @@ class Layer(nn.Module):
         for name, path in parts.items():
             setattr(self, name, source.get_submodule(path))
 
-    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, states: Tensor, mask: Tensor, real: Tensor) -> Tensor:
         """Return every token's output, [n, t, d]. Only the attention sees padding."""
-        real = mask.flatten().nonzero()[:, 0]
 
         def padded(tokens: Tensor) -> Tensor:
             blank = tokens.new_zeros(mask.numel(), tokens.shape[1])
@@ -150,8 +154,9 @@ class FirstToken(nn.Module):
     def forward(self, inputs: Tensor, mask: Tensor) -> Tensor:
         """Return [n, d]."""
         states = self.embeddings(inputs)
+        real = real_tokens(mask)
         for layer in self.lower:
-            states = layer(states, mask)
+            states = layer(states, mask, real)
         return self.last.first_token(states, mask)
 
 
@@ -168,9 +173,10 @@ def _on_gpu(
     model: Any, states: Tensor, mask: Tensor, depths: set[int], bf16: bool
 ) -> Iterator[tuple[int, Tensor]]:
     yield 0, states
+    real = real_tokens(mask)
     for depth, layer in enumerate(layers_of(model)[: max(depths)], 1):
         with torch.autocast(states.device.type, torch.bfloat16, enabled=bf16):
-            states = layer.eval()(states, mask)
+            states = layer.eval()(states, mask, real)
         if depth in depths:
             yield depth, states
 

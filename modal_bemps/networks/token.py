@@ -156,6 +156,7 @@ class WordsFromStates(nn.Module):
     def forward(self, inputs: Tensor, mask: Tensor) -> Tensor:
         """Return [words, width]."""
         states = inputs[..., :-1]
+        real = bert.real_tokens(mask)
         for layer in self.layers:
-            states = layer(states, mask)
+            states = layer(states, mask, real)
         return states[inputs[..., -1] > 0]

@@ -50,7 +50,8 @@ def test_the_folded_layer_has_the_full_layers_output_and_gradients(tiny_model, k
     states = torch.randn(3, 7, 16, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     mask = torch.arange(7) < torch.tensor([[7], [1], [4]])
     results = []
-    for output in (layer(states, mask)[:, 0], layer.first_token(states, mask)):
+    whole = layer(states, mask, bert.real_tokens(mask))
+    for output in (whole[:, 0], layer.first_token(states, mask)):
         gradients = torch.autograd.grad(
             output.sin().sum(), [*layer.parameters()], materialize_grads=True
         )
