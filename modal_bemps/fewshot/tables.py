@@ -15,6 +15,7 @@ from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype, is_timed
 from modal_bemps.labels.cells import plain_label
 from modal_bemps.rows.containers import Positions, Rows, as_rows, count, take
 from modal_bemps.tables.cells import as_text, folded
+from modal_bemps.tables.dates import is_day_first
 
 logger = logging.getLogger(__name__)
 
@@ -179,7 +180,6 @@ _MIN_READABLE_SHARE = 0.9
 _UNIT = re.compile(r"[\s'%$\u20ac\u00a3\u00a5]")
 _AMBIGUOUS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _DATE = re.compile(r"\d+([-/.]) ?\d+\1 ?\d+|\d+\W+[A-Za-z]{3,9}\W+\d+|[A-Za-z]{3,9}\W+\d+\W+\d{4}")
-_YEAR_LAST = re.compile(r"([0-9]{1,2})([-/.]) ?([0-9]{1,2})[-/.] ?[0-9]{2}")
 
 
 @dataclass(frozen=True)
@@ -195,9 +195,10 @@ class NumberColumn:
     def fit(cls, column: pd.Series) -> Self | None:
         """Return None if the column holds neither numbers nor dates."""
         texts = [text for text in map(_category, column.tolist()) if text]
-        are_dates = sum(bool(_DATE.match(text)) for text in texts) > len(texts) / 2
-        date_orders = [_date_order(texts, column.name)] if are_dates else []
-        for notation in [*date_orders, _decimal_mark(texts)]:
+        notations = [_decimal_mark(texts)]
+        if _are_dates(texts):
+            notations.insert(0, "day first" if is_day_first(texts, column.name) else "month first")
+        for notation in notations:
             values = _as_numbers(column, notation)
             known = values[~np.isnan(values)]
             if len(known) and len(known) >= _MIN_READABLE_SHARE * len(texts):
@@ -268,17 +269,13 @@ def _category(cell: object) -> str:
     return folded(plain_label(as_text(cell)))
 
 
-def _date_order(cells: list[str], column: Hashable) -> str:
-    """Return which comes first in a column's dates such as 31/12/2030."""
-    dates = list(filter(None, map(_YEAR_LAST.match, cells)))
-    if any(int(date[3]) > 12 for date in dates) or not dates:
-        return "month first"
-    if any(int(date[1]) > 12 or date[2] == "." for date in dates):
-        return "day first"
-    raise ValueError(
-        f"In the column {column!r}, it can't be told whether dates such as {dates[0].string!r} "
-        "have the day or the month first. Write them like 2030-12-31."
-    )
+def _are_dates(cells: list[str]) -> bool:
+    """Tell whether most cells are dates in either order, and not codes such as 40-47-84."""
+    dates = [cell for cell in cells if _DATE.match(cell)]
+    if len(dates) <= len(cells) / 2:
+        return False
+    seconds = _as_numbers(pd.Series(dates[:_N_INSPECTED], dtype=object), "month first")
+    return bool(np.isnan(seconds).mean() < 0.5)
 
 
 def _decimal_mark(cells: list[str]) -> str:
@@ -310,9 +307,9 @@ def _as_numbers(column: pd.Series, notation: str) -> NDArray[np.float64]:
         texts = column.map(as_text).astype(object).str.strip()
         dates = pd.to_datetime(texts, errors="coerce", utc=True, format="ISO8601")
         others = texts.where(dates.isna() & texts.str.match(_DATE))
-        is_day_first = notation == "day first"
+        dayfirst = notation == "day first"
         dates = dates.fillna(
-            pd.to_datetime(others, errors="coerce", utc=True, format="mixed", dayfirst=is_day_first)
+            pd.to_datetime(others, errors="coerce", utc=True, format="mixed", dayfirst=dayfirst)
         )
         values = (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
     numbers = values.to_numpy(np.float64, na_value=np.nan)

@@ -5,6 +5,7 @@ import re
 import pandas as pd
 
 from modal_bemps.tables.cells import folded
+from modal_bemps.tables.dates import is_day_first
 
 BLANK = "(blank)"
 
@@ -41,7 +42,8 @@ def groups_of(cells: pd.Series) -> pd.Series:
 def _months(cells: list[str], column: str) -> dict[str, str]:
     """Return the month of each cell that is a date."""
     numeric = {cell: match for cell in cells for match in [_YEAR_LAST.fullmatch(cell)] if match}
-    month_group = _month_group(list(numeric.values()), column)
+    order_matters = [cell for cell, match in numeric.items() if int(match[1]) != int(match[3])]
+    month_group = 3 if is_day_first(order_matters, column) else 1
     months = {}
     for cell in cells:
         year_first = _YEAR_FIRST.fullmatch(cell)
@@ -57,18 +59,3 @@ def _months(cells: list[str], column: str) -> dict[str, str]:
         if 1 <= month <= 12:
             months[cell] = f"{year}-{month:02}"
     return months
-
-
-def _month_group(dates: list[re.Match[str]], column: str) -> int:
-    """Return which part is the month, in dates such as 31/12/2030."""
-    is_day_first = any(int(date[1]) > 12 for date in dates)
-    is_month_first = any(int(date[3]) > 12 for date in dates)
-    if is_day_first != is_month_first:
-        return 3 if is_day_first else 1
-    unclear = [date[0] for date in dates if date[2] != "." and int(date[1]) != int(date[3])]
-    if unclear:
-        raise ValueError(
-            f"In the column {column!r}, it can't be told whether dates such as {unclear[0]!r} have "
-            "the day or the month first. Write them like 2030-12-31."
-        )
-    return 3

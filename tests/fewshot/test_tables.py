@@ -151,9 +151,16 @@ def test_dates_in_any_spelling(spelling):
     np.testing.assert_array_equal(ColumnEncoder.fit(typed).transform(typed), expected)
 
 
-def test_ambiguous_dates_are_refused():
+@pytest.mark.parametrize("days", [["01/02/2030", "03/04/2030"], ["13/02/2030", "02/13/2030"]])
+def test_ambiguous_dates_are_refused(days):
     with pytest.raises(ValueError, match="day or the month first"):
-        ColumnEncoder.fit(pd.DataFrame({"day": ["01/02/2030", "03/04/2030"]}))
+        ColumnEncoder.fit(pd.DataFrame({"day": days}))
+
+
+def test_codes_that_look_like_dates_are_categories():
+    frame = pd.DataFrame({"branch": ["40-47-84", "20-35-90", "60-83-71", "20-11-22"] * 2})
+    frame.loc[8] = "09-25-33"
+    assert ColumnEncoder.fit(frame).transform(frame).shape == (9, 4)
 
 
 def test_labels_among_the_features_are_pointed_out(caplog):

@@ -29,3 +29,7 @@ def test_letter_case_and_blanks():
 def test_ambiguous_dates_are_refused():
     with pytest.raises(ValueError, match="day or the month first"):
         groups_of(pd.Series(["01/02/2030", "03/04/2030"]))
+
+
+def test_dates_that_read_alike_in_both_orders_are_grouped():
+    assert groups_of(pd.Series(["01/01/2030", "02/02/2031"])).tolist() == ["2030-01", "2031-02"]
