@@ -30,9 +30,11 @@ from modal_bemps.experiments.folder import (
     read_results,
 )
 from modal_bemps.experiments.rounds import Schedule, SimulatedRound
+from modal_bemps.fewshot.estimators import FewShotCommittee
 from modal_bemps.labels.arrays import Labels
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.kinds import label_kind_for
+from modal_bemps.labels.multi_label import form_of
 from modal_bemps.networks.recipes import RECIPES_VERSION
 from modal_bemps.runtime.arguments import check_choice, check_count
 from modal_bemps.runtime.devices import streaming
@@ -75,7 +77,7 @@ def run_experiment(
     seeds : list of int
         Within a seed, every run starts from the same labels.
     n_start : int
-        Labels at the start, stratified.
+        Labels at the start, stratified. A ``FewShotCommittee`` with one class per row needs none.
     batch_size, n_rounds : int
         The committee is tested at the start and after each of ``n_rounds`` batches.
         For a tagger these count sentences, and the results count their words.
@@ -94,7 +96,7 @@ def run_experiment(
         Everything in the folder, as ``read_results`` gives it.
     """
     schedule = Schedule(
-        check_count("n_start", n_start, minimum=2),
+        check_count("n_start", n_start, minimum=0),
         check_count("batch_size", batch_size),
         check_count("n_rounds", n_rounds),
         check_count("n_validation", n_validation),
@@ -112,6 +114,8 @@ def run_experiment(
         schedule,
         ExperimentFolder(folder),
     )
+    if experiment.needs_first_labels():
+        check_count("n_start", n_start, minimum=2)
     runs = experiment.strategy_runs(setups, seeds)
     if all_labels:
         runs += experiment.all_labels_runs()
@@ -129,6 +133,13 @@ class _Experiment:
     strategies: dict[str, Strategy]
     schedule: Schedule
     folder: ExperimentFolder
+
+    def needs_first_labels(self) -> bool:
+        """Tell whether any model can't be tested before it has labels."""
+        if not all(isinstance(model, FewShotCommittee) for model in self.models.values()):
+            return True
+        # Only the labels show a model that a row can have several.
+        return any(form_of(data.y_pool) for data in self.datasets.values())
 
     def strategy_runs(self, setups: dict[str, list[str]], seeds: list[int]) -> list[Run]:
         """Return a run per data set, model, seed, strategy and validation set-up of that model."""

@@ -41,6 +41,21 @@ def test_a_few_shot_committee_gets_the_pool_and_a_strategy_the_labelled_rows(tmp
     assert "model" not in results
 
 
+def test_only_a_few_shot_committee_starts_with_no_label(tmp_path):
+    lists = [[label, 4] for label in y.tolist()]
+    multi_label = {"blobs": Dataset(X[:80], lists[:80], X[80:], lists[80:])}
+    options = SMALL | {"n_start": 0, "n_rounds": 1}
+    for data, model in (DATA, GaussianNB()), (multi_label, FewShotCommittee()):
+        with pytest.raises(ValueError, match="n_start"):
+            run_experiment(tmp_path, data, model, ["random"], **options)
+    for _ in range(2):  # The second call reads the stored rounds.
+        results = run_experiment(
+            tmp_path, DATA, FewShotCommittee(), ["random", "coremse"], **options
+        )
+    assert results.query("strategy == 'coremse'").n_labels.tolist() == [0, 5, 0, 5]
+    assert write_report(tmp_path).exists()
+
+
 def test_the_command_compares_both_committees(tmp_path, reviews, tiny_model, capsys):
     pd.DataFrame({"text": reviews[0], "label": reviews[1]})[:60].to_csv(tmp_path / "reviews.csv")
     common = (
