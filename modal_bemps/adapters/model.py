@@ -41,6 +41,7 @@ from modal_bemps.adapters.protocol import ModelProtocol, Traits
 from modal_bemps.labels.arrays import Labels
 from modal_bemps.labels.base import LabelKind
 from modal_bemps.labels.numbers import NumericLabel
+from modal_bemps.labels.spans import SpanLabel
 from modal_bemps.rows.containers import Positions, Rows, count
 
 
@@ -122,6 +123,11 @@ def adapt(estimator: Any, taught: LabelKind | None = None) -> ModelProtocol:
     """
     if isinstance(estimator, ModelProtocol):
         return estimator
+    if isinstance(getattr(estimator, "label_kind", None), SpanLabel):
+        raise TypeError(
+            "Learners and strategies don't take a SpanTagger. Use a FewShotTagger on sentences "
+            "that are lists of words or, for raw texts, Campaign.create(..., spans=True)."
+        )
     return _adapter_class(estimator)(estimator, taught)
 
 

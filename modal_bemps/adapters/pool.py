@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
@@ -48,6 +49,12 @@ class Pool:
     def keys(self) -> Keys:
         """Return a number per row that only its copies share."""
         return self.model.adapted.row_keys(self.X)
+
+    def is_empty(self) -> NDArray[np.bool_]:
+        """Return which rows have no item to label, as a sentence with no word."""
+        if not self.model.traits.checks_rows:  # A Pipeline's rows may not be sentences yet.
+            return np.zeros(len(self), dtype=bool)
+        return np.asarray(self.model.label_kind.spans(self.X).sizes == 0)
 
     def rows_to_encode(self, batch_size: int, *, is_cold: bool) -> Positions | None:
         """Return the rows to pick from, where encoding all would keep the user waiting."""

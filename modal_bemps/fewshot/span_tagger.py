@@ -15,7 +15,7 @@ from modal_bemps.labels.arrays import Labels, check_aligned
 from modal_bemps.labels.spans import Span, SpanLabel, Tagging, from_tags, span_f1, to_tags
 from modal_bemps.labels.tags import entity_types
 from modal_bemps.networks.cache import CacheDir
-from modal_bemps.rows.containers import Rows
+from modal_bemps.rows.containers import Rows, check_texts
 from modal_bemps.rows.words import Offsets, passage_offsets, word_offsets
 from modal_bemps.runtime.devices import Device
 from modal_bemps.runtime.seeds import Seed
@@ -83,7 +83,7 @@ class SpanTagger(BaseEstimator):
     def taggings(self, X: Rows) -> list[Tagging]:
         """Return each text's spans, and the probability that its least sure passage is right."""
         check_is_fitted(self)
-        texts = _checked_texts(X)
+        texts = check_texts(X)
         spans: list[list[Span]] = [[] for _ in texts]
         confidences = [1.0] * len(texts)
         for passages in _in_batches(_passages(texts)):
@@ -98,7 +98,7 @@ class SpanTagger(BaseEstimator):
     def label_probability(self, X: Rows, y: Any) -> NDArray[np.float64]:
         """Return the probability that each text has these spans, in its least likely passage."""
         check_is_fitted(self)
-        texts = _checked_texts(X)
+        texts = check_texts(X)
         lowest = np.ones(len(texts))
         for passages in _in_batches(self._labelled_passages(texts, y)):
             positions, _, words, tags = map(list, zip(*passages, strict=True))
@@ -107,7 +107,7 @@ class SpanTagger(BaseEstimator):
 
     def predict_proba(self, X: Rows) -> NDArray[np.float64]:
         """Return, for each text and class, the probability of the word most likely to have it."""
-        texts = _checked_texts(X)
+        texts = check_texts(X)
         classes = self.classes_
         has_class = np.array([tag[2:] == classes for tag in self.tagger_.classes_])
         highest = np.zeros((len(texts), len(classes)))
@@ -142,14 +142,14 @@ class SpanTagger(BaseEstimator):
     def unwrap(self, rows: Rows) -> tuple[FewShotTagger, list[list[str]]]:
         """Return the tagger and each text's words, which is what a strategy takes."""
         tagger = self.tagger_ if hasattr(self, "tagger_") else self._new_tagger()
-        texts = _checked_texts(rows)
+        texts = check_texts(rows)
         # A blank text can be picked too, and a strategy needs a word to score.
         return tagger, [[text[a:b] for a, b in word_offsets(text)] or ["."] for text in texts]
 
     def _new_tagger(self) -> FewShotTagger:
         options = self.get_params(deep=False)
         if self.unlabelled is not None:
-            texts = _checked_texts(self.unlabelled, "unlabelled")
+            texts = check_texts(self.unlabelled, "unlabelled")
             options["unlabelled"] = [passage.words for passage in _passages(texts)]
         if self.classes is not None:  # As tags, since a class's name may look like one.
             tags = [f"{prefix}-{name}" for name in self.classes for prefix in "BI"]
@@ -158,20 +158,10 @@ class SpanTagger(BaseEstimator):
 
     def _labelled_passages(self, X: Rows, y: Any) -> Iterator[_Passage]:
         check_aligned(X, y)
-        texts = _checked_texts(X)
+        texts = check_texts(X)
         labels = self.label_kind.check(y, len(texts), "y", self.classes)
         self.label_kind.check_items(texts, labels)
         return _passages(texts, labels.tolist())
-
-
-def _checked_texts(X: Rows, name: str = "X") -> list[str]:
-    if isinstance(X, str) or getattr(X, "ndim", 1) != 1:
-        raise ValueError(f"{name} must be a list or a column of texts, got {X!r:.60}.")
-    texts = list(X)
-    for position, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise ValueError(f"{name} must be texts, but position {position} holds {text!r:.60}.")
-    return texts
 
 
 def _passages(texts: list[str], labels: Sequence[list[Span]] = ()) -> Iterator[_Passage]:

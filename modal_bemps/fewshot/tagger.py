@@ -169,13 +169,6 @@ class FewShotTagger(TaggerMixin, BaseEstimator, ModelProtocol):
         check_is_fitted(self)
         return self._tags.names
 
-    @property
-    def can_suggest(self) -> bool:
-        """Whether it has anything to go by: a labelled entity, or a model's guesses at one."""
-        if self.state_ is not None:
-            return self.state_.is_trained or bool(self.state_.guessers)
-        return any(matching_types(backbone, self._tags) for backbone in self._backbones())
-
     def __sklearn_is_fitted__(self) -> bool:
         """Declared classes or a token-classification model are enough to predict."""
         return self.state_ is not None or self._predicts_without_labels
@@ -192,7 +185,7 @@ class FewShotTagger(TaggerMixin, BaseEstimator, ModelProtocol):
         """Whether it must be fitted before it can vote."""
         if self.state_ is not None:
             return not self.state_.guessers
-        return not self.can_suggest
+        return not any(matching_types(backbone, self._tags) for backbone in self._backbones())
 
     @property
     def declared_classes(self) -> Any:

@@ -20,6 +20,7 @@ from modal_bemps.rows.texts import Spans, as_lists
 OUTSIDE = "O"
 
 _PREFIXED = re.compile(r"([BIMELSU])(?:$|[-_])(.*)", re.DOTALL)
+_SUFFIXED = re.compile(r"(.+)[-_]([BI])")
 _BIO = re.compile(r"[BI][-_]")
 _OPENS, _CLOSES = "BSU", "ELSU"
 
@@ -59,6 +60,7 @@ def entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
     [('PER', 0, 2), ('PER', 2, 3), ('LOC', 4, 5)]
     """
     start, parts = 0, [_parts(tag) for tag in [*tags, OUTSIDE]]
+    _check_not_suffixed(tags)
     for stop, ((prefix, kind), (next_prefix, next_kind)) in enumerate(pairwise(parts), 1):
         if kind != next_kind or prefix in _CLOSES or next_prefix in _OPENS:
             if kind != OUTSIDE:
@@ -71,6 +73,17 @@ def _parts(tag: str) -> tuple[str, str]:
         raise TypeError(f'Entities need tags such as "B-PER" and "O", got {tag!r}.')
     match = _PREFIXED.fullmatch(tag)
     return (match[1], match[2]) if match else ("I", tag)
+
+
+def _check_not_suffixed(tags: Sequence[str]) -> None:
+    """Refuse a tag such as PER-B, which would be read as a type."""
+    for match in filter(None, map(_SUFFIXED.fullmatch, tags)):
+        tag = match.string
+        if not _PREFIXED.fullmatch(tag):
+            raise ValueError(
+                f"A tag has its B or I first. Write {tag!r} as '{match[2]}-{match[1]}' or, if all "
+                f"of it is the type, as 'I-{tag}'."
+            )
 
 
 def entity_types(tags: Iterable[str]) -> list[str]:

@@ -39,7 +39,7 @@ _ONE_PER_ROW = {"gradients": "BADGE needs one gradient", "features": "Herding ne
 
 @dataclass(frozen=True)
 class Query:
-    """A request for ``size`` rows of a pool. Copies of a row only fill up a batch."""
+    """A request for ``size`` rows of a pool. Copies and empty sentences only fill up a batch."""
 
     pool: Pool
     size: int
@@ -88,8 +88,8 @@ class Query:
         return self.pool.keys()
 
     def _separate_copies(self, ranked: Positions) -> tuple[Positions, Positions]:
-        is_copy = pd.Index(self._keys[ranked]).duplicated()
-        return ranked[~is_copy], ranked[is_copy]
+        adds_nothing = pd.Index(self._keys[ranked]).duplicated() | self.pool.is_empty()[ranked]
+        return ranked[~adds_nothing], ranked[adds_nothing]
 
     def _select_distinct(self, ranked: Positions, select: Select | None) -> Positions:
         distinct, copies = self._separate_copies(ranked)

@@ -243,9 +243,7 @@ def test_a_batch_goes_to_new_names_and_not_to_near_copies(tagger):
 def test_classes_are_types_or_tags(tiny, classes):
     tiny.set_params(classes=classes)
     assert tiny.fit([], []).predict([["Oslo"]]) == [["O"]]
-    assert not tiny.can_suggest
     assert len(tiny.fit(X, y).classes_) == 7
-    assert tiny.can_suggest
     with pytest.raises(ValueError, match="B-DATE"):
         tiny.fit([["May"]], [["I-DATE"]])
     assert len(tiny.classes_) == 7
@@ -268,7 +266,6 @@ def test_a_token_classifier_suggests_before_any_label_and_yields_to_labels(
 ):
     tagger = mb.FewShotTagger([token_classifier], classes=["Person", "date"])
     learner = mb.ActiveLearner(tagger)
-    assert tagger.can_suggest
     assert learner.predict([["a", "b"]]) == [["B-Person", "B-Person"]]
     assert len(learner.query(X, n_instances=3)[0]) == 3
     tagger.save(tmp_path)
@@ -276,7 +273,7 @@ def test_a_token_classifier_suggests_before_any_label_and_yields_to_labels(
     learner.teach(X, [["O"] * len(words) for words in X])
     assert learner.score(X_NEW, [["O"] * len(words) for words in X_NEW]) > 0.95
     assert "B-MISC" in mb.FewShotTagger([token_classifier]).classes_
-    assert not mb.FewShotTagger([token_classifier], classes=["drug"]).can_suggest
+    assert mb.FewShotTagger([token_classifier], classes=["drug"]).predict([["a"]]) == [["O"]]
 
 
 def test_a_learner_starts_cold_and_goes_on_by_coremse(tiny):
@@ -287,6 +284,28 @@ def test_a_learner_starts_cold_and_goes_on_by_coremse(tiny):
     learner.teach(batch, [[*y, []][at] for at in positions])
     assert learner.query_strategy is mb.bemps_coremse
     assert len(learner.query(X_NEW, n_instances=4)[0]) == 4
+
+
+def test_empty_sentences_only_fill_up_a_cold_start(tiny):
+    pool = [[], *X[:6], []]
+    assert sorted(mb.bemps_coremse(tiny, pool, 6)) == [1, 2, 3, 4, 5, 6]
+    assert sorted(mb.bemps_coremse(tiny, pool, 8)) == list(range(8))
+
+
+def test_tags_with_the_prefix_last_are_refused(tiny):
+    tags = [["PER-B", "PER-I", "O"]]
+    with pytest.raises(ValueError, match="'PER-B' as 'B-PER'"):
+        tiny.fit([["Li", "Wei", "left"]], tags)
+    with pytest.raises(ValueError, match="'PER-B' as 'B-PER'"):
+        mb.entity_f1(tags, tags)
+    assert list(entities(["B-HEP-B", "I-HEP-B"])) == [("HEP-B", 0, 2)]
+
+
+def test_a_span_tagger_in_a_learner_says_what_to_use():
+    with pytest.raises(TypeError, match=r"FewShotTagger.*spans=True"):
+        mb.ActiveLearner(mb.SpanTagger())
+    with pytest.raises(TypeError, match="FewShotTagger"):
+        mb.bemps_coremse(mb.SpanTagger(), ["Li left"])
 
 
 def test_a_saved_tagger_predicts_and_picks_alike(tiny, tmp_path):
