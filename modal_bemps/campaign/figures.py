@@ -34,8 +34,6 @@ class Accuracy:
     """How the estimate was made, in words to show beside it."""
     metric: str = "accuracy"
     """Or "micro F1" for several labels, "entity F1" for spans, and "RMSE" for numbers."""
-    describes: str = "open rows"
-    """Or "new rows": those that are like the file's, and that the model has not seen."""
     n_labels: int = 0
     """Of the model that was judged."""
     n_skipped: int = 0
@@ -145,7 +143,6 @@ def _accuracy_of_guesses(
         n_rows=len(checked),
         method=method,
         metric=kind.metric,
-        describes="new rows",
         n_skipped=sum(sample.answers[at] is None for at in guesses),
         unknown=weights.unknown,
     )
@@ -199,7 +196,6 @@ class _Judge:
             n_rows=len(checked),
             method=self._method(pairs, n_skipped, weights.unknown, of_open),
             metric=self._kind.metric,
-            describes="open rows" if of_open else "new rows",
             n_labels=self._header.n_labels,
             n_skipped=n_skipped,
             unknown=weights.unknown,

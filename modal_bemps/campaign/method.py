@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from modal_bemps.campaign import summary
+from modal_bemps.campaign import phrases
 from modal_bemps.campaign.status import agreement_f1
 from modal_bemps.campaign.store import Reason, Store
 from modal_bemps.labels.base import LabelKind
@@ -62,7 +62,7 @@ def _agreement(store: Store) -> str:
     if not units:
         return "No row was labelled by two people."
     kind = store.settings().label_kind
-    rows = f"{summary.rows(len(units))} that several people labelled"
+    rows = f"{phrases.rows(len(units))} that several people labelled"
     if kind.has_offsets:
         f1 = agreement_f1(store)
         return f"Entity F1 between people is {'unknown' if f1 is None else f'{f1:.2f}'}, on {rows}."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from modal_bemps.campaign import summary
+from modal_bemps.campaign import phrases, summary
 from modal_bemps.campaign.figures import Accuracy
 from modal_bemps.campaign.method import Method
 from modal_bemps.campaign.status import Status
@@ -75,5 +75,5 @@ def _ticks(low: float, high: float, least_step: float) -> list[float]:
     return [step * n for n in range(first, last + 1)]
 
 
-TEMPLATE_GLOBALS = {"summary": summary, "chart_of": chart_of}
+TEMPLATE_GLOBALS = {"phrases": phrases, "summary": summary, "chart_of": chart_of}
 """What templates/status.html needs beside the status."""

@@ -1,13 +1,13 @@
 """Where a campaign stands, and whether to go on. It is read from the store, and needs no model."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from modal_bemps.campaign.audit import Guarantee, audit_of
 from modal_bemps.campaign.engines import Engine, engine_for
 from modal_bemps.campaign.figures import Accuracy, Figures, weak_label_accuracies
+from modal_bemps.campaign.phrases import first_few, percent, rows
 from modal_bemps.campaign.recall import Finding, finding_in
 from modal_bemps.campaign.store import Hold, Store
 from modal_bemps.labels import estimates
@@ -121,7 +121,7 @@ class Status(Figures):
         )
         if self.lacks_a_class:
             return (
-                f"{_rows(self.n_skipped)} were skipped, and the model will give rows like them a "
+                f"{rows(self.n_skipped)} were skipped, and the model will give rows like them a "
                 f'wrong class. If they fit no class, label them all as "other". {advice}'
             )
         return advice
@@ -203,16 +203,16 @@ def agreement_f1(store: Store) -> float | None:
 
 def _advice_on_finding(finding: Finding) -> str:
     """Say whether to stop reading, and if not, why."""
-    found = f"{finding.n_found:,} of the {_rows(finding.n_read)} read are {finding.name}"
+    found = f"{finding.n_found:,} of the {rows(finding.n_read)} read are {finding.name}"
     if finding.is_complete:
         return f"You can stop: {found}, which is 95% of all such rows with 95% confidence."
-    holders = f" ({_first_few(finding.holders)})" if finding.holders else ""
+    holders = f" ({first_few(finding.holders)})" if finding.holders else ""
     counts = {
         "appended or opened again": len(finding.unranked),
         f"handed out and not answered{holders}": finding.n_passed_over,
         "skipped": finding.n_skipped,
     }
-    unseen = " and ".join(f"the {_rows(n)} {how}" for how, n in counts.items() if n)
+    unseen = " and ".join(f"the {rows(n)} {how}" for how, n in counts.items() if n)
     if finding.is_nearly_complete:
         return (
             f"Keep reading: {found}, but more may be among {unseen}. Only those are left to read."
@@ -231,7 +231,7 @@ def _advice_on_finding(finding: Finding) -> str:
 
 def _advice_on_target(status: Status, guarantee: Guarantee) -> str:
     """Say that the file is done, or what is left to do."""
-    target = f"{100 * guarantee.target:g}%"
+    target = percent(guarantee.target)
     if guarantee.is_met:
         return (
             f"Done. With 95% confidence, at least {target} of the {status.n_rows:,} labels are "
@@ -243,7 +243,7 @@ def _advice_on_target(status: Status, guarantee: Guarantee) -> str:
             f"are skipped where {guarantee.n_allowed:,} may be wrong. Give those rows a class."
         )
     if guarantee.is_waiting and guarantee.holders:
-        holders = _first_few([name or "somebody with no name" for name in guarantee.holders])
+        holders = first_few([name or "somebody with no name" for name in guarantee.holders])
         return f"Nearly done: {target} should be reached with the rows held by {holders}."
     left = f"about {float(f'{guarantee.n_more:.2g}'):,.0f} more"
     if guarantee.is_auditing:
@@ -282,11 +282,11 @@ def _advice_on_progress(status: Status, n_labels: int, share_changed: float) -> 
     if scarce:
         return (
             f"Keep labelling: {evidence}, but there are under {_MIN_LABELS} labels of "
-            f"{_first_few(scarce)}. Search for such rows, or remove a class that doesn't occur."
+            f"{first_few(scarce)}. Search for such rows, or remove a class that doesn't occur."
         )
     if is_stable:
         rare = [name for name, score in status.scores.items() if score.is_too_rare]
-        doubt = f" But the model may still miss rows of {_first_few(rare)}." if rare else ""
+        doubt = f" But the model may still miss rows of {first_few(rare)}." if rare else ""
         return f"More labels are no longer paying much: {evidence}.{doubt}"
     return (
         f"More labels may no longer be paying: {evidence}, but the check rows show no gain "
@@ -304,13 +304,3 @@ def _has_levelled_off(status: Status) -> bool:
         return False
     rise = now.estimate - earlier[-1].estimate
     return rise >= 0 if now.metric == "RMSE" else rise <= 0
-
-
-def _rows(count: int) -> str:
-    return "1 row" if count == 1 else f"{count:,} rows"
-
-
-def _first_few(names: Sequence[str]) -> str:
-    if len(names) <= 4:
-        return ", ".join(names)
-    return f"{', '.join(names[:3])} and {len(names) - 3} more"

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+from modal_bemps.campaign.phrases import first_few, percent, rows
+
 if TYPE_CHECKING:
     from modal_bemps.campaign.figures import Accuracy
     from modal_bemps.campaign.shares import Shares
@@ -12,11 +14,6 @@ if TYPE_CHECKING:
     from modal_bemps.campaign.store import Hold
     from modal_bemps.campaign.threshold import Threshold
     from modal_bemps.labels.estimates import ClassScore
-
-
-def rows(count: int, noun: str = "row") -> str:
-    """Return a number of rows in words."""
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def progress(status: Status) -> str:
@@ -68,11 +65,6 @@ def weak_labels(status: Status) -> tuple[str, list[tuple[str, str, str]]]:
     return f"Weak labels{metric}", lines
 
 
-def percent(share: float) -> str:
-    """Return a share that a user chose, with all its digits."""
-    return f"{100 * share:g}%"
-
-
 def threshold(found: Threshold) -> str:
     """Say which predictions can be acted on, or what it takes to know."""
     right = f"right at least {percent(found.min_accuracy)} of the time"
@@ -94,17 +86,19 @@ def threshold(found: Threshold) -> str:
 
 def shares(found: Shares) -> str:
     """Say what the shares rest on, and how to narrow their intervals."""
+    from modal_bemps.labels.estimates import MIN_CHECKS
+
     if not found.n_to_halve:
         return "Every row is labelled or skipped, so these figures are exact."
     sentences = [f"The 95% intervals come from {rows(found.n_checks, 'check row')}."]
     if found.thin_groups:
-        names = ", ".join(found.thin_groups[:5]) + ", ..." * (len(found.thin_groups) > 5)
+        names = first_few(found.thin_groups)
         where = f" in {names}" if names else ""
         sentences.append(
-            f"There are under 10{where}, so the model's estimate is unchecked there, and the "
-            "interval allows for any label on the open rows."
+            f"There are under {MIN_CHECKS}{where}, so the model's estimate is unchecked there, and "
+            "the interval allows for any label on the open rows."
         )
-    if found.n_checks >= 10:
+    if found.n_checks >= MIN_CHECKS:
         sentences.append(f"About {found.n_to_halve:,} more would make them half as wide.")
     return " ".join(sentences)
 

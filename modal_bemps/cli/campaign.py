@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from modal_bemps.campaign import summary
+from modal_bemps.campaign import phrases, summary
 from modal_bemps.cli import reports
 from modal_bemps.cli.options import (
     PATH,
@@ -291,7 +291,7 @@ def release(folder: str, name: str | None) -> None:
     """Let others have the rows that a person holds."""
     campaign = _open(folder)
     n_freed = campaign.release(name)
-    say(f"Freed {summary.rows(n_freed)}.")
+    say(f"Freed {phrases.rows(n_freed)}.")
     for line in reports.holds(_counts(campaign)):
         say(line)
 
@@ -452,7 +452,7 @@ def export(
                 "--answers goes with neither --predict nor --only-labelled, nor --prodigy."
             )
         table = _open(folder).answers(output, history=history, **writing)
-        say(f"Wrote {summary.rows(len(table))} of answers to {output}.")
+        say(f"Wrote {phrases.rows(len(table))} of answers to {output}.")
     else:
         table = _open(folder).export(
             output,
@@ -463,7 +463,7 @@ def export(
             device=device,
             **writing,
         )
-        say(f"Wrote {summary.rows(len(table))} to {output}, {table.label.count():,} with a label.")
+        say(f"Wrote {phrases.rows(len(table))} to {output}, {table.label.count():,} with a label.")
 
 
 @click.command(cls=Command)
@@ -522,7 +522,7 @@ def predict(
             yield part
 
     output_file.write(predicted_parts())
-    say(f"Wrote {summary.rows(n_rows)} to {output}.")
+    say(f"Wrote {phrases.rows(n_rows)} to {output}.")
     if predictor.fast:
         say(predictor.fast.note)
     if threshold:
@@ -549,7 +549,7 @@ def shares(
     found = estimate_shares(campaign.folder, by, device)
     if file:
         file.write(found.table)
-        say(f"Wrote {summary.rows(len(found.table))} to {output}.")
+        say(f"Wrote {phrases.rows(len(found.table))} to {output}.")
     else:
         say(reports.share_table(found))
     say(one_line(summary.shares(found)))
@@ -630,6 +630,6 @@ def _say_sheet_is_written(
     add_command = ["modal-bemps", "add", folder, output]
     if name:
         add_command += ["--name", name]
-    say(f"Wrote {summary.rows(n_rows)} to {output}.")
+    say(f"Wrote {phrases.rows(n_rows)} to {output}.")
     say(reports.classes(_counts(campaign)))
     say(f"Fill in the labels, then: {shlex.join(add_command)}")

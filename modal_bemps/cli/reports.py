@@ -8,7 +8,7 @@ import sys
 import textwrap
 from typing import TYPE_CHECKING, TextIO
 
-from modal_bemps.campaign import summary
+from modal_bemps.campaign import phrases, summary
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,7 +63,7 @@ def nothing_left(status: Status) -> str:
         return status.advice
     if not status.n_pending:
         return "Every row is labelled or skipped."
-    reason = f"Other people hold the {summary.rows(status.n_pending)} left."
+    reason = f"Other people hold the {phrases.rows(status.n_pending)} left."
     return " ".join([reason, *holds(status)])
 
 
@@ -96,7 +96,7 @@ def added(report: Report) -> str:
 def appended(result: Appended) -> str:
     """Say which rows were new."""
     lines = [
-        f"Appended {summary.rows(result.added)}, and took {result.labelled:,} of the file's labels."
+        f"Appended {phrases.rows(result.added)}, and took {result.labelled:,} of the file's labels."
     ]
     if result.repeats:
         lines.append(f"Left out as repeats of rows that the campaign has: {_ids(result.repeats)}.")

@@ -40,7 +40,7 @@ def test_labels_that_are_noise_are_predicted_at_chance(tmp_path, tickets, tiny_m
         table = tickets[:200].assign(label=np.random.default_rng(seed).choice(classes, 200))
         campaign = Campaign.create(tmp_path / str(seed), table, model=tiny_model())
         found = campaign.status(refresh=True).accuracy
-        assert (found.n_rows, found.describes) == (200, "new rows")
+        assert found.n_rows == 200
         estimates.append(found.estimate)
     assert np.mean(estimates) == pytest.approx(1 / 12, abs=0.02)
 
