@@ -19,10 +19,12 @@ from modal_bemps.campaign.store import Row, Store
 from modal_bemps.labels.base import EmptyLists
 from modal_bemps.labels.cells import notice_missing, plain_label
 from modal_bemps.labels.kinds import label_cells
+from modal_bemps.tables import formats
 from modal_bemps.tables.cells import Problems, as_number, folded, unguarded
 from modal_bemps.tables.columns import find_column, listed_columns, with_accepted_labels
 from modal_bemps.tables.grids import with_progress
 from modal_bemps.tables.reading import Source, name_of, path_of, read_table
+from modal_bemps.tables.workbooks import stored_numbers
 
 logger = logging.getLogger(__name__)
 
@@ -311,6 +313,7 @@ def answers_in(store: Store, sheet: Sheet) -> tuple[list[SheetAnswer], list[int]
         elif label and plain_label(label):
             problems.add(number, partial(classes.why_not, label))
     _check_not_guesses(store, sheet, lines)
+    _check_numbers_are_intact(store, sheet, lines, problems)
     _check_not_shuffled(store, edited, first, problems)
     problems.raise_any()
     _check_same_campaign(edited, len(answers), problems)
@@ -450,6 +453,34 @@ def _check_not_guesses(store: Store, sheet: Sheet, lines: list[_Line]) -> None:
             raise ValueError(
                 f"The column {sheet.label_column!r} of {sheet.name} holds weak labels, which never "
                 "become labels. Get a sheet to fill in with next."
+            )
+
+
+def _check_numbers_are_intact(
+    store: Store, sheet: Sheet, lines: list[_Line], problems: Problems
+) -> None:
+    """Report a label such as 1.1, where a spreadsheet may have made it from the class 1.10."""
+    classes = store.classes()
+    altered = {name: as_number(name) for name in classes if as_number(name) not in (None, name)}
+    twins = {number: name for name, number in altered.items() if number in classes}
+    if not twins or sheet.path is None or formats.format_of(Path(sheet.path)) in formats.TYPED:
+        return
+    if formats.is_workbook(sheet.path):
+        numbers = stored_numbers(Path(sheet.path))
+        twins = {number: name for number, name in twins.items() if number in numbers}
+    # A spreadsheet that changes one such cell changes all, but a person may have retyped some.
+    keeps_spelling = any(line.label.strip() in altered for line in lines)
+    labels = store.answers([line.row.position for line in lines])
+    for line in lines:
+        cell = line.label.strip()
+        label = labels.get(line.row.position)
+        if cell not in twins or label == cell:
+            continue
+        if not keeps_spelling or altered.get(label or "") == cell:
+            problems.add(
+                line.number,
+                f"the label {cell} may be the class {twins[cell]} as a spreadsheet changed it. "
+                f'Write ["{cell}"] or ["{twins[cell]}"]; an xlsx batch keeps labels as they are.',
             )
 
 

@@ -25,6 +25,8 @@ from modal_bemps.tables.formats import is_workbook
 logger = logging.getLogger(__name__)
 
 _SPLITS = ("train", "test")
+_MIN_EXPECTED_CHANGES = 10
+"""With fewer between neighbouring labels, a shuffled table may look sorted by chance."""
 _TEST_SHARE = 0.2
 
 
@@ -95,7 +97,7 @@ def load_dataset(
         How the CSV files' labels are read, as for ``read_dataset``.
     pool_size, test_size : int, optional
         Keep at most this many rows, the first ones. The hub's files are shuffled before, always
-        alike. CSV files are taken in their order, so they should be stored shuffled.
+        alike, and so is a CSV file that is sorted by label.
     """
     kind = kind_from_options(multi_label, numeric, None)
     hub = HUB_SETS.get(name)
@@ -103,6 +105,8 @@ def load_dataset(
     csv_files = [] if folder is None else _csv_files(folder)
     if csv_files:
         pool, test = _read_csv_files(csv_files, kind)
+        pool = _ready_to_cut(pool, pool_size, kind)
+        test = _ready_to_cut(test, test_size, kind)
     elif hub and (multi_label or numeric):
         raise ValueError(f"{name} has one class per row. Leave out --multi-label and --numeric.")
     elif hub:
@@ -212,6 +216,25 @@ def _dataset(
 def _shuffled(table: pd.DataFrame) -> pd.DataFrame:
     # NumPy keeps RandomState's stream the same in every release.
     return table.iloc[np.random.RandomState(0).permutation(len(table))]
+
+
+def _ready_to_cut(table: pd.DataFrame, size: int | None, kind: LabelKind) -> pd.DataFrame:
+    """Shuffle a table whose first rows are no sample. Stored experiments need others' order."""
+    if size is None or not _is_sorted(table.label, kind):
+        return table
+    return _shuffled(table)
+
+
+def _is_sorted(labels: pd.Series, kind: LabelKind) -> bool:
+    """Tell whether neighbours' labels are far more alike than in a shuffled table."""
+    if kind.is_numeric:
+        numbers = pd.Series(kind.values(labels.tolist(), 0))
+        groups = numbers > numbers.median()
+    else:
+        groups = labels.map(lambda label: min(kind.classes_in(label), default=""))
+    n_changes = (groups != groups.shift()).sum() - 1
+    n_expected = len(groups) * (1 - (groups.value_counts(normalize=True) ** 2).sum())
+    return bool(n_expected >= _MIN_EXPECTED_CHANGES and n_changes < n_expected / 3)
 
 
 # Tables

@@ -98,6 +98,17 @@ def holds_only_one_table(path: Path) -> bool:
         return len(set(book.sheet_names) - {CHOICES_SHEET}) == 1
 
 
+def stored_numbers(path: Path) -> set[str]:
+    """Return the cells that a workbook holds as numbers, which have lost their spelling."""
+    if zipfile.is_zipfile(path) and _scan_xml(path).is_sparse:
+        grids = _grids(path, ReadOptions())
+        return {cell for grid in grids.values() for row in grid for cell in row}
+    with path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
+        sheets = [book.get_sheet_by_name(title).to_python() for title in book.sheet_names]
+    cells = (cell for sheet in sheets for row in sheet for cell in row)
+    return {as_text(cell) for cell in cells if isinstance(cell, int | float)}
+
+
 def _choose(grids: dict[str, Grid], headers: dict[str, Header], options: ReadOptions) -> str:
     keys = set(map(folded, options.keys))
     fits = [

@@ -380,3 +380,26 @@ def test_numpys_list_of_several_labels_is_not_one_label(tmp_path):
     table = pd.DataFrame({"text": ["x", "y", "z"], "label": ["a", "b", "['a' 'b']"]})
     with pytest.raises(ValueError, match="is several labels"):
         Campaign.create(tmp_path, table)
+
+
+def test_a_label_that_a_spreadsheet_may_have_made_of_another_class_is_refused(new):
+    campaign = new(classes=["1.1", "1.10", "2"])
+
+    def add(file, labels):
+        table = pd.DataFrame({"id": ["t0", "t1"], "label": labels})
+        (table.to_excel if file.endswith("xlsx") else table.to_csv)(file, index=False)
+        campaign.add(file)
+        return campaign.export().label[:2].tolist()
+
+    for file in "a.csv", "a.xlsx":
+        with pytest.raises(ValueError, match=r"may be the class 1\.10 as a spreadsheet"):
+            add(file, [1.1, 2])
+    assert campaign.status().n_labelled == 0
+    assert add("a.csv", ["1.1", "1.10"]) == ["1.1", "1.10"]
+    with pytest.raises(ValueError, match="row 3"):
+        add("a.csv", ["1.10", "1.1"])
+    assert add("a.csv", ['["1.10"]', '["1.1"]']) == ["1.10", "1.1"]
+    assert add("b.xlsx", ["2", "2"]) == ["2", "2"]
+    campaign.clear("t0")
+    campaign.update(rename_classes={"2": "3"})
+    assert add("b.xlsx", ["1.1", "3"]) == ["1.1", "3"]

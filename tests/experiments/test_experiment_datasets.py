@@ -180,3 +180,27 @@ def test_an_unusable_file_gets_its_cause(tmp_path, content, options, message):
     (tmp_path / "mine.csv").write_text(content)
     with pytest.raises(ValueError, match=message):
         read_dataset(tmp_path / "mine.csv", **options)
+
+
+@pytest.mark.parametrize(
+    ("labels", "options"),
+    [
+        (["a"] * 30 + ["b"] * 30, {}),
+        (["a"] * 15 + ["a;c"] * 15 + ["b"] * 30, {"multi_label": True}),
+        (list(range(60)), {"numeric": True}),
+    ],
+)
+def test_a_sorted_csv_file_is_shuffled_and_any_other_keeps_its_order(tmp_path, labels, options):
+    def load(table):
+        (tmp_path / "own").mkdir(exist_ok=True)
+        for split in "train", "test":
+            named = table.assign(text=[f"{split} {n}" for n in table.index])
+            named.to_csv(tmp_path / "own" / f"{split}.csv", index=False)
+        data = load_dataset("own", data_dir=tmp_path, pool_size=20, test_size=20, **options)
+        return [[int(text.split()[1]) for text in X] for X in (data.X_pool, data.X_test)]
+
+    table = pd.DataFrame({"label": labels})
+    for numbers in load(table):
+        assert 5 <= sum(number < 30 for number in numbers) <= 15
+    shuffled = table.sample(frac=1, random_state=1)
+    assert load(shuffled) == [shuffled.index[:20].tolist()] * 2
