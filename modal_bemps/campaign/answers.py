@@ -21,6 +21,8 @@ class Answer(NamedTuple):
     """Whether the person had the row's label in view, and so means to correct it."""
     note: str | None = None
     """None keeps the note on the person's own earlier answer."""
+    is_review: bool = False
+    """Whether the same label again counts as a confirmation."""
 
 
 class Change(NamedTuple):
@@ -78,12 +80,7 @@ def checked_label(store: Store, row: Row, label: object) -> str:
 
 
 def record(
-    store: Store,
-    answers: list[Answer],
-    person: str,
-    *,
-    is_review: bool = False,
-    source: str | None = None,
+    store: Store, answers: list[Answer], person: str, *, source: str | None = None
 ) -> Report:
     """Log answers for distinct rows, except those that say nothing new."""
     entries = []
@@ -92,7 +89,7 @@ def record(
     n_skipped = 0
     for answer in answers:
         before = answer.state.answer_to_replace(person, has_seen=answer.has_seen)
-        entry = _entry_for(answer, before, person, is_review, source)
+        entry = _entry_for(answer, before, person, source)
         if entry is None:
             continue
         entries.append(entry)
@@ -109,10 +106,10 @@ def record(
 
 
 def _entry_for(
-    answer: Answer, before: Entry | None, person: str, is_review: bool, source: str | None
+    answer: Answer, before: Entry | None, person: str, source: str | None
 ) -> Entry | None:
     """Return the entry for an answer that replaces ``before``, or None if it says nothing new."""
-    row, state, label, has_seen, note = answer
+    row, state, label, has_seen, note, is_review = answer
     own = before if before and before.person == person else None
     own_note = own.note if own else None
     if note is None:

@@ -15,6 +15,7 @@ from modal_bemps.campaign import (
     class_changes,
     database,
     intake,
+    new_classes,
     passages,
     predictions,
     rounds,
@@ -35,7 +36,7 @@ from modal_bemps.campaign.shares import estimate_shares
 from modal_bemps.campaign.sheets import SUGGESTION, Sheet
 from modal_bemps.campaign.status import Status, status_in
 from modal_bemps.campaign.store import Row, Store, new_store, open_store
-from modal_bemps.campaign.suspects import ranked_suspects
+from modal_bemps.campaign.suspects import lacking_new_classes, ranked_suspects
 from modal_bemps.labels.base import EmptyLists
 from modal_bemps.labels.kinds import kind_from_options
 from modal_bemps.labels.names import check_descriptions
@@ -405,6 +406,7 @@ class Campaign:
         remove_classes: Iterable[str] = (),
         skipped_as: str | None = None,
         reopen_skipped: bool = False,
+        confirm_labels: bool = False,
         find: str | None = None,
         target_accuracy: float | None = None,
         image_folder: str | os.PathLike[str] | None = None,
@@ -430,6 +432,9 @@ class Campaign:
         offers them again. ``find=""`` stops finding a class, and ``target_accuracy=0`` drops
         the target. ``image_folder`` is where the images have been moved to.
 
+        With several labels or spans, rows that were labelled before a class was added wait for a
+        review. ``confirm_labels`` says that their labels are complete as they are.
+
         ``weak_label_columns`` and ``feature_columns`` replace those of today, but the columns of a
         ``weak_label_file`` are added. The last four options say how to read that, as in ``create``.
         """
@@ -454,6 +459,8 @@ class Campaign:
             self._settings().changed(model=model)  # Ask the hub before the file is locked.
         with open_store(self.folder, writes=True) as store:
             class_changes.change_classes(store, add_classes, rename_classes or {}, remove_classes)
+            if confirm_labels:
+                new_classes.confirm_labels(store)
             if skipped_as is not None:
                 class_changes.label_skipped(store, skipped_as)
             if reopen_skipped:
@@ -467,6 +474,7 @@ class Campaign:
             if image_folder is not None:
                 images = _images_in(store, image_folder)
             store.set_settings(settings.with_images_in(images, self.folder))
+            new_classes.notice_earlier_labels(store)
 
     def status(self, *, refresh: bool = False, device: str = "auto") -> Status:
         """Return the counts, how good the model is, and whether more labels are still paying.
@@ -540,9 +548,11 @@ class Campaign:
         """Return the ``n`` labels that a model which has not seen them doubts most, worst first.
 
         The columns are id, text, label, suggestion and doubt. Reviewed labels are left out.
+        While rows wait for a review after a new class, it returns those, with no doubt.
         """
         check_device(device)
-        found = ranked_suspects(self.folder, device)[: check_count("n", n)]
+        check_count("n", n)
+        found = (lacking_new_classes(self.folder) or ranked_suspects(self.folder, device))[:n]
         cells = [
             (each.row.id, each.row.text, each.label, each.suggestion, each.doubt) for each in found
         ]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from modal_bemps.campaign.log import Entry
+from modal_bemps.campaign.new_classes import note_new_classes
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Store
 from modal_bemps.labels.base import LabelKind
@@ -47,13 +48,17 @@ def change_classes(
     find = settings.find and new_names[settings.find]
     former = _former_names(settings, new_names, added=descriptions.keys() - stored.keys())
     store.set_settings(replace(settings, find=find, former_class_names=former))
+    note_new_classes(store, kept.keys() - {new_names[name] for name in stored})
 
 
 def label_skipped(store: Store, name: str) -> None:
     """Give every skipped row a class, which is added if it is new."""
     if store.settings().label_kind.has_offsets:
         raise ValueError("A whole row takes no class where spans are marked. Use --reopen-skipped.")
+    added_after = store.settings().classes_added_after
     change_classes(store, [name], {}, [])
+    # The class is for the rows that fit no other, so no labelled row lacks it.
+    store.set_settings(replace(store.settings(), classes_added_after=added_after))
     label = class_named(store.classes(), name)
     store.append([Entry(position, "", "correction", label) for position in _skipped(store)])
 

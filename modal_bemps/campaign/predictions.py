@@ -13,6 +13,7 @@ from modal_bemps.campaign.audit import audit_of
 from modal_bemps.campaign.checks import CheckSample
 from modal_bemps.campaign.columns import with_columns
 from modal_bemps.campaign.fast import FastModel, fast_model
+from modal_bemps.campaign.new_classes import notice_earlier_labels
 from modal_bemps.campaign.rounds import fitted_model
 from modal_bemps.campaign.rows import exported_names, labelled_table, original_table
 from modal_bemps.campaign.settings import Settings
@@ -53,6 +54,8 @@ class Export:
             raise ValueError("Probabilities need classes, and this campaign's labels are numbers.")
         if probabilities and settings.label_kind.has_offsets:
             raise ValueError("Probabilities are of whole rows' classes. For spans, use --predict.")
+        if not predict:  # Fitting says so too.
+            notice_earlier_labels(store)
         positions = _exported_positions(store, only_labelled)
         extras = _extras(store) if predict else pd.DataFrame()
         names = [PROBABILITY.format(name) for name in store.classes()] if probabilities else []

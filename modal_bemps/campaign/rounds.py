@@ -15,6 +15,7 @@ from modal_bemps.campaign.audit import audit_of
 from modal_bemps.campaign.betting import Floats
 from modal_bemps.campaign.checks import check_turns, random_order
 from modal_bemps.campaign.columns import contents, model_rows
+from modal_bemps.campaign.new_classes import notice_earlier_labels
 from modal_bemps.campaign.recall import finding_in
 from modal_bemps.campaign.snapshot import Snapshot
 from modal_bemps.campaign.store import Offer, Reason, Row, Store, open_store
@@ -136,6 +137,7 @@ def judge_model(folder: Path, device: str) -> None:
 def fitted_model(folder: Path, device: str) -> Any:
     """Return the model of all labels so far. If refits can judge it, it also counts as a round."""
     with open_store(folder) as store:
+        notice_earlier_labels(store)
         snapshot = Snapshot.read(store)
         is_stored = snapshot.is_stored_in(store)
     labelled = snapshot.labelled

@@ -25,6 +25,7 @@ from modal_bemps.campaign.answers import (
 from modal_bemps.campaign.audit import audit_of
 from modal_bemps.campaign.checks import CheckSample
 from modal_bemps.campaign.log import Entry, RowState
+from modal_bemps.campaign.new_classes import earlier_labels
 from modal_bemps.campaign.outputs import remember_added
 from modal_bemps.campaign.rows import exported_names, original_table
 from modal_bemps.campaign.settings import Settings
@@ -192,9 +193,12 @@ class Session:
             answer = Answer(row, state, label, has_seen, note)
             if sight and not _should_record(store, answer, person, sight):
                 return Report(labelled=0, skipped=0, unchanged=1, blank=0, changed=[])
-            is_review = has_seen and (sight is not None or state.dispute == "disputed")
+            earlier = earlier_labels(store)
+            is_waiting = earlier is not None and row.position in earlier.positions
+            needs_review = is_waiting or state.dispute == "disputed"
+            is_review = has_seen and (sight is not None or needs_review)
             number_before = store.log_version()
-            report = record(store, [answer], person, is_review=is_review)
+            report = record(store, [answer._replace(is_review=is_review)], person)
             number = store.log_version()
         self.undone = None
         if number != number_before:

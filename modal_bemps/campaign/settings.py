@@ -67,6 +67,8 @@ class Settings:
     """The name that each joined column had in its own file."""
     n_joins: int = 0
     """How many files of weak labels were joined. Each may have changed the stored cells."""
+    classes_added_after: dict[str, int] = field(default_factory=dict)
+    """By its number, the log's last entry before each class that earlier labels may lack."""
 
     @property
     def label_kind(self) -> LabelKind:

@@ -17,6 +17,7 @@ from scipy.special import stdtrit
 
 from modal_bemps.campaign.checks import CheckSample, Guess
 from modal_bemps.campaign.columns import contents, model_rows
+from modal_bemps.campaign.new_classes import earlier_labels
 from modal_bemps.campaign.rows import original_table
 from modal_bemps.campaign.snapshot import Snapshot
 from modal_bemps.campaign.store import Store, open_store
@@ -55,6 +56,9 @@ def estimate_shares(folder: Path, by: str | None, device: str) -> Shares:
         settings = store.settings()
         if settings.label_kind.has_offsets:
             raise ValueError("Shares are of whole rows' classes, and these rows have spans.")
+        earlier = earlier_labels(store)
+        if earlier:
+            raise ValueError(f"The shares would be wrong. {earlier.advice}")
         by, groups = _groups(store, by)
         snapshot = Snapshot.read(store)
         checks = CheckSample(store)

@@ -14,6 +14,7 @@ import pandas as pd
 from modal_bemps.campaign import passages, rows, span_files
 from modal_bemps.campaign.answers import Answer
 from modal_bemps.campaign.log import RowState
+from modal_bemps.campaign.new_classes import earlier_labels
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.store import Row, Store
 from modal_bemps.labels.base import EmptyLists
@@ -328,6 +329,8 @@ def new_answers(
     states = dict(store.states(answer.row.position for answer in given))
     handed_out = store.given_to(person)
     is_for_review = sheet.is_for_review
+    earlier = earlier_labels(store)
+    waiting = set(earlier.positions) if earlier and is_for_review else set()
     answers, outdated = [], []
     untouched = RowState()
     for row, label, labelled_by, _ in given:
@@ -343,7 +346,7 @@ def new_answers(
         # The file that gave the label has been edited, or the row was asked for anew.
         is_fresh = bool(sheet.path and before.source == sheet.path) if before else is_handed_out
         if is_same or is_fresh or not _is_old(state, label, person, labelled_by, has_seen):
-            answers.append(Answer(row, state, label, has_seen))
+            answers.append(Answer(row, state, label, has_seen, is_review=row.position in waiting))
         else:
             outdated.append(row)
     return answers, outdated

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from modal_bemps.campaign.audit import Guarantee, audit_of
 from modal_bemps.campaign.engines import Engine, engine_for
 from modal_bemps.campaign.figures import Accuracy, Figures, weak_label_accuracies
+from modal_bemps.campaign.new_classes import EarlierLabels, earlier_labels
 from modal_bemps.campaign.phrases import first_few, percent, rows
 from modal_bemps.campaign.recall import Finding, finding_in
 from modal_bemps.campaign.store import Hold, Store
@@ -68,6 +69,8 @@ class Status(Figures):
     """How many texts were given, if long ones were cut into passages. Each of those is a row."""
     agreement_f1: float | None = None
     """With spans, the entity F1 of one person's labels against another's."""
+    earlier_labels: EarlierLabels | None = None
+    """The rows that wait for a review, since a class was added after their labels."""
 
     @property
     def label_kind(self) -> LabelKind:
@@ -114,6 +117,8 @@ class Status(Figures):
     @property
     def advice(self) -> str:
         """Whether more labels are still paying, in a sentence or two."""
+        if self.earlier_labels:
+            return self.earlier_labels.advice
         if self.finding:
             return _advice_on_finding(self.finding)
         advice = (
@@ -136,6 +141,7 @@ def counts_in(store: Store) -> Status:
     n_documents = store.n_documents()
     return Status(
         kind=settings.kind,
+        earlier_labels=earlier_labels(store),
         n_documents=n_documents if n_documents < settings.n_rows else None,
         n_rows=settings.n_rows,
         n_labelled=sum(label_counts.values()),

@@ -483,6 +483,15 @@ class Store:
         """Return the rows that people labelled differently, and that nobody has decided."""
         return self._column("SELECT position FROM labels WHERE dispute = 'disputed' ORDER BY 1")
 
+    def labelled_before(self, log_version: int) -> list[int]:
+        """Return the labelled rows whose label nobody has given or confirmed since that entry."""
+        return self._column(
+            "SELECT position FROM labels WHERE label IS NOT NULL AND position NOT IN "
+            "(SELECT position FROM log WHERE number > ?1 AND label IS NOT NULL AND number NOT IN "
+            "(SELECT undoes FROM log WHERE number > ?1 AND undoes IS NOT NULL)) ORDER BY position",
+            log_version,
+        )
+
     def answer_counts(self) -> dict[str | None, int]:
         """Return how many rows have each label, and under None how many are skipped."""
         return dict(self._db.execute("SELECT label, count(*) FROM labels GROUP BY label"))

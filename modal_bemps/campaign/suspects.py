@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from modal_bemps.campaign.checks import CheckSample
+from modal_bemps.campaign.new_classes import earlier_labels
 from modal_bemps.campaign.store import Row, open_store
 from modal_bemps.campaign.training import TrainingSet
 
@@ -23,6 +24,14 @@ class Suspect(NamedTuple):
     doubt: float
     is_doubted: bool
     """Whether the model finds the label unlikely, and predicts another."""
+
+
+def lacking_new_classes(folder: Path) -> list[Suspect]:
+    """Return the rows that were labelled before a class was added. No model can rank those."""
+    with open_store(folder) as store:
+        earlier = earlier_labels(store)
+        answered = store.answered(earlier.positions) if earlier else []
+    return [Suspect(each.row, each.label or "", None, np.nan, is_doubted=True) for each in answered]
 
 
 def ranked_suspects(folder: Path, device: str) -> list[Suspect]:

@@ -405,6 +405,7 @@ def append(folder: str, file: str, **options: Any) -> None:
 )
 @click.option("--image-folder", type=PATH, metavar="DIR", help="where the images are, after a move")
 @click.option("--reopen-skipped", is_flag=True, help="offer all skipped rows again")
+@click.option("--confirm-labels", is_flag=True, help="no labelled row has the added classes")
 @_column_options
 @_settings_options
 @reading_options
@@ -620,7 +621,8 @@ def _review_sheet(campaign: "Campaign", suspects: "pd.DataFrame") -> "pd.DataFra
 
     rows = with_ids(campaign.folder, "", suspects.id.tolist())
     people = [row.answer and row.answer.person for row in rows]
-    sheet = suspects.drop(columns="doubt")
+    # After a new class no row has a doubt, and the column tells add to confirm unchanged labels.
+    sheet = suspects if suspects.doubt.isna().all() else suspects.drop(columns="doubt")
     return sheet.assign(labelled_by=people) if any(people) else sheet
 
 

@@ -27,7 +27,7 @@ def show_progress() -> str:
     n_checked = browsing.n_checked(folder())
     settings = browsing.outline(folder()).settings
     can_estimate = n_checked >= MIN_CHECKS and not site().worker.error
-    has_shares = can_estimate and not settings.label_kind.has_offsets
+    has_shares = can_estimate and not (settings.label_kind.has_offsets or status.earlier_labels)
     return render_template(
         "progress.html",
         status=status,

@@ -2,6 +2,7 @@
 
 import io
 import math
+import secrets
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -96,6 +97,17 @@ def next_check_row() -> str | Response:
     if not rows:
         return go_to(url_for("progress.show_progress"))
     return _label_page(session().view(rows[0].id, show=None, may_review=False), back=this_page())
+
+
+@label_screen.get("/earlier")
+def next_earlier_row() -> str | Response:
+    """Show a row that was labelled before a class was added, with its label filled in."""
+    earlier = browsing.outline(folder()).status.earlier_labels
+    # At random, so that people seldom get the same row, and one that is left doesn't come at once.
+    row = browsing.row_at(folder(), secrets.choice(earlier.positions)) if earlier else None
+    if row is None:
+        return go_to(url_for(".next_row"))
+    return _label_page(session().view(row.id, show=None, may_review=True), back=this_page())
 
 
 @label_screen.get("/row")
@@ -314,6 +326,13 @@ def change_classes() -> Response:
 
     losses = form.getlist("remove") + merges
     return go_to(url_for(".confirm", loss=losses) if losses else url_for(".show_classes"))
+
+
+@classes_screen.post("/classes/confirm-labels")
+def confirm_labels() -> Response:
+    """Take the labels that were given before a class was added to be complete."""
+    site().campaign.update(confirm_labels=True)
+    return go_to(url_for("label.next_row"))
 
 
 @classes_screen.post("/classes/skipped")

@@ -196,3 +196,39 @@ def test_a_killed_migration_is_done_again(tmp_path):
     kill = killed_after("modal_bemps.campaign.database", "_apply_migrations")
     assert run("status", folder, before=kill).returncode == -9
     assert Campaign(folder).status().counts == {"billing": 3, "account": 1, "delivery": 1}
+
+
+@pytest.fixture
+def with_new_class(new):
+    campaign = new(multi_label=True)
+    for id in "t0", "t1", "t2":
+        campaign.label(id, ["billing"], name="Ann")
+    campaign.update(add_classes=["legal"])
+    campaign.label("t3", ["legal"])
+    return campaign
+
+
+def test_rows_labelled_before_a_new_class_are_offered_again(with_new_class):
+    campaign = with_new_class
+    campaign.update(rename_classes={"legal": "law"})
+    assert "class law came after the labels of 3 rows" in campaign.status().advice
+    assert campaign.status().n_labelled == 4
+    with pytest.raises(ValueError, match="shares would be wrong"):
+        campaign.shares()
+    campaign.add(campaign.export())  # An export that comes back is no review.
+    assert campaign.suspects().id.tolist() == ["t0", "t1", "t2"]
+
+    campaign.label("t0", ["billing"], name="Ann")
+    campaign.label("t1", ["billing", "law"], name="Bo")
+    assert main(["review", "c", "--output", "review.csv"]) == 0
+    assert "t2" in Path("review.csv").read_text() and "t1" not in Path("review.csv").read_text()
+    assert main(["add", "c", "review.csv"]) == 0
+    assert campaign.status().earlier_labels is None
+    assert campaign.export().label[:3].tolist() == ["billing", "billing;law", "billing"]
+
+
+@pytest.mark.parametrize("options", [["--confirm-labels"], ["--remove-classes", "legal"]])
+def test_no_row_waits_once_the_new_class_is_settled(with_new_class, options):
+    assert main(["update", "c", *options]) == 0
+    with_new_class.update(skipped_as="other")
+    assert with_new_class.status().earlier_labels is None

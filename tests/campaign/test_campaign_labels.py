@@ -399,7 +399,5 @@ def test_a_label_that_a_spreadsheet_may_have_made_of_another_class_is_refused(ne
     with pytest.raises(ValueError, match="row 3"):
         add("a.csv", ["1.10", "1.1"])
     assert add("a.csv", ['["1.10"]', '["1.1"]']) == ["1.10", "1.1"]
-    assert add("b.xlsx", ["2", "2"]) == ["2", "2"]
-    campaign.clear("t0")
-    campaign.update(rename_classes={"2": "3"})
-    assert add("b.xlsx", ["1.1", "3"]) == ["1.1", "3"]
+    pd.DataFrame({"id": ["t2"], "label": ["1.1"]}).to_excel("text.xlsx", index=False)
+    assert campaign.add("text.xlsx").labelled == 1

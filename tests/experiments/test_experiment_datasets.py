@@ -86,11 +86,12 @@ def test_a_folders_csv_files_give_their_first_rows(tmp_path, suffix):
     (tmp_path / "mine").mkdir()
     tables = {split: sorted_table(split, {"NA": "x", "007": "y"}) for split in ("train", "test")}
     for split, table in tables.items():
+        table["label"] = ["NA", "007"] * 20
         table.to_csv(tmp_path / "mine" / f"{split}{suffix}", index=False)
     data = load_dataset("mine", data_dir=tmp_path, pool_size=25, test_size=3)
     assert data.X_pool == tables["train"].text[:25].tolist()
     assert data.X_test == tables["test"].text[:3].tolist()
-    assert data.y_pool == ["NA"] * 20 + ["007"] * 5
+    assert data.y_pool == ["NA", "007"] * 12 + ["NA"]
 
 
 def test_one_file_is_split_and_no_test_text_stays_in_the_pool(tmp_path, caplog):

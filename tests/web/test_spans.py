@@ -266,3 +266,22 @@ def test_touch_with_many_classes_and_markup(begin):
     open_row(page)
     expect(page.locator("main img")).to_have_count(0)
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_after_a_new_class_labelled_rows_come_again_with_their_spans(begin):
+    campaign, page = begin(TEXT, "It rained")
+    campaign.label(1, [(0, 7, "person")], name="Ann")
+    campaign.update(add_classes=["date"])
+    page.reload()
+    expect(page.locator("#earlier")).to_contain_text("date came after the labels of 1 row")
+    page.get_by_text("Go through them").click()
+    page.wait_for_url("**/earlier")
+    leave(page, "End 3 Enter")
+    assert stored(campaign) == spans(TEXT, {"Ann Lee": "person", "today": "date"})
+    expect(page.locator("#earlier")).to_have_count(0)
+
+    campaign.update(add_classes=["firm"])
+    page.reload()
+    page.get_by_text("Their labels are complete").click()
+    expect(page.locator("#earlier")).to_have_count(0)
+    assert campaign.status().earlier_labels is None
