@@ -464,7 +464,11 @@ def export(
             device=device,
             **writing,
         )
-        say(f"Wrote {phrases.rows(len(table))} to {output}, {table.label.count():,} with a label.")
+        n_labelled = table.label.count()
+        if formats.format_of(Path(output)) in formats.CONLL:  # It has no place for open rows.
+            say(f"Wrote the labelled passages to {output}: {phrases.rows(n_labelled)} in full.")
+        else:
+            say(f"Wrote {phrases.rows(len(table))} to {output}, {n_labelled:,} with a label.")
 
 
 @click.command(cls=Command)

@@ -138,6 +138,8 @@ def _parts(source: Source, options: ReadOptions) -> Iterator[pd.DataFrame]:
 def _read(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame]:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file.")
+    if path.is_fifo():
+        raise ValueError("it is a pipe, which can be read only once. Save it as a file first.")
     size = path.stat().st_size
     kind = formats.format_of(path)
     is_limited = not (options.part_rows and kind in formats.READ_IN_PARTS)

@@ -530,3 +530,9 @@ def test_a_span_tagger_takes_numbers_as_classes_and_refuses_o(tiny_model):
     assert tagger.classes_.tolist() == ["1", "2"]
     with pytest.raises(ValueError, match="O stands for no entity"):
         SpanTagger([tiny_model()]).fit(["Ann flew"], [[(0, 3, "O")]])
+
+
+def test_an_export_to_conll_counts_only_the_rows_that_it_holds(new, capsys):
+    new(spans=True).label("t0", [])
+    assert main(["export", "c", "--output", "out.conll"]) == 0
+    assert "out.conll: 1 row in full" in capsys.readouterr().out

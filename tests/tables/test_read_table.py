@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import os
 import zipfile
 from pathlib import Path
 
@@ -365,3 +366,9 @@ def test_the_encoding_of_a_file_in_parts_is_checked(tmp_path, caplog):
     assert "read as Windows-1252" in caplog.text
     with pytest.raises(ValueError, match="no encoding 'zz'"):
         next(read_in_parts(file, encoding="zz"))
+
+
+def test_a_pipe_is_refused_with_the_cause(tmp_path):
+    os.mkfifo(tmp_path / "rows.csv")
+    with pytest.raises(ValueError, match="it is a pipe"):
+        read_table(tmp_path / "rows.csv")
