@@ -26,7 +26,10 @@ def with_predictions(partition: pd.DataFrame, column: str) -> pd.DataFrame:
     if partition.empty:
         return partition.assign(prediction=pd.Series(dtype="string"), confidence=0.0)
     model = get_worker().plugins[SavedModel.name].model
-    probabilities = model.predict_proba(partition[column].fillna(""))
+    rows = partition.fillna({column: ""})
+    # A model that was fitted on a table also reads its weak labels and features.
+    reads_table = model.text_column or model.weak_label_columns
+    probabilities = model.predict_proba(rows if reads_table else rows[column])
     clear_cache(cache_dir=False)  # These rows will not come again.
     classes = pd.array(model.classes_[probabilities.argmax(1)].astype(str), dtype="string")
     return partition.assign(prediction=classes, confidence=probabilities.max(1))

@@ -15,7 +15,7 @@ from modal_bemps.campaign.columns import with_columns
 from modal_bemps.campaign.fast import FastModel, fast_model
 from modal_bemps.campaign.new_classes import notice_earlier_labels
 from modal_bemps.campaign.rounds import fitted_model
-from modal_bemps.campaign.rows import exported_names, labelled_table, original_table
+from modal_bemps.campaign.rows import FINAL_COLUMNS, exported_names, labelled_table, original_table
 from modal_bemps.campaign.settings import Settings
 from modal_bemps.campaign.span_files import TEXT_COLUMN
 from modal_bemps.campaign.store import Store
@@ -27,7 +27,6 @@ logger = logging.getLogger(__name__)
 
 PROBABILITY = "probability_{}"
 CHECK_MARK = "is_check_row"
-FINAL_COLUMNS = ("final_label", "final_label_source")
 
 Part: TypeAlias = tuple[pd.DataFrame, list[str]]
 """Some rows of a table, with their texts or images."""

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 PERSON = "labelled_by"
 REMARKS = (PERSON, "label_note", "label_status")
 """The columns that an export has beside the label, where any row needs them."""
+FINAL_COLUMNS = ("final_label", "final_label_source")
 ANSWER_COLUMNS = ("id", "person", "label", "note", "time")
 
 _ID, _TEXT, _LABEL, _PERSON, _NOTE, _DISPUTE = range(6)

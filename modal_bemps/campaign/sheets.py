@@ -397,7 +397,7 @@ def notice_unread(store: Store, sheet: Sheet, edited: list[int]) -> None:
     labels = pd.Series(sheet.labels, sheet.numbers, dtype=object)
     notice_missing(labels[labels.map(classes.parse).isna()], "add it with update --add-classes")
     ours = {
-        "final_label",
+        *rows.FINAL_COLUMNS,
         *rows.exported_names(settings, sheet.predicted).values(),
         *settings.columns,
     }

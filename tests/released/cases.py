@@ -5,6 +5,7 @@ from functools import partial
 
 import click
 import numpy as np
+import pandas as pd
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -48,6 +49,30 @@ def rows_for(kind):
         sentences = [text.split() for text in TEXTS]
         return sentences, [["B-X" if word in WORDS[:2] else "O" for word in s] for s in sentences]
     return TEXTS, LABELS
+
+
+_TABLE = pd.DataFrame({"text": TEXTS, "stars": np.arange(36) % 5, "shop": ["a", "b", None] * 12})
+_GUESSED = _TABLE.assign(llm=[None, *LABELS[:-1]])
+_RATED = _TABLE.assign(llm=_TABLE.stars + 10.5)
+_WEAK = {"encoders": ["text_model"], "weak_label_columns": ["llm"]}
+_WORDS, _TAGS = rows_for("TokenCommittee")
+FEW_SHOT_3 = {
+    "weak_classes": ("FewShotCommittee", {"unlabelled": _GUESSED, **_WEAK}, _GUESSED, LABELS),
+    "weak_numbers": (
+        "FewShotRegressor",
+        {"unlabelled": _RATED, **_WEAK},
+        _RATED,
+        list(map(len, TEXTS)),
+    ),
+    "tagger": ("FewShotTagger", {"encoders": ["text_model"]}, _WORDS, _TAGS),
+    "guessing_tagger": ("FewShotTagger", {"encoders": ["tag_model"]}, _WORDS, _TAGS),
+}
+
+
+def outputs_of(model, X):
+    """Return a model's probabilities or numbers at a few rows, end to end."""
+    predict = getattr(model, "predict_proba", model.predict)
+    return np.concatenate([np.ravel(row) for row in predict(X[::7])])
 
 
 def _run(make_model, folder, seeds):
