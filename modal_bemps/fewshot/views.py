@@ -107,7 +107,8 @@ def keys_of(row_kind: RowKind, rows: Rows) -> Keys:
     """Return a number per checked row that only its copies share."""
     if isinstance(rows, Table):  # A row is the same row whatever its guesses.
         keys = keys_of(row_kind, rows.main)
-        return hash_keys(keys) + content_keys(rows.features) if rows.features.shape[1] else keys
+        features = rows.features.mask(rows.features.isna())  # None and NaN are one gap.
+        return hash_keys(keys) + content_keys(features) if features.shape[1] else keys
     return image_keys(rows) if row_kind == "images" else content_keys(rows)
 
 

@@ -166,3 +166,10 @@ def test_codes_that_look_like_dates_are_categories():
 def test_labels_among_the_features_are_pointed_out(caplog):
     FewShotCommittee(["words"]).fit(TABLE.assign(gold=TOPIC), TOPIC)
     assert "'gold' is read as a feature, and equals the labels" in caplog.text
+
+
+def test_none_and_nan_are_the_same_gap():
+    table = pd.DataFrame({"text": ["a b", "c d"], "shop": [None, "x"]}, dtype=object)
+    model = FewShotCommittee(["words"]).fit(table, ["yes", "no"])
+    with_nan = table.assign(shop=pd.Series([np.nan, "x"], dtype=object))
+    assert model.row_keys(table).tolist() == model.row_keys(with_nan).tolist()
