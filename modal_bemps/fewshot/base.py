@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -122,16 +121,14 @@ class FewShotModel(BaseEstimator, ModelProtocol):
         """
         check_is_fitted(self)
         state = self.state_ or self._state_before_fit()
-        saving.save(self, state, Path(folder).expanduser())
+        saving.save(self, state, folder)
 
     @classmethod
     def load(
         cls, folder: str | os.PathLike[str], *, device: Device = "auto", cache_dir: CacheDir = None
     ) -> Self:
         """Read a saved committee onto ``device``. It needs no network and runs no stored code."""
-        committee = cls(device=device, cache_dir=cache_dir)
-        saving.restore(committee, Path(folder).expanduser().absolute())
-        return committee
+        return saving.restore(cls(device=device, cache_dir=cache_dir), folder)
 
     def left_out_predictions(self) -> NDArray[np.float64]:
         """Return what each row of the last fit would be predicted as, had it been left out.

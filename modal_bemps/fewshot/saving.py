@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -62,6 +62,8 @@ from modal_bemps.networks.words import WordBackbone
 from modal_bemps.runtime.devices import resolve_device
 
 FORMAT_VERSION = 3
+
+Model = TypeVar("Model", bound=Any)
 
 
 @dataclass(frozen=True)
@@ -221,7 +223,9 @@ _INPUT_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
 _MODALITIES = {modality.name: modality for modality in (TEXT, IMAGES)}
 
 
-def save(committee: Any, fit: FewShotState | TaggerState | None, folder: Path) -> None:
+def save(
+    committee: Any, fit: FewShotState | TaggerState | None, folder: str | os.PathLike[str]
+) -> None:
     """Write the committee's parameters and its fitted state."""
     attributes = {
         name: getattr(committee, name) for name in _INPUT_ATTRIBUTES if hasattr(committee, name)
@@ -232,11 +236,12 @@ def save(committee: Any, fit: FewShotState | TaggerState | None, folder: Path) -
         "parameters": writer.fields(_parameters(committee)),
         "attributes": writer.fields(attributes),
     }
-    folders.write(committee, folder, FORMAT_VERSION, content, writer.tensors)
+    folders.write(committee, Path(folder).expanduser(), FORMAT_VERSION, content, writer.tensors)
 
 
-def restore(committee: Any, folder: Path) -> None:
-    """Give a new committee the parameters and the fitted state that ``folder`` holds."""
+def restore(committee: Model, path: str | os.PathLike[str]) -> Model:
+    """Return a new committee with the parameters and the fitted state that the folder holds."""
+    folder = Path(path).expanduser().absolute()
     placement = {"device": resolve_device(committee.device), "cache_dir": committee.cache_dir}
 
     def from_content(manifest: folders.Manifest, tensors: dict[str, Tensor]) -> None:
@@ -251,6 +256,7 @@ def restore(committee: Any, folder: Path) -> None:
                 setattr(committee, name, attributes[name])
 
     folders.read(committee, folder, FORMAT_VERSION, from_content)
+    return committee
 
 
 def _parameters(committee: Any) -> dict[str, Any]:

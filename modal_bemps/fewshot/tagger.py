@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from itertools import chain
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -152,16 +151,14 @@ class FewShotTagger(TaggerMixin, BaseEstimator, ModelProtocol):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the tagger, with its pretrained models, as safetensors and JSON."""
         check_is_fitted(self)
-        saving.save(self, self._state_for([]), Path(folder).expanduser())
+        saving.save(self, self._state_for([]), folder)
 
     @classmethod
     def load(
         cls, folder: str | os.PathLike[str], *, device: Device = "auto", cache_dir: CacheDir = None
     ) -> Self:
         """Read a saved tagger onto ``device``. It needs no network and runs no stored code."""
-        tagger = cls(device=device, cache_dir=cache_dir)
-        saving.restore(tagger, Path(folder).expanduser().absolute())
-        return tagger
+        return saving.restore(cls(device=device, cache_dir=cache_dir), folder)
 
     @property
     def classes_(self) -> Labels:
