@@ -112,7 +112,7 @@ def top_layer(task: Task, plain: float) -> None:
     fitted: list[TextCommittee] = []
     training = timed(lambda: fitted.append(task.fit_all_epochs(trainable_layers=1)))
     ours = training + timed(lambda: task.query(fitted[0]))
-    report("One layer", f"{ours:.1f} s ({training:.1f} s training): {plain / ours:.0f}x")
+    report("One layer", f"{ours:.1f} s ({training:.1f} s training): {plain / ours:.1f}x")
     options = {"trainable_layers": 1, "n_members": 1, "n_dropout": MEMBERS}
     one = timed(lambda: fitted.append(task.fit_all_epochs(**options)))
     ours = one + timed(lambda: task.query(fitted[1]))
@@ -165,10 +165,10 @@ def main() -> None:
             table = pd.read_csv(args.data, keep_default_na=False)
             task.texts, task.labels = table.text.tolist(), table.label.to_numpy()
         plain = plain_round(task)
-        report(f"The plain recipe, scaled from {SLICE} texts", f"{plain:.0f} s")
+        report(f"The plain recipe, scaled from {SLICE} texts", f"{plain:.1f} s")
         ours = all_layers_round(task)
         name = "All layers" if ON_GPU else "All layers, scaled from 1 epoch, 512 texts"
-        report(name, f"{ours:.0f} s: {plain / ours:.1f}x")
+        report(name, f"{ours:.1f} s: {plain / ours:.1f}x")
         top_layer(task, plain)
         frozen(task)
         for layers in (0, 1, "all"):
