@@ -72,6 +72,25 @@ def test_a_committee_moves_between_devices(fit, tmp_path, layers, source, target
     np.testing.assert_allclose(moved.vote_proba(TEXTS), committee.vote_proba(TEXTS), atol=BF16)
 
 
+@pytest.mark.parametrize("layers", [1, "all"])
+def test_every_step_sees_the_weights_that_the_last_one_left(fit, monkeypatch, layers):
+    """Autocast keeps its bf16 copies of weights until the outermost such block ends."""
+    errors = []
+    linear = torch.nn.Linear.forward
+
+    def checked(layer, x):
+        output = linear(layer, x)
+        with torch.autocast(x.device.type, enabled=False):
+            expected = x.float() @ layer.weight.T + layer.bias
+        errors.append(((output - expected).norm() / expected.norm()).item())
+        return output
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", checked)
+    with torch.autocast("cuda", enabled=False):
+        fit(trainable_layers=layers, n_members=1, learning_rate=0.02)
+    assert max(errors) < BF16
+
+
 @pytest.mark.parametrize("layers", [0, 1, "all"])
 @pytest.mark.parametrize("kind", [ImageCommittee, TokenCommittee])
 def test_images_and_words(tiny_model, tiny_image_model, tmp_path, kind, layers):

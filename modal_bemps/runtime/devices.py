@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Literal, TypeAlias, TypeVar
 
 import torch
@@ -111,17 +111,17 @@ def uses_bf16(device: torch.device) -> bool:
 
 def autocast(device: torch.device, bf16: bool) -> torch.autocast:
     """Return the context that encoder layers run in."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
+    # Cached bf16 weights last until the outermost autocast ends, so training would not move them.
+    return torch.autocast(device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
 
 
 @contextmanager
 def without_callers_modes() -> Iterator[None]:
     """Leave the caller's autocast and inference mode: we need gradients and our own precision."""
-    with (
-        torch.inference_mode(False),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-    ):
+    with torch.inference_mode(False), ExitStack() as modes:
+        # Only where needed: any open block would freeze the weights that a member's own one caches.
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            modes.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))
         yield
 
 

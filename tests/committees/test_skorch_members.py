@@ -44,6 +44,21 @@ def test_a_net_in_a_pipeline_learns_word_labels_silently(capsys):
         assert not member[-1].optimizer_.state
 
 
+class MixedPrecision(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = module()
+
+    @torch.autocast("cpu", torch.bfloat16)
+    def forward(self, rows):
+        return self.layers(rows).float()
+
+
+def test_a_net_with_its_own_autocast_learns():
+    committee = ClassifierCommittee(net(MixedPrecision, max_epochs=40), random_state=0)
+    assert committee.fit(X, y).score(X, y) > 0.9
+
+
 def test_early_stopping_is_no_interrupt():
     noise = np.random.default_rng(0).permutation(y)
     committee = ClassifierCommittee(net(max_epochs=200), n_members=2, random_state=0).fit(X, noise)
