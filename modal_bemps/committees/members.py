@@ -21,6 +21,7 @@ from modal_bemps.labels.arrays import Labels
 from modal_bemps.labels.weights import Weights
 from modal_bemps.networks.training import FiniteLoss, free_training_state, interruptible
 from modal_bemps.rows.containers import Positions, Rows, take
+from modal_bemps.runtime.devices import Device
 from modal_bemps.runtime.seeds import draw_seed, torch_seed
 
 NO_AND_YES = np.arange(2)
@@ -52,7 +53,7 @@ def fit_member(estimator: Any, data: TrainingSet, split: Split, seed: int, class
         _, strata = np.unique(data.codes[rows], axis=0, return_inverse=True)
         rows = rows[weighted_sample(strata.ravel(), data.weights[rows], rng)]
     if isinstance(step, NeuralNet):
-        with torch_seed(seed, step.device or "cpu"):
+        with torch_seed(seed, _device_of(step)):
             _fit_ending_in_net(member, data, Split(rows, split.validation), len(classes))
         return member
     y = classes[data.codes[rows]] if data.codes.ndim == 1 else data.codes[rows]
@@ -83,11 +84,12 @@ def fit_regressor(
     """
     rng = np.random.default_rng(seed)
     member = _seeded_clone(estimator, rng)
-    takes_weights = np.ptp(weights) > 0 and has_fit_parameter(final_step(member), "sample_weight")
+    step = final_step(member)
+    takes_weights = np.ptp(weights) > 0 and has_fit_parameter(step, "sample_weight")
     rows = rng.choice(len(y), len(y), p=None if takes_weights else weights / weights.sum())
     options = {weight_argument(member): weights[rows]} if takes_weights else {}
     _limit_neighbours(member, len(y))
-    with torch_seed(seed), interruptible(final_step(member)):
+    with torch_seed(seed, _device_of(step)), interruptible(step):
         member.fit(take(X, rows), as_fit_takes(member, y[rows]), **options)
     return member, rows
 
@@ -103,6 +105,11 @@ def _seeded_clone(estimator: Any, rng: np.random.Generator) -> Any:
     member = clone(estimator)
     member.set_params(**{name: draw_seed(rng) for name in _parameters(member, "random_state")})
     return member
+
+
+def _device_of(step: Any) -> Device:
+    """Return the device whose random generator a member's last step draws from."""
+    return step.device if isinstance(step, NeuralNet) and step.device else "cpu"
 
 
 def _limit_neighbours(member: Any, n_rows: int) -> None:
