@@ -3,6 +3,7 @@
 Models come from a config, so these need no network.
 """
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,8 @@ import torch
 from formulas import Table, random_votes
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
+from skorch import NeuralNetRegressor
+from skorch.callbacks import Callback
 
 from modal_bemps import (
     ClassifierCommittee,
@@ -20,6 +23,7 @@ from modal_bemps import (
     ImageCommittee,
     RegressorCommittee,
     TextCommittee,
+    TextEncoder,
     TokenCommittee,
     clear_cache,
     expected_gain,
@@ -70,6 +74,15 @@ def test_a_committee_moves_between_devices(fit, tmp_path, layers, source, target
     committee.save(tmp_path)
     moved = TextCommittee.load(tmp_path, device=target, cache_dir=False)
     np.testing.assert_allclose(moved.vote_proba(TEXTS), committee.vote_proba(TEXTS), atol=BF16)
+
+
+@pytest.mark.parametrize("layers", [0, 1, "all"])
+def test_a_committee_learns(tiny_model, layers):
+    y = [row % 2 for row in range(40)]
+    X = [f"{'aaa' if label else 'zzz'} w{row}" for row, label in enumerate(y)]
+    options = {"n_members": 1, "max_epochs": 10, "learning_rate": 0.01, "random_state": 0}
+    committee = TextCommittee(tiny_model(), trainable_layers=layers, device="cuda", **options)
+    assert committee.fit(X, y).score(X, y) > 0.9
 
 
 @pytest.mark.parametrize("layers", [1, "all"])
@@ -179,6 +192,25 @@ def test_features_and_idle_members_stay_on_the_gpu_only_while_they_fit(fit, monk
     assert np.isfinite(committee.vote_proba(TEXTS)).all()
     weights = [weight for net in committee.members_ for weight in net.module_.parameters()]
     assert {tensor.is_cuda for tensor in weights + committee._mode.inputs(TEXTS)} == {room}
+
+
+def test_the_cpu_is_never_handed_features_that_are_on_the_gpu(tiny_model, monkeypatch):
+    monkeypatch.setenv("MODAL_BEMPS_PRECISION", "float32")  # Both then compute the same features.
+    on_gpu = TextEncoder(tiny_model(), device="cuda").transform(TEXTS[:20])
+    on_cpu = TextEncoder(tiny_model(), device="cpu").transform(TEXTS)
+    np.testing.assert_allclose(on_cpu[:20], on_gpu, atol=1e-5)
+
+
+def test_a_skorch_regressor_has_its_own_seed_on_the_gpu():
+    class NotesSeed(Callback):
+        def on_train_begin(self, net, **_):
+            net.gpu_seed_ = torch.cuda.default_generators[0].initial_seed()
+
+    module = partial(torch.nn.Linear, 4, 1)
+    net = NeuralNetRegressor(module, max_epochs=1, callbacks=[NotesSeed()], device="cuda")
+    X = ROWS.astype(np.float32)
+    committee = RegressorCommittee(net, n_members=2, random_state=0).fit(X, X[:, 0])
+    assert len({member.gpu_seed_ for member in committee.members_}) == 2
 
 
 def test_mixing_devices_is_an_error():

@@ -38,8 +38,8 @@ T = TypeVar("T")
 
 _ENTRY_OVERHEAD = 600  # Bytes of Python and torch bookkeeping around one cached tensor.
 _LOCK = threading.RLock()
-_CACHES: dict[tuple[Path | None, str], "_Cache"] = {}
-"""This process's caches, by their folder and their kind of feature."""
+_CACHES: dict[tuple[Path | None, str, torch.device], "_Cache"] = {}
+"""This process's caches, by their folder, their kind of feature and the device that reads them."""
 
 _SCRATCH: ContextVar["_Scratch | None"] = ContextVar("scratch", default=None)
 _SCRATCH_BYTES = 1 << 27
@@ -113,13 +113,13 @@ def cached(
     digests = [hashlib.sha256(content(row)).digest()[:16] for row in rows]
     rows_by_digest = dict(zip(digests, rows, strict=True))
     with _LOCK:
-        if (folder, kind) not in _CACHES:
+        if (folder, kind, device) not in _CACHES:
             fallback_kind = _kind(fallback_key) if fallback_key else None
-            _CACHES[folder, kind] = _Cache(folder, kind, fallback_kind)
-        cache = _CACHES[folder, kind]
+            _CACHES[folder, kind, device] = _Cache(folder, kind, fallback_kind, device)
+        cache = _CACHES[folder, kind, device]
         scratch = _SCRATCH.get()
         if scratch is None:
-            entries = cache.get(rows_by_digest, compute, device)
+            entries = cache.get(rows_by_digest, compute)
         else:
             entries = scratch.get(cache, rows_by_digest, compute)
     return [entries[digest] for digest in digests]
@@ -166,18 +166,18 @@ class _Cache:
     It never evicts its own entries from memory, or a pool over the budget would never hit.
     """
 
-    def __init__(self, folder: Path | None, kind: str, fallback_kind: str | None) -> None:
+    def __init__(
+        self, folder: Path | None, kind: str, fallback_kind: str | None, device: torch.device
+    ) -> None:
         self.file = _File(folder) if folder else None
         self.kind = kind
+        self.device = device
         self.readable_kinds = [kind, fallback_kind] if fallback_kind else [kind]
         self.memory: dict[bytes, Tensor] = {}
         self.cpu_bytes = 0
 
     def get(
-        self,
-        rows: dict[bytes, T],
-        compute: Callable[[list[T]], list[Tensor]],
-        device: torch.device,
+        self, rows: dict[bytes, T], compute: Callable[[list[T]], list[Tensor]]
     ) -> dict[bytes, Tensor]:
         """Return each row's entry: from memory, or else from disk, or else computed."""
         in_memory = {digest: self.memory[digest] for digest in rows if digest in self.memory}
@@ -194,7 +194,7 @@ class _Cache:
             if self.file:
                 self.file.write(self.kind, computed, disk_limit)
             fetched |= computed
-        return in_memory | self._remember(fetched, memory_budget, device)
+        return in_memory | self._remember(fetched, memory_budget)
 
     def read(self, digests: list[bytes]) -> dict[bytes, Tensor]:
         """Return those entries that are in memory or on disk."""
@@ -209,13 +209,12 @@ class _Cache:
         self.memory = {}
         self.cpu_bytes = 0
 
-    def _remember(
-        self, entries: dict[bytes, Tensor], budget: int, device: torch.device
-    ) -> dict[bytes, Tensor]:
+    def _remember(self, entries: dict[bytes, Tensor], budget: int) -> dict[bytes, Tensor]:
         """Keep the entries on a GPU that has room, or else on the CPU within ``budget`` bytes.
 
         Other kinds of feature give way to this one. Returns the entries, wherever they then are.
         """
+        device = self.device
         n_bytes = sum(tensor.nbytes + _ENTRY_OVERHEAD for tensor in entries.values())
         others = [cache for cache in _CACHES.values() if cache is not self]
         if not has_free_memory(device, n_bytes):
@@ -238,20 +237,19 @@ class _Scratch:
     """The latest few new features, since one prediction may read a row more than once."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[tuple[str, bytes], Tensor] = OrderedDict()
+        self._entries: OrderedDict[tuple[_Cache, bytes], Tensor] = OrderedDict()
         self._n_bytes = 0
 
     def get(
         self, cache: _Cache, rows: dict[bytes, T], compute: Callable[[list[T]], list[Tensor]]
     ) -> dict[bytes, Tensor]:
         """Return each row's entry: from here, or else from the cache, or else computed."""
-        kind = cache.kind
-        found = {key: self._entries[kind, key] for key in rows if (kind, key) in self._entries}
+        found = {key: self._entries[cache, key] for key in rows if (cache, key) in self._entries}
         found |= cache.read([digest for digest in rows if digest not in found])
         missing = [digest for digest in rows if digest not in found]
         tensors = compute([rows[digest] for digest in missing]) if missing else []
         for digest, tensor in zip(missing, tensors, strict=True):
-            found[digest] = self._entries[kind, digest] = tensor
+            found[digest] = self._entries[cache, digest] = tensor
             self._n_bytes += tensor.nbytes
         while self._n_bytes > _SCRATCH_BYTES:
             _, oldest = self._entries.popitem(last=False)

@@ -1,5 +1,7 @@
 """A user's own skorch net as the member of a ClassifierCommittee."""
 
+from contextlib import nullcontext
+
 import imblearn.pipeline
 import numpy as np
 import pytest
@@ -49,14 +51,25 @@ class MixedPrecision(nn.Module):
         super().__init__()
         self.layers = module()
 
-    @torch.autocast("cpu", torch.bfloat16)
+    def forward(self, rows):
+        with torch.autocast("cpu"):
+            return self.layers(rows).float()
+
+
+class DecoratedMixedPrecision(MixedPrecision):
+    @torch.autocast("cpu")
     def forward(self, rows):
         return self.layers(rows).float()
 
 
-def test_a_net_with_its_own_autocast_learns():
-    committee = ClassifierCommittee(net(MixedPrecision, max_epochs=40), random_state=0)
-    assert committee.fit(X, y).score(X, y) > 0.9
+@pytest.mark.parametrize(
+    ("kind", "callers_mode"),
+    [(DecoratedMixedPrecision, nullcontext()), (MixedPrecision, torch.autocast("cpu"))],
+)
+def test_a_net_with_its_own_autocast_learns(kind, callers_mode):
+    with callers_mode:
+        committee = ClassifierCommittee(net(kind, max_epochs=40), random_state=0).fit(X, y)
+    assert committee.score(X, y) > 0.9
 
 
 def test_early_stopping_is_no_interrupt():
