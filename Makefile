@@ -16,6 +16,8 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/quickstart.py
 
 test test-floors: export OMP_NUM_THREADS = 1
+# The tests expect a CPU's defaults. `pytest tests/test_cuda.py` uses a real GPU.
+test test-floors: export CUDA_VISIBLE_DEVICES =
 test: lint $(NEWER_MODAL) browser
 	$(BIN)/python $(PYTEST)
 	PYTHONPATH=$(abspath $(NEWER_MODAL)) $(BIN)/python $(PYTEST) -m modal
