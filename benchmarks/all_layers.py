@@ -2,7 +2,7 @@
 
     python benchmarks/all_layers.py curves DATA runs/all_layers
     modal-bemps report runs/all_layers
-    python benchmarks/all_layers.py members DATA runs/all_layers   # why the first batch is poor
+    python benchmarks/all_layers.py members DATA runs/all_layers   # what picks the first batch
 
 A seed's curves take half an hour of one CPU core. A second call goes on where the first stopped,
 and processes with different seeds or strategies can share the folder.
@@ -58,7 +58,9 @@ def members(trec: Dataset, committee: TextCommittee, options: argparse.Namespace
         committee.set_params(random_state=seed).fit(X[start], y[start])
         votes = committee.vote_proba(np.delete(X, start))
         truth = committee.classes_.searchsorted(np.delete(y, start))
-        figures[seed] = dict(describe(votes, truth))
+        epochs = [np.argmin(net.history[:, "valid_loss"]) + 1 for net in committee.members_]
+        figures[seed] = {"earliest best epoch": min(epochs), "latest best epoch": max(epochs)}
+        figures[seed].update(describe(votes, truth))
     table = pd.DataFrame(figures)
     print(table.assign(mean=table.mean(axis="columns")).round(4).to_string())
 
