@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from modal_bemps.runtime.devices import autocast
+
 # Where transformers keeps each part of a layer.
 _BERT = {
     "query": "attention.self.query",
@@ -175,7 +177,7 @@ def _on_gpu(
     yield 0, states
     real = real_tokens(mask)
     for depth, layer in enumerate(layers_of(model)[: max(depths)], 1):
-        with torch.autocast(states.device.type, torch.bfloat16, enabled=bf16):
+        with autocast(states.device, bf16):
             states = layer.eval()(states, mask, real)
         if depth in depths:
             yield depth, states
