@@ -1,6 +1,7 @@
 """Committees of clones of any scikit-learn classifier or regressor."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, Self
 
@@ -34,6 +35,7 @@ from modal_bemps.committees.members import (
     fit_regressor,
     takes_codes,
 )
+from modal_bemps.committees.splits import Split
 from modal_bemps.labels.arrays import Labels, check_aligned
 from modal_bemps.labels.numbers import NumericLabel
 from modal_bemps.labels.weights import ClassWeight, without_zero_weights
@@ -176,6 +178,11 @@ class ClassifierCommittee(BaseCommittee):
                 f"n_dropout={self.n_dropout} needs a torch.nn.Dropout layer with p above 0 in "
                 "the skorch module. Calls to torch.nn.functional.dropout can't be masked."
             )
+        if not self.label_kind.is_multi_label and not _can_predict(members[0], data.X):
+            # A bad row that no member drew would fail a later fit, once it is stored. A fit on
+            # every row raises now, unless the row only has a category that is new to the member.
+            every_row = Split(np.arange(len(data.codes)), np.arange(0))
+            fit(self.estimator, replace(data, weights=None), every_row, data.seeds[0])
         return members
 
     def _trained_votes(self, X: Rows) -> Floats:
@@ -326,6 +333,14 @@ def _first_estimator(members: list[Any]) -> Any:
         if estimators:
             return estimators[0]
     return None
+
+
+def _can_predict(member: Any, X: Rows) -> bool:
+    """Tell whether a member gives finite probabilities for all of these rows."""
+    try:
+        return bool(np.isfinite(probabilities(member, X)).all())
+    except (TypeError, ValueError):
+        return False
 
 
 def _vote(

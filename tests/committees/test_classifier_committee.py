@@ -1,5 +1,8 @@
+from functools import partial
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from joblib import parallel_config
@@ -11,13 +14,15 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from sklearn.random_projection import GaussianRandomProjection
 from sklearn.svm import LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from skorch import NeuralNetClassifier
 from xgboost import XGBClassifier
 
-from modal_bemps import ClassifierCommittee
+from modal_bemps import ActiveLearner, ClassifierCommittee
 from modal_bemps.committees import splits
 
 X, y = load_iris(return_X_y=True)
@@ -180,3 +185,45 @@ def test_a_failed_fit_names_the_cause_and_changes_nothing(options, message):
     np.testing.assert_array_equal(committee.vote_proba(X), before)
     with pytest.raises(NotFittedError):
         fresh.vote_proba(X)
+
+
+@pytest.mark.parametrize("validation", ["dynamic", "constant", "none"])
+@pytest.mark.parametrize(("value", "message"), [(np.nan, "NaN"), ({}, "must be a string or a")])
+def test_a_bad_row_is_refused_whether_or_not_a_member_trains_on_it(validation, value, message):
+    rows = X.astype(object)
+    rows[0, 0] = value
+    for seed in range(40):
+        options = {"n_members": 2, "validation": validation, "random_state": seed}
+        with pytest.raises((TypeError, ValueError), match=message):
+            ClassifierCommittee(KNeighborsClassifier(), **options).fit(rows, y)
+
+
+def test_a_net_refuses_a_bad_row_that_it_only_validates_on():
+    module = partial(torch.nn.Linear, 4, 3)
+    net = NeuralNetClassifier(module, criterion=torch.nn.CrossEntropyLoss, max_epochs=1)
+    rows = X.astype(np.float32)
+    rows[0, 0] = np.nan
+    for seed in range(10):
+        with pytest.raises(ValueError, match="loss is nan"):
+            ClassifierCommittee(net, n_members=1, random_state=seed).fit(rows, y)
+
+
+def test_a_learner_stores_no_bad_row_that_would_fail_its_later_fits():
+    for seed in range(20):
+        committee = ClassifierCommittee(KNeighborsClassifier(), n_members=1, random_state=seed)
+        learner = ActiveLearner(committee, X_training=X[::5], y_training=y[::5])
+        with pytest.raises(ValueError, match="NaN"):
+            learner.teach(np.full((1, 4), np.nan), [0])
+        assert len(learner.y_training) == 30
+
+
+def test_a_category_that_only_held_out_rows_have_is_no_bad_row():
+    pipeline = make_pipeline(OneHotEncoder(), LogisticRegression())
+    rows = np.array([["a"], ["b"]] * 10 + [["rare"]])
+    labels = np.arange(21) % 2
+    seen = set()
+    for seed in range(20):
+        committee = ClassifierCommittee(pipeline, n_members=1, random_state=seed).fit(rows, labels)
+        assert committee.predict(rows[:2]).tolist() == [0, 1]
+        seen.add("rare" in committee.members_[0][0].categories_[0])
+    assert seen == {True, False}
