@@ -6,6 +6,7 @@ sentences can move them, and a type with one example is read as the common ones 
 Axes: n words, sentence after sentence; s sentences; c tags; k kinds of evidence.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from modal_bemps.fewshot.gaussian_process import minimise
-from modal_bemps.labels.tags import Role, TagSet
+from modal_bemps.labels.tags import OUTSIDE, Role, TagSet
 from modal_bemps.rows.texts import Spans
 
 # Where the parameters lie before any label: about what they come to on two English data sets.
@@ -24,6 +25,9 @@ _TRANSITIONS = ((-0.3, 0.4, 0.0), (-0.7, -1.9, 0.5), (1.1, -0.9, 2.0))
 _WEIGHT_STD = 2.0
 """Of the normal prior around them. The other parameters have 1."""
 _SMALL_MEAN = 0.05
+_OUTSIDE_SHARE = 0.85
+_CARELESS_ODDS = 0.05
+"""That a sentence's tags say nothing of its words, as when entities were left unmarked."""
 
 
 @dataclass(frozen=True)
@@ -39,16 +43,26 @@ class Chain:
 
     @classmethod
     def fit(
-        cls, tags: TagSet, means: Tensor, codes: Tensor, spans: Spans, weights: Tensor
+        cls,
+        tags: TagSet,
+        means: Tensor,
+        codes: Tensor,
+        spans: Spans,
+        weights: Tensor,
+        prior_width: float,
     ) -> "Chain":
-        """Return the likeliest chain for left-out means, [n, c]. ``weights`` are per sentence."""
+        """Return the likeliest chain for left-out means, [n, c]. ``weights`` are per sentence.
+
+        ``prior_width`` scales the prior's deviations: at 0 the chain keeps its defaults.
+        """
         evidence = _evidence(tags, means, spans)
         defaults = [evidence.new_tensor(each) for each in (_WEIGHTS, _BIAS, _TRANSITIONS)]
         sizes = [default.numel() for default in defaults]
+        careless = _careless_log_likelihoods(tags, codes, spans)
 
         def unpack(point: Tensor) -> "Chain":
             """Return the chain at a point: offsets from the defaults, in prior deviations."""
-            of_weights, of_bias, of_transitions = point.split(sizes)
+            of_weights, of_bias, of_transitions = (prior_width * point).split(sizes)
             return cls(
                 defaults[0] + _WEIGHT_STD * of_weights,
                 defaults[1] + of_bias,
@@ -57,6 +71,8 @@ class Chain:
 
         def loss(point: Tensor) -> Tensor:
             likelihoods = unpack(point)._lattice(tags, evidence, spans).log_likelihoods(codes)
+            # Without this floor, one mislabelled sentence would outweigh a dozen good ones.
+            likelihoods = likelihoods.logaddexp(careless)
             return point.square().sum() / 2 - likelihoods @ weights.to(likelihoods)
 
         start = evidence.new_zeros(sum(sizes))
@@ -75,6 +91,22 @@ class Chain:
             step=factors[roles] * torch.from_numpy(tags.may_follow),
             spans=spans,
         )
+
+
+def expected_shares(tags: TagSet) -> Tensor:
+    """Return how common each tag is expected to be before any label, [c]."""
+    n_tags = len(tags.names)
+    if not tags.marks_entities or n_tags == 1:
+        return torch.full((n_tags,), 1 / n_tags)
+    is_outside = torch.from_numpy(tags.names == OUTSIDE)
+    return torch.where(is_outside, _OUTSIDE_SHARE, (1 - _OUTSIDE_SHARE) / (n_tags - 1))
+
+
+def _careless_log_likelihoods(tags: TagSet, codes: Tensor, spans: Spans) -> Tensor:
+    """Return the log odds that each sentence got these tags without regard to its words, [s]."""
+    of_words = expected_shares(tags).double().log()[codes.cpu()]
+    log_odds = of_words.new_full(spans.sizes.shape, math.log(_CARELESS_ODDS))
+    return log_odds.index_add(0, torch.from_numpy(spans.owners()), of_words)
 
 
 def _evidence(tags: TagSet, means: Tensor, spans: Spans) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from modal_bemps.fewshot.chain import Chain, Lattice
+from modal_bemps.fewshot.chain import Chain, Lattice, expected_shares
 from modal_bemps.fewshot.classes import ClassReadout
 from modal_bemps.fewshot.features import FeatureExtractor, Features, extract_features
 from modal_bemps.fewshot.posterior import Draws, Points, Posterior
@@ -39,7 +39,6 @@ _BLOCK_WORDS = 2048
 _NOISE = 0.05
 _TEMPERATURE = 8.0
 """About how far a tag's logit moves with the process, for the draws and the size of the gain."""
-_OUTSIDE_SHARE = 0.85
 
 _SYNONYMS = (
     {"per", "pers", "person", "persons", "people", "name", "personname"},
@@ -67,7 +66,7 @@ class Guesser:
             begins = tag[:2] in ("B-", "S-", "U-")
             ours.append(OUTSIDE if kind is None else bio_tags(kind)[0 if begins else 1])
         mapping = one_hot(torch.from_numpy(encode(np.array(ours), tags.names)), len(tags.names))
-        return cls(backbone, (weight * (mapping - _shares(tags))).to(backbone.device))
+        return cls(backbone, (weight * (mapping - expected_shares(tags))).to(backbone.device))
 
     def __call__(self, sentences: Sequence[Sentence]) -> Tensor:
         """Return its part of the words' prior means, [n, c]."""
@@ -89,15 +88,6 @@ def matching_types(backbone: WordBackbone, tags: TagSet) -> dict[str, str]:
 
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
-
-
-def _shares(tags: TagSet) -> Tensor:
-    """Return how common each tag is expected to be before any label, [c]."""
-    n_tags = len(tags.names)
-    if not tags.marks_entities or n_tags == 1:
-        return torch.full((n_tags,), 1 / n_tags)
-    is_outside = torch.from_numpy(tags.names == OUTSIDE)
-    return torch.where(is_outside, _OUTSIDE_SHARE, (1 - _OUTSIDE_SHARE) / (n_tags - 1))
 
 
 @dataclass(frozen=True)
@@ -208,7 +198,7 @@ def fit_tags(
     """Return the process, and the chain that suits its means at left-out sentences."""
     spans = Spans(map(len, data.sentences))
     features = _features_at(extractors, data.sentences, np.arange(spans.total), device)
-    shares = _shares(tags).to(device)
+    shares = expected_shares(tags).to(device)
     prior_means = shares.repeat(spans.total, 1)  # [l, c]
     if spans.total:
         for guess in guessers:
@@ -235,7 +225,10 @@ def fit_tags(
     held_out = torch.from_numpy(np.arange(folds.total) + shifts)
     left_out = map(process.left_out_means, held_out.to(device).split(folds.sizes.tolist()))
     means = prior_means[held_out] + torch.cat([targets[:0], *left_out])
-    return posterior, Chain.fit(tags, means, data.codes[held_out], folds, data.weights[rows])
+    # A pretrained tagger is sure of its tags, so a few that the labels contradict would silence it.
+    prior_width = folds.total / _MAX_CALIBRATED_WORDS if guessers else 1.0
+    chain = Chain.fit(tags, means, data.codes[held_out], folds, data.weights[rows], prior_width)
+    return posterior, chain
 
 
 def _calibration_sentences(

@@ -226,6 +226,22 @@ def test_noise_gives_no_confidence(tagger):
     assert P.max(1).mean() < 0.65
 
 
+def test_one_sentence_with_its_entities_unmarked_does_not_outweigh_the_others(tagger):
+    crowded = ["Nina", "met", "Omar", "in", "Lisbon", ",", "and", "Paula", "met", "Ivan", "in", "Chile", "or", "Norway"]
+    fitted = clone(tagger).fit([*X[:8], crowded], [*y[:8], ["O"] * len(crowded)])
+    assert mb.entity_f1(Y_NEW, fitted.predict(X_NEW)) > 0.8
+
+
+@pytest.mark.parametrize(
+    "first_tags",
+    [["B-PER", "O", "O", "O", "O", "O", "O"], ["B-LOC", "O", "B-LOC", "O", "O", "O", "O"]],
+)
+def test_a_wrong_first_label_does_not_silence_a_pretrained_tagger(first_tags):
+    tagger = mb.FewShotTagger(["dslim/bert-base-NER"], classes=["PER", "LOC"], unlabelled=X)
+    tagger.fit([["Nina", "met", "Omar", "in", "Lisbon", "and", "Chile"]], [first_tags])
+    assert mb.entity_f1(Y_NEW, tagger.predict(X_NEW)) > 0.6
+
+
 def test_a_batch_goes_to_new_names_and_not_to_near_copies(tagger):
     pool = [[], ["It", "rained", "today", "."]]
     for words in (["Xenia", "Kurtz", "met", "Gdansk", "Shipyard"], ["Brazil", "beat", "Zidane"]):
