@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from modal_bemps.fewshot.base import FewShotModel
-from modal_bemps.fewshot.calibration import margins
 from modal_bemps.fewshot.features import (
     EmbeddingExtractor,
     FeatureExtractor,
@@ -31,10 +30,14 @@ from modal_bemps.rows.keys import content_keys
 from modal_bemps.runtime.loops import blocks
 
 _MAX_DISAGREEMENT = 0.007
-"""On the sample. It is under the 1% that is promised, since the thresholds are fitted to it."""
+"""Over the sample's rows, and in the mean over its classes. It is under the 1% that is promised,
+since the thresholds are fitted to the sample."""
 _RIDGE = 0.03
 _LOGIT_RANGE = 8.0
 """Classes further below the best one are all alike to a student."""
+_RARITY_WEIGHT = 0.5
+"""A student underrates classes that it has seldom seen. So it must lead a rarer class by this
+much more, times the log of their ratio in the sample."""
 _STUDENT_COST = 0.02
 """Of the features and kernel, as a share of the full model's time."""
 _ROWS_AT_ONCE = 2000
@@ -50,12 +53,22 @@ class _Student:
     sample: Features
     coefficients: Tensor
     """[sample, c]"""
+    class_counts: Tensor
+    """[c]: how often the full model names each class in the sample."""
     min_margin: float = np.inf
-    """It answers where its best logit leads by more than this."""
+    """It answers where its margin is above this."""
 
     def logits(self, features: Features) -> Tensor:
         """Return [n, c]."""
         return _kernel(features, self.sample) @ self.coefficients
+
+    def margins(self, logits: Tensor) -> NDArray[np.float32]:
+        """Return each row's smallest lead over another class, less what rarer ones are owed."""
+        best_logits, best = logits.max(1, keepdim=True)
+        log_counts = self.class_counts.log1p()
+        rarities = (log_counts[best] - log_counts).clamp(min=0)  # [n, c]
+        leads = best_logits - logits - _RARITY_WEIGHT * rarities
+        return leads.scatter(1, best, torch.inf).amin(1).cpu().numpy()
 
 
 class _LeftOut(NamedTuple):
@@ -85,6 +98,8 @@ class Cascade:
         """Teach the students on a random sample of the rows to come, and choose their margins."""
         probabilities = model.predict_proba(sample)
         targets = _logits(probabilities).to(model.compute_device)
+        codes = targets.argmax(1)
+        class_counts = codes.bincount(minlength=targets.shape[1])
         texts = _texts(model, sample)
         features = Features([], targets.device)
         students, left_outs = [], []
@@ -95,10 +110,11 @@ class Cascade:
             inverse = torch.cholesky_inverse(torch.linalg.cholesky(K))
             coefficients = inverse @ targets
             left_out = targets - coefficients / inverse.diagonal()[:, None]
-            is_wrong = left_out.argmax(1) != targets.argmax(1)
-            students.append(_Student(extractors, features, coefficients))
-            left_outs.append(_LeftOut(_margins(left_out), is_wrong.cpu().numpy(), cost))
-        min_margins, cost = _cheapest_margins(left_outs)
+            is_wrong = left_out.argmax(1) != codes
+            student = _Student(extractors, features, coefficients, class_counts)
+            students.append(student)
+            left_outs.append(_LeftOut(student.margins(left_out), is_wrong.cpu().numpy(), cost))
+        min_margins, cost = _cheapest_margins(left_outs, codes.cpu().numpy())
         pairs = zip(students, min_margins, strict=True)
         students = [replace(student, min_margin=margin) for student, margin in pairs]
         return cls(model, students, cost, _by_key(sample, probabilities))
@@ -135,7 +151,7 @@ class Cascade:
             texts = _texts(self.model, take(rows, left))
             features = _with_views(features, student.extractors, texts)
             logits = student.logits(features)
-            is_sure = _margins(logits) > student.min_margin
+            is_sure = student.margins(logits) > student.min_margin
             result[left[is_sure]] = logits.double().softmax(1).cpu().numpy()[is_sure]
             left = left[~is_sure]
             features = features[np.flatnonzero(~is_sure)]
@@ -167,20 +183,27 @@ def _size(backbone: TextBackbone) -> int:
     return int(model.num_parameters(exclude_embeddings=True))
 
 
-def _cheapest_margins(students: list[_LeftOut]) -> tuple[tuple[float, ...], float]:
-    """Return the cheapest margins within the allowed disagreement, and their cost."""
+def _cheapest_margins(
+    students: list[_LeftOut], codes: NDArray[np.int64]
+) -> tuple[tuple[float, ...], float]:
+    """Return the cheapest margins within the allowed disagreement, and their cost.
+
+    ``codes`` are the full model's classes at the sample.
+    """
+    class_weights = 1 / np.bincount(codes)[codes]
     quantiles = np.linspace(0, 1, 101)
-    choices = [[np.inf, *np.quantile(each.margins, quantiles).tolist()] for each in students]
+    choices = [[np.inf, *np.quantile(each.margins, quantiles).clip(0)] for each in students]
 
     def cost(min_margins: tuple[float, ...]) -> float:
-        is_left = np.ones(len(students[0].margins), dtype=bool)
-        n_wrong = total = 0.0
+        is_left = np.ones(len(codes), dtype=bool)
+        is_wrong = np.zeros(len(codes), dtype=bool)
+        total = 0.0
         for student, margin in zip(students, min_margins, strict=True):
             is_answered = is_left & (student.margins > margin)
-            n_wrong += np.count_nonzero(is_answered & student.is_wrong)
+            is_wrong |= is_answered & student.is_wrong
             total += student.cost * np.count_nonzero(is_answered)
             is_left &= ~is_answered
-        if n_wrong > _MAX_DISAGREEMENT * len(is_left):
+        if max(is_wrong.mean(), np.average(is_wrong, weights=class_weights)) > _MAX_DISAGREEMENT:
             return np.inf
         full_cost = 1 + len(students) * _STUDENT_COST
         return float(total + full_cost * np.count_nonzero(is_left)) / len(is_left)
@@ -206,10 +229,6 @@ def _logits(probabilities: Probabilities) -> Tensor:
     logits = torch.from_numpy(probabilities).float().log()
     logits = logits.maximum(logits.amax(1, keepdim=True) - _LOGIT_RANGE)
     return logits - logits.mean(1, keepdim=True)
-
-
-def _margins(logits: Tensor) -> NDArray[np.float32]:
-    return margins(logits).cpu().numpy()
 
 
 def _texts(model: Any, rows: Rows) -> list[str]:

@@ -74,6 +74,28 @@ def test_a_second_student_runs_the_first_encoder_only(tickets, large, tiny_model
     assert (predicted == model.predict_proba(texts[600:]).argmax(1)).mean() >= 0.97
 
 
+def test_a_rare_class_is_not_lost_among_the_disagreements(minilm):
+    animals = ["otter", "heron", "lynx", "badger", "falcon", "salmon", "gecko", "walrus", "bison", "lemur", "stork", "ferret"]
+    rng = np.random.default_rng(0)
+    frames = ["my {} is late again", "where is the {}", "a question about my {}", "{} trouble"]
+    topics = {"post": ["parcel", "letter", "delivery"], "money": ["refund", "invoice", "payment"]}
+    topics["animal"] = animals
+
+    def texts(labels):
+        return [
+            f"{rng.choice(frames).format(rng.choice(topics[label]))} {at}"
+            for at, label in enumerate(labels)
+        ]
+
+    labels = list(topics) * 12
+    model = FewShotCommittee([minilm]).fit(texts(labels), labels)
+    cascade = Cascade.fit(model, texts(["post", "money"] * 200 + ["animal"] * 2))
+    rare = texts(["animal"] * 100)
+    assert cascade.cost < 0.2
+    fast, full = (each.predict_proba(rare).argmax(1) for each in (cascade, model))
+    assert (fast == full).mean() > 0.95
+
+
 def test_what_the_text_does_not_show_is_left_to_the_full_model(new, labelled, large, caplog):
     rng = np.random.default_rng(0)
     guesses = rng.choice(["billing", "account", "delivery"], len(labelled))
