@@ -31,7 +31,7 @@ from modal_bemps.labels.multi_label import (
     with_named_columns,
 )
 from modal_bemps.labels.weights import Weights, join_weights
-from modal_bemps.networks.training import interruptible
+from modal_bemps.networks.training import guarded_fit
 from modal_bemps.rows.containers import Positions, Rows, as_rows, copied, join, take
 from modal_bemps.runtime.seeds import peek_seed
 from modal_bemps.strategies.bemps import bemps_coremse
@@ -361,7 +361,7 @@ class ActiveLearner(models.ActiveLearner, ExtendedLearner):
         if self._label_names and model.traits.takes_named_columns:
             index = X.index if isinstance(X, pd.Series | pd.DataFrame) else None
             y = pd.DataFrame(y, index, self._label_names)
-        with interruptible(model.final_step):
+        with guarded_fit(model.final_step):
             model.fit(X, y, label_kind, self._fitted_classes, fit_kwargs)
 
     # Predicting.

@@ -19,7 +19,7 @@ from modal_bemps.committees.base import TrainingSet
 from modal_bemps.committees.splits import Split, weighted_sample
 from modal_bemps.labels.arrays import Labels
 from modal_bemps.labels.weights import Weights
-from modal_bemps.networks.training import FiniteLoss, free_training_state, interruptible
+from modal_bemps.networks.training import FiniteLoss, free_training_state, guarded_fit
 from modal_bemps.rows.containers import Positions, Rows, take
 from modal_bemps.runtime.devices import Device
 from modal_bemps.runtime.seeds import draw_seed, torch_seed
@@ -89,7 +89,7 @@ def fit_regressor(
     rows = rng.choice(len(y), len(y), p=None if takes_weights else weights / weights.sum())
     options = {weight_argument(member): weights[rows]} if takes_weights else {}
     _limit_neighbours(member, len(y))
-    with torch_seed(seed, _device_of(step)), interruptible(step):
+    with torch_seed(seed, _device_of(step)), guarded_fit(step):
         member.fit(take(X, rows), as_fit_takes(member, y[rows]), **options)
     return member, rows
 
@@ -188,7 +188,7 @@ def _fit_net(net: NeuralNet, X: Rows, y: Labels, held: Any, n_classes: int) -> N
         warm_start=False,
     )
     try:
-        with interruptible(net):
+        with guarded_fit(net):
             net.fit(X, y)
     except IndexError as error:
         if "Target" not in str(error):

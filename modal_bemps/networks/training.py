@@ -89,7 +89,7 @@ def train(
             train_split=predefined_split(validation) if len(validation) else None,
             callbacks=_callbacks(recipe, training, validation, batch_size),
         )
-        with torch_seed(seed, device), torch.inference_mode(False), interruptible(net):
+        with torch_seed(seed, device), torch.inference_mode(False), guarded_fit(net):
             net.fit(training)
         free_training_state(net)
         offload_to_cpu(net.module_, device)
@@ -145,15 +145,17 @@ def _callbacks(
 
 
 @contextmanager
-def interruptible(estimator: object) -> Iterator[None]:
-    """Let Ctrl-C out of a skorch net's ``fit``. Other estimators need nothing.
+def guarded_fit(estimator: object) -> Iterator[None]:
+    """Let Ctrl-C out of a skorch net's ``fit``, and keep autocast from freezing its weights.
 
-    skorch swallows KeyboardInterrupt, because early stopping raises it too.
+    skorch swallows KeyboardInterrupt, because early stopping raises it too. Autocast reuses its
+    copies of the weights until the caller's own block ends. Other estimators need nothing.
     """
     if not isinstance(estimator, NeuralNet):
         yield
         return
     fit_loop = estimator.fit_loop
+    infer = estimator.infer
     interrupts = []
 
     def watched(*args: Any, **kwargs: Any) -> Any:
@@ -164,11 +166,17 @@ def interruptible(estimator: object) -> Iterator[None]:
                 interrupts.append(interrupt)
             raise
 
+    def with_fresh_weights(*args: Any, **kwargs: Any) -> Any:
+        torch.clear_autocast_cache()
+        return infer(*args, **kwargs)
+
     estimator.fit_loop = watched
+    estimator.infer = with_fresh_weights
     try:
         yield
     finally:
-        del estimator.fit_loop
+        del estimator.fit_loop, estimator.infer
+        torch.clear_autocast_cache()
     if interrupts:
         raise interrupts[0]
 

@@ -119,7 +119,7 @@ def autocast(device: torch.device, bf16: bool) -> torch.autocast:
 def without_callers_modes() -> Iterator[None]:
     """Leave the caller's autocast and inference mode: we need gradients and our own precision."""
     with torch.inference_mode(False), ExitStack() as modes:
-        # Only where needed: any open block would freeze the weights that a member's own one caches.
+        # Only where needed: any open block keeps the weights that a member's own one caches.
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             modes.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))
         yield

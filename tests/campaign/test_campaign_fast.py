@@ -75,7 +75,20 @@ def test_a_second_student_runs_the_first_encoder_only(tickets, large, tiny_model
 
 
 def test_a_rare_class_is_not_lost_among_the_disagreements(minilm):
-    animals = ["otter", "heron", "lynx", "badger", "falcon", "salmon", "gecko", "walrus", "bison", "lemur", "stork", "ferret"]
+    animals = [
+        "otter",
+        "heron",
+        "lynx",
+        "badger",
+        "falcon",
+        "salmon",
+        "gecko",
+        "walrus",
+        "bison",
+        "lemur",
+        "stork",
+        "ferret",
+    ]
     rng = np.random.default_rng(0)
     frames = ["my {} is late again", "where is the {}", "a question about my {}", "{} trouble"]
     topics = {"post": ["parcel", "letter", "delivery"], "money": ["refund", "invoice", "payment"]}

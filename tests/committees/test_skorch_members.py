@@ -62,14 +62,14 @@ class DecoratedMixedPrecision(MixedPrecision):
         return self.layers(rows).float()
 
 
+@pytest.mark.parametrize("kind", [MixedPrecision, DecoratedMixedPrecision])
 @pytest.mark.parametrize(
-    ("kind", "callers_mode"),
-    [(DecoratedMixedPrecision, nullcontext()), (MixedPrecision, torch.autocast("cpu"))],
+    "callers_mode", [nullcontext(), torch.autocast("cpu"), torch.autocast("cpu", enabled=False)]
 )
 def test_a_net_with_its_own_autocast_learns(kind, callers_mode):
     with callers_mode:
         committee = ClassifierCommittee(net(kind, max_epochs=40), random_state=0).fit(X, y)
-    assert committee.score(X, y) > 0.9
+        assert committee.score(X, y) > 0.9
 
 
 def test_early_stopping_is_no_interrupt():

@@ -227,7 +227,8 @@ def test_noise_gives_no_confidence(tagger):
 
 
 def test_one_sentence_with_its_entities_unmarked_does_not_outweigh_the_others(tagger):
-    crowded = ["Nina", "met", "Omar", "in", "Lisbon", ",", "and", "Paula", "met", "Ivan", "in", "Chile", "or", "Norway"]
+    sentence = "Nina met Omar in Lisbon , and Paula met Ivan in Chile or Norway"
+    crowded = sentence.split()
     fitted = clone(tagger).fit([*X[:8], crowded], [*y[:8], ["O"] * len(crowded)])
     assert mb.entity_f1(Y_NEW, fitted.predict(X_NEW)) > 0.8
 
