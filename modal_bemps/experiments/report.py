@@ -14,13 +14,13 @@ import pandas as pd
 
 from modal_bemps.committees import VALIDATIONS
 from modal_bemps.experiments import comparison
+from modal_bemps.experiments.descriptions import dataset_part
 from modal_bemps.experiments.folder import (
     ALL_LABELS,
     VERSION,
     ExperimentFolder,
     ExperimentSettings,
     Run,
-    dataset_part,
     read_results,
 )
 from modal_bemps.labels.metrics import LOSSES, METRICS, metrics_in

@@ -18,15 +18,13 @@ from modal_bemps.adapters.model import Model
 from modal_bemps.committees import VALIDATIONS
 from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.experiments.datasets import Dataset
+from modal_bemps.experiments.descriptions import dataset_part, describe, describe_dataset
 from modal_bemps.experiments.folder import (
     ALL_LABELS,
     ExperimentFolder,
     ExperimentSettings,
     RoundRecord,
     Run,
-    dataset_part,
-    describe,
-    describe_dataset,
     read_results,
 )
 from modal_bemps.experiments.rounds import Schedule, SimulatedRound

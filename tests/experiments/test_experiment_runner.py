@@ -25,8 +25,8 @@ from xgboost import XGBClassifier
 
 from modal_bemps import ClassifierCommittee, bemps_coremse, margin_sampling
 from modal_bemps.experiments import Dataset, read_results, run_experiment
-from modal_bemps.experiments.folder import changes as changes_between
-from modal_bemps.experiments.folder import describe
+from modal_bemps.experiments.descriptions import changes as changes_between
+from modal_bemps.experiments.descriptions import describe
 from modal_bemps.rows.containers import take
 
 X, CODES = make_classification(
