@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -154,24 +155,10 @@ def guarded_fit(estimator: object) -> Iterator[None]:
     if not isinstance(estimator, NeuralNet):
         yield
         return
-    fit_loop = estimator.fit_loop
-    infer = estimator.infer
-    interrupts = []
-
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return fit_loop(*args, **kwargs)
-        except KeyboardInterrupt as interrupt:
-            if not any(_has_stopped(callback) for _, callback in estimator.callbacks_):
-                interrupts.append(interrupt)
-            raise
-
-    def with_fresh_weights(*args: Any, **kwargs: Any) -> Any:
-        torch.clear_autocast_cache()
-        return infer(*args, **kwargs)
-
-    estimator.fit_loop = watched
-    estimator.infer = with_fresh_weights
+    interrupts: list[KeyboardInterrupt] = []
+    # Not closures, since a checkpoint may pickle the net while it trains.
+    estimator.fit_loop = partial(_watched_fit_loop, estimator, interrupts)
+    estimator.infer = partial(_infer_with_fresh_weights, estimator)
     try:
         yield
     finally:
@@ -179,6 +166,23 @@ def guarded_fit(estimator: object) -> Iterator[None]:
         torch.clear_autocast_cache()
     if interrupts:
         raise interrupts[0]
+
+
+def _watched_fit_loop(
+    net: NeuralNet, interrupts: list[KeyboardInterrupt], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Run the net's epochs, and note an interrupt that did not come from early stopping."""
+    try:
+        return type(net).fit_loop(net, *args, **kwargs)
+    except KeyboardInterrupt as interrupt:
+        if not any(_has_stopped(callback) for _, callback in net.callbacks_):
+            interrupts.append(interrupt)
+        raise
+
+
+def _infer_with_fresh_weights(net: NeuralNet, /, *args: Any, **kwargs: Any) -> Any:
+    torch.clear_autocast_cache()
+    return type(net).infer(net, *args, **kwargs)
 
 
 def _has_stopped(callback: Any) -> bool:

@@ -1,5 +1,6 @@
 """A user's own skorch net as the member of a ClassifierCommittee."""
 
+import pickle
 from contextlib import nullcontext
 
 import imblearn.pipeline
@@ -11,7 +12,7 @@ from sklearn.datasets import load_iris
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier
-from skorch.callbacks import Callback
+from skorch.callbacks import Callback, Checkpoint
 from torch import nn
 
 from modal_bemps import ActiveLearner, ClassifierCommittee, badge_sampling, bemps_coremse
@@ -87,6 +88,14 @@ def test_ctrl_c_is_not_swallowed():
     with pytest.raises(KeyboardInterrupt):
         learner.teach(X, codes)
     assert not learner.estimator.initialized_
+
+
+def test_a_checkpoint_can_pickle_the_net_while_it_trains(tmp_path):
+    checkpoint = Checkpoint(monitor=None, dirname=tmp_path, f_pickle="net.pkl")
+    learner = ActiveLearner(net(callbacks=[checkpoint], verbose=0), X_training=X, y_training=codes)
+    saved = pickle.loads((tmp_path / "net.pkl").read_bytes())
+    np.testing.assert_array_equal(saved.predict_proba(X), learner.predict_proba(X))
+    assert len(saved.partial_fit(X, codes).history) == 30
 
 
 def test_a_module_instance_restarts_from_its_own_weights():
