@@ -3,7 +3,6 @@
 Stored folders depend on every detail of these descriptions.
 """
 
-import dis
 import hashlib
 import inspect
 import json
@@ -12,7 +11,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -167,69 +166,6 @@ def _digest(keys: Keys, y: Labels) -> str:
 def short_hash(content: bytes) -> str:
     """Return a digest of 16 hexadecimal digits."""
     return hashlib.sha256(content).hexdigest()[:16]
-
-
-# A strategy's helpers
-
-
-def describe_helpers(strategy: Any) -> dict[str, str]:
-    """Return a digest of each function and constant that a user's strategy uses from its module.
-
-    The values themselves are never stored, since one may be a password.
-    """
-    helpers: dict[str, Any] = {}
-    reassigned: set[str] = set()
-    functions = list(_functions_of(strategy))
-    for function in functions:  # The list grows as helpers are found.
-        module = function.__globals__
-        reassigned.update(_global_names(function.__code__, "STORE_GLOBAL"))
-        for name in module.keys() & _global_names(function.__code__, "LOAD_GLOBAL"):
-            called = [each for each in _functions_of(module[name]) if each.__globals__ is module]
-            functions += [each for each in called if each not in functions]
-            if called:
-                helpers[name] = list(map(_code_and_defaults, called))
-            elif _is_constant(module[name]):
-                helpers[name] = module[name]
-    # A counter changes as the strategy runs, so it is no setting.
-    names = sorted(helpers.keys() - reassigned)
-    return {name: short_hash(json.dumps(describe(helpers[name])).encode()) for name in names}
-
-
-def _functions_of(value: Any) -> Iterator[FunctionType]:
-    """Yield the functions that a callable is made of, unless it is one of our strategies."""
-    if not callable(value) or public_name(value):
-        return
-    value = inspect.unwrap(value)
-    if isinstance(value, partial):
-        for part in (value.func, *value.args, *value.keywords.values()):
-            yield from _functions_of(part)
-    elif inspect.isfunction(value):
-        yield value
-    else:
-        owner = getattr(value, "__self__", value)
-        own_class = owner if isinstance(owner, type) else type(owner)
-        yield from filter(inspect.isfunction, map(inspect.unwrap, vars(own_class).values()))
-
-
-def _global_names(code: CodeType, operation: str) -> Iterator[str]:
-    """Yield the globals that the code, or a function inside it, loads or stores."""
-    for step in dis.get_instructions(code):
-        if step.opname == operation:
-            yield step.argval
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _global_names(inner, operation)
-
-
-def _is_constant(value: Any) -> bool:
-    if isinstance(value, tuple | frozenset):
-        return all(map(_is_constant, value))
-    return value is None or isinstance(value, str | int | float | np.generic)
-
-
-def _code_and_defaults(function: FunctionType) -> list[Any]:
-    """Return a helper's code and its constant defaults. Any other default may be a cache."""
-    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    return [function.__code__, *filter(_is_constant, defaults)]
 
 
 # Comparing settings

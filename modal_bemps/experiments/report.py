@@ -289,7 +289,7 @@ def _render(
     other_settings = [
         (part, ", ".join(f"{name}={value!r}" for name, value in values.items()))
         for part, values in settings.items()
-        if not part.startswith(("data set ", "global "))
+        if not part.startswith("data set ")
     ]
     source = files("modal_bemps.experiments").joinpath("report.html").read_text(encoding="utf-8")
     return jinja2.Template(source, autoescape=True, trim_blocks=True).render(

@@ -18,12 +18,7 @@ from modal_bemps.adapters.model import Model
 from modal_bemps.committees import VALIDATIONS
 from modal_bemps.committees.neural import NeuralCommittee
 from modal_bemps.experiments.datasets import Dataset
-from modal_bemps.experiments.descriptions import (
-    dataset_part,
-    describe,
-    describe_dataset,
-    describe_helpers,
-)
+from modal_bemps.experiments.descriptions import dataset_part, describe, describe_dataset
 from modal_bemps.experiments.folder import (
     ALL_LABELS,
     ExperimentFolder,
@@ -215,7 +210,6 @@ class _Experiment:
         n_validation = protocol.pop("n_validation")
         models = {name: describe(model) for name, model in self.models.items()}
         strategies = {name: describe(strategy) for name, strategy in self.strategies.items()}
-        helpers = {name: describe_helpers(strategy) for name, strategy in self.strategies.items()}
         datasets = {
             (name, model): describe_dataset(data, Model(self.models[model]))
             for (name, model), data in self.datasets.items()
@@ -229,8 +223,6 @@ class _Experiment:
             parts[dataset_part(run.dataset, run.model)] = datasets[run.dataset, run.model]
             if run.strategy in strategies:
                 parts[f"strategy {run.strategy}"] = {"function": strategies[run.strategy]}
-            for name, digest in helpers.get(run.strategy, {}).items():
-                parts[f"global {name} of strategy {run.strategy}"] = {"digest": digest}
             if run.validation == "fixed":
                 parts["fixed validation"] = {"n_validation": n_validation}
             settings[run] = parts

@@ -228,56 +228,6 @@ def test_a_users_strategy_is_known_by_its_code_and_closure(tmp_path):
             experiment(tmp_path, strategies={"mine": other}, seeds=[0])
 
 
-SCRIPT = """
-import functools
-import numpy as np
-
-FIRST = 0
-KEY = "secret"
-calls, log = 0, []
-
-@functools.cache
-def step(size=1):
-    return size
-
-def rows(n):
-    return [FIRST + step() * at for at in range(n)]
-
-def mine(model, X, n):
-    global calls
-    calls += 1
-    log.append(KEY)
-    return np.array(rows(n))
-
-class Mine:
-    def __call__(self, model, X, n):
-        return self.pick(n)
-
-    def pick(self, n):
-        return np.array(rows(n))
-"""
-
-
-@pytest.mark.parametrize("strategy", ["mine", "functools.partial(mine)", "Mine()"])
-@pytest.mark.parametrize(
-    ("old", "new", "named"),
-    [("FIRST = 0", "FIRST = 1", "FIRST"), ("size=1", "size=2", "step"), ("* at", "+ at", "rows")],
-)
-def test_a_users_strategy_is_known_by_its_helpers(tmp_path, strategy, old, new, named):
-    def load(script):
-        names = {}
-        exec(f"{script}\nstrategy = {strategy}", names)
-        return {"mine": names["strategy"]}
-
-    strategies = load(SCRIPT)
-    for seed in range(2):
-        experiment(tmp_path, strategies=strategies, seeds=[seed], n_rounds=1)
-    experiment(tmp_path, strategies=load(f"UNUSED = 1\n{SCRIPT}"), seeds=[2], n_rounds=1)
-    assert "secret" not in (tmp_path / "experiment.json").read_text()
-    with pytest.raises(ValueError, match=f"global {named} of strategy mine"):
-        experiment(tmp_path, strategies=load(SCRIPT.replace(old, new)), seeds=[3], n_rounds=1)
-
-
 @pytest.mark.parametrize("answer", [[0] * 5, [0, 1], [-1, 0, 1, 2, 3], np.arange(5.0), None])
 def test_bad_picks_are_refused_and_bind_no_settings(tmp_path, answer):
     with pytest.raises(ValueError, match="'mine' must return 5 distinct positions"):
