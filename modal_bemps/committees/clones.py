@@ -1,5 +1,6 @@
 """Committees of clones of any scikit-learn classifier or regressor."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, wraps
@@ -338,8 +339,9 @@ def _first_estimator(members: list[Any]) -> Any:
 def _can_predict(member: Any, X: Rows) -> bool:
     """Tell whether a member gives finite probabilities for all of these rows."""
     try:
-        return bool(np.isfinite(probabilities(member, X)).all())
-    except (TypeError, ValueError):
+        with warnings.catch_warnings(action="ignore"):
+            return bool(np.isfinite(probabilities(member, X)).all())
+    except Exception:  # Estimators refuse a row with errors of any type.
         return False
 
 

@@ -12,6 +12,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.naive_bayes import CategoricalNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
@@ -217,13 +218,12 @@ def test_a_learner_stores_no_bad_row_that_would_fail_its_later_fits():
         assert len(learner.y_training) == 30
 
 
-def test_a_category_that_only_held_out_rows_have_is_no_bad_row():
-    pipeline = make_pipeline(OneHotEncoder(), LogisticRegression())
-    rows = np.array([["a"], ["b"]] * 10 + [["rare"]])
+@pytest.mark.parametrize(
+    "estimator", [make_pipeline(OneHotEncoder(), LogisticRegression()), CategoricalNB()]
+)
+def test_a_category_that_only_held_out_rows_have_is_no_bad_row(estimator):
+    rows = np.array([[0], [1]] * 10 + [[2]])
     labels = np.arange(21) % 2
-    seen = set()
     for seed in range(20):
-        committee = ClassifierCommittee(pipeline, n_members=1, random_state=seed).fit(rows, labels)
+        committee = ClassifierCommittee(estimator, n_members=1, random_state=seed).fit(rows, labels)
         assert committee.predict(rows[:2]).tolist() == [0, 1]
-        seen.add("rare" in committee.members_[0][0].categories_[0])
-    assert seen == {True, False}
