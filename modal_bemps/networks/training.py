@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -155,34 +154,50 @@ def guarded_fit(estimator: object) -> Iterator[None]:
     if not isinstance(estimator, NeuralNet):
         yield
         return
-    interrupts: list[KeyboardInterrupt] = []
-    # Not closures, since a checkpoint may pickle the net while it trains.
-    estimator.fit_loop = partial(_watched_fit_loop, estimator, interrupts)
-    estimator.infer = partial(_infer_with_fresh_weights, estimator)
+    fit_loop = estimator.fit_loop
+    infer = estimator.infer
+    interrupts = []
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return fit_loop(*args, **kwargs)
+        except KeyboardInterrupt as interrupt:
+            if not any(_has_stopped(callback) for _, callback in estimator.callbacks_):
+                interrupts.append(interrupt)
+            raise
+
+    def with_fresh_weights(*args: Any, **kwargs: Any) -> Any:
+        torch.clear_autocast_cache()
+        return infer(*args, **kwargs)
+
     try:
-        yield
+        with _methods_replaced(estimator, fit_loop=watched, infer=with_fresh_weights):
+            yield
     finally:
-        del estimator.fit_loop, estimator.infer
         torch.clear_autocast_cache()
     if interrupts:
         raise interrupts[0]
 
 
-def _watched_fit_loop(
-    net: NeuralNet, interrupts: list[KeyboardInterrupt], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Run the net's epochs, and note an interrupt that did not come from early stopping."""
+@contextmanager
+def _methods_replaced(net: NeuralNet, **methods: Callable[..., Any]) -> Iterator[None]:
+    """Replace a net's methods for a while, but not in a checkpoint that pickles it meanwhile."""
+    own = {name: value for name, value in vars(net).items() if name in methods}
+    get_state: Callable[[], Any] = net.__getstate__
+
+    def own_state() -> dict[str, Any]:
+        return {
+            name: value for name, value in get_state().items() if name not in replacements
+        } | own
+
+    replacements = methods | {"__getstate__": own_state}
+    vars(net).update(replacements)
     try:
-        return type(net).fit_loop(net, *args, **kwargs)
-    except KeyboardInterrupt as interrupt:
-        if not any(_has_stopped(callback) for _, callback in net.callbacks_):
-            interrupts.append(interrupt)
-        raise
-
-
-def _infer_with_fresh_weights(net: NeuralNet, /, *args: Any, **kwargs: Any) -> Any:
-    torch.clear_autocast_cache()
-    return type(net).infer(net, *args, **kwargs)
+        yield
+    finally:
+        for name in replacements:
+            delattr(net, name)
+        vars(net).update(own)
 
 
 def _has_stopped(callback: Any) -> bool:

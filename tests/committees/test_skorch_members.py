@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from imblearn.over_sampling import RandomOverSampler
+from sklearn.base import clone
 from sklearn.datasets import load_iris
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -95,7 +96,8 @@ def test_a_checkpoint_can_pickle_the_net_while_it_trains(tmp_path):
     learner = ActiveLearner(net(callbacks=[checkpoint], verbose=0), X_training=X, y_training=codes)
     saved = pickle.loads((tmp_path / "net.pkl").read_bytes())
     np.testing.assert_array_equal(saved.predict_proba(X), learner.predict_proba(X))
-    assert len(saved.partial_fit(X, codes).history) == 30
+    assert b"modal_bemps" not in (tmp_path / "net.pkl").read_bytes()
+    assert len(clone(saved).fit(X, codes).history) == 15
 
 
 def test_a_module_instance_restarts_from_its_own_weights():
