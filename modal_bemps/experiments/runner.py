@@ -1,5 +1,6 @@
 """Running every round of data sets x models x strategies x validation set-ups x seeds."""
 
+import inspect
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -210,6 +211,11 @@ class _Experiment:
         n_validation = protocol.pop("n_validation")
         models = {name: describe(model) for name, model in self.models.items()}
         strategies = {name: describe(strategy) for name, strategy in self.strategies.items()}
+        methods = {
+            name: describe(strategy.__func__)
+            for name, strategy in self.strategies.items()
+            if inspect.ismethod(strategy)
+        }
         datasets = {
             (name, model): describe_dataset(data, Model(self.models[model]))
             for (name, model), data in self.datasets.items()
@@ -223,6 +229,8 @@ class _Experiment:
             parts[dataset_part(run.dataset, run.model)] = datasets[run.dataset, run.model]
             if run.strategy in strategies:
                 parts[f"strategy {run.strategy}"] = {"function": strategies[run.strategy]}
+            if run.strategy in methods:
+                parts[f"method of strategy {run.strategy}"] = {"code": methods[run.strategy]}
             if run.validation == "fixed":
                 parts["fixed validation"] = {"n_validation": n_validation}
             settings[run] = parts

@@ -228,6 +228,22 @@ def test_a_users_strategy_is_known_by_its_code_and_closure(tmp_path):
             experiment(tmp_path, strategies={"mine": other}, seeds=[0])
 
 
+def test_a_users_method_is_known_by_its_code(tmp_path):
+    class Mine:
+        def pick(self, model, X, n):
+            return np.arange(n)
+
+    for seed in range(2):
+        experiment(tmp_path, strategies={"mine": Mine().pick}, seeds=[seed])
+
+    class Mine:
+        def pick(self, model, X, n):
+            return np.arange(n) + 1
+
+    with pytest.raises(ValueError, match="strategy mine"):
+        experiment(tmp_path, strategies={"mine": Mine().pick}, seeds=[2])
+
+
 @pytest.mark.parametrize("answer", [[0] * 5, [0, 1], [-1, 0, 1, 2, 3], np.arange(5.0), None])
 def test_bad_picks_are_refused_and_bind_no_settings(tmp_path, answer):
     with pytest.raises(ValueError, match="'mine' must return 5 distinct positions"):
