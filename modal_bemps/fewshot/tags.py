@@ -37,6 +37,8 @@ _MAX_FOLD = 150
 _BLOCK_WORDS = 2048
 
 _NOISE = 0.05
+_SENTENCES_TO_OVERRULE = 20
+"""With fewer, a pretrained tagger's entity that has no label may just have been overlooked."""
 _TEMPERATURE = 8.0
 """About how far a tag's logit moves with the process, for the draws and the size of the gain."""
 
@@ -206,6 +208,9 @@ def fit_tags(
 
     targets = one_hot(data.codes, len(shares)).to(device) - prior_means
     noises = (_NOISE / data.weights[spans.owners()]).to(targets)
+    if guessers and data.sentences:
+        is_unmarked = targets[:, tags.names.tolist().index(OUTSIDE)] > 0.5
+        noises[is_unmarked] *= max(1, _SENTENCES_TO_OVERRULE / len(data.sentences)) ** 2
     view_weights = [1 / len(features.views)] * len(features.views)
     process = _WordProcess(features, view_weights, targets, noises)
     posterior = Posterior(

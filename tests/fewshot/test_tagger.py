@@ -235,7 +235,11 @@ def test_one_sentence_with_its_entities_unmarked_does_not_outweigh_the_others(ta
 
 @pytest.mark.parametrize(
     "first_tags",
-    [["B-PER", "O", "O", "O", "O", "O", "O"], ["B-LOC", "O", "B-LOC", "O", "O", "O", "O"]],
+    [
+        ["B-PER", "O", "O", "O", "O", "O", "O"],
+        ["B-LOC", "O", "B-LOC", "O", "O", "O", "O"],
+        ["O"] * 7,
+    ],
 )
 def test_a_wrong_first_label_does_not_silence_a_pretrained_tagger(first_tags):
     tagger = mb.FewShotTagger(["dslim/bert-base-NER"], classes=["PER", "LOC"], unlabelled=X)
