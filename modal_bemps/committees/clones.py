@@ -41,7 +41,7 @@ from modal_bemps.labels.arrays import Labels, check_aligned
 from modal_bemps.labels.numbers import NumericLabel
 from modal_bemps.labels.weights import ClassWeight, without_zero_weights
 from modal_bemps.networks.modes import dropout_layers, fixed_masks
-from modal_bemps.rows.containers import Positions, Rows, check_rows, count, not_empty
+from modal_bemps.rows.containers import Positions, Rows, check_rows, count, not_empty, take
 from modal_bemps.runtime.arguments import check_count
 from modal_bemps.runtime.devices import streaming, without_callers_modes
 from modal_bemps.runtime.seeds import Seed, draw_seed, peek_seed
@@ -179,7 +179,7 @@ class ClassifierCommittee(BaseCommittee):
                 f"n_dropout={self.n_dropout} needs a torch.nn.Dropout layer with p above 0 in "
                 "the skorch module. Calls to torch.nn.functional.dropout can't be masked."
             )
-        if not self.label_kind.is_multi_label and not _can_predict(members[0], data.X):
+        if not self.label_kind.is_multi_label and not _predicts_undrawn_rows(members[0], data):
             # A bad row that no member drew would fail a later fit, once it is stored. A fit on
             # every row raises now, unless the row only has a category that is new to the member.
             every_row = Split(np.arange(len(data.codes)), np.arange(0))
@@ -336,8 +336,15 @@ def _first_estimator(members: list[Any]) -> Any:
     return None
 
 
-def _can_predict(member: Any, X: Rows) -> bool:
-    """Tell whether a member gives finite probabilities for all of these rows."""
+def _predicts_undrawn_rows(member: Any, data: TrainingSet) -> bool:
+    """Tell whether a member gives finite probabilities where no member may have trained."""
+    X = data.X
+    if data.weights is None:  # With weights, a member may train on only a sample of its split.
+        is_held = held_out_mask(len(data.codes), [split.training for split in data.splits])
+        undrawn = np.flatnonzero(is_held.all(1))
+        if not len(undrawn):
+            return True
+        X = take(X, undrawn)
     try:
         with warnings.catch_warnings(action="ignore"):
             return bool(np.isfinite(probabilities(member, X)).all())

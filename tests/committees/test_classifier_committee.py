@@ -224,6 +224,12 @@ def test_a_learner_stores_no_bad_row_that_would_fail_its_later_fits():
 def test_a_category_that_only_held_out_rows_have_is_no_bad_row(estimator):
     rows = np.array([[0], [1]] * 10 + [[2]])
     labels = np.arange(21) % 2
+    n_unaware = 0
     for seed in range(20):
         committee = ClassifierCommittee(estimator, n_members=1, random_state=seed).fit(rows, labels)
         assert committee.predict(rows[:2]).tolist() == [0, 1]
+        try:
+            committee.predict(rows[-1:])
+        except (ValueError, IndexError):
+            n_unaware += 1
+    assert 0 < n_unaware < 20
