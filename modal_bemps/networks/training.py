@@ -186,9 +186,8 @@ def _methods_replaced(net: NeuralNet, **methods: Callable[..., Any]) -> Iterator
     get_state: Callable[[], Any] = net.__getstate__
 
     def own_state() -> dict[str, Any]:
-        return {
-            name: value for name, value in get_state().items() if name not in replacements
-        } | own
+        state = {name: value for name, value in get_state().items() if name not in replacements}
+        return state | own
 
     replacements = methods | {"__getstate__": own_state}
     vars(net).update(replacements)
